@@ -1,0 +1,112 @@
+//! Messages as the JSON that people write and scripts read.
+
+use prost::Name;
+use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, ReflectMessage, Value as Field};
+use serde_json::{Map, Value, json};
+
+use crate::{POOL, Timestamp, short_name};
+
+fn descriptor<M: Name>() -> MessageDescriptor {
+    POOL.get_message_by_name(&M::full_name()).expect("every compiled message has a descriptor")
+}
+
+/// Unlike protobuf's own JSON, this keeps the contract's field names, writes 64-bit integers as numbers,
+/// an absent field as `null`, and an enum value in short (`deployed`).
+pub fn to_value<M: Name>(message: &M) -> Value {
+    let dynamic = DynamicMessage::decode(descriptor::<M>(), message.encode_to_vec().as_slice());
+    message_to_value(&dynamic.expect("a message decodes with its own descriptor"))
+}
+
+/// Reads protobuf's JSON. An error names the field; an unknown field is one.
+pub fn from_value<M: Name + Default>(value: &Value) -> Result<M, String> {
+    let descriptor = descriptor::<M>();
+    match DynamicMessage::deserialize(descriptor.clone(), value) {
+        Ok(message) => message.transcode_to().map_err(|error| error.to_string()),
+        Err(error) => Err(locate(&descriptor, value).unwrap_or_else(|| error.to_string())),
+    }
+}
+
+/// Finds the field that does not parse by trying each alone, since the parser's errors name none.
+fn locate(message: &MessageDescriptor, value: &Value) -> Option<String> {
+    value.as_object()?.iter().find_map(|(name, value)| {
+        let Some(field) = message.get_field_by_name(name).or_else(|| message.get_field_by_json_name(name)) else {
+            let known: Vec<_> = message.fields().map(|field| field.name().to_owned()).collect();
+            return Some(format!("{name}: unknown field, expected one of {}", known.join(", ")));
+        };
+        let error = DynamicMessage::deserialize(message.clone(), &json!({ name: value })).err()?;
+        let deeper = field.kind().as_message().and_then(|inner| match value {
+            Value::Array(items) => items
+                .iter()
+                .enumerate()
+                .find_map(|(index, item)| Some(format!("{name}[{index}].{}", locate(inner, item)?))),
+            _ => Some(format!("{name}.{}", locate(inner, value)?)),
+        });
+        Some(deeper.unwrap_or_else(|| format!("{name}: {error}")))
+    })
+}
+
+fn message_to_value(message: &DynamicMessage) -> Value {
+    let descriptor = message.descriptor();
+    if descriptor.full_name() == Timestamp::full_name() {
+        return message.transcode_to::<Timestamp>().map_or(Value::Null, |time| time.to_string().into());
+    }
+    let fields = descriptor.fields().map(|field| {
+        let absent = field.supports_presence() && !message.has_field(&field);
+        let value = if absent { Value::Null } else { field_to_value(&message.get_field(&field), &field.kind()) };
+        (field.name().to_owned(), value)
+    });
+    Value::Object(fields.collect())
+}
+
+fn field_to_value(field: &Field, kind: &Kind) -> Value {
+    match field {
+        Field::Bool(value) => json!(value),
+        Field::I32(value) => json!(value),
+        Field::I64(value) => json!(value),
+        Field::U32(value) => json!(value),
+        Field::U64(value) => json!(value),
+        Field::F32(value) => json!(value),
+        Field::F64(value) => json!(value),
+        Field::String(value) => json!(value),
+        Field::Bytes(value) => json!(value.as_ref()),
+        Field::EnumNumber(number) => kind
+            .as_enum()
+            .and_then(|values| Some(short_name(values.name(), values.get_value(*number)?.name())))
+            .map_or(json!(number), Value::String),
+        Field::Message(message) => message_to_value(message),
+        Field::List(items) => items.iter().map(|item| field_to_value(item, kind)).collect(),
+        Field::Map(entries) => {
+            let mut map: Map<_, _> = entries
+                .iter()
+                .map(|(key, value)| (key.as_str().unwrap_or_default().to_owned(), field_to_value(value, kind)))
+                .collect();
+            map.sort_keys();
+            Value::Object(map)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::v1::{ChatRequest, Standing, SubmissionSpec, SubmissionStatus};
+
+    #[test]
+    fn writes_short_enums_plain_numbers_and_null_for_absent() {
+        let standing =
+            Standing { status: SubmissionStatus::TornDown.into(), parameters: Some(7), ..Default::default() };
+        let value = to_value(&standing);
+        assert_eq!(value["status"], "torn_down");
+        assert_eq!(value["parameters"], 7);
+        assert_eq!(value["num_battles"], 0);
+        assert_eq!(value.get("rating"), Some(&Value::Null));
+    }
+
+    #[test]
+    fn errors_name_the_nested_field() {
+        let error = from_value::<SubmissionSpec>(&json!({"generation_params": {"top_p": "high"}})).unwrap_err();
+        assert!(error.starts_with("generation_params.top_p: "), "{error}");
+        let error = from_value::<ChatRequest>(&json!({"chat_history": [{}, {"text": "hi"}]})).unwrap_err();
+        assert_eq!(error, "chat_history[1].text: unknown field, expected one of sender, message");
+    }
+}
