@@ -1,0 +1,39 @@
+use axum::Json;
+use axum::response::{IntoResponse, Response};
+use http::StatusCode;
+use serde_json::{Value, json};
+use tonic::{Code, Status};
+
+/// A status for an HTTP caller, in OpenAI's error shape.
+pub struct HttpError(pub Status);
+
+impl HttpError {
+    fn code(&self) -> StatusCode {
+        match self.0.code() {
+            Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+            Code::NotFound => StatusCode::NOT_FOUND,
+            Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
+            Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,
+            Code::Unavailable | Code::Aborted => StatusCode::SERVICE_UNAVAILABLE,
+            Code::DeadlineExceeded => StatusCode::GATEWAY_TIMEOUT,
+            _ => StatusCode::INTERNAL_SERVER_ERROR,
+        }
+    }
+
+    pub fn body(&self) -> Value {
+        let kind = if self.code().is_client_error() { "invalid_request_error" } else { "server_error" };
+        json!({"error": {"message": self.0.message(), "type": kind, "param": null, "code": null}})
+    }
+}
+
+impl From<Status> for HttpError {
+    fn from(status: Status) -> Self {
+        Self(status)
+    }
+}
+
+impl IntoResponse for HttpError {
+    fn into_response(self) -> Response {
+        (self.code(), Json(self.body())).into_response()
+    }
+}

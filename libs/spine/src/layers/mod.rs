@@ -1,0 +1,18 @@
+//! The server's layers. Each lasts as long as the response's body, so that it covers streams too.
+
+pub mod deadline;
+pub mod limit;
+pub mod observe;
+
+use axum::response::{IntoResponse, Response};
+use http::HeaderMap;
+use tonic::Status;
+
+pub fn is_grpc(headers: &HeaderMap) -> bool {
+    headers.get(http::header::CONTENT_TYPE).is_some_and(|kind| kind.as_bytes().starts_with(b"application/grpc"))
+}
+
+/// `status` in the protocol that the caller spoke.
+pub fn refusal(grpc: bool, status: Status) -> Response {
+    if grpc { status.into_http() } else { crate::HttpError(status).into_response() }
+}

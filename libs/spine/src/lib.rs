@@ -1,0 +1,27 @@
+//! What every service shares: the server and client stacks, one trace across them, metrics and shutdown.
+
+pub mod client;
+mod http_error;
+mod layers;
+mod metrics;
+pub mod process;
+pub mod replicas;
+mod server;
+pub mod streams;
+pub mod trace;
+
+pub use http_error::HttpError;
+pub use server::{ListenArgs, Server, bind};
+
+/// The largest request that any server reads.
+pub const MAX_REQUEST_BYTES: usize = 4 << 20;
+
+/// Milliseconds since the Unix epoch, which is how records keep time.
+pub fn now_millis() -> i64 {
+    std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as i64
+}
+
+/// Doubles from `first` with each failure after the first, up to a minute.
+pub fn back_off(first: std::time::Duration, failures: u32) -> std::time::Duration {
+    (first * (1 << failures.saturating_sub(1).min(16))).min(std::time::Duration::from_secs(60))
+}

@@ -1,0 +1,60 @@
+//! The life of a process: its runtime, its signals and its exit.
+
+use std::process::ExitCode;
+
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+/// Runs `program`, and prints its error as one line. The token is cancelled by the first SIGINT or
+/// SIGTERM; a second ends the process at once.
+pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
+    let run = || {
+        let runtime = tokio::runtime::Runtime::new()?;
+        let result = runtime.block_on(async { program(on_signal()?).await });
+        // Blocking work, such as quantizing, is safe to abandon and must not delay the exit.
+        runtime.shutdown_background();
+        result
+    };
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {}", printable(&one_line(&error).replace('\n', " ")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Keeps a model's or a user's text from acting on the terminal that shows it.
+pub fn printable(text: &str) -> String {
+    text.replace(|letter: char| letter.is_control() && !matches!(letter, '\n' | '\t'), "\u{fffd}")
+}
+
+/// An error and its causes, with a gRPC status reduced to its message.
+fn one_line(error: &anyhow::Error) -> String {
+    let mut parts = Vec::new();
+    for cause in error.chain() {
+        if let Some(status) = cause.downcast_ref::<tonic::Status>() {
+            parts.push(status.message().to_owned());
+            break;
+        }
+        parts.push(cause.to_string());
+    }
+    parts.join(": ")
+}
+
+fn on_signal() -> std::io::Result<CancellationToken> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let shutdown = CancellationToken::new();
+    let token = shutdown.clone();
+    tokio::spawn(async move {
+        for _ in 0..2 {
+            tokio::select! {
+                _ = interrupt.recv() => {}
+                _ = terminate.recv() => {}
+            }
+            token.cancel();
+        }
+        std::process::exit(130);
+    });
+    Ok(shutdown)
+}

@@ -1,0 +1,163 @@
+//! The server stack: gRPC and HTTP on one port, with reflection, health and metrics.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::Router;
+use axum::extract::{DefaultBodyLimit, Request};
+use axum::middleware::{from_fn, from_fn_with_state};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::serve::ListenerExt;
+use http::StatusCode;
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+use tonic::Status;
+use tonic::server::NamedService;
+use tonic_health::ServingStatus;
+use tonic_reflection::server::Builder as Reflection;
+use tower::{Service, ServiceBuilder};
+
+use crate::layers::{self, deadline, limit, observe};
+use crate::{MAX_REQUEST_BYTES, metrics};
+
+const MAX_OPEN_REQUESTS: usize = 1024;
+/// How long open requests have to finish at shutdown.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+const HEALTH_SERVICE: &str = "grpc.health.v1.Health";
+
+/// The flag that every service's own binary takes.
+#[derive(clap::Args)]
+pub struct ListenArgs {
+    /// Where to listen, such as 127.0.0.1:7071
+    #[arg(long, env = "GAUNTLET_LISTEN", value_name = "ADDR")]
+    listen: String,
+}
+
+impl ListenArgs {
+    pub async fn bind(&self) -> anyhow::Result<TcpListener> {
+        let listener = bind(&self.listen).await?;
+        tracing::info!(address = %listener.local_addr()?, "listening");
+        Ok(listener)
+    }
+}
+
+pub async fn bind(address: &str) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+pub struct Server {
+    name: &'static str,
+    router: Router,
+    services: Vec<&'static str>,
+    max_open_requests: usize,
+    failed: CancellationToken,
+}
+
+impl Server {
+    /// `name` labels this server's logs and metrics.
+    pub fn new(name: &'static str) -> Self {
+        Self {
+            name,
+            router: Router::new(),
+            services: Vec::new(),
+            max_open_requests: MAX_OPEN_REQUESTS,
+            failed: CancellationToken::new(),
+        }
+    }
+
+    pub fn grpc<S>(self, service: S) -> Self
+    where
+        S: NamedService + Service<Request, Error = Infallible, Response: IntoResponse, Future: Send>,
+        S: Clone + Send + Sync + 'static,
+    {
+        self.grpc_routes(S::NAME, Router::new().route_service(&format!("/{}/{{method}}", S::NAME), service))
+    }
+
+    /// Serves `routes` as the gRPC service called `name`.
+    pub fn grpc_routes(mut self, name: &'static str, routes: Router) -> Self {
+        self.services.push(name);
+        self.http(routes)
+    }
+
+    pub fn http(mut self, routes: Router) -> Self {
+        self.router = self.router.merge(routes);
+        self
+    }
+
+    pub fn max_open_requests(mut self, limit: usize) -> Self {
+        self.max_open_requests = limit;
+        self
+    }
+
+    /// Health turns to NOT_SERVING for good once `failed` is cancelled.
+    pub fn unhealthy_after(mut self, failed: CancellationToken) -> Self {
+        self.failed = failed;
+        self
+    }
+
+    /// Serves until `shutdown`, then lets open requests finish.
+    pub async fn serve(self, listener: TcpListener, shutdown: CancellationToken) -> anyhow::Result<()> {
+        let (reporter, health) = tonic_health::server::health_reporter();
+        let report = async |status| {
+            for name in self.services.iter().chain(&[""]) {
+                reporter.set_service_status(name, status).await;
+            }
+        };
+        report(ServingStatus::Serving).await;
+
+        let reflection = || {
+            let builder = Reflection::configure()
+                .register_encoded_file_descriptor_set(gauntlet_proto::DESCRIPTORS)
+                .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET);
+            self.services
+                .iter()
+                .chain(&[HEALTH_SERVICE])
+                .fold(builder, |builder, name| builder.with_service_name(*name))
+        };
+        let failed = self.failed.clone();
+        let http_health = async move || match failed.is_cancelled() {
+            false => (StatusCode::OK, "ok\n"),
+            true => (StatusCode::SERVICE_UNAVAILABLE, "not serving\n"),
+        };
+        // These stay outside the layers: a server at its limit is still healthy, and can still be inspected.
+        let about = Server::new(self.name)
+            .grpc(health)
+            .grpc(reflection().build_v1()?)
+            .grpc(reflection().build_v1alpha()?)
+            .router
+            .route("/health", get(http_health))
+            .route("/metrics", get(metrics::page));
+
+        // Outermost first: observing must see the refusals of the other two, and a call past its deadline
+        // must give its slot back.
+        let stack = ServiceBuilder::new()
+            .layer(from_fn_with_state(self.name, observe::apply))
+            .layer(from_fn(deadline::apply))
+            .layer(from_fn_with_state(Arc::new(Semaphore::new(self.max_open_requests)), limit::apply))
+            .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
+        let router = self.router.layer(stack).merge(about).fallback(unknown_route);
+
+        // Tokens are small writes, which must not wait for the peer's acknowledgements.
+        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
+        let serving = axum::serve(listener, router).with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        let draining = async {
+            shutdown.run_until_cancelled(self.failed.cancelled()).await;
+            report(ServingStatus::NotServing).await;
+            shutdown.cancelled().await;
+            tokio::time::sleep(DRAIN_TIMEOUT).await;
+        };
+        tokio::select! {
+            result = serving => Ok(result?),
+            () = draining => Ok(()),
+        }
+    }
+}
+
+async fn unknown_route(request: Request) -> impl IntoResponse {
+    let (grpc, message) = (layers::is_grpc(request.headers()), format!("{} is not served here", request.uri().path()));
+    layers::refusal(grpc, if grpc { Status::unimplemented(message) } else { Status::not_found(message) })
+}
