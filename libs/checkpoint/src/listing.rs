@@ -1,0 +1,107 @@
+//! What a checkpoint's small files say: its architecture, and which shard holds each tensor.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::{Architecture, Error, MANIFEST_FILE, Manifest, config, read_json};
+
+pub const WEIGHTS_FILE: &str = "model.safetensors";
+pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
+const TOKENIZER: &str = "tokenizer.json";
+
+/// The files beside the weights that serving reads, and that an artifact keeps.
+pub const SUPPORT_FILES: [&str; 6] = [
+    config::FILE,
+    GENERATION_CONFIG,
+    TOKENIZER,
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+];
+
+#[derive(Clone, Debug)]
+pub struct Listing {
+    pub folder: PathBuf,
+    pub architecture: Architecture,
+    /// The end-of-sequence ids of the config and the generation config together.
+    pub eos_tokens: BTreeSet<u32>,
+    /// Present in an artifact.
+    pub manifest: Option<Manifest>,
+    weight_map: Option<BTreeMap<String, String>>,
+}
+
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
+
+impl Listing {
+    /// `files` names every file of the checkpoint. Only the small ones need be in `folder`.
+    pub fn read(folder: &Path, files: &BTreeSet<String>) -> Result<Self, Error> {
+        let require = |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(file, files)) };
+        require(config::FILE)?;
+        let config: Value = read_json(folder, config::FILE)?;
+        let architecture = Architecture::parse(&config)?;
+        let mut eos_tokens = eos_tokens(&config, config::FILE)?;
+        if files.contains(GENERATION_CONFIG) {
+            eos_tokens.extend(self::eos_tokens(&read_json(folder, GENERATION_CONFIG)?, GENERATION_CONFIG)?);
+        }
+        let manifest = files.contains(MANIFEST_FILE).then(|| Manifest::read(folder)).transpose()?;
+        let index = files.contains(WEIGHTS_INDEX).then(|| read_json::<Index>(folder, WEIGHTS_INDEX)).transpose()?;
+        let weight_map = index.map(|index| index.weight_map);
+
+        let listing = Self { folder: folder.to_owned(), architecture, eos_tokens, manifest, weight_map };
+        // This also keeps an index from naming a file outside the checkpoint.
+        listing.shards().into_iter().try_for_each(require)?;
+        require(TOKENIZER)?;
+        Ok(listing)
+    }
+
+    pub fn shards(&self) -> BTreeSet<&str> {
+        match &self.weight_map {
+            Some(map) => map.values().map(String::as_str).collect(),
+            None => BTreeSet::from([WEIGHTS_FILE]),
+        }
+    }
+
+    /// Every file that decides what the model computes.
+    pub fn content_files(&self) -> Vec<&str> {
+        let support = SUPPORT_FILES.into_iter().filter(|file| self.folder.join(file).is_file());
+        support.chain(self.weight_map.as_ref().map(|_| WEIGHTS_INDEX)).chain(self.shards()).collect()
+    }
+
+    /// Where there is an index it alone decides, whatever other files hold a tensor of this name.
+    pub(crate) fn shard_of(&self, tensor: &str) -> Option<&str> {
+        self.weight_map.as_ref().map_or(Some(WEIGHTS_FILE), |map| map.get(tensor).map(String::as_str))
+    }
+}
+
+fn eos_tokens(config: &Value, file: &str) -> Result<BTreeSet<u32>, Error> {
+    let ids = match &config["eos_token_id"] {
+        Value::Null => &[],
+        Value::Array(ids) => ids.as_slice(),
+        id => std::slice::from_ref(id),
+    };
+    let invalid = |id| Error::malformed(file, format!("eos_token_id: {id} is not a token id"));
+    ids.iter().map(|id| u32::deserialize(id).map_err(|_| invalid(id))).collect()
+}
+
+fn explain_missing(file: &str, files: &BTreeSet<String>) -> Error {
+    let has = |ending: &str| files.iter().any(|name| name.ends_with(ending));
+    let cause = match file {
+        config::FILE | WEIGHTS_FILE if has("adapter_config.json") => {
+            "it is a LoRA adapter, not a whole model: merge it into its base model, and submit the result"
+        }
+        config::FILE | WEIGHTS_FILE if has(".gguf") => "its weights are GGUF: submit the safetensors checkpoint",
+        WEIGHTS_FILE if has(".safetensors") => return Error::MissingFile(format!("{WEIGHTS_FILE} or {WEIGHTS_INDEX}")),
+        WEIGHTS_FILE if has(".bin") || has(".pt") || has(".pth") => {
+            "its weights are pickle files, which can run code when read: save them as safetensors"
+        }
+        _ => return Error::MissingFile(file.to_owned()),
+    };
+    Error::Unsupported(cause.to_owned())
+}

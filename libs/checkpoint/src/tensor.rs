@@ -1,0 +1,70 @@
+//! One memory-mapped tensor.
+
+use std::fs::File;
+use std::path::Path;
+
+use half::{bf16, f16};
+use memmap2::{Mmap, MmapOptions};
+use safetensors::Dtype;
+
+use crate::{Error, Location};
+
+pub struct Tensor {
+    map: Mmap,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+impl Tensor {
+    pub(crate) fn map(folder: &Path, location: &Location) -> Result<Self, Error> {
+        let path = folder.join(&location.file);
+        let file = File::open(&path).map_err(Error::io(&path))?;
+        let (actual, expected) =
+            (file.metadata().map_err(Error::io(&path))?.len(), location.offset + location.bytes as u64);
+        if actual < expected {
+            return Err(Error::Truncated { file: location.file.clone(), actual, expected });
+        }
+        // SAFETY: the range lies within the file. Artifacts and the hub's cache are never changed in place,
+        // and a user's folder is documented as having to stay unchanged while it is read.
+        #[allow(unsafe_code)]
+        let map = unsafe { MmapOptions::new().offset(location.offset).len(location.bytes).map(&file) };
+        Ok(Self { map: map.map_err(Error::io(&path))?, dtype: location.dtype, shape: location.shape.clone() })
+    }
+
+    pub fn dtype(&self) -> Dtype {
+        self.dtype
+    }
+
+    pub fn is_int8(&self) -> bool {
+        self.dtype == Dtype::I8
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.map
+    }
+
+    /// Fills `out` with the elements from `start` on, in row-major order.
+    pub fn read(&self, start: usize, out: &mut [f32]) {
+        fn convert<const N: usize>(bytes: &[u8], start: usize, out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+            let elements = &bytes.as_chunks::<N>().0[start..start + out.len()];
+            out.iter_mut().zip(elements).for_each(|(out, element)| *out = decode(*element));
+        }
+        match self.dtype {
+            Dtype::F32 => convert(&self.map, start, out, f32::from_le_bytes),
+            Dtype::F16 => convert(&self.map, start, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Dtype::BF16 => convert(&self.map, start, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Dtype::I8 => convert(&self.map, start, out, |bytes| f32::from(i8::from_le_bytes(bytes))),
+            other => unreachable!("validation lets no {other} tensor through"),
+        }
+    }
+
+    pub fn to_vec(&self) -> Vec<f32> {
+        let mut values = vec![0.0; self.shape.iter().product()];
+        self.read(0, &mut values);
+        values
+    }
+}

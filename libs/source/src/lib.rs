@@ -1,0 +1,147 @@
+//! Finds a model on the Hugging Face hub or in a folder, and pins it to one revision.
+
+mod hub;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::{fmt, fs};
+
+use gauntlet_checkpoint::{Checkpoint, file_names};
+
+use crate::hub::Repo;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no such folder, and it is not a Hugging Face repo of the form org/name[@revision]")]
+    NoSuchModel,
+    #[error("it is a file: name the folder that holds config.json and the weights")]
+    NotAFolder,
+    #[error("the folder has changed since it was validated: submit it again")]
+    FolderChanged,
+    /// The hub gave a final answer.
+    #[error("{0}")]
+    Refused(String),
+    #[error("cannot fetch it from the hub: {0}")]
+    HubFailed(String),
+    #[error(transparent)]
+    Checkpoint(#[from] gauntlet_checkpoint::Error),
+}
+
+impl Error {
+    /// Whether this says nothing of the model, so that another try may succeed.
+    pub fn is_transient(&self) -> bool {
+        matches!(self, Self::HubFailed(_) | Self::Checkpoint(gauntlet_checkpoint::Error::Io { .. }))
+    }
+}
+
+/// Is told a file's name, the bytes of it that have arrived, and its size.
+pub type OnDownload = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Folder(PathBuf),
+    Hub { repo: String, revision: Option<String> },
+}
+
+/// A validated checkpoint. Its weights may still be on the hub.
+pub struct Inspected {
+    /// The commit, or a fingerprint of the folder.
+    pub revision: String,
+    pub checkpoint: Checkpoint,
+}
+
+impl Source {
+    /// A folder that exists wins over a repo of the same name.
+    pub fn parse(model: &str) -> Result<Self, Error> {
+        let path = Path::new(model);
+        if path.is_dir() {
+            return Ok(Self::Folder(path.canonicalize().map_err(gauntlet_checkpoint::Error::io(path))?));
+        }
+        if path.exists() {
+            return Err(Error::NotAFolder);
+        }
+        let (repo, revision) = model.split_once('@').map_or((model, None), |(repo, revision)| (repo, Some(revision)));
+        let is_name = |part: &str| {
+            part.starts_with(|first: char| first.is_ascii_alphanumeric() || first == '_')
+                && part.chars().all(|letter| letter.is_ascii_alphanumeric() || "-_.".contains(letter))
+        };
+        let is_repo = repo.split_once('/').is_some_and(|(owner, name)| is_name(owner) && is_name(name));
+        if !is_repo || revision.is_some_and(|revision| !revision.split('/').all(is_name)) {
+            return Err(Error::NoSuchModel);
+        }
+        Ok(Self::Hub { repo: repo.to_owned(), revision: revision.map(str::to_owned) })
+    }
+
+    /// The name that means the same model from any working folder.
+    pub fn canonical(model: &str) -> String {
+        Self::parse(model).map_or_else(|_| model.to_owned(), |source| source.to_string())
+    }
+
+    /// Validates the model without downloading its weights. `pinned` is a revision that an earlier call found.
+    pub async fn inspect(&self, pinned: Option<&str>) -> Result<Inspected, Error> {
+        match self {
+            Self::Folder(folder) => {
+                let checkpoint = Checkpoint::open(folder)?;
+                let revision = fingerprint(folder)?;
+                if pinned.is_some_and(|pinned| pinned != revision) {
+                    return Err(Error::FolderChanged);
+                }
+                Ok(Inspected { revision, checkpoint })
+            }
+            Self::Hub { repo, revision } => Repo::new(repo)?.inspect(pinned.or(revision.as_deref())).await,
+        }
+    }
+
+    /// Validates the model, then brings its weights to this machine.
+    pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Checkpoint, Error> {
+        let Inspected { revision, checkpoint } = self.inspect(pinned).await?;
+        let Self::Hub { repo, .. } = self else { return Ok(checkpoint) };
+        let repo = Repo::new(repo)?;
+        for shard in checkpoint.listing().shards() {
+            repo.download_weights(&revision, shard, on_download.clone()).await?;
+        }
+        Ok(checkpoint)
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(folder) => write!(f, "{}", folder.display()),
+            Self::Hub { repo, revision: None } => write!(f, "{repo}"),
+            Self::Hub { repo, revision: Some(revision) } => write!(f, "{repo}@{revision}"),
+        }
+    }
+}
+
+/// Stands in for a commit: it changes when one of the model's files does, without reading the weights.
+pub fn fingerprint(folder: &Path) -> Result<String, gauntlet_checkpoint::Error> {
+    let mut hasher = blake3::Hasher::new();
+    for file in file_names(folder)?.iter().filter(|file| hub::is_small_file(file) || file.ends_with(".safetensors")) {
+        let path = folder.join(file);
+        let stamp = fs::metadata(&path).and_then(|metadata| Ok((metadata.len(), metadata.modified()?)));
+        let (size, modified) = stamp.map_err(gauntlet_checkpoint::Error::io(&path))?;
+        let modified = modified.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_nanos();
+        hasher.update(format!("{file} {size} {modified}\n").as_bytes());
+    }
+    Ok(hasher.finalize().to_hex()[..40].to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_a_repo_with_or_without_a_revision() {
+        for model in ["org/name-1.5", "org/name@v2", "org/name@refs/pr/3"] {
+            assert!(matches!(Source::parse(model), Ok(source @ Source::Hub { .. }) if source.to_string() == model));
+        }
+    }
+
+    #[test]
+    fn a_path_that_does_not_exist_is_not_sent_to_the_hub() {
+        for model in ["", "name", "./absent", "../absent", "/no/such", "a/b/c", "org/name@", "org/name@../x", "a/b?c"] {
+            assert!(matches!(Source::parse(model), Err(Error::NoSuchModel)), "{model}");
+        }
+    }
+}

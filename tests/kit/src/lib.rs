@@ -1,0 +1,170 @@
+//! Tiny random checkpoints in the Hugging Face layout. They load in milliseconds and write gibberish.
+
+mod tokenizer;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use safetensors::tensor::TensorView;
+use safetensors::{Dtype, SafeTensors};
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+pub use tokenizer::{BOS, EOS, VOCABULARY, byte_token};
+
+pub const CHAT_TEMPLATE: &str = "{{ bos_token }}{% for message in messages %}<|{{ message.role }}|>\
+    {{ message.content.strip() }}</s>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}";
+const WEIGHTS: &str = "model.safetensors";
+
+#[derive(Clone)]
+pub struct Weights {
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
+}
+
+pub struct TinyModel {
+    folder: PathBuf,
+    _root: TempDir,
+}
+
+impl TinyModel {
+    /// No size is a multiple of a kernel's tile, and `head_dim` is not `hidden_size / heads`.
+    pub fn llama(seed: u64) -> Self {
+        let config = json!({
+            "architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": 40,
+            "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+            "head_dim": 16, "max_position_embeddings": 2048, "tie_word_embeddings": true, "eos_token_id": EOS,
+        });
+        let mut shapes =
+            vec![("model.embed_tokens.weight".into(), vec![VOCABULARY, 40]), ("model.norm.weight".into(), vec![40])];
+        for layer in 0..2 {
+            let modules = [
+                ("input_layernorm", vec![40]),
+                ("post_attention_layernorm", vec![40]),
+                ("self_attn.q_proj", vec![64, 40]),
+                ("self_attn.k_proj", vec![32, 40]),
+                ("self_attn.v_proj", vec![32, 40]),
+                ("self_attn.o_proj", vec![40, 64]),
+                ("mlp.gate_proj", vec![72, 40]),
+                ("mlp.up_proj", vec![72, 40]),
+                ("mlp.down_proj", vec![40, 72]),
+            ];
+            shapes.extend(modules.map(|(module, shape)| (format!("model.layers.{layer}.{module}.weight"), shape)));
+        }
+        let model = Self::new(&format!("tiny-{seed}"), seed, &config, shapes, tokenizer::causal());
+        let tokens = json!({"bos_token": {"content": "<s>"}, "eos_token": "</s>", "chat_template": CHAT_TEMPLATE});
+        model.write("tokenizer_config.json", tokens.to_string());
+        model
+    }
+
+    pub fn cross_encoder(seed: u64) -> Self {
+        let config = json!({
+            "architectures": ["BertForSequenceClassification"], "vocab_size": VOCABULARY, "hidden_size": 24,
+            "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2, "id2label": {"0": "score"},
+        });
+        let mut shapes: Vec<_> = [("word", VOCABULARY), ("position", 512), ("token_type", 2)]
+            .map(|(table, rows)| (format!("bert.embeddings.{table}_embeddings.weight"), vec![rows, 24]))
+            .into();
+        let mut biased = |module: String, shape: Vec<usize>| {
+            shapes.extend([(format!("{module}.bias"), vec![shape[0]]), (format!("{module}.weight"), shape)]);
+        };
+        biased("bert.embeddings.LayerNorm".into(), vec![24]);
+        biased("bert.pooler.dense".into(), vec![24, 24]);
+        biased("classifier".into(), vec![1, 24]);
+        for layer in 0..2 {
+            let module = |name| format!("bert.encoder.layer.{layer}.{name}");
+            for name in ["attention.self.query", "attention.self.key", "attention.self.value", "attention.output.dense"]
+            {
+                biased(module(name), vec![24, 24]);
+            }
+            biased(module("intermediate.dense"), vec![40, 24]);
+            biased(module("output.dense"), vec![24, 40]);
+            biased(module("attention.output.LayerNorm"), vec![24]);
+            biased(module("output.LayerNorm"), vec![24]);
+        }
+        Self::new(&format!("reward-{seed}"), seed, &config, shapes, tokenizer::pair())
+    }
+
+    fn new(name: &str, seed: u64, config: &Value, shapes: Vec<(String, Vec<usize>)>, tokenizer: Value) -> Self {
+        let root = TempDir::new().unwrap();
+        let model = Self { folder: root.path().join(name), _root: root };
+        fs::create_dir(model.path()).unwrap();
+        let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+        let tensors = shapes.into_iter().map(|(name, shape)| {
+            let centre = if name.to_lowercase().ends_with("norm.weight") { 1.0 } else { 0.0 };
+            let values = (0..shape.iter().product()).map(|_| centre + rng.random_range(-0.3..0.3)).collect();
+            (name, Weights { shape, values })
+        });
+        model.write_tensors(WEIGHTS, &tensors.collect());
+        model.write("config.json", config.to_string());
+        model.write("tokenizer.json", tokenizer.to_string());
+        model
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.folder
+    }
+
+    /// The path, as a command or a request names a model.
+    pub fn name(&self) -> &str {
+        self.folder.to_str().unwrap()
+    }
+
+    pub fn write(&self, file: &str, content: impl AsRef<[u8]>) {
+        fs::write(self.folder.join(file), content).unwrap();
+    }
+
+    /// Sets one field of a JSON file.
+    pub fn set(&self, file: &str, field: &str, value: Value) {
+        let mut json: Value =
+            fs::read(self.folder.join(file)).map_or(json!({}), |text| serde_json::from_slice(&text).unwrap());
+        json[field] = value;
+        self.write(file, json.to_string());
+    }
+
+    pub fn tensors(&self) -> BTreeMap<String, Weights> {
+        let bytes = fs::read(self.folder.join(WEIGHTS)).unwrap();
+        let file = SafeTensors::deserialize(&bytes).unwrap();
+        let tensors = file.iter().map(|(name, view)| {
+            let values = view.data().as_chunks().0.iter().map(|bytes| f32::from_le_bytes(*bytes)).collect();
+            (name.to_owned(), Weights { shape: view.shape().to_vec(), values })
+        });
+        tensors.collect()
+    }
+
+    pub fn write_tensors(&self, file: &str, tensors: &BTreeMap<String, Weights>) {
+        let bytes: Vec<Vec<u8>> = tensors
+            .values()
+            .map(|weights| weights.values.iter().flat_map(|value| value.to_le_bytes()).collect())
+            .collect();
+        let views = tensors
+            .iter()
+            .zip(&bytes)
+            .map(|((name, weights), bytes)| (name, TensorView::new(Dtype::F32, weights.shape.clone(), bytes).unwrap()));
+        self.write(file, safetensors::serialize(views, None).unwrap());
+    }
+
+    pub fn change_tensor(&self, name: &str, change: impl FnOnce(&mut Weights)) {
+        let mut tensors = self.tensors();
+        change(tensors.get_mut(name).unwrap());
+        self.write_tensors(WEIGHTS, &tensors);
+    }
+}
+
+/// Splits a folder's one weights file into two shards with an index, and returns their names.
+pub fn shard(folder: &Path) -> [&'static str; 2] {
+    let names = ["model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors"];
+    let bytes = fs::read(folder.join(WEIGHTS)).unwrap();
+    let tensors = SafeTensors::deserialize(&bytes).unwrap().tensors();
+    let mut map = BTreeMap::new();
+    for (shard, half) in names.into_iter().zip(tensors.chunks(tensors.len().div_ceil(2))) {
+        map.extend(half.iter().map(|(name, _)| (name, shard)));
+        fs::write(folder.join(shard), safetensors::serialize(half.to_vec(), None).unwrap()).unwrap();
+    }
+    fs::write(folder.join("model.safetensors.index.json"), json!({"weight_map": map}).to_string()).unwrap();
+    fs::remove_file(folder.join(WEIGHTS)).unwrap();
+    names
+}
