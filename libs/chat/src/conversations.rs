@@ -1,0 +1,131 @@
+//! Conversations: one from a request, and sets of them for checks and battles.
+
+use std::path::Path;
+
+use gauntlet_prompt::{Conversation, Turn};
+use gauntlet_proto::v1 as api;
+use prost::Message;
+use serde_json::Value;
+
+use crate::{Invalid, files, in_range};
+
+const MAX_NAME_BYTES: usize = 256;
+const MAX_TURNS: usize = 10_000;
+/// Leaves room below a request's limit for what a battle adds.
+const MAX_CONVERSATION_BYTES: usize = 3 << 20;
+
+pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> {
+    let name = |field, name: String, default: &str| {
+        in_range(field, name.len(), 0..=MAX_NAME_BYTES)?;
+        Ok(if name.is_empty() { default.to_owned() } else { name })
+    };
+    Ok(Conversation {
+        bot_name: name("bot_name: its bytes", request.bot_name, "Bot")?,
+        user_name: name("user_name: its bytes", request.user_name, "User")?,
+        memory: request.memory,
+        prompt: request.prompt,
+        turns: turns(request.chat_history)?,
+    })
+}
+
+pub fn turns(history: Vec<api::Turn>) -> Result<Vec<Turn>, Invalid> {
+    in_range("chat_history: its turns", history.len(), 0..=MAX_TURNS)?;
+    Ok(history.into_iter().map(|turn| Turn { sender: turn.sender, message: turn.message }).collect())
+}
+
+/// 48 short, model-written conversations, each ending with the user's turn.
+pub fn built_in() -> Vec<api::ChatRequest> {
+    parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid")
+}
+
+/// Reads chat requests, as JSON Lines or as one JSON array.
+pub fn read(path: &Path) -> Result<Vec<api::ChatRequest>, Invalid> {
+    parse(&files::read_text(path)?).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
+}
+
+fn parse(text: &str) -> Result<Vec<api::ChatRequest>, String> {
+    let (mut conversations, mut line, mut counted) = (Vec::new(), 1, 0);
+    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
+    loop {
+        let start = text.len() - text[values.byte_offset()..].trim_start().len();
+        line += text[counted..start].matches('\n').count();
+        counted = start;
+        match values.next().transpose().map_err(|error| format!("not JSON Lines or a JSON array: {error}"))? {
+            Some(Value::Array(items)) => {
+                for (index, item) in items.into_iter().enumerate() {
+                    conversations.push(one(item).map_err(|problem| format!("conversation {}: {problem}", index + 1))?);
+                }
+            }
+            Some(item) => conversations.push(one(item).map_err(|problem| format!("line {line}: {problem}"))?),
+            None if conversations.is_empty() => return Err("it holds no conversation".into()),
+            None => return Ok(conversations),
+        }
+    }
+}
+
+/// A row may carry fields of its own, such as an id, but only beside the ones that make it a conversation.
+fn one(mut row: Value) -> Result<api::ChatRequest, String> {
+    const FIELDS: [&str; 5] = ["bot_name", "user_name", "memory", "prompt", "chat_history"];
+    let simplified = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
+    let fields = row.as_object_mut().ok_or("expected an object with a chat_history")?;
+    let known = std::mem::take(fields).into_iter().filter_map(|(name, value)| {
+        Some(((*FIELDS.iter().find(|field| simplified(field) == simplified(&name))?).to_owned(), value))
+    });
+    let request: api::ChatRequest = files::from_value(Value::Object(known.collect()))?;
+    if request.chat_history.is_empty() {
+        return Err("chat_history: needs at least one {\"sender\", \"message\"}".into());
+    }
+    in_range("its bytes", request.encoded_len(), 0..=MAX_CONVERSATION_BYTES).map_err(|error| error.0)?;
+    let conversation = from_request(request.clone()).map_err(|error| error.0)?;
+    // Such a turn would silently count as the user's.
+    let near_miss = |turn: &&Turn| {
+        turn.sender != conversation.bot_name && turn.sender.trim().eq_ignore_ascii_case(&conversation.bot_name)
+    };
+    match conversation.turns.iter().find(near_miss) {
+        Some(turn) => Err(format!(
+            "chat_history: the sender {:?} is not spelled as bot_name {:?}",
+            turn.sender, conversation.bot_name
+        )),
+        None => Ok(request),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ROW: &str = r#"{"bot_name": "B", "chat_history": [{"sender": "U", "message": "hi"}]}"#;
+
+    #[test]
+    fn the_built_in_set_has_enough_distinct_conversations_that_await_a_reply() {
+        let all = built_in();
+        assert!(all.iter().all(|chat| chat.chat_history.last().unwrap().sender == chat.user_name));
+        let questions: std::collections::BTreeSet<_> =
+            all.iter().map(|chat| &chat.chat_history.last().unwrap().message).collect();
+        assert_eq!(questions.len(), 48);
+    }
+
+    #[test]
+    fn a_file_as_people_save_it_reads_like_a_clean_one() {
+        let clean = parse(&format!("{ROW}\n{ROW}\n")).unwrap();
+        let respelled = ROW.replace("\"bot_name\"", "\"id\": 7, \"memory\": null, \"Bot Name\"");
+        for text in [format!("\r\n{ROW}\r\n\r\n  {ROW}"), format!("[\n{ROW},\n{ROW}\n]"), format!("{ROW}\n{respelled}")]
+        {
+            assert_eq!(parse(&text).unwrap(), clean);
+        }
+    }
+
+    #[test]
+    fn a_bad_row_is_named_by_its_line() {
+        for (row, expected) in [
+            (r#"{"messages": []}"#, "line 3: chat_history: needs at least one"),
+            (r#"{"chat_history": [{"role": "user"}]}"#, "line 3: chat_history[0].role: unknown field"),
+            (r#"{"chat_history": [{"sender": "bot"}]}"#, "line 3: chat_history: the sender \"bot\" is not spelled"),
+            ("{\"chat_history\": oops}", "at line 3 column"),
+        ] {
+            let error = parse(&format!("{ROW}\n\n{row}\n")).unwrap_err();
+            assert!(error.contains(expected), "{error}");
+        }
+        assert_eq!(parse(" \n").unwrap_err(), "it holds no conversation");
+    }
+}

@@ -1,0 +1,31 @@
+//! Chat settings and conversations, from their API form into types that cannot be wrong.
+
+pub mod conversations;
+pub mod files;
+mod settings;
+
+pub use settings::{MAX_CANDIDATES, Settings, overlay};
+
+/// The default reward model and judge. It scores relevance, not preference.
+pub const DEFAULT_REWARD_MODEL: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
+pub const DEFAULT_LATENCY_BUDGET_SECONDS: f64 = 3.7;
+
+/// Bad input. The message begins with the field or the place in a file.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(pub String);
+
+/// Checks that `value` lies in `range`, which NaN never does.
+pub fn in_range<T>(field: &str, value: T, range: std::ops::RangeInclusive<T>) -> Result<T, Invalid>
+where
+    T: PartialOrd + std::fmt::Display,
+{
+    if range.contains(&value) {
+        return Ok(value);
+    }
+    Err(Invalid(format!("{field}: must be from {} to {}, not {value}", range.start(), range.end())))
+}
+
+pub fn latency_budget(field: &str, seconds: Option<f64>) -> Result<f64, Invalid> {
+    in_range(field, seconds.unwrap_or(DEFAULT_LATENCY_BUDGET_SECONDS), 0.001..=600.0)
+}

@@ -1,0 +1,194 @@
+//! Generation parameters and formatters: their defaults and their limits.
+
+use gauntlet_prompt::{Formatter, Style};
+use gauntlet_proto::v1 as api;
+
+use crate::{Invalid, in_range};
+
+pub const MAX_CANDIDATES: usize = 64;
+const MAX_TOKENS: i32 = 1 << 20;
+const MAX_STOPPING_WORDS: usize = 32;
+const MAX_STOPPING_WORD_BYTES: usize = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Settings {
+    pub temperature: f64,
+    pub top_p: f64,
+    pub top_k: usize,
+    pub min_p: f64,
+    pub presence_penalty: f64,
+    pub frequency_penalty: f64,
+    pub stopping_words: Vec<String>,
+    pub max_input_tokens: usize,
+    pub max_output_tokens: usize,
+    pub best_of: usize,
+    pub style: Style,
+}
+
+impl Settings {
+    /// Fills in defaults and checks limits. With neither a formatter nor a chat template, the default
+    /// formatter applies.
+    pub fn resolve(settings: &api::ChatSettings, has_chat_template: bool) -> Result<Self, Invalid> {
+        let style = match &settings.formatter {
+            Some(formatter) => Style::Formatter(resolve_formatter(formatter.clone())?),
+            None if has_chat_template => Style::ChatTemplate,
+            None => Style::Formatter(Formatter::default()),
+        };
+        let params = settings.generation_params.clone().unwrap_or_default();
+        let stopping_words = match (params.stopping_words, &style) {
+            (Some(given), _) => given.words,
+            (None, Style::Formatter(_)) => vec!["\n".into()],
+            (None, Style::ChatTemplate) => Vec::new(),
+        };
+        in_range("stopping_words: their number", stopping_words.len(), 0..=MAX_STOPPING_WORDS)?;
+        for word in &stopping_words {
+            in_range("stopping_words: the bytes of each", word.len(), 1..=MAX_STOPPING_WORD_BYTES)?;
+        }
+        let top_p = params.top_p.unwrap_or(1.0);
+        if !(top_p > 0.0 && top_p <= 1.0) {
+            return Err(Invalid(format!("top_p: must be above 0 and at most 1, not {top_p}")));
+        }
+        let count =
+            |field, value: Option<i32>, default, range| Ok(in_range(field, value.unwrap_or(default), range)? as usize);
+        Ok(Self {
+            temperature: in_range("temperature", params.temperature.unwrap_or(1.0), 0.0..=100.0)?,
+            top_p,
+            top_k: count("top_k", params.top_k, 40, 0..=MAX_TOKENS)?,
+            min_p: in_range("min_p", params.min_p.unwrap_or(0.0), 0.0..=1.0)?,
+            presence_penalty: in_range("presence_penalty", params.presence_penalty.unwrap_or(0.0), -2.0..=2.0)?,
+            frequency_penalty: in_range("frequency_penalty", params.frequency_penalty.unwrap_or(0.0), -2.0..=2.0)?,
+            stopping_words,
+            max_input_tokens: count("max_input_tokens", params.max_input_tokens, 1024, 1..=MAX_TOKENS)?,
+            max_output_tokens: count("max_output_tokens", params.max_output_tokens, 64, 1..=MAX_TOKENS)?,
+            best_of: count("best_of", params.best_of, 8, 1..=MAX_CANDIDATES as i32)?,
+            style,
+        })
+    }
+
+    /// The same settings with every field present, so that they no longer depend on the defaults.
+    pub fn to_api(&self) -> api::ChatSettings {
+        let params = api::GenerationParams {
+            temperature: Some(self.temperature),
+            top_p: Some(self.top_p),
+            top_k: Some(self.top_k as i32),
+            min_p: Some(self.min_p),
+            presence_penalty: Some(self.presence_penalty),
+            frequency_penalty: Some(self.frequency_penalty),
+            stopping_words: Some(api::StoppingWords { words: self.stopping_words.clone() }),
+            max_input_tokens: Some(self.max_input_tokens as i32),
+            max_output_tokens: Some(self.max_output_tokens as i32),
+            best_of: Some(self.best_of as i32),
+        };
+        let formatter = match self.style.clone() {
+            Style::ChatTemplate => None,
+            Style::Formatter(formatter) => Some(api::Formatter {
+                memory_template: Some(formatter.memory_template),
+                prompt_template: Some(formatter.prompt_template),
+                bot_template: Some(formatter.bot_template),
+                user_template: Some(formatter.user_template),
+                response_template: Some(formatter.response_template),
+                truncate_by_message: Some(formatter.truncate_by_message),
+            }),
+        };
+        api::ChatSettings { generation_params: Some(params), formatter }
+    }
+}
+
+fn resolve_formatter(given: api::Formatter) -> Result<Formatter, Invalid> {
+    let default = Formatter::default();
+    let formatter = Formatter {
+        memory_template: given.memory_template.unwrap_or(default.memory_template),
+        prompt_template: given.prompt_template.unwrap_or(default.prompt_template),
+        bot_template: given.bot_template.unwrap_or(default.bot_template),
+        user_template: given.user_template.unwrap_or(default.user_template),
+        response_template: given.response_template.unwrap_or(default.response_template),
+        truncate_by_message: given.truncate_by_message.unwrap_or(default.truncate_by_message),
+    };
+    formatter.validate().map_err(|error| Invalid(error.to_string()))?;
+    Ok(formatter)
+}
+
+/// `base`, with each parameter that `over` has, and with its formatter if it has one.
+pub fn overlay(base: &api::ChatSettings, over: api::ChatSettings) -> api::ChatSettings {
+    let under = base.generation_params.clone().unwrap_or_default();
+    let params = over.generation_params.unwrap_or_default();
+    let generation_params = api::GenerationParams {
+        temperature: params.temperature.or(under.temperature),
+        top_p: params.top_p.or(under.top_p),
+        top_k: params.top_k.or(under.top_k),
+        min_p: params.min_p.or(under.min_p),
+        presence_penalty: params.presence_penalty.or(under.presence_penalty),
+        frequency_penalty: params.frequency_penalty.or(under.frequency_penalty),
+        stopping_words: params.stopping_words.or(under.stopping_words),
+        max_input_tokens: params.max_input_tokens.or(under.max_input_tokens),
+        max_output_tokens: params.max_output_tokens.or(under.max_output_tokens),
+        best_of: params.best_of.or(under.best_of),
+    };
+    api::ChatSettings {
+        generation_params: Some(generation_params),
+        formatter: over.formatter.or_else(|| base.formatter.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    fn resolve(settings: Value, has_chat_template: bool) -> Result<Settings, Invalid> {
+        Settings::resolve(&crate::files::from_value(settings).unwrap(), has_chat_template)
+    }
+
+    #[test]
+    fn only_absent_fields_take_their_defaults() {
+        let plain = resolve(json!({}), true).unwrap();
+        assert_eq!(
+            (plain.temperature, plain.top_k, plain.max_input_tokens, plain.max_output_tokens),
+            (1.0, 40, 1024, 64)
+        );
+        assert_eq!((plain.best_of, plain.style, plain.stopping_words.len()), (8, Style::ChatTemplate, 0));
+        assert_eq!(resolve(json!({}), false).unwrap().stopping_words, ["\n"]);
+
+        let params = json!({"temperature": 0, "top_k": 0, "stopping_words": []});
+        let zeros = resolve(json!({"generation_params": params, "formatter": {"memory_template": ""}}), true).unwrap();
+        assert_eq!((zeros.temperature, zeros.top_k, zeros.stopping_words.len()), (0.0, 0, 0));
+        assert_eq!(zeros.style, Style::Formatter(Formatter { memory_template: String::new(), ..Formatter::default() }));
+    }
+
+    #[test]
+    fn a_bad_parameter_is_named() {
+        let bad = json!({
+            "temperature": "NaN", "top_p": 0, "top_k": -1, "min_p": 1.5, "presence_penalty": 3, "frequency_penalty": -3,
+            "stopping_words": [""], "max_input_tokens": 0, "max_output_tokens": -5, "best_of": 65,
+        });
+        for (field, value) in bad.as_object().unwrap() {
+            let Invalid(message) = resolve(json!({"generation_params": {field: value}}), true).unwrap_err();
+            assert!(message.starts_with(&format!("{field}: ")), "{message}");
+        }
+    }
+
+    #[test]
+    fn real_submissions_resolve_to_what_they_state_and_render() {
+        let figures: Value = serde_json::from_str(include_str!("../../../tests/data/reference-figures.json")).unwrap();
+        let model = gauntlet_testkit::TinyModel::llama(1);
+        let tokenizer = gauntlet_prompt::Tokenizer::load(model.path()).unwrap();
+        let turns = json!([{"sender": "Bot", "message": "Hi"}, {"sender": "Ann", "message": "Yo"}]);
+        let request = json!({"user_name": "Ann", "memory": "M", "prompt": "P", "chat_history": turns});
+        let conversation = crate::conversations::from_request(crate::files::from_value(request).unwrap()).unwrap();
+        let expected = [
+            "Bot: Hi</s>\nYou: Yo\nBot:",
+            "<|im_start|>system\nM<|im_end|>\n<|im_start|>user\nP<|im_end|>\n<|im_start|>assistant\nBot: Hi<|im_end|>\n\
+             <|im_start|>user\nAnn: Yo<|im_end|>\n<|im_start|>assistant\nBot:",
+        ];
+        for (index, expected) in expected.into_iter().enumerate() {
+            let stated = &figures["submissions"][index];
+            let settings = resolve(stated.clone(), true).unwrap();
+            assert_eq!(settings.to_api(), crate::files::from_value(stated.clone()).unwrap());
+            assert_eq!(
+                settings.style.render(&tokenizer, &conversation, settings.max_input_tokens).unwrap().text,
+                expected
+            );
+        }
+    }
+}

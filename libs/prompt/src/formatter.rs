@@ -1,0 +1,92 @@
+//! Five templates with placeholders, for models that were tuned on a format of their own.
+
+use crate::{Error, Window};
+
+const MAX_TEMPLATE_BYTES: usize = 16 << 10;
+const CONTENTS: [&str; 3] = ["{memory}", "{prompt}", "{message}"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Formatter {
+    pub memory_template: String,
+    pub prompt_template: String,
+    pub bot_template: String,
+    pub user_template: String,
+    pub response_template: String,
+    pub truncate_by_message: bool,
+}
+
+impl Default for Formatter {
+    fn default() -> Self {
+        Self {
+            memory_template: "{bot_name}'s Persona: {memory}\n####\n".into(),
+            prompt_template: "{prompt}\n<START>\n".into(),
+            bot_template: "{bot_name}: {message}\n".into(),
+            user_template: "{user_name}: {message}\n".into(),
+            response_template: "{bot_name}:".into(),
+            truncate_by_message: true,
+        }
+    }
+}
+
+impl Formatter {
+    /// Refuses a placeholder that would reach the model unfilled. Braces around anything but a name are text.
+    pub fn validate(&self) -> Result<(), Error> {
+        for (template, text, content) in [
+            ("memory_template", &self.memory_template, Some("{memory}")),
+            ("prompt_template", &self.prompt_template, Some("{prompt}")),
+            ("bot_template", &self.bot_template, Some("{message}")),
+            ("user_template", &self.user_template, Some("{message}")),
+            ("response_template", &self.response_template, None),
+        ] {
+            let refuse = |problem| Err(Error::Formatter { template, problem });
+            if text.len() > MAX_TEMPLATE_BYTES {
+                return refuse(format!("it has {} bytes, and the limit is {MAX_TEMPLATE_BYTES}", text.len()));
+            }
+            let allowed: Vec<_> = content.into_iter().chain(["{bot_name}", "{user_name}"]).collect();
+            if let Some(unknown) = pieces(text).find(|piece| is_placeholder(piece) && !allowed.contains(piece)) {
+                return refuse(format!("{unknown} is not one of its placeholders, which are {}", allowed.join(", ")));
+            }
+            if let Some(repeated) = content.filter(|content| text.matches(content).count() > 4) {
+                return refuse(format!("{repeated} may stand at most 4 times"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills the placeholders in one pass, so that a `{memory}` in someone's message stays as it is.
+    pub(crate) fn render(&self, window: &Window<'_>) -> String {
+        let mut text = String::new();
+        let mut fill = |template: &str, content: &str| {
+            text.extend(pieces(template).map(|piece| match piece {
+                "{bot_name}" => window.bot_name,
+                "{user_name}" => window.user_name,
+                _ if CONTENTS.contains(&piece) => content,
+                _ => piece,
+            }));
+        };
+        fill(&self.memory_template, window.memory);
+        if let Some(prompt) = window.prompt {
+            fill(&self.prompt_template, prompt);
+        }
+        for &(from_bot, message) in &window.turns {
+            fill(if from_bot { &self.bot_template } else { &self.user_template }, message);
+        }
+        fill(&self.response_template, "");
+        text
+    }
+}
+
+/// Splits before each `{` and after each `}`.
+fn pieces(template: &str) -> impl Iterator<Item = &str> {
+    template.split_inclusive('}').flat_map(|piece| {
+        let (text, braced) = piece.split_at(piece.rfind('{').unwrap_or(0));
+        [text, braced]
+    })
+}
+
+fn is_placeholder(piece: &str) -> bool {
+    let name = piece.strip_prefix('{').and_then(|rest| rest.strip_suffix('}'));
+    name.is_some_and(|name| {
+        !name.is_empty() && name.chars().all(|letter| letter.is_ascii_alphabetic() || letter == '_')
+    })
+}
