@@ -1,0 +1,164 @@
+//! A thread pool for many short parallel loops. A decode step has hundreds, each lasting microseconds, so
+//! workers stay awake between them, and sleep once the engine is idle.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+const AWAKE_FOR: Duration = Duration::from_millis(2);
+/// After this many spins a waiter yields, in case the thread it waits for needs its core.
+const SPINS: u32 = 256;
+
+type Task<'a> = &'a (dyn Fn(usize) + Sync);
+
+#[derive(Default)]
+struct Shared {
+    /// Points at the running loop's `Task`.
+    task: AtomicPtr<()>,
+    unclaimed: AtomicUsize,
+    unfinished: AtomicUsize,
+    panicked: AtomicBool,
+    closed: AtomicBool,
+}
+
+pub struct Pool {
+    shared: Arc<Shared>,
+    workers: Vec<JoinHandle<()>>,
+    one_loop_at_a_time: Mutex<()>,
+}
+
+impl Pool {
+    /// The calling thread counts as one of `threads`.
+    pub fn new(threads: usize) -> io::Result<Self> {
+        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), one_loop_at_a_time: Mutex::new(()) };
+        for index in 1..threads {
+            let shared = pool.shared.clone();
+            pool.workers.push(thread::Builder::new().name(format!("compute-{index}")).spawn(move || shared.serve())?);
+        }
+        Ok(pool)
+    }
+
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `task` once with each index below `count`, highest first, and returns when all calls have.
+    pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
+        if count <= 1 || self.workers.is_empty() {
+            return (0..count).rev().for_each(task);
+        }
+        let _guard = self.one_loop_at_a_time.lock().unwrap_or_else(PoisonError::into_inner);
+        let (shared, task): (_, Task<'_>) = (&self.shared, &task);
+        shared.task.store((&raw const task).cast_mut().cast(), Relaxed);
+        shared.unfinished.store(count, Relaxed);
+        shared.unclaimed.store(count, Release);
+        self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
+        shared.work();
+        while !spin_until(|| shared.unfinished.load(Acquire) == 0) {
+            thread::yield_now();
+        }
+        assert!(!shared.panicked.swap(false, Relaxed), "a compute task panicked");
+    }
+
+    pub fn each_chunk<T: Send>(&self, items: &mut [T], chunk: usize, task: impl Fn(usize, &mut [T]) + Sync) {
+        let (length, items) = (items.len(), Disjoint::new(items));
+        self.run(length.div_ceil(chunk), |index| {
+            // SAFETY: each index is run once, and chunks do not overlap.
+            task(index, unsafe { items.part(index * chunk..length.min((index + 1) * chunk)) });
+        });
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.shared.closed.store(true, Relaxed);
+        self.workers.iter().for_each(|worker| worker.thread().unpark());
+    }
+}
+
+impl Shared {
+    fn work(&self) {
+        while let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, |unclaimed| unclaimed.checked_sub(1)) {
+            // SAFETY: `run` cannot return, nor another loop begin, before this claim is counted as finished. So
+            // the pointer is the one that was stored for this claim, and the task is alive.
+            let task = unsafe { *self.task.load(Relaxed).cast::<Task<'_>>() };
+            if catch_unwind(AssertUnwindSafe(|| task(unclaimed - 1))).is_err() {
+                self.panicked.store(true, Relaxed);
+            }
+            self.unfinished.fetch_sub(1, Release);
+        }
+    }
+
+    fn serve(&self) {
+        while !self.closed.load(Relaxed) {
+            self.work();
+            let idle_since = Instant::now();
+            while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+                if idle_since.elapsed() > AWAKE_FOR {
+                    thread::park();
+                    break;
+                }
+                thread::yield_now();
+            }
+        }
+    }
+}
+
+fn spin_until(condition: impl Fn() -> bool) -> bool {
+    (0..SPINS).any(|_| {
+        std::hint::spin_loop();
+        condition()
+    })
+}
+
+/// A slice that several tasks write to, each in places of its own.
+pub struct Disjoint<'a, T> {
+    start: *mut T,
+    length: usize,
+    borrow: PhantomData<&'a mut [T]>,
+}
+
+// SAFETY: threads only get at the items through `part`, whose callers keep to different ones.
+unsafe impl<T: Send> Sync for Disjoint<'_, T> {}
+
+impl<'a, T> Disjoint<'a, T> {
+    pub fn new(items: &'a mut [T]) -> Self {
+        Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
+    }
+
+    /// # Safety
+    ///
+    /// No other part that overlaps `range` may be alive.
+    #[inline(always)]
+    pub unsafe fn part(&self, range: Range<usize>) -> &'a mut [T] {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: the range is within the borrowed slice, and the caller has it to itself.
+        unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn runs_each_index_once_in_every_loop() {
+        let (pool, mut counts) = (Pool::new(4).unwrap(), [0; 37]);
+        (0..2000)
+            .for_each(|_| pool.each_chunk(&mut counts, 3, |_, chunk| chunk.iter_mut().for_each(|count| *count += 1)));
+        assert_eq!(counts, [2000; 37]);
+    }
+
+    #[test]
+    #[should_panic = "a compute task panicked"]
+    fn a_panic_in_a_task_reaches_the_caller() {
+        Pool::new(2).unwrap().run(8, |index| assert_ne!(index, 3));
+    }
+}

@@ -1,0 +1,103 @@
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+use half::{bf16, f16};
+
+use super::{LANES, Simd, intrinsics};
+
+/// Exists only on a processor that has these instructions.
+#[derive(Clone, Copy, Debug)]
+pub struct Avx2(());
+
+impl Avx2 {
+    pub fn detect() -> Option<Self> {
+        (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
+            .then_some(Self(()))
+    }
+
+    #[inline(always)]
+    pub fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn run<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` came from `detect`.
+        unsafe { run(kernel) }
+    }
+}
+
+/// Applies an expression to each of a vector's two registers.
+macro_rules! both {
+    (|$half:ident| $body:expr) => {
+        [
+            {
+                let $half = 0;
+                $body
+            },
+            {
+                let $half = 1;
+                $body
+            },
+        ]
+    };
+}
+
+#[inline(always)]
+fn halves<T: bytemuck::Pod>(values: &T) -> [__m128i; 2] {
+    cast(*values)
+}
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+impl Simd for Avx2 {
+    type Floats = Floats;
+    type Ints = Ints;
+    type Pairs = Ints;
+    const ROWS: usize = 4;
+
+    #[inline(always)]
+    fn load(self, values: &[f32; LANES]) -> Floats {
+        cast(*values)
+    }
+
+    #[inline(always)]
+    fn to_array(self, vector: Floats) -> [f32; LANES] {
+        cast(vector)
+    }
+
+    intrinsics! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load_f16(values: &[f16; LANES]) -> Floats { both!(|h| _mm256_cvtph_ps(halves(values)[h])) }
+        fn load_bf16(values: &[bf16; LANES]) -> Floats {
+            both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves(values)[h]))))
+        }
+        fn to_f16(vector: Floats) -> [f16; LANES] {
+            cast(both!(|h| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector[h])))
+        }
+        fn add(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_add_ps(a[h], b[h])) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_sub_ps(a[h], b[h])) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_mul_ps(a[h], b[h])) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_div_ps(a[h], b[h])) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_max_ps(a[h], b[h])) }
+        fn min(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_min_ps(a[h], b[h])) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(|h| _mm256_fmadd_ps(a[h], b[h], c[h])) }
+        fn low_bits_as_exponent(vector: Floats) -> Floats {
+            both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector[h]))))
+        }
+        fn zero_ints() -> Ints { [_mm256_setzero_si256(); 2] }
+        fn widen(pairs: &[[i8; 2]; LANES]) -> Ints { both!(|h| _mm256_cvtepi8_epi16(halves(pairs)[h])) }
+        fn dot_add(sums: Ints, pairs: Ints, pair: &[i16; 2]) -> Ints {
+            both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi32(cast(*pair)))))
+        }
+        fn to_floats(ints: Ints) -> Floats { both!(|h| _mm256_cvtepi32_ps(ints[h])) }
+    }
+
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        // SAFETY: a prefetch never faults, wherever it points.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+    }
+}

@@ -1,0 +1,247 @@
+//! Vectors of 16 lanes: one AVX-512 register, two of AVX2, or a plain array.
+//!
+//! A value of a [`Simd`] type proves that the processor has its instructions, so kernels are safe code. They
+//! must be `#[inline(always)]` all the way down from [`dispatch`], which is what enables the instructions.
+
+#[cfg(target_arch = "x86_64")]
+pub mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub mod avx512;
+pub mod portable;
+
+use std::fmt;
+use std::str::FromStr;
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+pub const LANES: usize = 16;
+
+pub trait Simd: Copy + Sync {
+    type Floats: Copy;
+    type Ints: Copy;
+    /// Two 16-bit integers in each lane.
+    type Pairs: Copy;
+    /// How many accumulators fit the registers, beside a kernel's operands. At most 12.
+    const ROWS: usize;
+
+    fn splat(self, value: f32) -> Self::Floats;
+    fn load(self, values: &[f32; LANES]) -> Self::Floats;
+    fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
+    fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn to_array(self, vector: Self::Floats) -> [f32; LANES];
+    fn to_f16(self, vector: Self::Floats) -> [f16; LANES];
+
+    fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn mul(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    fn div(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn max(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// `b` where either is NaN.
+    fn min(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
+    /// a × b + c, rounded once.
+    fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
+    /// Moves each lane's lowest 9 bits into its sign and exponent.
+    fn low_bits_as_exponent(self, vector: Self::Floats) -> Self::Floats;
+
+    fn zero_ints(self) -> Self::Ints;
+    fn widen(self, pairs: &[[i8; 2]; LANES]) -> Self::Pairs;
+    /// Adds to each lane the dot product of its pair with `pair`.
+    fn dot_add(self, sums: Self::Ints, pairs: Self::Pairs, pair: &[i16; 2]) -> Self::Ints;
+    fn to_floats(self, ints: Self::Ints) -> Self::Floats;
+
+    /// A hint, which may point anywhere.
+    fn prefetch(self, address: *const u8);
+
+    /// The first 16 of `values`, with zeros for those that it lacks.
+    #[inline(always)]
+    fn read(self, values: &[f32]) -> Self::Floats {
+        if let Some(whole) = values.first_chunk() {
+            return self.load(whole);
+        }
+        let mut padded = [0.0; LANES];
+        padded[..values.len()].copy_from_slice(values);
+        self.load(&padded)
+    }
+
+    /// Writes as many lanes as `out` has room for.
+    #[inline(always)]
+    fn write(self, vector: Self::Floats, out: &mut [f32]) {
+        match out.first_chunk_mut() {
+            Some(whole) => *whole = self.to_array(vector),
+            None => out.copy_from_slice(&self.to_array(vector)[..out.len()]),
+        }
+    }
+
+    #[inline(always)]
+    fn sum(self, vector: Self::Floats) -> f32 {
+        let mut lanes = self.to_array(vector);
+        for width in [8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] += lanes[lane + width];
+            }
+        }
+        lanes[0]
+    }
+
+    /// eˣ = 2ⁿ eʳ with |r| ≤ ln 2 / 2, to about 2 units in the last place. Inputs are held within ±60, which
+    /// keeps later products clear of the slow subnormal range.
+    #[inline(always)]
+    fn exp(self, x: Self::Floats) -> Self::Floats {
+        // Adding this rounds to an integer, and leaves it with the exponent's bias in the low bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        const LN_2_HIGH: f32 = 355.0 / 512.0;
+        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+        let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
+        let shifted = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let n = self.sub(shifted, self.splat(ROUNDER));
+        let r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), x));
+        let series = self.polynomial(r, &[1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
+        self.mul(series, self.low_bits_as_exponent(shifted))
+    }
+
+    /// `coefficients` has the highest power first.
+    #[inline(always)]
+    fn polynomial(self, x: Self::Floats, coefficients: &[f32]) -> Self::Floats {
+        let mut value = self.splat(coefficients[0]);
+        for &coefficient in &coefficients[1..] {
+            value = self.mul_add(value, x, self.splat(coefficient));
+        }
+        value
+    }
+}
+
+/// A type that floats are stored in.
+pub trait Element: Pod + Send + Sync {
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats;
+}
+
+impl Element for f32 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load(values)
+    }
+}
+
+impl Element for f16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load_f16(values)
+    }
+}
+
+impl Element for bf16 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load_bf16(values)
+    }
+}
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub enum Kernels {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this processor runs auto, {}", Kernels::available().iter().map(Kernels::to_string).collect::<Vec<_>>().join(", "))]
+pub struct UnavailableKernels;
+
+impl Kernels {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let mut all = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        all.extend(avx512::Avx512::detect().map(Self::Avx512).into_iter().chain(avx2::Avx2::detect().map(Self::Avx2)));
+        all.push(Self::Portable);
+        all
+    }
+}
+
+impl FromStr for Kernels {
+    type Err = UnavailableKernels;
+
+    fn from_str(name: &str) -> Result<Self, UnavailableKernels> {
+        Self::available()
+            .into_iter()
+            .find(|kernels| name == "auto" || name == kernels.to_string())
+            .ok_or(UnavailableKernels)
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+/// Defines methods whose bodies are intrinsics.
+#[cfg(target_arch = "x86_64")]
+macro_rules! intrinsics {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty { $body:expr })*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` came from `detect`, and none of these intrinsics reads or writes memory.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(target_arch = "x86_64")]
+use intrinsics;
+
+/// Compiles `$body` for each instruction set, and runs the one that `$kernels` names.
+macro_rules! dispatch {
+    ($kernels:expr, |$simd:ident| $body:expr) => {
+        match $kernels {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx512($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx2($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::Kernels::Portable => {
+                let $simd = $crate::simd::portable::Portable;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use dispatch;
+
+/// Runs `$body` with `$rows`, from 1 to `$simd::ROWS`, as the constant `$R`, so that accumulators are registers.
+macro_rules! with_rows {
+    ($simd:ty, $rows:expr, |$R:ident| $body:expr) => {
+        $crate::simd::with_rows!($simd, $rows, |$R| $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    };
+    ($simd:ty, $rows:expr, |$R:ident| $body:expr, $($count:literal)*) => {
+        match $rows {
+            $($count if const { $count <= <$simd>::ROWS } => {
+                const $R: usize = $count;
+                $body
+            })*
+            _ => unreachable!("a tile has too many rows"),
+        }
+    };
+}
+pub(crate) use with_rows;
+
+/// The height that cuts `rows` into the fewest tiles, of nearly equal height.
+#[inline(always)]
+pub fn tile_height<S: Simd>(_: S, rows: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(S::ROWS))
+}

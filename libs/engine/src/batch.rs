@@ -1,0 +1,63 @@
+//! The tokens of one step, from any number of sequences, as flat lists.
+
+pub const BLOCK_TOKENS: usize = 16;
+
+pub type BlockId = u32;
+
+/// What one token attends to: the first `visible` positions of the block table that starts at `table`.
+#[derive(Clone, Copy, Debug)]
+pub struct View {
+    pub table: usize,
+    pub visible: usize,
+}
+
+impl View {
+    pub fn blocks<'a>(&self, tables: &'a [BlockId]) -> &'a [BlockId] {
+        &tables[self.table..][..self.visible.div_ceil(BLOCK_TOKENS)]
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Batch {
+    pub tokens: Vec<u32>,
+    pub positions: Vec<u32>,
+    /// Where each token's key and value go: block × `BLOCK_TOKENS` + offset.
+    pub slots: Vec<u32>,
+    pub views: Vec<View>,
+    /// Every sequence's block table, end to end.
+    pub tables: Vec<BlockId>,
+    /// The rows whose result is wanted.
+    pub outputs: Vec<u32>,
+    /// Blocks to copy, from and to, before anything is stored.
+    pub copies: Vec<(BlockId, BlockId)>,
+}
+
+impl Batch {
+    pub fn clear(&mut self) {
+        self.tokens.clear();
+        self.positions.clear();
+        self.slots.clear();
+        self.views.clear();
+        self.tables.clear();
+        self.outputs.clear();
+        self.copies.clear();
+    }
+
+    /// Adds tokens of one sequence from position `start` on, each seeing itself and all before it. Returns
+    /// the first one's row.
+    pub fn push(&mut self, tokens: &[u32], start: usize, blocks: &[BlockId]) -> usize {
+        let (first_row, table) = (self.tokens.len(), self.tables.len());
+        self.tables.extend(blocks);
+        self.tokens.extend(tokens);
+        for position in start..start + tokens.len() {
+            self.positions.push(position as u32);
+            self.slots.push(blocks[position / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (position % BLOCK_TOKENS) as u32);
+            self.views.push(View { table, visible: position + 1 });
+        }
+        first_row
+    }
+
+    pub fn output_views(&self) -> Vec<View> {
+        self.outputs.iter().map(|&row| self.views[row as usize]).collect()
+    }
+}

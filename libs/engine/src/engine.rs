@@ -1,0 +1,196 @@
+//! The handle through which requests reach the engine's thread.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::time::Duration;
+use std::{io, thread};
+
+use gauntlet_prompt::{Pair, Tokenizer};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tokio_util::sync::CancellationToken;
+
+use crate::job::Job;
+use crate::models::{Decoder, DecoderShape, Scorer};
+use crate::scheduler::{Scheduler, blocks_needed};
+use crate::watchdog::Pulse;
+use crate::worker::{Command, Scoring, Worker};
+use crate::{BLOCK_TOKENS, Error, Event, GenerateRequest};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// Requests queued or running. One more is refused at once.
+    pub requests: usize,
+    /// Tokens in one step, and so the size of a prefill chunk.
+    pub step_tokens: usize,
+    /// A step that takes longer stops the engine for good.
+    pub stall_timeout: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { requests: 512, step_tokens: 256, stall_timeout: Duration::from_secs(300) }
+    }
+}
+
+/// A chat model.
+pub struct Generator {
+    pub decoder: Box<dyn Decoder>,
+    pub tokenizer: Arc<Tokenizer>,
+    /// The tokenizer's own end-of-sequence token is added to these.
+    pub eos_tokens: BTreeSet<u32>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Load {
+    pub requests: usize,
+    pub blocks_in_use: usize,
+    pub blocks: usize,
+}
+
+struct Vocabulary {
+    shape: DecoderShape,
+    tokenizer: Arc<Tokenizer>,
+    eos_tokens: BTreeSet<u32>,
+}
+
+pub struct Engine {
+    commands: SyncSender<Command>,
+    queue: Arc<Semaphore>,
+    limits: Limits,
+    chat_model: Option<Vocabulary>,
+    has_scorer: bool,
+    blocks_in_use: Arc<AtomicUsize>,
+    stopped: CancellationToken,
+}
+
+impl Engine {
+    pub fn start(generator: Option<Generator>, scorer: Option<Box<dyn Scorer>>, limits: Limits) -> io::Result<Self> {
+        let (decoder, chat_model) = generator
+            .map(|Generator { decoder, tokenizer, mut eos_tokens }| {
+                eos_tokens.extend(tokenizer.eos_token());
+                let shape = decoder.shape();
+                (decoder, Vocabulary { shape, tokenizer, eos_tokens })
+            })
+            .unzip();
+        let (commands, inbox) = sync_channel(limits.requests);
+        let engine = Self {
+            commands,
+            queue: Arc::new(Semaphore::new(limits.requests)),
+            limits,
+            chat_model,
+            has_scorer: scorer.is_some(),
+            blocks_in_use: Arc::default(),
+            stopped: CancellationToken::new(),
+        };
+        let pulse = Pulse::default();
+        let worker = Worker {
+            decoder,
+            scorer,
+            real_tokens: engine.chat_model.as_ref().map_or(0, Vocabulary::real_tokens),
+            scheduler: Scheduler::new(engine.load().blocks, limits.step_tokens),
+            pulse: pulse.clone(),
+            blocks_in_use: engine.blocks_in_use.clone(),
+        };
+        let (on_exit, stopped) = (engine.stopped.clone().drop_guard(), engine.stopped.clone());
+        thread::Builder::new().name("engine".into()).spawn(move || {
+            let _also_on_a_panic = on_exit;
+            worker.run(&inbox);
+        })?;
+        thread::Builder::new().name("watchdog".into()).spawn(move || pulse.watch(limits.stall_timeout, &stopped))?;
+        Ok(engine)
+    }
+
+    /// Is cancelled when the engine has panicked or stalled.
+    pub fn stopped(&self) -> CancellationToken {
+        self.stopped.child_token()
+    }
+
+    pub fn load(&self) -> Load {
+        Load {
+            requests: self.limits.requests - self.queue.available_permits(),
+            blocks_in_use: self.blocks_in_use.load(Ordering::Relaxed),
+            blocks: self.chat_model.as_ref().map_or(0, |model| model.shape.blocks),
+        }
+    }
+
+    /// Queues the request, or refuses it at once. Dropping the result cancels it.
+    pub fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
+        let model = self.chat_model.as_ref().ok_or(Error::NoModel("chat"))?;
+        model.check(&request).map_err(Error::Invalid)?;
+        let (request, events) = Job::start(request, &model.tokenizer, &model.eos_tokens, self.take_place()?);
+        self.commands.try_send(Command::Generate(request)).map_err(|_| Error::Stopped)?;
+        Ok(Generation { events, stopped: self.stopped.clone() })
+    }
+
+    pub async fn score(&self, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
+        self.score_in(self.take_place()?, pairs).await
+    }
+
+    /// As [`Self::score`], but waits for a place: a chat whose candidates are written must not be refused.
+    pub async fn score_admitted(&self, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
+        let place = self.stopped.run_until_cancelled(self.queue.clone().acquire_owned()).await;
+        self.score_in(place.and_then(Result::ok).ok_or(Error::Stopped)?, pairs).await
+    }
+
+    async fn score_in(&self, place_in_queue: OwnedSemaphorePermit, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
+        if !self.has_scorer {
+            return Err(Error::NoModel("reward"));
+        }
+        let (reply, scores) = oneshot::channel();
+        self.commands.try_send(Command::Score(Scoring { pairs, reply, place_in_queue })).map_err(|_| Error::Stopped)?;
+        self.stopped.run_until_cancelled(scores).await.and_then(Result::ok).ok_or(Error::Stopped)?
+    }
+
+    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
+        if self.stopped.is_cancelled() {
+            return Err(Error::Stopped);
+        }
+        self.queue.clone().try_acquire_owned().map_err(|_| Error::QueueFull(self.limits.requests))
+    }
+}
+
+impl Vocabulary {
+    fn real_tokens(&self) -> usize {
+        self.shape.vocabulary.min(self.tokenizer.size())
+    }
+
+    fn check(&self, request: &GenerateRequest) -> Result<(), String> {
+        let (prompt, output, DecoderShape { context, blocks, .. }) =
+            (request.prompt.len(), request.max_tokens, self.shape);
+        if prompt == 0 || request.candidates == 0 {
+            return Err("prompt: it has no tokens, or no candidate is asked for".into());
+        }
+        if let Some(token) = request.prompt.iter().find(|&&token| token as usize >= self.real_tokens()) {
+            return Err(format!("prompt: {token} is not a token id, which run from 0 to {}", self.real_tokens() - 1));
+        }
+        if prompt.saturating_add(output) > context {
+            return Err(format!(
+                "prompt: its {prompt} tokens and {output} of output exceed the model's context of {context}"
+            ));
+        }
+        let needed = blocks_needed(prompt, request.candidates, output);
+        if needed > blocks {
+            return Err(format!(
+                "prompt: with its output it needs {} tokens of KV cache, and the replica has {} (see --kv-cache-mib)",
+                needed * BLOCK_TOKENS,
+                blocks * BLOCK_TOKENS
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// A request in the engine.
+pub struct Generation {
+    events: mpsc::Receiver<Result<Event, Error>>,
+    stopped: CancellationToken,
+}
+
+impl Generation {
+    /// Nothing follows an error or [`Event::Done`].
+    pub async fn next(&mut self) -> Result<Event, Error> {
+        self.stopped.run_until_cancelled(self.events.recv()).await.flatten().ok_or(Error::Stopped)?
+    }
+}

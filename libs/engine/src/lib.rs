@@ -1,0 +1,41 @@
+//! The inference engine. One thread owns the models and repeats "schedule, run, sample".
+//!
+//! The [`scheduler`] and its block pool touch no tensor. The [`models`] are written once, over the operations
+//! of a [`Backend`].
+
+mod backend;
+mod batch;
+mod blocks;
+mod engine;
+mod job;
+pub mod models;
+mod request;
+mod sampler;
+mod scheduler;
+mod watchdog;
+mod worker;
+
+pub use backend::{Activation, Backend, CacheLayout, Output, Weights};
+pub use batch::{BLOCK_TOKENS, Batch, BlockId, View};
+pub use engine::{Engine, Generation, Generator, Limits, Load};
+pub use request::{Event, Finish, GenerateRequest, Sampling, TokenScore, Usage};
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The request can never be served here.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("this replica has no {0} model")]
+    NoModel(&'static str),
+    #[error("the replica already holds its limit of {0} requests; try again later")]
+    QueueFull(usize),
+    #[error("the model computed NaN or infinity")]
+    NotFinite,
+    #[error("{0}")]
+    Decoding(String),
+    #[error("the engine has stopped")]
+    Stopped,
+}
+
+#[cfg(test)]
+mod tests;

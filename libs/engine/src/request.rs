@@ -1,0 +1,72 @@
+//! What the engine is asked, and what it answers.
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Sampling {
+    /// 0 always takes the likeliest token.
+    pub temperature: f32,
+    /// 0 keeps every token.
+    pub top_k: usize,
+    pub top_p: f32,
+    pub min_p: f32,
+    pub presence_penalty: f32,
+    pub frequency_penalty: f32,
+}
+
+impl Default for Sampling {
+    /// The model's own distribution.
+    fn default() -> Self {
+        Self { temperature: 1.0, top_k: 0, top_p: 1.0, min_p: 0.0, presence_penalty: 0.0, frequency_penalty: 0.0 }
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct GenerateRequest {
+    pub prompt: Vec<u32>,
+    pub candidates: usize,
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    pub seed: u64,
+    /// Text, or the spelling of a special token.
+    pub stopping_words: Vec<String>,
+    pub ignore_eos: bool,
+    /// Scores each generated token, with this many of the likeliest alternatives.
+    pub logprobs: Option<usize>,
+    /// Scores the prompt's tokens likewise.
+    pub score_prompt: bool,
+}
+
+/// Log-probabilities under the model's own distribution, before temperature and penalties.
+#[derive(Clone, Debug, PartialEq)]
+pub struct TokenScore {
+    pub logprob: f32,
+    /// Likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finish {
+    Stop,
+    Length,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub prompt_tokens: usize,
+    pub cached_tokens: usize,
+    pub output_tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Event {
+    /// Comes for each token of the prompt after the first, in order.
+    PromptScore(TokenScore),
+    Token {
+        candidate: usize,
+        token: u32,
+        text: String,
+        score: Option<TokenScore>,
+        finish: Option<Finish>,
+    },
+    /// The last event.
+    Done(Usage),
+}

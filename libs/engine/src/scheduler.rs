@@ -1,0 +1,259 @@
+//! Decides which tokens run in each step.
+//!
+//! Requests are served oldest first, up to a budget of tokens, so a long prompt is cut into chunks and never
+//! holds up older requests' decoding. A prompt is computed once; its candidates then share its blocks, and each
+//! copies the last, partly filled one before writing to it:
+//!
+//! ```text
+//! prompt       [ A ][ B ][ C. ]
+//! candidate 0  [ A ][ B ][ C'0][ D ]
+//! candidate 1  [ A ][ B ][ C 1][ E ]
+//! ```
+//!
+//! When blocks run out the newest request gives up all of its own and waits, to be recomputed later. A request
+//! is only accepted if it fits alone, so the oldest always finishes.
+
+use std::collections::VecDeque;
+
+use crate::blocks::{BlockPool, Prefix};
+use crate::{BLOCK_TOKENS, Batch, BlockId};
+
+/// The most blocks that a request can come to hold. The last token of a candidate is never computed.
+pub fn blocks_needed(prompt: usize, candidates: usize, max_tokens: usize) -> usize {
+    match max_tokens {
+        0 | 1 => prompt.div_ceil(BLOCK_TOKENS),
+        _ => prompt / BLOCK_TOKENS + candidates * (prompt % BLOCK_TOKENS + max_tokens - 1).div_ceil(BLOCK_TOKENS),
+    }
+}
+
+/// What a row of logits is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    /// Scoring the prompt's token at this position.
+    Score(usize),
+    /// Every candidate's first token.
+    First,
+    /// This candidate's next token.
+    Next(usize),
+}
+
+#[derive(Clone, Default)]
+pub struct Candidate {
+    pub tokens: Vec<u32>,
+    pub finished: bool,
+    /// Its whole block table, the prompt's blocks included.
+    blocks: Vec<BlockId>,
+    computed: usize,
+}
+
+pub struct Request<T> {
+    pub prompt: Vec<u32>,
+    pub candidates: Vec<Candidate>,
+    /// Prompt tokens that were found in the cache on first admission.
+    pub cached_tokens: Option<usize>,
+    pub job: T,
+    /// The first position whose logits are still wanted.
+    next_output: usize,
+    /// The prompt's blocks, until the candidates take them over.
+    blocks: Vec<BlockId>,
+    computed: usize,
+    prefix: Prefix,
+}
+
+impl<T> Request<T> {
+    pub fn new(prompt: Vec<u32>, candidates: usize, score_prompt: bool, job: T) -> Self {
+        Self {
+            next_output: if score_prompt { 0 } else { prompt.len() - 1 },
+            prompt,
+            candidates: vec![Candidate::default(); candidates],
+            cached_tokens: None,
+            job,
+            blocks: Vec::new(),
+            computed: 0,
+            prefix: Prefix::default(),
+        }
+    }
+
+    fn is_prefilling(&self) -> bool {
+        self.computed < self.prompt.len()
+    }
+
+    /// Takes blocks for the whole prompt, if they can be had with one to spare for each of `others` candidates.
+    fn admit(&mut self, pool: &mut BlockPool, others: usize) -> bool {
+        // Logits come only from tokens that are computed, so the cache serves just the positions before them.
+        let (found, prefix, idle) = pool.find(&self.prompt[..self.next_output]);
+        let missing = self.prompt.len().div_ceil(BLOCK_TOKENS) - found.len();
+        if idle + missing + others > pool.available() {
+            return false;
+        }
+        pool.hold(&found);
+        (self.computed, self.prefix, self.blocks) = (found.len() * BLOCK_TOKENS, prefix, found);
+        self.cached_tokens.get_or_insert(self.computed);
+        self.blocks.extend((0..missing).map(|_| pool.allocate()));
+        true
+    }
+
+    fn prefill(&mut self, pool: &mut BlockPool, budget: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
+        let (start, end) = (self.computed, self.prompt.len().min(self.computed + budget));
+        let first_row = batch.push(&self.prompt[start..end], start, &self.blocks);
+        for position in self.next_output.max(start)..end {
+            batch.outputs.push((first_row + position - start) as u32);
+            output(if position + 1 < self.prompt.len() { Purpose::Score(position + 1) } else { Purpose::First });
+        }
+        (self.computed, self.next_output) = (end, self.next_output.max(end));
+        // A step stores every key before it attends, so a later request of this very batch may use these.
+        for index in start / BLOCK_TOKENS..end / BLOCK_TOKENS {
+            self.prefix = pool.remember(self.prefix, self.prompt.as_chunks().0[index], self.blocks[index]);
+        }
+    }
+
+    fn fork(&mut self, pool: &mut BlockPool) {
+        for candidate in self.candidates.iter_mut().filter(|candidate| !candidate.finished) {
+            pool.hold(&self.blocks);
+            (candidate.blocks, candidate.computed) = (self.blocks.clone(), 0);
+        }
+        pool.release(&std::mem::take(&mut self.blocks));
+    }
+
+    /// The most blocks that [`Self::decode`] would take.
+    fn blocks_to_decode(&self, pool: &BlockPool) -> usize {
+        let live = || self.candidates.iter().filter(|candidate| !candidate.finished);
+        let grown = live().map(|candidate| {
+            (self.prompt.len() + candidate.tokens.len()).div_ceil(BLOCK_TOKENS) - candidate.blocks.len()
+        });
+        // Of those who share the last block, the last to write has it to itself.
+        let copies = live().filter(|candidate| candidate.must_copy(self.prompt.len(), pool)).count().saturating_sub(1);
+        grown.sum::<usize>() + copies
+    }
+
+    fn decode(&mut self, pool: &mut BlockPool, step_tokens: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
+        let prompt = self.prompt.len();
+        for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| !candidate.finished) {
+            // More than one token is pending only after a preemption.
+            let count = (candidate.tokens.len() - candidate.computed).min(step_tokens - batch.tokens.len());
+            if count == 0 {
+                return;
+            }
+            if candidate.must_copy(prompt, pool) {
+                let own = pool.allocate();
+                let shared = std::mem::replace(&mut candidate.blocks[prompt / BLOCK_TOKENS], own);
+                pool.release(&[shared]);
+                batch.copies.push((shared, own));
+            }
+            let start = prompt + candidate.computed;
+            candidate.blocks.resize_with((start + count).div_ceil(BLOCK_TOKENS), || pool.allocate());
+            let first_row = batch.push(&candidate.tokens[candidate.computed..][..count], start, &candidate.blocks);
+            candidate.computed += count;
+            if candidate.computed == candidate.tokens.len() {
+                batch.outputs.push((first_row + count - 1) as u32);
+                output(Purpose::Next(index));
+            }
+        }
+    }
+
+    fn release(&mut self, pool: &mut BlockPool) {
+        pool.release(&std::mem::take(&mut self.blocks));
+        self.candidates.iter_mut().for_each(|candidate| pool.release(&std::mem::take(&mut candidate.blocks)));
+    }
+}
+
+impl Candidate {
+    fn must_copy(&self, prompt: usize, pool: &BlockPool) -> bool {
+        self.computed == 0 && self.blocks.get(prompt / BLOCK_TOKENS).is_some_and(|&block| pool.is_shared(block))
+    }
+}
+
+pub struct Scheduler<T> {
+    pool: BlockPool,
+    step_tokens: usize,
+    waiting: VecDeque<Request<T>>,
+    /// Oldest first.
+    running: Vec<Request<T>>,
+}
+
+impl<T> Scheduler<T> {
+    pub fn new(blocks: usize, step_tokens: usize) -> Self {
+        Self { pool: BlockPool::new(blocks), step_tokens, waiting: VecDeque::new(), running: Vec::new() }
+    }
+
+    /// The caller has checked it against [`blocks_needed`].
+    pub fn add(&mut self, request: Request<T>) {
+        self.waiting.push_back(request);
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
+    }
+
+    pub fn blocks_in_use(&self) -> usize {
+        self.pool.in_use()
+    }
+
+    #[cfg(test)]
+    pub fn waiting(&self) -> impl Iterator<Item = &Request<T>> {
+        self.waiting.iter()
+    }
+
+    /// Fills `batch`. For each of its outputs, returns the running request's index and the row's purpose.
+    pub fn plan(&mut self, batch: &mut Batch) -> Vec<(usize, Purpose)> {
+        batch.clear();
+        let mut purposes = Vec::new();
+        let mut index = 0;
+        while batch.tokens.len() < self.step_tokens && (index < self.running.len() || self.admit_next()) {
+            let output = |purpose| purposes.push((index, purpose));
+            if self.running[index].is_prefilling() {
+                self.running[index].prefill(&mut self.pool, self.step_tokens - batch.tokens.len(), batch, output);
+            } else if self.make_room_for(index) {
+                self.running[index].decode(&mut self.pool, self.step_tokens, batch, output);
+            } else {
+                break;
+            }
+            index += 1;
+        }
+        purposes
+    }
+
+    pub fn running(&mut self, index: usize) -> &mut Request<T> {
+        &mut self.running[index]
+    }
+
+    /// Frees what finished candidates hold, and removes and returns the requests that are done or `abandoned`.
+    pub fn sweep(&mut self, abandoned: impl Fn(&T) -> bool) -> Vec<Request<T>> {
+        self.waiting.retain(|request| !abandoned(&request.job));
+        for candidate in
+            self.running.iter_mut().flat_map(|request| &mut request.candidates).filter(|candidate| candidate.finished)
+        {
+            self.pool.release(&std::mem::take(&mut candidate.blocks));
+        }
+        let is_over = |request: &mut Request<T>| {
+            abandoned(&request.job) || request.candidates.iter().all(|candidate| candidate.finished)
+        };
+        let mut over: Vec<_> = self.running.extract_if(.., is_over).collect();
+        over.iter_mut().for_each(|request| request.release(&mut self.pool));
+        over
+    }
+
+    fn admit_next(&mut self) -> bool {
+        let others =
+            self.running.iter().flat_map(|request| &request.candidates).filter(|candidate| !candidate.finished).count();
+        let admitted = self.waiting.pop_front_if(|request| request.admit(&mut self.pool, others));
+        admitted.map(|request| self.running.push(request)).is_some()
+    }
+
+    /// Preempts the newest requests until the one at `index` can decode. False if it had to go itself.
+    fn make_room_for(&mut self, index: usize) -> bool {
+        if !self.running[index].blocks.is_empty() {
+            self.running[index].fork(&mut self.pool);
+        }
+        while self
+            .running
+            .get(index)
+            .is_some_and(|request| request.blocks_to_decode(&self.pool) > self.pool.available())
+        {
+            let mut newest = self.running.pop().expect("the request at index is running");
+            newest.release(&mut self.pool);
+            self.waiting.push_front(newest);
+        }
+        index < self.running.len()
+    }
+}
