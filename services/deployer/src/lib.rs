@@ -1,0 +1,30 @@
+//! Desired deployments in, running replicas out.
+//!
+//! The database holds only what is desired. Replicas are children that end with this process, so what is
+//! running is known from memory, and after any crash the [`fleet`] starts from nothing and converges.
+
+mod fleet;
+mod grpc;
+mod replica;
+mod store;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gauntlet_proto::v1::deployer_service_server::DeployerServiceServer;
+use gauntlet_spine::Server;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
+
+pub struct Config {
+    pub data: PathBuf,
+    /// The program that serves a replica, and its first arguments.
+    pub replica_command: Vec<std::ffi::OsString>,
+}
+
+pub async fn serve(config: Config, listener: TcpListener, shutdown: CancellationToken) -> anyhow::Result<()> {
+    let store = store::Store::open(&config.data).await?;
+    let fleet = Arc::new(fleet::Fleet::new(store, replica::Launcher::new(config)?));
+    let server = Server::new("deployer").grpc(DeployerServiceServer::new(grpc::Deployer(fleet.clone())));
+    tokio::join!(server.serve(listener, shutdown.clone()), fleet.run(&shutdown)).0
+}

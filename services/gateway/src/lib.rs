@@ -1,0 +1,47 @@
+//! The one public port. Calls to the control services pass through as bytes; inference goes to the replica of
+//! the submission that the request names.
+
+mod inference;
+
+use axum::Router;
+use axum::extract::Request;
+use axum::response::Response;
+use axum::routing::post;
+use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
+use gauntlet_proto::v1::*;
+use gauntlet_spine::Server;
+use gauntlet_spine::client::Channel;
+use tonic::Status;
+use tower::ServiceExt;
+
+pub struct Upstreams {
+    pub intake: Channel,
+    pub quantizer: Channel,
+    pub deployer: Channel,
+    pub stress: Channel,
+    pub ranking: Channel,
+}
+
+pub fn server(upstreams: Upstreams) -> Server {
+    let router = inference::ReplicaRouter::new(&upstreams);
+    let server = Server::new("gateway").http(router.clone().openai_routes()).grpc(InferenceServiceServer::new(router));
+    [
+        (intake_service_server::SERVICE_NAME, upstreams.intake),
+        (quantizer_service_server::SERVICE_NAME, upstreams.quantizer),
+        (deployer_service_server::SERVICE_NAME, upstreams.deployer),
+        (stress_service_server::SERVICE_NAME, upstreams.stress),
+        (ranking_service_server::SERVICE_NAME, upstreams.ranking),
+    ]
+    .into_iter()
+    .fold(server, |server, (name, upstream)| {
+        let pass_on =
+            async move |request: Request| forward(upstream, name, request).await.unwrap_or_else(Status::into_http);
+        server.grpc_routes(name, Router::new().route(&format!("/{name}/{{method}}"), post(pass_on)))
+    })
+}
+
+async fn forward(upstream: Channel, name: &str, request: Request) -> Result<Response, Status> {
+    let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
+    let response = response.map_err(|error| Status::unavailable(format!("cannot reach {name}: {error}")))?;
+    Ok(response.map(axum::body::Body::new))
+}

@@ -1,0 +1,42 @@
+use std::process::ExitCode;
+
+use clap::Parser;
+use gauntlet_spine::client::Channel;
+
+/// Puts every service behind one port
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    #[command(flatten)]
+    listen: gauntlet_spine::ListenArgs,
+    /// The address of intake
+    #[arg(long, env = "GAUNTLET_INTAKE", value_name = "ADDR")]
+    intake: String,
+    /// The address of the quantizer
+    #[arg(long, env = "GAUNTLET_QUANTIZER", value_name = "ADDR")]
+    quantizer: String,
+    /// The address of the deployer
+    #[arg(long, env = "GAUNTLET_DEPLOYER", value_name = "ADDR")]
+    deployer: String,
+    /// The address of the stress tester
+    #[arg(long, env = "GAUNTLET_STRESS", value_name = "ADDR")]
+    stress: String,
+    /// The address of ranking
+    #[arg(long, env = "GAUNTLET_RANKING", value_name = "ADDR")]
+    ranking: String,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    gauntlet_spine::trace::init(None);
+    gauntlet_spine::process::main(async |shutdown| {
+        let upstreams = gauntlet_gateway::Upstreams {
+            intake: Channel::new(&args.intake)?,
+            quantizer: Channel::new(&args.quantizer)?,
+            deployer: Channel::new(&args.deployer)?,
+            stress: Channel::new(&args.stress)?,
+            ranking: Channel::new(&args.ranking)?,
+        };
+        gauntlet_gateway::server(upstreams).serve(args.listen.bind().await?, shutdown).await
+    })
+}

@@ -1,0 +1,33 @@
+use tonic::Status;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] gauntlet_chat::Invalid),
+    #[error(transparent)]
+    Prompt(#[from] gauntlet_prompt::Error),
+    #[error(transparent)]
+    Engine(#[from] gauntlet_engine::Error),
+    #[error("the request's task failed: {0}")]
+    Task(#[from] tokio::task::JoinError),
+}
+
+impl Error {
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::Invalid(gauntlet_chat::Invalid(message.into()))
+    }
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        use gauntlet_engine::Error as Engine;
+        let message = error.to_string();
+        match error {
+            Error::Invalid(_) | Error::Prompt(_) | Error::Engine(Engine::Invalid(_)) => Self::invalid_argument(message),
+            Error::Engine(Engine::NoModel(_)) => Self::failed_precondition(message),
+            Error::Engine(Engine::QueueFull(_)) => Self::resource_exhausted(message),
+            Error::Engine(Engine::Stopped) => Self::unavailable(message),
+            Error::Engine(Engine::NotFinite | Engine::Decoding(_)) | Error::Task(_) => Self::internal(message),
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The engine's events as pieces of OpenAI choices. A stream sends each piece; a plain response joins them.
+
+use std::sync::Arc;
+
+use gauntlet_engine::{Event, Finish, GenerateRequest, TokenScore};
+use gauntlet_prompt::Tokenizer;
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::request::CompletionRequest;
+use crate::error::Error;
+
+#[derive(Clone, Serialize)]
+pub struct Choice {
+    pub index: usize,
+    text: String,
+    logprobs: Option<Logprobs>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Clone, Default, Serialize)]
+struct Logprobs {
+    tokens: Vec<String>,
+    token_logprobs: Vec<Option<f32>>,
+    top_logprobs: Vec<Option<Map<String, Value>>>,
+    text_offset: Vec<usize>,
+}
+
+impl Choice {
+    pub fn append(&mut self, piece: Self) {
+        self.text += &piece.text;
+        self.finish_reason = piece.finish_reason;
+        if let (Some(all), Some(more)) = (&mut self.logprobs, piece.logprobs) {
+            all.tokens.extend(more.tokens);
+            all.token_logprobs.extend(more.token_logprobs);
+            all.top_logprobs.extend(more.top_logprobs);
+            all.text_offset.extend(more.text_offset);
+        }
+    }
+}
+
+struct Echo {
+    text: Option<String>,
+    tokens: Vec<u32>,
+    scores: Vec<TokenScore>,
+}
+
+pub struct Writer {
+    tokenizer: Arc<Tokenizer>,
+    tokens_as_ids: bool,
+    with_logprobs: bool,
+    /// The prompt, until it has been sent.
+    echo: Option<Echo>,
+    /// Characters so far in the tokens of each choice.
+    offsets: Vec<usize>,
+}
+
+impl Writer {
+    pub fn new(
+        tokenizer: Arc<Tokenizer>,
+        request: &CompletionRequest,
+        prompt_text: Option<String>,
+        job: &GenerateRequest,
+    ) -> Self {
+        Self {
+            tokenizer,
+            tokens_as_ids: request.return_tokens_as_token_ids == Some(true),
+            with_logprobs: job.logprobs.is_some(),
+            echo: (request.echo == Some(true)).then(|| Echo {
+                text: prompt_text,
+                tokens: job.prompt.clone(),
+                scores: Vec::new(),
+            }),
+            offsets: vec![0; job.candidates],
+        }
+    }
+
+    pub fn blank_choices(&self) -> Vec<Choice> {
+        (0..self.offsets.len()).map(|index| self.choice(index, String::new(), None)).collect()
+    }
+
+    pub fn pieces(&mut self, event: Event) -> Result<Vec<Choice>, Error> {
+        match event {
+            Event::PromptScore(score) => {
+                self.echo.iter_mut().for_each(|echo| echo.scores.push(score.clone()));
+                Ok(Vec::new())
+            }
+            Event::Token { candidate, token, text, score, finish } => {
+                let mut pieces = self.echoes(None)?;
+                let mut piece = self.choice(candidate, text, finish);
+                self.note(&mut piece, token, score.as_ref())?;
+                pieces.push(piece);
+                Ok(pieces)
+            }
+            // The prompt is still unsent only if no token was asked for.
+            Event::Done(_) => self.echoes(Some(Finish::Length)),
+        }
+    }
+
+    fn choice(&self, index: usize, text: String, finish: Option<Finish>) -> Choice {
+        let finish_reason = finish.map(|finish| if finish == Finish::Stop { "stop" } else { "length" });
+        Choice { index, text, logprobs: self.with_logprobs.then(Logprobs::default), finish_reason }
+    }
+
+    fn echoes(&mut self, finish: Option<Finish>) -> Result<Vec<Choice>, Error> {
+        let Some(Echo { text, tokens, scores }) = self.echo.take() else { return Ok(Vec::new()) };
+        let mut first = self.choice(0, text.map_or_else(|| self.tokenizer.decode(&tokens), Ok)?, finish);
+        // Nothing precedes the first token, so it has no score.
+        for (&token, score) in tokens.iter().zip(std::iter::once(None).chain(scores.iter().map(Some))) {
+            self.note(&mut first, token, score)?;
+        }
+        let offset = self.offsets[0];
+        self.offsets.fill(offset);
+        Ok((0..self.offsets.len()).map(|index| Choice { index, ..first.clone() }).collect())
+    }
+
+    fn note(&mut self, choice: &mut Choice, token: u32, score: Option<&TokenScore>) -> Result<(), Error> {
+        let Some(logprobs) = &mut choice.logprobs else { return Ok(()) };
+        let alternatives = |score: &TokenScore| {
+            let mut top = Map::new();
+            for &(id, logprob) in score.top.iter().chain(&[(token, score.logprob)]) {
+                top.entry(self.spell(id)?).or_insert(logprob.into());
+            }
+            Ok::<_, Error>(top)
+        };
+        logprobs.top_logprobs.push(score.map(alternatives).transpose()?);
+        logprobs.tokens.push(self.spell(token)?);
+        logprobs.token_logprobs.push(score.map(|score| score.logprob));
+        logprobs.text_offset.push(self.offsets[choice.index]);
+        self.offsets[choice.index] += self.tokenizer.decode(&[token])?.chars().count();
+        Ok(())
+    }
+
+    fn spell(&self, token: u32) -> Result<String, Error> {
+        Ok(if self.tokens_as_ids { format!("token_id:{token}") } else { self.tokenizer.decode(&[token])? })
+    }
+}

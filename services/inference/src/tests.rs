@@ -1,0 +1,81 @@
+//! A replica whose engine breaks, as its clients and its deployer see it.
+
+use std::collections::BTreeSet;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use gauntlet_engine::models::{Decoder, DecoderShape};
+use gauntlet_engine::{Batch, Engine, Generator, Limits};
+use gauntlet_proto::v1::{ChatSettings, GenerateRequest, Hardware};
+use gauntlet_spine::client::Channel;
+use tonic::Code;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+
+use super::*;
+
+/// Stalls in its first step, and panics once the sender is dropped.
+struct Broken(mpsc::Receiver<()>);
+
+impl Decoder for Broken {
+    fn shape(&self) -> DecoderShape {
+        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 1000 }
+    }
+
+    fn forward(&mut self, _: &Batch) -> &[f32] {
+        panic!("a bug in a kernel: {:?}", self.0.recv())
+    }
+}
+
+async fn broken_replica(limits: Limits) -> (Channel, mpsc::Sender<()>) {
+    let tokenizer = Arc::new(gauntlet_prompt::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
+    let (trigger, gate) = mpsc::channel();
+    let generator =
+        Generator { decoder: Box::new(Broken(gate)), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
+    let replica = replica::Replica {
+        engine: Engine::start(Some(generator), None, limits).unwrap(),
+        tokenizer: Some(tokenizer),
+        pair_tokenizer: None,
+        defaults: ChatSettings::default(),
+        hardware: Hardware::default(),
+    };
+    let listener = gauntlet_spine::bind("127.0.0.1:0").await.unwrap();
+    let channel = Channel::new(&listener.local_addr().unwrap().to_string()).unwrap();
+    tokio::spawn(server(Arc::new(replica), limits.requests).serve(listener, CancellationToken::new()));
+    (channel, trigger)
+}
+
+fn request() -> GenerateRequest {
+    GenerateRequest { prompt: "hello".into(), ..GenerateRequest::default() }
+}
+
+#[tokio::test]
+async fn a_panic_or_a_stall_ends_streams_as_unavailable_and_turns_health_to_not_serving() {
+    for (panics, stall_timeout) in [(true, Duration::from_secs(600)), (false, Duration::from_millis(200))] {
+        let (channel, trigger) = broken_replica(Limits { stall_timeout, ..Limits::default() }).await;
+        let mut health =
+            HealthClient::new(channel.clone()).watch(HealthCheckRequest::default()).await.unwrap().into_inner();
+        assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::Serving);
+
+        let mut stream = channel.inference().generate(request()).await.unwrap().into_inner();
+        let _held = (!panics).then_some(trigger);
+        assert_eq!(stream.message().await.unwrap_err().code(), Code::Unavailable);
+        assert_eq!(health.message().await.unwrap().unwrap().status(), ServingStatus::NotServing);
+    }
+}
+
+#[tokio::test]
+async fn of_ten_held_requests_with_room_for_four_six_are_exhausted() {
+    let (channel, _held) = broken_replica(Limits { requests: 4, ..Limits::default() }).await;
+    let calls = futures::future::join_all((0..10).map(async |_| channel.inference().generate(request()).await)).await;
+    let refusals: Vec<_> = calls.iter().filter_map(|call| Some(call.as_ref().err()?.code())).collect();
+    assert_eq!(refusals, [Code::ResourceExhausted; 6]);
+}
+
+#[tokio::test]
+async fn a_deadline_ends_a_stream_that_has_begun() {
+    let (channel, _held) = broken_replica(Limits::default()).await;
+    let call = channel.inference().generate(gauntlet_spine::client::within(Duration::from_secs(1), request())).await;
+    assert_eq!(call.unwrap().into_inner().message().await.unwrap_err().code(), Code::DeadlineExceeded);
+}

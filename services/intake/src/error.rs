@@ -1,0 +1,84 @@
+use gauntlet_chat::Invalid;
+use sea_orm::DbErr;
+use tonic::{Code, Status};
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("there is no submission {0:?}")]
+    NotFound(String),
+    #[error("intake's database failed: {0}")]
+    Database(#[from] DbErr),
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Invalid(_) => Code::InvalidArgument,
+            Error::NotFound(_) => Code::NotFound,
+            Error::Database(_) => Code::Unavailable,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+/// Why a stage failed, and so whether to try it again.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum StageError {
+    #[error("{0}")]
+    Submission(String),
+    #[error("{0}")]
+    Platform(String),
+}
+
+impl StageError {
+    pub(crate) fn of_reward_model(self, model: &str) -> Self {
+        match self {
+            Self::Submission(cause) => Self::Submission(format!("reward model {model}: {cause}")),
+            Self::Platform(cause) => Self::Platform(format!("reward model {model}: {cause}")),
+        }
+    }
+}
+
+/// The other services use these two codes for the submission's faults alone.
+impl From<Status> for StageError {
+    fn from(status: Status) -> Self {
+        match status.code() {
+            Code::InvalidArgument | Code::FailedPrecondition => Self::Submission(status.message().to_owned()),
+            _ => Self::Platform(status.message().to_owned()),
+        }
+    }
+}
+
+impl From<gauntlet_source::Error> for StageError {
+    fn from(error: gauntlet_source::Error) -> Self {
+        if error.is_transient() { Self::Platform(error.to_string()) } else { Self::Submission(error.to_string()) }
+    }
+}
+
+impl From<gauntlet_prompt::Error> for StageError {
+    fn from(error: gauntlet_prompt::Error) -> Self {
+        Self::Submission(error.to_string())
+    }
+}
+
+impl From<gauntlet_quant::Error> for StageError {
+    fn from(error: gauntlet_quant::Error) -> Self {
+        Self::Submission(error.to_string())
+    }
+}
+
+impl From<Invalid> for StageError {
+    fn from(Invalid(cause): Invalid) -> Self {
+        Self::Submission(cause)
+    }
+}
+
+/// A library that panics on a file would do so again.
+impl From<tokio::task::JoinError> for StageError {
+    fn from(error: tokio::task::JoinError) -> Self {
+        Self::Submission(format!("its tokenizer cannot be read: {error}"))
+    }
+}

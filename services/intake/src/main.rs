@@ -1,0 +1,45 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use gauntlet_spine::client::Channel;
+
+/// Takes submissions, and drives each through the pipeline
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    #[command(flatten)]
+    listen: gauntlet_spine::ListenArgs,
+    /// Where its records are kept
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: PathBuf,
+    /// The address of the quantizer
+    #[arg(long, env = "GAUNTLET_QUANTIZER", value_name = "ADDR")]
+    quantizer: String,
+    /// The address of the deployer
+    #[arg(long, env = "GAUNTLET_DEPLOYER", value_name = "ADDR")]
+    deployer: String,
+    /// The address of the stress tester
+    #[arg(long, env = "GAUNTLET_STRESS", value_name = "ADDR")]
+    stress: String,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    gauntlet_spine::trace::init(None);
+    gauntlet_spine::process::main(async |shutdown| {
+        let upstreams = gauntlet_intake::Upstreams {
+            quantizer: Channel::new(&args.quantizer)?,
+            deployer: Channel::new(&args.deployer)?,
+            stress: Channel::new(&args.stress)?,
+        };
+        gauntlet_intake::serve(
+            args.data,
+            upstreams,
+            gauntlet_intake::DEFAULT_MAX_FAULTS,
+            args.listen.bind().await?,
+            shutdown,
+        )
+        .await
+    })
+}

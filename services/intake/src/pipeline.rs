@@ -1,0 +1,195 @@
+//! The reconcilers. One claims each submission that has a stage to run, under a lease, and runs that stage. The
+//! other removes the deployments of submissions that have ended. A crash or a lost wake-up only costs time.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gauntlet_bus::Signal;
+use gauntlet_proto::v1::{DeleteDeploymentRequest, Progress, StageName, Submission};
+use gauntlet_spine::streams::Reporter;
+use gauntlet_spine::{client, now_millis, trace};
+use sea_orm::DbErr;
+use tokio::sync::{RwLock, watch};
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+use tonic::Status;
+use tracing::Instrument;
+
+use crate::error::Error;
+use crate::stages::Stages;
+use crate::store::{Lease, Record, Store};
+use crate::{StageError, timeline};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const REAP_INTERVAL: Duration = Duration::from_secs(15);
+const RENEW_INTERVAL: Duration = Duration::from_secs(2);
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_WORKERS: usize = 32;
+/// A long download must not keep other submissions from going live.
+const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
+
+pub struct Pipeline {
+    pub store: Store,
+    stages: Stages,
+    max_faults: u32,
+    ended: Signal,
+    /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in
+    /// another's figures.
+    machine: RwLock<()>,
+}
+
+impl Pipeline {
+    pub fn new(store: Store, stages: Stages, max_faults: u32) -> Self {
+        Self { store, stages, max_faults, ended: Signal::default(), machine: RwLock::default() }
+    }
+
+    pub async fn run(self: Arc<Self>, shutdown: &CancellationToken) {
+        let workers = TaskTracker::new();
+        let claiming = async {
+            let mut changes = self.store.changed.listen();
+            loop {
+                if let Err(error) = self.claim_due(&workers, shutdown).await {
+                    tracing::error!(%error, "cannot claim work");
+                }
+                changes.wait(POLL_INTERVAL).await;
+            }
+        };
+        let reaping = async {
+            let mut endings = self.ended.listen();
+            loop {
+                self.reap().await;
+                endings.wait(REAP_INTERVAL).await;
+            }
+        };
+        shutdown.run_until_cancelled(async { tokio::join!(claiming, reaping) }).await;
+        workers.close();
+        workers.wait().await;
+    }
+
+    async fn claim_due(self: &Arc<Self>, workers: &TaskTracker, shutdown: &CancellationToken) -> Result<(), DbErr> {
+        while workers.len() < MAX_WORKERS
+            && let Some((lease, record)) = self.store.claim(now_millis()).await?
+        {
+            let (pipeline, shutdown) = (self.clone(), shutdown.clone());
+            let span = trace::resume("stage", &record.traceparent);
+            let work = async move {
+                if let Err(error) = pipeline.work(&lease, record, &shutdown).await {
+                    tracing::error!(%error, "cannot record the stage; it runs again when its lease ends");
+                }
+            };
+            workers.spawn(work.instrument(span));
+        }
+        Ok(())
+    }
+
+    async fn work(&self, lease: &Lease, record: Record, shutdown: &CancellationToken) -> Result<(), DbErr> {
+        let (reporter, reports) = Reporter::channel();
+        let result = tokio::select! {
+            // At shutdown the other services go too, which must not be recorded as a fault.
+            biased;
+            () = shutdown.cancelled() => return self.store.release(lease, Duration::ZERO, |_| {}).await.map(drop),
+            lost = self.hold(lease, reports) => return lost,
+            result = self.attempt_in_turn(lease, &record.submission, &reporter) => result?,
+        };
+        let (mut submission, mut retry_after) = (record.submission, None);
+        match result {
+            None => return Ok(()),
+            Some(Ok(advanced)) => submission = advanced,
+            Some(Err((begun, error))) => {
+                tracing::warn!(submission = submission.id, %error, "the stage failed");
+                submission = begun;
+                retry_after = timeline::fail(&mut submission, &error, self.max_faults);
+            }
+        }
+        self.store.release(lease, retry_after.unwrap_or_default(), |stored| stored.clone_from(&submission)).await?;
+        if submission.has_ended() {
+            self.ended.raise();
+        }
+        Ok(())
+    }
+
+    /// Renews the lease and records progress. Returns when the lease is lost, as it is at a teardown.
+    async fn hold(&self, lease: &Lease, mut reports: watch::Receiver<Progress>) -> Result<(), DbErr> {
+        loop {
+            let advanced = timeout(RENEW_INTERVAL, reports.changed()).await.is_ok();
+            let progress = advanced.then(|| reports.borrow_and_update().clone());
+            let note = |submission: &mut Submission| {
+                if let (Some(stage), Some(progress)) = (timeline::current(submission), &progress) {
+                    stage.progress = Some(progress.clone());
+                }
+            };
+            if self.store.renew(lease, now_millis(), note).await?.is_none() {
+                return Ok(());
+            }
+            sleep(PROGRESS_INTERVAL).await;
+        }
+    }
+
+    async fn attempt_in_turn(
+        &self,
+        lease: &Lease,
+        submission: &Submission,
+        reporter: &Reporter,
+    ) -> Result<Option<Attempt>, DbErr> {
+        let mut attempt = std::pin::pin!(self.attempt(lease, reporter));
+        match submission.current_stage().map(|stage| stage.name()) {
+            Some(StageName::StressCheck | StageName::LatencyProfile) => {
+                let _alone = self.machine.write().await;
+                attempt.await
+            }
+            Some(StageName::Quantize | StageName::Deploy) => {
+                let shared = self.machine.read().await;
+                if let Ok(result) = timeout(LONGEST_HOLD_ON_TIMED_STAGES, &mut attempt).await {
+                    return result;
+                }
+                drop(shared);
+                attempt.await
+            }
+            _ => attempt.await,
+        }
+    }
+
+    /// Runs the current stage. Gives nothing if the lease was lost first.
+    async fn attempt(&self, lease: &Lease, reporter: &Reporter) -> Result<Option<Attempt>, DbErr> {
+        let Some(begun) = self.store.renew(lease, now_millis(), timeline::begin).await? else { return Ok(None) };
+        let Some(stage) = begun.current_stage() else { return Ok(Some(Ok(begun))) };
+        tracing::info!(submission = begun.id, stage = %stage.name(), attempt = stage.attempts, "running");
+        let mut advanced = begun.clone();
+        let run = async {
+            timeline::check_interruptions(stage)?;
+            self.stages.run(stage.name(), &mut advanced, reporter).await
+        };
+        Ok(Some(match run.await {
+            Ok(detail) => {
+                if let Some(stage) = timeline::current(&mut advanced) {
+                    stage.detail = detail;
+                }
+                timeline::succeed(&mut advanced);
+                Ok(advanced)
+            }
+            Err(error) => Err((begun, error)),
+        }))
+    }
+
+    /// Removes every deployment whose submission has ended, and returns when their replicas have.
+    pub async fn reap(&self) {
+        let pass = async {
+            let mut deployer = self.stages.replicas.deployer();
+            for deployment in client::deployments(&deployer).await? {
+                let owner =
+                    self.store.get(&deployment.spec.unwrap_or_default().submission_id).await.map_err(Error::from)?;
+                if owner.is_some_and(|submission| submission.has_ended()) {
+                    deployer.delete_deployment(DeleteDeploymentRequest { id: deployment.id }).await?;
+                }
+            }
+            Ok::<_, Status>(())
+        };
+        if let Err(status) = pass.await {
+            tracing::warn!(cause = status.message(), "cannot remove the deployments of ended submissions yet");
+        }
+    }
+}
+
+/// The submission with its stage done, or as it was when the stage began, with the error.
+type Attempt = Result<Submission, (Submission, StageError)>;

@@ -1,0 +1,162 @@
+//! What each stage does. Every one is safe to run twice, and to stop halfway.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use gauntlet_prompt::Style;
+use gauntlet_proto::v1::*;
+use gauntlet_spine::client::{self, Quantizer, Stress};
+use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
+use gauntlet_spine::streams::Reporter;
+
+use crate::spec::chat_settings;
+use crate::validate::{self, ChatReport, Report};
+use crate::{StageError, Upstreams};
+
+type Detail = BTreeMap<String, String>;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(30);
+
+fn detail<const N: usize>(entries: [(&str, String); N]) -> Detail {
+    entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+pub struct Stages {
+    quantizer: Quantizer,
+    stress: Stress,
+    pub replicas: Replicas,
+}
+
+impl Stages {
+    pub fn new(upstreams: &Upstreams) -> Self {
+        Self {
+            quantizer: upstreams.quantizer.quantizer(),
+            stress: upstreams.stress.stress(),
+            replicas: Replicas::new(upstreams.deployer.deployer()),
+        }
+    }
+
+    /// Writes what the stage finds into `submission`, and returns its detail.
+    pub async fn run(
+        &self,
+        stage: StageName,
+        submission: &mut Submission,
+        reporter: &Reporter,
+    ) -> Result<Detail, StageError> {
+        let spec = submission.spec.clone().unwrap_or_default();
+        match stage {
+            StageName::Validate => validate(&spec, submission).await,
+            StageName::Quantize => self.quantize(&spec, submission, reporter).await,
+            StageName::Template => template(spec, submission).await,
+            StageName::Deploy => self.deploy(&spec, submission).await,
+            StageName::StressCheck => self.stress_check(submission, reporter).await,
+            StageName::LatencyProfile => self.latency_profile(&spec, submission, reporter).await,
+            StageName::Unspecified => {
+                Err(StageError::Platform("the timeline has a stage that this release does not know".into()))
+            }
+        }
+    }
+
+    async fn quantize(
+        &self,
+        spec: &SubmissionSpec,
+        submission: &mut Submission,
+        reporter: &Reporter,
+    ) -> Result<Detail, StageError> {
+        let artifact = async |model: &str, info: &Option<ModelInfo>| {
+            let revision = info.as_ref().map(|info| info.revision.clone()).unwrap_or_default();
+            let request = QuantizeRequest { model: model.into(), revision, quantization: spec.quantization.clone() };
+            Ok::<_, StageError>(client::quantize(&self.quantizer, request, reporter).await?)
+        };
+        let model = artifact(&spec.model, &submission.model_info).await?;
+        let reward = artifact(&spec.reward_model, &submission.reward_model_info).await;
+        submission.reward_artifact = Some(reward.map_err(|error| error.of_reward_model(&spec.reward_model))?);
+        let detail = detail([("quantization", model.quantization.clone()), ("reused", model.reused.to_string())]);
+        submission.artifact = Some(model);
+        Ok(detail)
+    }
+
+    async fn deploy(&self, spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
+        let key =
+            |artifact: &Option<Artifact>| artifact.as_ref().map(|artifact| artifact.key.clone()).unwrap_or_default();
+        let spec = DeploymentSpec {
+            model_artifact: key(&submission.artifact),
+            reward_artifact: key(&submission.reward_artifact),
+            chat_settings: Some(chat_settings(spec)),
+            submission_id: submission.id.clone(),
+        };
+        let request = CreateDeploymentRequest { id: submission.id.clone(), spec: Some(spec), lifetime_seconds: 0 };
+        self.replicas.deployer().create_deployment(client::within(CALL_TIMEOUT, request)).await?;
+        let mut replica = self.replicas.ready(&submission.id, START_TIMEOUT).await?.inference();
+        submission.hardware = replica
+            .get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default()))
+            .await?
+            .into_inner()
+            .hardware;
+        Ok(detail([("deployment", submission.id.clone())]))
+    }
+
+    async fn stress_check(&self, submission: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
+        use run_check_response::Event;
+        let events = self.stress.clone().run_check(RunCheckRequest { deployment_id: submission.id.clone() }).await?;
+        let check = reporter.follow(events, |response| match response.event? {
+            Event::Progress(progress) => Some(Err(progress)),
+            Event::Check(check) => Some(Ok(check)),
+        });
+        let check = submission.stress_check.insert(check.await?);
+        Ok(detail([
+            ("requests", check.seconds.len().to_string()),
+            ("mean_seconds", format!("{:.2}", check.mean_seconds)),
+        ]))
+    }
+
+    async fn latency_profile(
+        &self,
+        spec: &SubmissionSpec,
+        submission: &mut Submission,
+        reporter: &Reporter,
+    ) -> Result<Detail, StageError> {
+        use run_profile_response::Event;
+        let request =
+            RunProfileRequest { deployment_id: submission.id.clone(), budget_seconds: spec.latency_budget_seconds };
+        let profile =
+            reporter.follow(self.stress.clone().run_profile(request).await?, |response| match response.event? {
+                Event::Progress(progress) => Some(Err(progress)),
+                Event::LatencyProfile(profile) => Some(Ok(profile)),
+            });
+        let profile = submission.latency_profile.insert(profile.await?);
+        Ok(detail([("levels", profile.levels.len().to_string())]))
+    }
+}
+
+async fn check_chat_model(
+    spec: &SubmissionSpec,
+    pinned: Option<&str>,
+) -> Result<(ModelInfo, Vec<String>, ChatReport), StageError> {
+    let Report { info, warnings, chat } =
+        validate::check(&spec.model, pinned, spec.quantization.parse()?, chat_settings(spec)).await?;
+    Ok((info, warnings, chat.ok_or_else(|| StageError::Submission("it is a cross-encoder, not a chat model".into()))?))
+}
+
+async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
+    let (info, warnings, _) = check_chat_model(spec, None).await?;
+    let reward = validate::check_reward_model(&spec.reward_model, spec.quantization.parse()?).await;
+    submission.reward_model_info = Some(reward.map_err(|error| error.of_reward_model(&spec.reward_model))?);
+    submission.warnings = warnings;
+    let info = submission.model_info.insert(info);
+    Ok(detail([("architecture", info.architecture.clone()), ("revision", info.revision.clone())]))
+}
+
+/// Writes every default into the spec, so that the submission behaves the same under later defaults.
+async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
+    let pinned = submission.model_info.as_ref().map(|info| info.revision.as_str());
+    let (_, _, ChatReport { settings, sample }) = check_chat_model(&spec, pinned).await?;
+    let ChatSettings { generation_params, formatter } = settings.to_api();
+    let style = match (&settings.style, &spec.formatter) {
+        (Style::ChatTemplate, _) => "the model's chat template",
+        (Style::Formatter(_), Some(_)) => "the submission's formatter",
+        (Style::Formatter(_), None) => "the default formatter",
+    };
+    submission.spec = Some(SubmissionSpec { generation_params, formatter, ..spec });
+    Ok(detail([("style", style.into()), ("sample_input", sample.text)]))
+}

@@ -1,0 +1,25 @@
+use sea_orm::entity::prelude::*;
+
+/// The submission is stored as its API message. The other columns exist to be searched or to coordinate workers.
+#[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
+#[sea_orm(table_name = "submissions")]
+pub struct Model {
+    #[sea_orm(primary_key)]
+    pub sequence: i64,
+    pub id: String,
+    pub name: String,
+    pub request_id: Option<String>,
+    pub status: i32,
+    pub submission: Vec<u8>,
+    pub traceparent: String,
+    /// Counts writes, each of which is conditional on it.
+    pub revision: i64,
+    /// When a worker may next claim it: at once, after a back-off, or when a lease ends. Null when nothing is left.
+    pub due_at: Option<i64>,
+    pub lease: Option<i64>,
+}
+
+#[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]
+pub enum Relation {}
+
+impl ActiveModelBehavior for ActiveModel {}

@@ -1,0 +1,40 @@
+use sea_orm_migration::prelude::*;
+use sea_orm_migration::schema::*;
+
+pub struct Migrator;
+
+impl MigratorTrait for Migrator {
+    fn migrations() -> Vec<Box<dyn MigrationTrait>> {
+        vec![Box::new(V1)]
+    }
+
+    fn migration_table_name() -> DynIden {
+        "intake_migrations".into_iden()
+    }
+}
+
+struct V1;
+
+impl MigrationName for V1 {
+    fn name(&self) -> &str {
+        "v1_submissions"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V1 {
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        let mut table = Table::create();
+        table.table("submissions").if_not_exists().col(big_pk_auto("sequence"));
+        table.col(string_uniq("id")).col(string("name")).col(string_null("request_id").unique_key());
+        table.col(integer("status")).col(blob("submission")).col(string("traceparent"));
+        table.col(big_integer("revision")).col(big_integer_null("due_at")).col(big_integer_null("lease"));
+        manager.create_table(table).await?;
+        for column in ["name", "status", "due_at"] {
+            let mut index = Index::create();
+            index.name(format!("submissions_by_{column}")).if_not_exists().table("submissions").col(column);
+            manager.create_index(index).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,229 @@
+//! Submissions, and the leases under which workers change them.
+
+mod entity;
+mod migrations;
+
+use std::path::Path;
+use std::time::Duration;
+
+use gauntlet_bus::Signal;
+use gauntlet_proto::v1::Submission;
+use gauntlet_spine::now_millis;
+use prost::Message;
+use sea_orm::ActiveValue::Set;
+use sea_orm::{
+    ColumnTrait, DatabaseConnection, DbErr, EntityTrait, PaginatorTrait, QueryFilter, QueryOrder, QuerySelect,
+    QueryTrait, SqlErr,
+};
+
+use self::entity::{ActiveModel, Column, Entity, Model};
+
+const LEASE_MILLIS: i64 = 10_000;
+
+/// The right to change one submission, until it expires or is taken away.
+pub struct Lease {
+    id: String,
+    token: i64,
+}
+
+pub struct Record {
+    pub submission: Submission,
+    pub traceparent: String,
+}
+
+pub struct Store {
+    database: DatabaseConnection,
+    /// Raised after every write.
+    pub changed: Signal,
+}
+
+impl Store {
+    pub async fn open(data: &Path) -> Result<Self, DbErr> {
+        let database = gauntlet_db::open::<migrations::Migrator>(&data.join("intake.sqlite")).await?;
+        Ok(Self { database, changed: Signal::default() })
+    }
+
+    /// Stores what `build` makes of the next id under `name`, unless `request_id` has made a submission before.
+    pub async fn create(
+        &self,
+        name: &str,
+        request_id: Option<&str>,
+        traceparent: &str,
+        build: impl Fn(String) -> Submission,
+    ) -> Result<Submission, DbErr> {
+        loop {
+            if let Some(request_id) = request_id
+                && let Some(row) = Entity::find().filter(Column::RequestId.eq(request_id)).one(&self.database).await?
+            {
+                return gauntlet_db::decode(&row.submission);
+            }
+            let versions = Entity::find().filter(Column::Name.eq(name)).count(&self.database).await?;
+            let submission = build(format!("{name}_v{}", versions + 1));
+            let row = ActiveModel {
+                id: Set(submission.id.clone()),
+                name: Set(name.to_owned()),
+                request_id: Set(request_id.map(str::to_owned)),
+                traceparent: Set(traceparent.to_owned()),
+                ..columns(&submission, 0, now_millis(), None)
+            };
+            match Entity::insert(row).exec_without_returning(&self.database).await {
+                Err(error) if matches!(error.sql_err(), Some(SqlErr::UniqueConstraintViolation(_))) => continue,
+                result => result?,
+            };
+            self.changed.raise();
+            return Ok(submission);
+        }
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Option<Submission>, DbErr> {
+        self.row(id).await?.map(|row| gauntlet_db::decode(&row.submission)).transpose()
+    }
+
+    /// Submissions with their place in the order of arrival, from after the place `after`.
+    pub async fn list(&self, after: i64, statuses: &[i32], limit: u64) -> Result<Vec<(i64, Submission)>, DbErr> {
+        let query = Entity::find().filter(Column::Sequence.gt(after)).order_by_asc(Column::Sequence).limit(limit);
+        let wanted = (!statuses.is_empty()).then(|| Column::Status.is_in(statuses.iter().copied()));
+        let rows = query.apply_if(wanted, QueryFilter::filter).all(&self.database).await?;
+        rows.into_iter().map(|row| Ok((row.sequence, gauntlet_db::decode(&row.submission)?))).collect()
+    }
+
+    /// Leases the submission that has been due longest, if any is.
+    pub async fn claim(&self, now: i64) -> Result<Option<(Lease, Record)>, DbErr> {
+        let due = Entity::find().filter(Column::DueAt.lte(now)).order_by_asc(Column::DueAt);
+        while let Some(row) = due.clone().one(&self.database).await? {
+            let (submission, token) = (gauntlet_db::decode(&row.submission)?, rand::random());
+            if self.write(&row, &submission, now + LEASE_MILLIS, Some(token)).await? {
+                return Ok(Some((Lease { id: row.id, token }, Record { submission, traceparent: row.traceparent })));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Changes the submission and extends the lease. Gives nothing if the lease is lost.
+    pub async fn renew(
+        &self,
+        lease: &Lease,
+        now: i64,
+        change: impl Fn(&mut Submission),
+    ) -> Result<Option<Submission>, DbErr> {
+        self.update(&lease.id, Some(lease.token), now + LEASE_MILLIS, Some(lease.token), change).await
+    }
+
+    /// Changes the submission and gives up the lease. Gives nothing if the lease was already lost.
+    pub async fn release(
+        &self,
+        lease: &Lease,
+        due_in: Duration,
+        change: impl Fn(&mut Submission),
+    ) -> Result<Option<Submission>, DbErr> {
+        self.update(&lease.id, Some(lease.token), now_millis() + due_in.as_millis() as i64, None, change).await
+    }
+
+    /// Changes the submission whoever holds it, and takes their lease away.
+    pub async fn overrule(&self, id: &str, change: impl Fn(&mut Submission)) -> Result<Option<Submission>, DbErr> {
+        self.update(id, None, now_millis(), None, change).await
+    }
+
+    async fn update(
+        &self,
+        id: &str,
+        holder: Option<i64>,
+        due_at: i64,
+        lease: Option<i64>,
+        change: impl Fn(&mut Submission),
+    ) -> Result<Option<Submission>, DbErr> {
+        while let Some(row) = self.row(id).await?.filter(|row| holder.is_none() || row.lease == holder) {
+            let mut submission = gauntlet_db::decode(&row.submission)?;
+            change(&mut submission);
+            if self.write(&row, &submission, due_at, lease).await? {
+                return Ok(Some(submission));
+            }
+        }
+        Ok(None)
+    }
+
+    async fn row(&self, id: &str) -> Result<Option<Model>, DbErr> {
+        Entity::find().filter(Column::Id.eq(id)).one(&self.database).await
+    }
+
+    /// False if someone else has written since `read` was.
+    async fn write(
+        &self,
+        read: &Model,
+        submission: &Submission,
+        due_at: i64,
+        lease: Option<i64>,
+    ) -> Result<bool, DbErr> {
+        let update = Entity::update_many().set(columns(submission, read.revision + 1, due_at, lease));
+        let unchanged = update.filter(Column::Sequence.eq(read.sequence)).filter(Column::Revision.eq(read.revision));
+        let written = unchanged.exec(&self.database).await?.rows_affected == 1;
+        self.changed.raise();
+        Ok(written)
+    }
+}
+
+fn columns(submission: &Submission, revision: i64, due_at: i64, lease: Option<i64>) -> ActiveModel {
+    ActiveModel {
+        status: Set(submission.status),
+        submission: Set(submission.encode_to_vec()),
+        revision: Set(revision),
+        due_at: Set(submission.current_stage().map(|_| due_at)),
+        lease: Set(lease),
+        ..ActiveModel::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gauntlet_proto::v1::{SubmissionSpec, SubmissionStatus};
+
+    use super::*;
+    use crate::timeline;
+
+    async fn submit(store: &Store, request_id: Option<&str>) -> String {
+        store
+            .create("a", request_id, "", |id| timeline::create(id, SubmissionSpec::default(), String::new()))
+            .await
+            .unwrap()
+            .id
+    }
+
+    #[tokio::test]
+    async fn concurrent_submissions_get_their_own_versions_and_retries_get_the_first() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Store::open(data.path()).await.unwrap();
+        let mut ids =
+            futures::future::join_all([None, Some("x"), None, Some("x")].map(|request| submit(&store, request))).await;
+        assert_eq!(ids[1], ids[3]);
+        ids.sort();
+        ids.dedup();
+        assert_eq!(ids, ["a_v1", "a_v2", "a_v3"]);
+    }
+
+    #[tokio::test]
+    async fn a_dead_workers_lease_expires_and_its_late_write_is_refused() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Store::open(data.path()).await.unwrap();
+        submit(&store, None).await;
+        let now = now_millis();
+        let (dead, _) = store.claim(now).await.unwrap().unwrap();
+        assert!(store.claim(now + LEASE_MILLIS - 1).await.unwrap().is_none());
+        let (alive, _) = store.claim(now + LEASE_MILLIS).await.unwrap().unwrap();
+        assert!(store.release(&dead, Duration::ZERO, timeline::succeed).await.unwrap().is_none());
+        assert!(store.renew(&alive, now, timeline::begin).await.unwrap().is_some());
+    }
+
+    #[tokio::test]
+    async fn a_teardown_takes_the_lease_and_leaves_nothing_due() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Store::open(data.path()).await.unwrap();
+        let id = submit(&store, None).await;
+        let (lease, _) = store.claim(now_millis()).await.unwrap().unwrap();
+        store
+            .overrule(&id, |submission| timeline::close(submission, SubmissionStatus::TornDown, "test".into()))
+            .await
+            .unwrap();
+        assert!(store.release(&lease, Duration::ZERO, timeline::succeed).await.unwrap().is_none());
+        assert!(store.claim(i64::MAX / 2).await.unwrap().is_none());
+    }
+}

@@ -1,0 +1,157 @@
+//! How a submission's record changes as its stages run. Nothing here does any I/O.
+
+use std::time::{Duration, SystemTime};
+
+use gauntlet_proto::Timestamp;
+use gauntlet_proto::v1::*;
+
+use crate::StageError;
+
+const STAGES: [StageName; 6] = [
+    StageName::Validate,
+    StageName::Quantize,
+    StageName::Template,
+    StageName::Deploy,
+    StageName::StressCheck,
+    StageName::LatencyProfile,
+];
+const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
+/// A stage that takes its worker down this often is not begun again.
+const MAX_INTERRUPTIONS: u32 = 20;
+
+fn now() -> Option<Timestamp> {
+    Some(SystemTime::now().into())
+}
+
+pub fn create(id: String, spec: SubmissionSpec, trace_id: String) -> Submission {
+    let waiting = |name: StageName| Stage { name: name.into(), state: StageState::Waiting.into(), ..Stage::default() };
+    let cause = format!("submitted by {}", spec.developer);
+    let mut submission = Submission {
+        id,
+        spec: Some(spec),
+        create_time: now(),
+        trace_id,
+        timeline: STAGES.map(waiting).into(),
+        ..Submission::default()
+    };
+    set_status(&mut submission, SubmissionStatus::Pending, cause);
+    submission
+}
+
+pub fn current(submission: &mut Submission) -> Option<&mut Stage> {
+    submission.timeline.iter_mut().find(|stage| !stage.is_finished())
+}
+
+pub fn begin(submission: &mut Submission) {
+    let Some(stage) = current(submission) else { return };
+    if stage.state() == StageState::Running {
+        stage.log.push(format!("attempt {} was interrupted", stage.attempts));
+    }
+    stage.set_state(StageState::Running);
+    (stage.start_time, stage.progress, stage.attempts) = (now(), None, stage.attempts + 1);
+}
+
+pub fn check_interruptions(stage: &Stage) -> Result<(), StageError> {
+    match stage.attempts - stage.faults {
+        ..=MAX_INTERRUPTIONS => Ok(()),
+        _ => Err(StageError::Platform(format!("the stage was interrupted more than {MAX_INTERRUPTIONS} times"))),
+    }
+}
+
+pub fn succeed(submission: &mut Submission) {
+    let Some(stage) = current(submission) else { return };
+    end(stage, StageState::Succeeded);
+    if stage.name() == StageName::StressCheck {
+        set_status(submission, SubmissionStatus::Deployed, "passed the stress check".into());
+    }
+}
+
+/// Returns how long to wait before the next attempt, if there is to be one.
+pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) -> Option<Duration> {
+    let stage = current(submission)?;
+    stage.log.push(format!("attempt {}: {error}", stage.attempts));
+    let fault = if matches!(error, StageError::Platform(_)) { Fault::Platform } else { Fault::Submission };
+    stage.faults += u32::from(fault == Fault::Platform);
+    if fault == Fault::Platform && stage.faults < max_faults {
+        stage.set_state(StageState::Retrying);
+        stage.progress = None;
+        return Some(gauntlet_spine::back_off(FIRST_RETRY_DELAY, stage.faults));
+    }
+    end(stage, StageState::Failed);
+    let name = stage.name();
+    if submission.status() == SubmissionStatus::Deployed {
+        // A live submission stays live without this stage's figures.
+        submission.warnings.push(format!("the {name} failed: {error}"));
+    } else {
+        submission.failure = Some(Failure { stage: name.into(), fault: fault.into(), cause: error.to_string() });
+        close(submission, SubmissionStatus::Failed, format!("the {name} stage failed"));
+    }
+    None
+}
+
+/// Ends the submission, unless it has ended.
+pub fn close(submission: &mut Submission, status: SubmissionStatus, cause: String) {
+    if !submission.has_ended() {
+        submission
+            .timeline
+            .iter_mut()
+            .filter(|stage| !stage.is_finished())
+            .for_each(|stage| end(stage, StageState::Cancelled));
+        set_status(submission, status, cause);
+    }
+}
+
+fn end(stage: &mut Stage, state: StageState) {
+    stage.set_state(state);
+    (stage.end_time, stage.progress) = (stage.start_time.and(now()), None);
+}
+
+fn set_status(submission: &mut Submission, status: SubmissionStatus, cause: String) {
+    submission.set_status(status);
+    submission.status_changes.push(StatusChange { status: status.into(), time: now(), cause });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn after(stages: usize) -> Submission {
+        let mut submission = create("a_v1".into(), SubmissionSpec::default(), String::new());
+        for _ in 0..stages {
+            begin(&mut submission);
+            succeed(&mut submission);
+        }
+        submission
+    }
+
+    #[test]
+    fn the_platforms_faults_back_off_and_are_never_charged_to_the_submitter() {
+        let mut submission = after(1);
+        let delays = [(); 4].map(|()| {
+            begin(&mut submission);
+            fail(&mut submission, &StageError::Platform("503".into()), 4).map(|delay| delay.as_secs())
+        });
+        assert_eq!(delays, [Some(1), Some(2), Some(4), None]);
+        let failure = submission.failure.as_ref().unwrap();
+        assert_eq!((failure.stage(), failure.fault()), (StageName::Quantize, Fault::Platform));
+        assert!(submission.current_stage().is_none());
+    }
+
+    #[test]
+    fn a_failed_profile_leaves_the_submission_live() {
+        let mut submission = after(5);
+        begin(&mut submission);
+        assert_eq!(fail(&mut submission, &StageError::Submission("too slow".into()), 4), None);
+        assert_eq!((submission.status(), submission.warnings.len()), (SubmissionStatus::Deployed, 1));
+    }
+
+    #[test]
+    fn a_stage_that_keeps_taking_its_worker_down_is_given_up() {
+        let mut submission = after(0);
+        let allowed = (0..100).take_while(|_| {
+            begin(&mut submission);
+            check_interruptions(&submission.timeline[0]).is_ok()
+        });
+        assert_eq!(allowed.count(), 20);
+    }
+}

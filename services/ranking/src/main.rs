@@ -1,0 +1,40 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+use gauntlet_spine::client::Channel;
+
+/// Holds battles between live submissions, and rates them
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    #[command(flatten)]
+    listen: gauntlet_spine::ListenArgs,
+    /// Where its records are kept
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: PathBuf,
+    /// The address of intake
+    #[arg(long, env = "GAUNTLET_INTAKE", value_name = "ADDR")]
+    intake: String,
+    /// The address of the quantizer
+    #[arg(long, env = "GAUNTLET_QUANTIZER", value_name = "ADDR")]
+    quantizer: String,
+    /// The address of the deployer
+    #[arg(long, env = "GAUNTLET_DEPLOYER", value_name = "ADDR")]
+    deployer: String,
+    #[command(flatten)]
+    ranking: gauntlet_ranking::Args,
+}
+
+fn main() -> ExitCode {
+    let args = Args::parse();
+    gauntlet_spine::trace::init(None);
+    gauntlet_spine::process::main(async |shutdown| {
+        let upstreams = gauntlet_ranking::Upstreams {
+            intake: Channel::new(&args.intake)?,
+            quantizer: Channel::new(&args.quantizer)?,
+            deployer: Channel::new(&args.deployer)?,
+        };
+        gauntlet_ranking::serve(args.data, args.ranking.rules()?, upstreams, args.listen.bind().await?, shutdown).await
+    })
+}
