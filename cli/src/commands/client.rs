@@ -1,0 +1,161 @@
+//! The commands that ask a running platform.
+
+use anyhow::{Context, anyhow, bail};
+use gauntlet_proto::v1::*;
+use gauntlet_proto::{json, paging};
+use gauntlet_spine::client::{self, Channel};
+use serde_json::json;
+use tonic::Status;
+
+use crate::spec_args::SpecArgs;
+use crate::view::progress::Bars;
+use crate::view::{self, Output};
+
+pub const DEFAULT_SERVER: &str = "127.0.0.1:7070";
+
+#[derive(clap::Args)]
+pub struct ServerArgs {
+    /// The platform's address
+    #[arg(long, env = "GAUNTLET_SERVER", default_value = DEFAULT_SERVER, value_name = "ADDR")]
+    server: String,
+}
+
+impl ServerArgs {
+    pub async fn call<T>(&self, calls: impl AsyncFnOnce(&Channel) -> anyhow::Result<T>) -> anyhow::Result<T> {
+        calls(&Channel::new(&self.server).context("--server")?).await.map_err(|error| match error.downcast_ref() {
+            Some(status) if client::is_from_transport(status) => {
+                anyhow!(
+                    "cannot reach a platform at {} ({}): start one with `gauntlet up`, or give --server",
+                    self.server,
+                    error.root_cause()
+                )
+            }
+            _ => error,
+        })
+    }
+}
+
+#[derive(clap::Args)]
+pub struct SubmissionArgs {
+    /// The submission's id, such as smol_v1
+    pub id: String,
+    #[command(flatten)]
+    pub server: ServerArgs,
+}
+
+#[derive(clap::Args)]
+pub struct SubmitArgs {
+    /// A Hugging Face repo (org/name[@revision]), or a folder that the platform can read
+    #[arg(required_unless_present = "file")]
+    model: Option<String>,
+    /// Follow it until all its stages are done
+    #[arg(long, visible_alias = "wait")]
+    watch: bool,
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    spec: SpecArgs,
+}
+
+pub async fn submit(args: SubmitArgs, out: Output) -> anyhow::Result<()> {
+    let request =
+        CreateSubmissionRequest { spec: args.spec.specs(args.model.as_slice())?.pop(), request_id: String::new() };
+    let past_validation = |submission: &Submission| {
+        submission
+            .current_stage()
+            .is_some_and(|stage| stage.name() != StageName::Validate || stage.state() == StageState::Retrying)
+    };
+    let submission = args.server.call(async |gateway| {
+        let id = gateway.intake().create_submission(request).await?.into_inner().id;
+        follow(gateway, &id, &Bars::quiet_on_failure(), |submission| !args.watch && past_validation(submission)).await
+    });
+    conclude(&submission.await?, out)
+}
+
+pub async fn watch(args: SubmissionArgs, out: Output) -> anyhow::Result<()> {
+    conclude(
+        &args
+            .server
+            .call(async |gateway| follow(gateway, &args.id, &Bars::quiet_on_failure(), |_| false).await)
+            .await?,
+        out,
+    )
+}
+
+fn conclude(submission: &Submission, out: Output) -> anyhow::Result<()> {
+    print_status(submission, out)?;
+    match &submission.failure {
+        Some(failure) => bail!("{}", view::failure(&submission.id, failure)),
+        None => Ok(()),
+    }
+}
+
+fn print_status(submission: &Submission, out: Output) -> anyhow::Result<()> {
+    out.print(|| json::to_value(submission), || format!("{} is {}", submission.id, submission.status()))
+}
+
+/// Shows a submission's progress until its stages are done, or until `enough`.
+pub async fn follow(
+    gateway: &Channel,
+    id: &str,
+    bars: &Bars,
+    enough: impl Fn(&Submission) -> bool,
+) -> anyhow::Result<Submission> {
+    let mut updates = gateway.intake().watch_submission(WatchSubmissionRequest { id: id.into() }).await?.into_inner();
+    let mut bar = bars.submission(id);
+    while let Some(submission) = updates.message().await? {
+        bar.update(&submission);
+        if submission.current_stage().is_none() || enough(&submission) {
+            return Ok(submission);
+        }
+    }
+    bail!("the platform stopped reporting on {id}")
+}
+
+pub async fn list(args: ServerArgs, out: Output) -> anyhow::Result<()> {
+    let submissions = args.call(async |gateway| Ok(client::submissions(&gateway.intake(), &[]).await?)).await?;
+    out.print(
+        || json!({"submissions": submissions.iter().map(json::to_value).collect::<Vec<_>>()}),
+        || view::submission::list(&submissions),
+    )
+}
+
+pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
+    let both = server.call(async |gateway| {
+        let submission = gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?.into_inner();
+        Ok((submission, gateway.ranking().get_standing(GetStandingRequest { submission_id: id }).await?.into_inner()))
+    });
+    let (submission, standing) = both.await?;
+    let as_json = || {
+        let mut value = json::to_value(&submission);
+        value["standing"] = json::to_value(&standing);
+        value
+    };
+    out.print(as_json, || view::submission::details(&submission, &standing))
+}
+
+pub async fn leaderboard(args: ServerArgs, out: Output) -> anyhow::Result<()> {
+    view::leaderboard::print(&args.call(async |gateway| Ok(read_leaderboard(gateway).await?)).await?, out)
+}
+
+pub async fn read_leaderboard(gateway: &Channel) -> Result<Leaderboard, Status> {
+    let page = |page_token| async {
+        gateway.ranking().get_leaderboard(GetLeaderboardRequest { page_size: paging::MAX_PAGE_SIZE, page_token }).await
+    };
+    let mut board = page(String::new()).await?.into_inner();
+    while !board.next_page_token.is_empty() {
+        let next = page(board.next_page_token).await?.into_inner();
+        board.standings.extend(next.standings);
+        board.next_page_token = next.next_page_token;
+    }
+    Ok(board)
+}
+
+pub async fn teardown(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
+    let cause = std::env::var("USER").map(|user| format!("teardown was requested by {user}")).unwrap_or_default();
+    let request = TeardownSubmissionRequest { id, cause };
+    print_status(
+        &server.call(async |gateway| Ok(gateway.intake().teardown_submission(request).await?.into_inner())).await?,
+        out,
+    )
+}

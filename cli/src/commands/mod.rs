@@ -1,0 +1,15 @@
+pub mod chat;
+pub mod client;
+pub mod local;
+pub mod run;
+
+use anyhow::Context;
+use tokio_util::sync::CancellationToken;
+
+/// Drops `command` at Ctrl-C.
+pub async fn until(
+    shutdown: &CancellationToken,
+    command: impl Future<Output = anyhow::Result<()>>,
+) -> anyhow::Result<()> {
+    shutdown.run_until_cancelled(Box::pin(command)).await.context("interrupted")?
+}

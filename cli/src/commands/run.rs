@@ -1,0 +1,152 @@
+//! The commands that start the platform. `run` then uses it as any client would, through the gateway.
+
+use std::fs::File;
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use futures::future::try_join_all;
+use gauntlet_proto::v1::*;
+use gauntlet_quant::Profile;
+use gauntlet_source::Source;
+use gauntlet_spine::client::Channel;
+use gauntlet_spine::trace;
+use prost::Message;
+use serde_json::json;
+use tokio_util::sync::CancellationToken;
+
+use super::client::{follow, read_leaderboard};
+use crate::platform::{ANY_PORT, Platform, PlatformArgs};
+use crate::spec_args::SpecArgs;
+use crate::view::progress::Bars;
+use crate::view::{self, Output};
+
+/// Someone is waiting, so the platform's faults are retried for seconds, not minutes.
+const MAX_FAULTS: u32 = 4;
+const POLL_INTERVAL: Duration = Duration::from_millis(300);
+
+#[derive(clap::Args)]
+pub struct UpArgs {
+    /// Where the gateway listens
+    #[arg(long, env = "GAUNTLET_LISTEN", default_value = super::client::DEFAULT_SERVER, value_name = "ADDR")]
+    listen: String,
+    #[command(flatten)]
+    platform: PlatformArgs,
+}
+
+pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
+    trace::init(None);
+    let platform =
+        Platform::start(&args.platform, &data, rules, &args.listen, gauntlet_intake::DEFAULT_MAX_FAULTS).await?;
+    let address = platform.address.to_string();
+    if !platform.address.ip().is_loopback() {
+        eprintln!(
+            "warning: there is no authentication, so anyone who can reach {address} can use this machine's models and files"
+        );
+    }
+    let serve = async {
+        // Ranking asks intake, so an answer shows that both have opened their records.
+        read_leaderboard(&Channel::new(&address)?).await?;
+        let text = || format!("Gauntlet is listening on {address}, with its data in {}", data.path.display());
+        out.print(|| json!({"address": address, "data": data.path.display().to_string()}), text)?;
+        shutdown.cancelled().await;
+        Ok(())
+    };
+    platform.during(serve).await
+}
+
+#[derive(clap::Args)]
+pub struct RunArgs {
+    /// Hugging Face repos (org/name[@revision]) or folders
+    #[arg(value_name = "MODEL", required_unless_present = "file")]
+    models: Vec<String>,
+    #[command(flatten)]
+    platform: PlatformArgs,
+    #[command(flatten)]
+    spec: SpecArgs,
+}
+
+pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let specs = args.spec.specs(&args.models)?;
+    let judge = &mut args.platform.ranking.judge;
+    match judge {
+        Some(judge) => drop(
+            gauntlet_intake::validate::check_reward_model(judge, Profile::Int8)
+                .await
+                .with_context(|| format!("--judge {judge}"))?,
+        ),
+        None => *judge = Some(specs[0].reward_model.clone()).filter(|model| !model.is_empty()),
+    }
+    let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
+    trace::init(Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?));
+
+    let platform = Platform::start(&args.platform, &data, rules, ANY_PORT, MAX_FAULTS).await?;
+    let gateway = Channel::new(&platform.address.to_string())?;
+    let job = async {
+        shutdown
+            .run_until_cancelled(job(&gateway, specs))
+            .await
+            .context("interrupted: the same command carries on from here")?
+    };
+    let (submissions, mut board) = platform.during(job).await?;
+
+    // Earlier runs in this data folder stay on the board if they have battled.
+    board
+        .standings
+        .retain(|row| row.num_battles > 0 || submissions.iter().any(|submission| submission.id == row.submission_id));
+    view::leaderboard::print(&board, out)?;
+    eprintln!(
+        "\nTo chat with them or see more, start `gauntlet up --data {}`, then use `gauntlet chat` or `show`.",
+        data.path.display()
+    );
+    if !board.blocked_by.is_empty() {
+        bail!("the battles could not be finished: {}", board.blocked_by);
+    }
+    match submissions.iter().filter(|submission| submission.has_ended()).count() {
+        0 => Ok(()),
+        failed => bail!("{failed} of {} models failed", submissions.len()),
+    }
+}
+
+async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(Vec<Submission>, Leaderboard)> {
+    let (bars, mut ids) = (Bars::default(), Vec::new());
+    for spec in specs {
+        let id = submit_or_resume(gateway, spec, &ids).await?;
+        if !ids.contains(&id) {
+            ids.push(id);
+        }
+    }
+    let submissions = try_join_all(ids.iter().map(|id| follow(gateway, id, &bars, |_| false))).await?;
+
+    let mut battles = bars.battles();
+    loop {
+        let board = read_leaderboard(gateway).await?;
+        battles.update(board.battles_remaining);
+        if board.battles_remaining == 0 || !board.blocked_by.is_empty() {
+            return Ok((submissions, board));
+        }
+        tokio::time::sleep(POLL_INTERVAL).await;
+    }
+}
+
+/// The request id comes from what is submitted, so the same command finds its earlier submissions. One that has
+/// failed or been torn down before this run is followed by a new version.
+async fn submit_or_resume(gateway: &Channel, spec: SubmissionSpec, of_this_run: &[String]) -> anyhow::Result<String> {
+    let mut identity = blake3::Hasher::new();
+    identity.update(&SubmissionSpec { developer: String::new(), ..spec.clone() }.encode_to_vec());
+    for model in [&spec.model, &spec.reward_model] {
+        if let Ok(Source::Folder(folder)) = Source::parse(model) {
+            identity.update(gauntlet_source::fingerprint(&folder).unwrap_or_default().as_bytes());
+        }
+    }
+
+    loop {
+        let request = CreateSubmissionRequest { spec: Some(spec.clone()), request_id: identity.finalize().to_string() };
+        let submission = gateway.intake().create_submission(request).await?.into_inner();
+
+        if !submission.has_ended() || of_this_run.contains(&submission.id) {
+            return Ok(submission.id);
+        }
+        identity.update(submission.id.as_bytes());
+    }
+}

@@ -1,0 +1,85 @@
+//! The `gauntlet` binary: the client commands, and every service in one process.
+
+mod commands;
+mod platform;
+mod spec_args;
+mod view;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+use commands::{chat, client, local, run};
+
+/// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
+#[derive(Parser)]
+#[command(name = "gauntlet", version, max_term_width = 120)]
+struct Cli {
+    /// Print the result as JSON. Progress goes to standard error either way
+    #[arg(long, global = true, display_order = 100)]
+    json: bool,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Take models through the whole pipeline, hold battles, and print the leaderboard
+    #[command(after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct ./my-fine-tune --battles 40")]
+    Run(run::RunArgs),
+    /// Start every service behind one port
+    #[command(after_help = "Example:\n  gauntlet up --listen 127.0.0.1:7070")]
+    Up(run::UpArgs),
+    /// Say whether a model can be served, without downloading its weights
+    #[command(after_help = "Example:\n  gauntlet check HuggingFaceTB/SmolLM2-135M-Instruct")]
+    Check(local::CheckArgs),
+    /// Write a model's quantized artifact to a folder
+    #[command(
+        after_help = "Example:\n  gauntlet quantize HuggingFaceTB/SmolLM2-135M-Instruct --profile int8 --out smol-int8"
+    )]
+    Quantize(local::QuantizeArgs),
+    /// Serve one replica alone: gRPC, /v1/completions and /health on one port
+    #[command(after_help = "Example:\n  gauntlet serve HuggingFaceTB/SmolLM2-135M-Instruct --profile int8")]
+    Serve(gauntlet_inference::ServeArgs),
+    /// Submit a model to a running platform, and wait for its validation
+    #[command(
+        after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
+    )]
+    Submit(client::SubmitArgs),
+    /// List the submissions
+    #[command(after_help = "Example:\n  gauntlet list --json")]
+    List(client::ServerArgs),
+    /// Show a submission: its timeline, size, latency profile, battles and rating
+    #[command(after_help = "Example:\n  gauntlet show smol_v1")]
+    Show(client::SubmissionArgs),
+    /// Follow a submission until its stages are done
+    #[command(after_help = "Example:\n  gauntlet watch smol_v1")]
+    Watch(client::SubmissionArgs),
+    /// Talk to a live submission
+    #[command(after_help = "Example:\n  gauntlet chat smol_v1 'Why is the sky blue?' --candidates")]
+    Chat(chat::ChatArgs),
+    /// Print the ratings
+    #[command(after_help = "Example:\n  gauntlet leaderboard --json")]
+    Leaderboard(client::ServerArgs),
+    /// Stop a submission for good. Its record and battles stay
+    #[command(after_help = "Example:\n  gauntlet teardown smol_v1")]
+    Teardown(client::SubmissionArgs),
+}
+
+fn main() -> ExitCode {
+    let Cli { json, command } = Cli::parse();
+    let out = view::Output { json };
+    gauntlet_spine::process::main(async |shutdown| match command {
+        Command::Run(args) => run::run(args, out, &shutdown).await,
+        Command::Up(args) => run::up(args, out, &shutdown).await,
+        Command::Serve(args) => local::serve(args, out, &shutdown).await,
+        Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,
+        Command::Quantize(args) => commands::until(&shutdown, local::quantize(args, out)).await,
+        Command::Submit(args) => commands::until(&shutdown, client::submit(args, out)).await,
+        Command::List(args) => commands::until(&shutdown, client::list(args, out)).await,
+        Command::Show(args) => commands::until(&shutdown, client::show(args, out)).await,
+        Command::Watch(args) => commands::until(&shutdown, client::watch(args, out)).await,
+        Command::Chat(args) => commands::until(&shutdown, chat::chat(args, out)).await,
+        Command::Leaderboard(args) => commands::until(&shutdown, client::leaderboard(args, out)).await,
+        Command::Teardown(args) => commands::until(&shutdown, client::teardown(args, out)).await,
+    })
+}

@@ -1,0 +1,169 @@
+//! A submission from flags, over an optional file.
+
+use std::convert::Infallible;
+use std::path::PathBuf;
+
+use gauntlet_proto::v1::{ChatSettings, Formatter, GenerationParams, StoppingWords, SubmissionSpec};
+use gauntlet_source::Source;
+
+/// Shells make a newline awkward to type.
+fn with_newlines(text: &str) -> Result<String, Infallible> {
+    Ok(text.split("\\\\").map(|part| part.replace("\\n", "\n")).collect::<Vec<_>>().join("\\"))
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Generation parameters", allow_negative_numbers = true)]
+pub struct ParamArgs {
+    /// 0 always takes the likeliest token [default: 1]
+    #[arg(long, value_name = "X")]
+    temperature: Option<f64>,
+    /// Keep the likeliest tokens that together hold this probability [default: 1]
+    #[arg(long, value_name = "X")]
+    top_p: Option<f64>,
+    /// Keep this many of the likeliest tokens; 0 keeps all [default: 40]
+    #[arg(long, value_name = "N")]
+    top_k: Option<i32>,
+    /// Drop tokens less likely than this share of the likeliest [default: 0]
+    #[arg(long, value_name = "X")]
+    min_p: Option<f64>,
+    /// Penalise tokens that the reply already holds [default: 0]
+    #[arg(long, value_name = "X")]
+    presence_penalty: Option<f64>,
+    /// Penalise tokens by how often the reply holds them [default: 0]
+    #[arg(long, value_name = "X")]
+    frequency_penalty: Option<f64>,
+    /// Text or a special token that ends a reply; repeat it for several, or give '' for none [default: \n with a formatter]
+    #[arg(long = "stopping-word", visible_alias = "stop", alias = "stopping-words", value_name = "TEXT", value_parser = with_newlines)]
+    stopping_words: Option<Vec<String>>,
+    /// Cut the conversation to this many tokens [default: 1024]
+    #[arg(long, value_name = "N")]
+    max_input_tokens: Option<i32>,
+    /// End a reply after this many tokens [default: 64]
+    #[arg(long, value_name = "N")]
+    max_output_tokens: Option<i32>,
+    /// Candidates for the reward model to pick from [default: 8]
+    #[arg(long, value_name = "N")]
+    best_of: Option<i32>,
+}
+
+impl From<ParamArgs> for GenerationParams {
+    fn from(args: ParamArgs) -> Self {
+        let words = args.stopping_words.map(|words| words.into_iter().filter(|word| !word.is_empty()).collect());
+        Self {
+            temperature: args.temperature,
+            top_p: args.top_p,
+            top_k: args.top_k,
+            min_p: args.min_p,
+            presence_penalty: args.presence_penalty,
+            frequency_penalty: args.frequency_penalty,
+            stopping_words: words.map(|words| StoppingWords { words }),
+            max_input_tokens: args.max_input_tokens,
+            max_output_tokens: args.max_output_tokens,
+            best_of: args.best_of,
+        }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Formatter (any of these replaces the model's chat template; \\n is a newline)")]
+struct FormatterArgs {
+    /// [default: {bot_name}'s Persona: {memory}\n####\n]
+    #[arg(long, value_name = "TEXT", value_parser = with_newlines)]
+    memory_template: Option<String>,
+    #[arg(long, value_name = "TEXT", value_parser = with_newlines, help = "[default: {prompt}\\n<START>\\n]")]
+    prompt_template: Option<String>,
+    /// [default: {bot_name}: {message}\n]
+    #[arg(long, value_name = "TEXT", value_parser = with_newlines)]
+    bot_template: Option<String>,
+    /// [default: {user_name}: {message}\n]
+    #[arg(long, value_name = "TEXT", value_parser = with_newlines)]
+    user_template: Option<String>,
+    /// [default: {bot_name}:]
+    #[arg(long, value_name = "TEXT", value_parser = with_newlines)]
+    response_template: Option<String>,
+    /// Whether a long conversation loses whole messages, or is cut mid-message [default: true]
+    #[arg(long, value_name = "BOOL")]
+    truncate_by_message: Option<bool>,
+}
+
+impl FormatterArgs {
+    fn over(self, file: Option<Formatter>) -> Option<Formatter> {
+        let under = file.clone().unwrap_or_default();
+        let merged = Formatter {
+            memory_template: self.memory_template.or(under.memory_template),
+            prompt_template: self.prompt_template.or(under.prompt_template),
+            bot_template: self.bot_template.or(under.bot_template),
+            user_template: self.user_template.or(under.user_template),
+            response_template: self.response_template.or(under.response_template),
+            truncate_by_message: self.truncate_by_message.or(under.truncate_by_message),
+        };
+        if merged == Formatter::default() { file } else { Some(merged) }
+    }
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Submission")]
+pub struct SpecArgs {
+    /// A submission as JSON, YAML or TOML. Flags win over it
+    #[arg(long, short, value_name = "FILE")]
+    file: Option<PathBuf>,
+    /// The first part of the id [default: from the model's name]
+    #[arg(long)]
+    name: Option<String>,
+    /// The name shown to people [default: the model's name]
+    #[arg(long, value_name = "NAME")]
+    display_name: Option<String>,
+    /// Who submits it [default: $USER]
+    #[arg(long, value_name = "NAME")]
+    developer: Option<String>,
+    /// Mark it as coming from the team that runs the platform
+    #[arg(long)]
+    internal: bool,
+    /// Groups related submissions [default: the model]
+    #[arg(long, value_name = "NAME")]
+    model_group: Option<String>,
+    /// The cross-encoder that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
+    #[arg(long, value_name = "MODEL")]
+    reward_model: Option<String>,
+    /// The quantization profile: int8 or none [default: int8]
+    #[arg(long, visible_alias = "quantization")]
+    profile: Option<String>,
+    /// The mean latency at which throughput is reported [default: 3.7]
+    #[arg(long, value_name = "SECONDS")]
+    latency_budget: Option<f64>,
+    #[command(flatten)]
+    params: ParamArgs,
+    #[command(flatten)]
+    formatter: FormatterArgs,
+}
+
+impl SpecArgs {
+    /// One spec for each of `models`, or for the file's model if there are none.
+    pub fn specs(self, models: &[String]) -> anyhow::Result<Vec<SubmissionSpec>> {
+        let file: SubmissionSpec =
+            self.file.as_deref().map(gauntlet_chat::files::read).transpose()?.unwrap_or_default();
+        let params = |generation_params| ChatSettings { generation_params, formatter: None };
+        let developer = self.developer.or(Some(file.developer).filter(|name| !name.is_empty()));
+        let base = SubmissionSpec {
+            model: file.model,
+            name: self.name.unwrap_or(file.name),
+            display_name: self.display_name.unwrap_or(file.display_name),
+            developer: developer.or_else(|| std::env::var("USER").ok()).unwrap_or_default(),
+            internal: self.internal || file.internal,
+            model_group: self.model_group.unwrap_or(file.model_group),
+            generation_params: gauntlet_chat::overlay(
+                &params(file.generation_params),
+                params(Some(self.params.into())),
+            )
+            .generation_params,
+            formatter: self.formatter.over(file.formatter),
+            reward_model: Source::canonical(&self.reward_model.unwrap_or(file.reward_model)),
+            quantization: self.profile.unwrap_or(file.quantization),
+            latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
+        };
+        anyhow::ensure!(!models.is_empty() || !base.model.is_empty(), "model: name one, as an argument or in --file");
+        let models = if models.is_empty() { std::slice::from_ref(&base.model) } else { models };
+        // The platform may run in another folder, so paths are made absolute here.
+        Ok(models.iter().map(|model| SubmissionSpec { model: Source::canonical(model), ..base.clone() }).collect())
+    }
+}

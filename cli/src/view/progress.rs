@@ -1,0 +1,117 @@
+//! Progress on standard error: a bar for what is running, if it is a terminal, and a line for what has ended.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use gauntlet_proto::v1::{Progress, ProgressUnit, StageState, Submission};
+use gauntlet_spine::process::printable;
+use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::{failure, units};
+
+const TICK: Duration = Duration::from_millis(200);
+
+#[derive(Clone, Default)]
+pub struct Bars {
+    all: MultiProgress,
+    quiet_on_failure: bool,
+}
+
+impl Bars {
+    /// For a command that ends with the failure as its error.
+    pub fn quiet_on_failure() -> Self {
+        Self { quiet_on_failure: true, ..Self::default() }
+    }
+
+    pub fn bar(&self, title: &str) -> Bar {
+        let bar = ProgressBar::no_length().with_prefix(printable(title)).with_finish(ProgressFinish::AndClear);
+        Bar { bar: self.all.add(bar), bars: self.clone() }
+    }
+
+    pub fn submission(&self, id: &str) -> SubmissionBar {
+        SubmissionBar { bar: self.bar(id), said: None }
+    }
+
+    pub fn battles(&self) -> BattleBar {
+        BattleBar { bar: self.bar("battles"), total: 0, start: Instant::now() }
+    }
+}
+
+pub struct Bar {
+    bar: ProgressBar,
+    bars: Bars,
+}
+
+impl Bar {
+    pub fn show(&self, stage: &str, progress: Option<&Progress>) {
+        let Progress { activity, done, total, .. } = progress.cloned().unwrap_or_default();
+        let amount = match progress.map(Progress::unit) {
+            _ if total == 0 => "",
+            Some(ProgressUnit::Bytes) => "[{bar:24}] {decimal_bytes}/{decimal_total_bytes}",
+            _ => "[{bar:24}] {pos}/{len}",
+        };
+        let style = ProgressStyle::with_template(&format!("{{spinner}} {{prefix}}  {{msg}} {amount}"));
+        self.bar.set_style(style.expect("the template is valid").progress_chars("=> "));
+        self.bar.set_message(printable([stage, &activity].join("  ").trim()));
+        self.bar.set_length(total);
+        self.bar.set_position(done);
+        self.bar.enable_steady_tick(TICK);
+    }
+
+    fn say(&self, line: &str) {
+        self.bars.all.suspend(|| eprintln!("{}", printable(line)));
+    }
+}
+
+pub struct SubmissionBar {
+    bar: Bar,
+    /// Absent before the first update.
+    said: Option<HashSet<String>>,
+}
+
+impl SubmissionBar {
+    pub fn update(&mut self, submission: &Submission) {
+        let id = &submission.id;
+        let stages = submission.timeline.iter().filter_map(|stage| match stage.state() {
+            StageState::Succeeded => Some(format!("{id}  {:<15} {:>7}", stage.name(), units::duration(stage)?)),
+            StageState::Retrying => {
+                Some(format!("{id}  {} will be tried again after {}", stage.name(), stage.log.last()?))
+            }
+            _ => None,
+        });
+        let warnings = submission.warnings.iter().map(|warning| format!("{id}  warning: {warning}"));
+        let cause =
+            submission.failure.iter().filter(|_| !self.bar.bars.quiet_on_failure).map(|cause| failure(id, cause));
+
+        let done_before = submission.timeline.iter().filter(|stage| stage.state() == StageState::Succeeded).count();
+        let mut lines: Vec<_> = stages.chain(warnings).chain(cause).collect();
+        if self.said.is_none() && done_before > 0 {
+            self.bar.say(&format!("{id}  {done_before} of {} stages were already done", submission.timeline.len()));
+            self.said = Some(lines.drain(..done_before.min(lines.len())).collect());
+        }
+        let said = self.said.get_or_insert_default();
+        lines.into_iter().filter(|line| said.insert(line.clone())).for_each(|line| self.bar.say(&line));
+
+        if let Some(stage) = submission.current_stage() {
+            let waiting = if stage.state() == StageState::Running { "" } else { " (waiting)" };
+            self.bar.show(&format!("{}{waiting}", stage.name()), stage.progress.as_ref());
+        }
+    }
+}
+
+pub struct BattleBar {
+    bar: Bar,
+    total: u32,
+    start: Instant,
+}
+
+impl BattleBar {
+    pub fn update(&mut self, remaining: u32) {
+        self.total = self.total.max(remaining);
+        if remaining > 0 {
+            self.bar.show("", Some(&Progress::items("", (self.total - remaining) as usize, self.total as usize)));
+        } else if self.total > 0 {
+            self.bar.say(&format!("{} battles in {:.1} s", self.total, self.start.elapsed().as_secs_f64()));
+        }
+    }
+}

@@ -1,0 +1,120 @@
+use gauntlet_proto::v1::{LatencyLevel, LatencyProfile, Stage, Standing, Submission};
+use gauntlet_proto::{Timestamp, json};
+
+use super::{failure, or_dash, table, units};
+
+fn time(time: Option<Timestamp>) -> String {
+    or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
+}
+
+pub fn list(submissions: &[Submission]) -> String {
+    let row = |submission: &Submission| {
+        let spec = submission.spec.clone().unwrap_or_default();
+        let stage = or_dash(submission.current_stage(), |stage| stage.name().to_string());
+        [
+            submission.id.clone(),
+            submission.status().to_string(),
+            stage,
+            spec.developer,
+            time(submission.create_time),
+            spec.model,
+        ]
+    };
+    table(["Submission", "Status", "Stage", "Developer", "Created", "Model"], submissions.iter().map(row))
+}
+
+pub fn details(submission: &Submission, standing: &Standing) -> String {
+    let mut sections =
+        vec![table([&submission.id, ""], facts(submission, standing).map(|(name, value)| [name.into(), value]))];
+    let stages = submission.timeline.iter();
+    sections.push(table(["Stage", "State", "Started", ">Took", ">Attempts", "Detail"], stages.map(stage_row)));
+    sections.extend(submission.latency_profile.as_ref().map(latency_profile));
+
+    let logs =
+        submission.timeline.iter().flat_map(|stage| stage.log.iter().map(|line| format!("{}, {line}", stage.name())));
+    let changes = submission
+        .status_changes
+        .iter()
+        .map(|change| format!("{}  {}: {}", time(change.time), change.status(), change.cause));
+    let warnings = submission.warnings.iter().map(|warning| format!("warning: {warning}"));
+    let cause = submission.failure.iter().map(|cause| failure(&submission.id, cause));
+    sections.push(changes.chain(logs).chain(warnings).chain(cause).collect::<Vec<_>>().join("\n"));
+    sections.join("\n\n")
+}
+
+fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (&'static str, String)> {
+    let (spec, info) = (submission.spec.clone().unwrap_or_default(), submission.model_info.as_ref());
+    let served = submission
+        .artifact
+        .as_ref()
+        .map(|artifact| format!(", {} as {}", units::bytes(artifact.size_bytes), artifact.quantization));
+    let percentiles = submission
+        .stress_check
+        .iter()
+        .flat_map(|check| &check.percentiles)
+        .filter(|at| [50, 90, 99].contains(&at.percent));
+    let percentiles: Vec<_> = percentiles.map(|at| format!("p{} {}", at.percent, units::seconds(at.seconds))).collect();
+    let params = json::to_value(&spec.generation_params.unwrap_or_default());
+    let params = params.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let params: Vec<_> =
+        params.map(|(name, value)| format!("{name} {}", value.get("words").unwrap_or(value))).collect();
+    [
+        ("Status", submission.status().to_string()),
+        ("Display name", spec.display_name),
+        ("Model", spec.model),
+        ("Model group", spec.model_group),
+        ("Developer", spec.developer + if spec.internal { " (internal)" } else { "" }),
+        ("Created", time(submission.create_time)),
+        ("Architecture", or_dash(info, |info| info.architecture.clone())),
+        ("Parameters", or_dash(info, |info| units::count(info.parameters))),
+        (
+            "Size",
+            or_dash(info, |info| format!("{} submitted{}", units::bytes(info.size_bytes), served.unwrap_or_default())),
+        ),
+        ("Generation", params.chunks(5).map(|line| line.join(", ")).collect::<Vec<_>>().join("\n")),
+        ("Reward model", spec.reward_model),
+        (
+            "Hardware",
+            or_dash(submission.hardware.as_ref(), |on| {
+                format!("{}, {} threads, {}", on.device, on.threads, on.kernels)
+            }),
+        ),
+        ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
+        ("Battles", standing.num_battles.to_string()),
+        ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),
+        ("Win ratio", or_dash(standing.win_ratio, |ratio| format!("{:.1}%", ratio * 100.0))),
+        ("Rating (95%)", or_dash(units::rating(standing), |rating| format!("{rating}, rank {}", standing.rank()))),
+        ("Trace", submission.trace_id.clone()),
+    ]
+    .into_iter()
+}
+
+fn stage_row(stage: &Stage) -> [String; 6] {
+    // Text of several lines, such as the sample input, is left to `--json`.
+    let detail = stage.detail.iter().filter(|(_, value)| !value.contains('\n') && value.len() <= 64);
+    [
+        stage.name().to_string(),
+        stage.state().to_string(),
+        time(stage.start_time),
+        or_dash(units::duration(stage), String::from),
+        stage.attempts.to_string(),
+        detail.map(|(name, value)| format!("{name}: {value}")).collect::<Vec<_>>().join("\n"),
+    ]
+}
+
+fn latency_profile(profile: &LatencyProfile) -> String {
+    let row = |level: &LatencyLevel| {
+        [
+            level.concurrency.to_string(),
+            level.requests.to_string(),
+            format!("{:.2}", level.throughput),
+            units::seconds(level.mean_seconds),
+            units::seconds(level.p50_seconds),
+            units::seconds(level.p90_seconds),
+            format!("{:.0}", level.input_tokens),
+            format!("{:.0}", level.output_tokens),
+        ]
+    };
+    let titles = [">Concurrency", ">Requests", ">Requests/s", ">Mean", ">p50", ">p90", ">Tokens in", ">Tokens out"];
+    format!("{}\nThroughput: {}", table(titles, profile.levels.iter().map(row)), units::throughput(profile))
+}

@@ -1,0 +1,36 @@
+use gauntlet_proto::v1::{LatencyProfile, Stage, Standing};
+
+fn scaled(value: u64, units: [&str; 4]) -> String {
+    let step = (value.max(1).ilog10() / 3).min(3);
+    let scaled = value as f64 / 1000f64.powi(step as i32);
+    format!("{scaled:.digits$}{}", units[step as usize], digits = usize::from(step > 0 && scaled < 100.0))
+}
+
+pub fn bytes(value: u64) -> String {
+    scaled(value, [" B", " kB", " MB", " GB"])
+}
+
+pub fn count(value: u64) -> String {
+    scaled(value, ["", "k", "M", "B"])
+}
+
+pub fn seconds(value: f64) -> String {
+    format!("{value:.2} s")
+}
+
+pub fn duration(stage: &Stage) -> Option<String> {
+    let (start, end) = stage.start_time.zip(stage.end_time)?;
+    Some(format!("{:.1} s", (end.seconds - start.seconds) as f64 + f64::from(end.nanos - start.nanos) / 1e9))
+}
+
+pub fn rating(row: &Standing) -> Option<String> {
+    row.rating.map(|rating| format!("{rating:.0} ± {:.0}", row.upper() - rating))
+}
+
+pub fn throughput(profile: &LatencyProfile) -> String {
+    match profile.throughput_at_budget {
+        Some(throughput) => format!("{throughput:.2}/s at {} s", profile.budget_seconds),
+        None if profile.over_budget => format!("over budget, peak {:.2}/s", profile.peak_throughput),
+        None => format!("under budget, peak {:.2}/s", profile.peak_throughput),
+    }
+}

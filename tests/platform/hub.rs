@@ -1,0 +1,140 @@
+//! Models from a hub that the test runs on loopback.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router};
+use gauntlet_proto::v1::*;
+use gauntlet_testkit::TinyModel;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::support::*;
+
+const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+/// Serves one model as `org/open` and, for the token `secret`, as `org/gated`.
+struct Hub {
+    model: TinyModel,
+    down: AtomicBool,
+    endpoint: String,
+    cache: TempDir,
+}
+
+impl Hub {
+    async fn start() -> Arc<Self> {
+        let listener = gauntlet_spine::bind("127.0.0.1:0").await.unwrap();
+        let endpoint = format!("http://{}", listener.local_addr().unwrap());
+        let hub = Arc::new(Self {
+            model: TinyModel::llama(1),
+            down: AtomicBool::new(false),
+            endpoint,
+            cache: TempDir::new().unwrap(),
+        });
+        tokio::spawn(axum::serve(listener, Router::new().fallback(answer).with_state(hub.clone())).into_future());
+        hub
+    }
+
+    fn environment(&self) -> [(&str, &str); 6] {
+        let cache = self.cache.path().to_str().unwrap();
+        let private = [("HF_TOKEN", ""), ("HF_HUB_OFFLINE", ""), ("NO_PROXY", "127.0.0.1")];
+        [
+            ("HF_ENDPOINT", &self.endpoint),
+            ("HF_HOME", cache),
+            ("HF_HUB_CACHE", cache),
+            private[0],
+            private[1],
+            private[2],
+        ]
+    }
+
+    fn gauntlet(&self, args: &[&str]) -> tokio::process::Command {
+        let mut command = gauntlet(args);
+        command.envs(self.environment());
+        command
+    }
+
+    fn has_cached_weights(&self) -> bool {
+        self.cache.path().join(format!("models--org--open/snapshots/{COMMIT}/model.safetensors")).exists()
+    }
+}
+
+async fn answer(State(hub): State<Arc<Hub>>, request: Request) -> Response {
+    let has_token = request.headers().get("authorization").is_some_and(|token| token == "Bearer secret");
+    match request.uri().path().split('/').skip(1).collect::<Vec<_>>()[..] {
+        _ if hub.down.load(Ordering::SeqCst) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+        ["api", "models", "org", "open" | "gated", "revision", "main" | COMMIT] => {
+            let files = std::fs::read_dir(hub.model.path())
+                .unwrap()
+                .map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
+            Json(json!({"id": "org/open", "sha": COMMIT, "siblings": files.collect::<Vec<_>>()})).into_response()
+        }
+        ["org", "gated", ..] if !has_token => {
+            (StatusCode::UNAUTHORIZED, [("x-error-code", "GatedRepo")]).into_response()
+        }
+        ["org", _, "resolve", COMMIT, file] => {
+            let bytes = std::fs::read(hub.model.path().join(file)).unwrap();
+            ([("etag", blake3::hash(&bytes).to_string()), ("x-repo-commit", COMMIT.into())], bytes).into_response()
+        }
+        _ => StatusCode::NOT_FOUND.into_response(),
+    }
+}
+
+#[tokio::test]
+async fn check_pins_the_commit_and_fetches_no_weights_and_the_cache_then_serves_offline() {
+    let (hub, out) = (Hub::start().await, TempDir::new().unwrap());
+    let checked = json_of(&succeed(&mut hub.gauntlet(&["check", "org/open", "--json"])).await);
+    assert_eq!((&checked["servable"], &checked["model_info"]["revision"]), (&json!(true), &json!(COMMIT)));
+    assert!(!hub.has_cached_weights());
+
+    let quantize = async |folder| {
+        json_of(&succeed(hub.gauntlet(&["quantize", "org/open", "--json", "--out"]).arg(out.path().join(folder))).await)
+    };
+    let online = quantize("online").await;
+    assert!(hub.has_cached_weights());
+    hub.down.store(true, Ordering::SeqCst);
+    assert_eq!(quantize("offline").await["key"], online["key"]);
+}
+
+#[tokio::test]
+async fn a_missing_gated_or_truncated_model_is_one_line_with_the_cause() {
+    let hub = Hub::start().await;
+    for (model, expected) in [
+        ("org/absent", "no such repo"),
+        ("org/open@v9", "no such repo or revision"),
+        ("org/gated", "the repo is gated"),
+    ] {
+        let said = fail(&mut hub.gauntlet(&["check", model])).await;
+        assert!(said.starts_with(&format!("error: {model}: ")) && said.contains(expected), "{said}");
+    }
+    succeed(hub.gauntlet(&["check", "org/gated"]).env("HF_TOKEN", "secret")).await;
+
+    let weights = std::fs::read(hub.model.path().join("model.safetensors")).unwrap();
+    hub.model.write("model.safetensors", &weights[..weights.len() - 1]);
+    assert!(fail(&mut hub.gauntlet(&["check", "org/open"])).await.contains("model.safetensors is truncated"));
+    assert!(!hub.has_cached_weights());
+}
+
+#[tokio::test]
+async fn a_hub_that_is_down_is_retried_and_a_malformed_config_is_not() {
+    let hub = Hub::start().await;
+    hub.down.store(true, Ordering::SeqCst);
+    let platform = Platform::start(&hub.environment()).await;
+    let waiting = json_of(&succeed(&mut platform.submit_command("org/open")).await);
+    assert_eq!((&waiting["status"], &waiting["timeline"][0]["state"]), (&json!("pending"), &json!("retrying")));
+    hub.down.store(false, Ordering::SeqCst);
+    succeed(&mut platform.command(&["watch", "open_v1"])).await;
+    let live = platform.submission("open_v1").await;
+    assert_eq!((live.status(), &live.failure), (SubmissionStatus::Deployed, &None));
+    assert!(live.timeline[0].attempts > 1 && live.timeline[0].log[0].contains("503"), "{:?}", live.timeline[0]);
+
+    let malformed = TinyModel::llama(2);
+    malformed.write("config.json", "{\"hidden_size\": ");
+    let said = fail(&mut platform.submit_command(malformed.name())).await;
+    assert!(said.starts_with("error: tiny-2_v1 failed at validate: config.json: "), "{said}");
+    let failed = platform.submission("tiny-2_v1").await;
+    assert_eq!((failed.failure.unwrap().fault(), failed.timeline[0].attempts), (Fault::Submission, 1));
+}

@@ -1,0 +1,114 @@
+//! Replicas that die or hang, and submissions that are torn down at awkward moments.
+
+use gauntlet_proto::v1::*;
+use gauntlet_testkit::TinyModel;
+use tonic::Code;
+
+use crate::support::*;
+
+const ID: &str = "tiny-1_v1";
+
+#[tokio::test]
+async fn a_replica_that_dies_or_hangs_is_replaced() {
+    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    platform.deploy(model.name()).await;
+    for (name, cause) in [("KILL", "SIGKILL"), ("STOP", "did not answer 3 health checks")] {
+        let old = platform.deployments().await[0].process_id;
+        signal(old, name).await;
+        let replaced = async || {
+            platform.deployments().await.pop().filter(|now| now.process_id != old && now.state() == ReplicaState::Ready)
+        };
+        let new = eventually("it was replaced", replaced).await;
+        assert!(new.last_error.contains(cause), "{}", new.last_error);
+        assert_eq!(replicas_of(platform.data.path()), 1);
+        platform.server.channel.inference().chat(chat_request(ID)).await.unwrap();
+    }
+}
+
+#[tokio::test]
+async fn a_restarted_platform_serves_its_live_submissions_again() {
+    let (mut platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    platform.deploy(model.name()).await;
+    let before = platform.server.channel.inference().chat(chat_request(ID)).await.unwrap().into_inner();
+    platform.server.child.kill().await.unwrap();
+    eventually("the replica ended", async || (replicas_of(platform.data.path()) == 0).then_some(())).await;
+
+    platform.server = Platform::up(platform.data.path(), &platform.reward, &[]).await;
+    assert_eq!(
+        platform.server.channel.inference().chat(chat_request(ID)).await.unwrap().into_inner().candidates,
+        before.candidates
+    );
+    assert_eq!(replicas_of(platform.data.path()), 1);
+}
+
+#[tokio::test]
+async fn a_teardown_during_start_up_leaves_nothing_and_a_late_deployment_is_reaped() {
+    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    let mut submit = platform.submit_command(model.name());
+    let tear_down = async {
+        let deployment = eventually("it was deployed", async || platform.deployments().await.pop()).await;
+        platform
+            .server
+            .channel
+            .intake()
+            .teardown_submission(TeardownSubmissionRequest { id: ID.into(), cause: "a test".into() })
+            .await
+            .unwrap();
+        deployment
+    };
+    let (_, deployment) = tokio::join!(succeed(&mut submit), tear_down);
+    let submission = platform.submission(ID).await;
+    assert_eq!(
+        (submission.status(), submission.status_changes.last().unwrap().cause.as_str()),
+        (SubmissionStatus::TornDown, "a test")
+    );
+
+    // As if a worker's call had been on its way when the teardown came.
+    let late = CreateDeploymentRequest { id: deployment.id, spec: deployment.spec, lifetime_seconds: 0 };
+    platform.server.channel.deployer().create_deployment(late).await.unwrap();
+    let gone =
+        async || (platform.deployments().await.is_empty() && replicas_of(platform.data.path()) == 0).then_some(());
+    eventually("the orphan was reaped", gone).await;
+    assert_eq!(platform.submission(ID).await, submission);
+}
+
+#[tokio::test]
+async fn tearing_down_twice_with_the_replica_and_artifact_gone_ends_as_torn_down() {
+    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    platform.deploy(model.name()).await;
+    std::fs::remove_dir_all(platform.data.path().join("artifacts")).unwrap();
+    signal(platform.deployments().await[0].process_id, "KILL").await;
+    let failing = eventually("it was failing", async || {
+        platform.deployments().await.pop().filter(|now| now.state() == ReplicaState::Failing)
+    })
+    .await;
+    assert!(failing.last_error.contains("is missing from the store"), "{}", failing.last_error);
+
+    for _ in 0..2 {
+        assert_eq!(json_of(&succeed(&mut platform.command(&["teardown", ID, "--json"])).await)["status"], "torn_down");
+    }
+    assert!(platform.deployments().await.is_empty());
+    assert_eq!(platform.submission(ID).await.status_changes.len(), 3);
+    assert_eq!(
+        platform.server.channel.inference().chat(chat_request(ID)).await.unwrap_err().code(),
+        Code::FailedPrecondition
+    );
+}
+
+#[tokio::test]
+async fn a_deployment_that_nobody_renews_is_removed() {
+    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    platform.deploy(model.name()).await;
+    let spec = platform.deployments().await.remove(0).spec;
+    platform
+        .server
+        .channel
+        .deployer()
+        .create_deployment(CreateDeploymentRequest { id: "copy".into(), spec, lifetime_seconds: 1 })
+        .await
+        .unwrap();
+    eventually("it expired", async || {
+        (platform.deployments().await.len() == 1 && replicas_of(platform.data.path()) == 1).then_some(())
+    })
+    .await;
+}
