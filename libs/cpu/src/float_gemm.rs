@@ -5,9 +5,9 @@ use std::ops::Range;
 
 use gauntlet_checkpoint::Tensor;
 
-use crate::linear::Panels;
+use crate::linear::{Panels, Sums, panel_count};
 use crate::pool::Pool;
-use crate::simd::{Element, LANES, Simd};
+use crate::simd::{Element, LANES, MAX_PANELS, Simd};
 
 /// sums\[r\] += Σₖ scalars\[r\]\[k\] × vectors\[k\], for each k of `steps` in order.
 #[inline(always)]
@@ -19,10 +19,20 @@ pub fn accumulate<S: Simd, E: Element, const R: usize>(
     steps: Range<usize>,
 ) {
     let scalars: &[_; R] = scalars.first_chunk().expect("a row of scalars for each sum");
-    for step in steps.start..steps.end.min(LANES) {
-        let vector = E::load(simd, &vectors[step]);
-        for row in 0..R {
-            sums[row] = simd.mul_add(simd.splat(scalars[row][step]), vector, sums[row]);
+    macro_rules! take {
+        ($($step:expr),*) => {$(
+            let vector = E::load(simd, &vectors[$step]);
+            for row in 0..R {
+                sums[row] = simd.mul_add(simd.splat(scalars[row][$step]), vector, sums[row]);
+            }
+        )*};
+    }
+    // Spelled out, every address is a constant offset, which the processor fuses with its multiply-add.
+    if steps.start == 0 && steps.end >= LANES {
+        take!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
+    } else {
+        for step in steps.start..steps.end.min(LANES) {
+            take!(step);
         }
     }
 }
@@ -37,10 +47,10 @@ impl<E: Element> FloatPanels<E> {
     pub fn pack(pool: &Pool, rows: &[(&Tensor, usize)], convert: impl Fn(f32) -> E + Sync) -> Self {
         let columns = rows[0].0.shape()[1];
         let segments = columns.div_ceil(LANES);
-        let mut squares = vec![[[E::zeroed(); LANES]; LANES]; rows.len().div_ceil(LANES) * segments];
+        let mut squares = vec![[[E::zeroed(); LANES]; LANES]; panel_count(rows.len()) * segments];
         pool.each_chunk(&mut squares, segments, |panel, squares| {
             let mut weights = vec![0.0; columns];
-            for (lane, (tensor, row)) in rows[panel * LANES..].iter().take(LANES).enumerate() {
+            for (lane, (tensor, row)) in rows.iter().skip(panel * LANES).take(LANES).enumerate() {
                 tensor.read(row * columns, &mut weights);
                 squares
                     .as_flattened_mut()
@@ -72,15 +82,19 @@ impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
     fn multiply<S: Simd, const R: usize>(
         &self,
         simd: S,
-        panel: usize,
+        first: usize,
         tile: &[Self::Segment],
         height: usize,
-    ) -> [S::Floats; R] {
-        let mut sums = [simd.splat(0.0); R];
-        for (segment, square) in self.squares[panel * self.segments..][..self.segments].iter().enumerate() {
-            accumulate(simd, &mut sums, &tile[segment * height..], square, 0..LANES);
+    ) -> Sums<S, R> {
+        let mut all = [[simd.splat(0.0); R]; MAX_PANELS];
+        for (panel, out) in (first..).zip(&mut all[..S::PANELS]) {
+            let mut sums = [simd.splat(0.0); R];
+            for (segment, square) in self.squares[panel * self.segments..][..self.segments].iter().enumerate() {
+                accumulate(simd, &mut sums, &tile[segment * height..], square, 0..LANES);
+            }
+            *out = sums;
         }
-        sums
+        all
     }
 
     fn weight(&self, row: usize, column: usize) -> f32 {

@@ -9,11 +9,12 @@ use gauntlet_checkpoint::INT8_GROUP;
 use gauntlet_quant::Int8Matrix;
 use half::bf16;
 
-use crate::linear::Panels;
+use crate::linear::{Panels, Sums, panel_count};
 use crate::pool::Pool;
-use crate::simd::{LANES, Simd};
+use crate::simd::{LANES, MAX_PANELS, Simd};
 
 const PAIRS: usize = INT8_GROUP / 2;
+const SET_ROWS: usize = MAX_PANELS * LANES;
 /// How far ahead of the kernel weights are fetched. The hardware's own prefetcher stops at each page.
 const PREFETCH_BYTES: usize = 4 * size_of::<WeightGroup>();
 
@@ -33,7 +34,8 @@ pub struct InputGroup {
 }
 
 pub struct Int8Panels {
-    weights: Vec<WeightGroup>,
+    /// For each set of panels and each group, that group of each panel: the kernel reads one stream.
+    weights: Vec<[WeightGroup; MAX_PANELS]>,
     groups: usize,
 }
 
@@ -41,11 +43,12 @@ impl Int8Panels {
     pub fn pack(pool: &Pool, rows: &[(&Int8Matrix, usize)]) -> Self {
         let (columns, groups) = (rows[0].0.columns, rows[0].0.groups());
         let blank = WeightGroup { pairs: [[[0; 2]; LANES]; PAIRS], scales: [bf16::ZERO; LANES] };
-        let mut weights = vec![blank; rows.len().div_ceil(LANES) * groups];
-        pool.each_chunk(&mut weights, groups, |panel, packed| {
-            for (lane, (matrix, row)) in rows[panel * LANES..].iter().take(LANES).enumerate() {
+        let mut weights = vec![[blank; MAX_PANELS]; panel_count(rows.len()) / MAX_PANELS * groups];
+        pool.each_chunk(&mut weights, groups, |set, packed| {
+            for (index, (matrix, row)) in rows[set * SET_ROWS..].iter().take(SET_ROWS).enumerate() {
                 let values = matrix.values[row * columns..][..columns].chunks(INT8_GROUP);
                 for ((packed, values), scale) in packed.iter_mut().zip(values).zip(&matrix.scales[row * groups..]) {
+                    let (packed, lane) = (&mut packed[index / LANES], index % LANES);
                     let (pairs, odd) = values.as_chunks();
                     packed.pairs.iter_mut().zip(pairs).for_each(|(vector, pair)| vector[lane] = *pair);
                     if let [last] = odd {
@@ -82,38 +85,45 @@ impl Panels for Int8Panels {
     }
 
     #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
     fn multiply<S: Simd, const R: usize>(
         &self,
         simd: S,
-        panel: usize,
+        first: usize,
         tile: &[InputGroup],
         height: usize,
-    ) -> [S::Floats; R] {
-        let mut totals = [simd.splat(0.0); R];
-        for (group, weights) in self.weights[panel * self.groups..][..self.groups].iter().enumerate() {
+    ) -> Sums<S, R> {
+        let mut totals = [[simd.splat(0.0); R]; MAX_PANELS];
+        for (group, set) in self.weights[first / MAX_PANELS * self.groups..][..self.groups].iter().enumerate() {
             let inputs: &[InputGroup; R] = tile[group * height..].first_chunk().expect("a tile has R rows");
-            let mut sums = [simd.zero_ints(); R];
+            let weights = &set[first % MAX_PANELS..][..S::PANELS];
+            let mut sums = [[simd.zero_ints(); R]; MAX_PANELS];
             for pair in 0..PAIRS {
-                simd.prefetch((&raw const weights.pairs[pair]).cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                let vector = simd.widen(&weights.pairs[pair]);
+                let mut vectors = [simd.widen(&weights[0].pairs[pair]); MAX_PANELS];
+                for panel in 0..S::PANELS {
+                    simd.prefetch((&raw const weights[panel].pairs[pair]).cast::<u8>().wrapping_add(PREFETCH_BYTES));
+                    vectors[panel] = simd.widen(&weights[panel].pairs[pair]);
+                }
                 for row in 0..R {
-                    sums[row] = simd.dot_add(sums[row], vector, &inputs[row].pairs[pair]);
+                    for panel in 0..S::PANELS {
+                        sums[panel][row] = simd.dot_add(sums[panel][row], vectors[panel], &inputs[row].pairs[pair]);
+                    }
                 }
             }
-            let scales = simd.load_bf16(&weights.scales);
-            for row in 0..R {
-                totals[row] = simd.mul_add(
-                    simd.to_floats(sums[row]),
-                    simd.mul(scales, simd.splat(inputs[row].scale)),
-                    totals[row],
-                );
+            for panel in 0..S::PANELS {
+                let scales = simd.load_bf16(&weights[panel].scales);
+                for row in 0..R {
+                    let scales = simd.mul(scales, simd.splat(inputs[row].scale));
+                    totals[panel][row] = simd.mul_add(simd.to_floats(sums[panel][row]), scales, totals[panel][row]);
+                }
             }
         }
         totals
     }
 
     fn weight(&self, row: usize, column: usize) -> f32 {
-        let (group, lane) = (&self.weights[row / LANES * self.groups + column / INT8_GROUP], row % LANES);
+        let (group, lane) =
+            (&self.weights[row / SET_ROWS * self.groups + column / INT8_GROUP][row % SET_ROWS / LANES], row % LANES);
         f32::from(group.pairs[column % INT8_GROUP / 2][lane][column % 2]) * group.scales[lane].to_f32()
     }
 }

@@ -11,13 +11,20 @@ use crate::float_gemm::FloatPanels;
 use crate::int8_gemm::Int8Panels;
 use crate::pool::{Disjoint, Pool};
 use crate::rows::grown;
-use crate::simd::{LANES, Simd, dispatch, tile_height, with_rows};
+use crate::simd::{LANES, MAX_PANELS, Simd, dispatch, tile_height, with_rows};
 use crate::{Cpu, Rows};
 
 /// A task's inputs stay in the second-level cache while its panels stream past them.
 const INPUT_BYTES_PER_TASK: usize = 320 << 10;
 /// Enough that threads finish together, and few enough that each reads long runs of weights.
 const TASKS_PER_THREAD: usize = 6;
+
+pub type Sums<S, const R: usize> = [[<S as Simd>::Floats; R]; MAX_PANELS];
+
+/// Panels for a matrix of `rows`, with blank ones so that a kernel never runs off the end.
+pub fn panel_count(rows: usize) -> usize {
+    rows.div_ceil(LANES).next_multiple_of(MAX_PANELS)
+}
 
 /// Weights in one format, with their kernel.
 pub trait Panels: Sync {
@@ -29,14 +36,14 @@ pub trait Panels: Sync {
     fn with_scratch(work: impl FnOnce(&mut Vec<Self::Segment>));
     /// `inputs` may be short, at the end of a row.
     fn prepare<S: Simd>(simd: S, inputs: &[f32], out: &mut Self::Segment);
-    /// One panel times the first `R` rows of a tile, which has `height` rows for each segment.
+    /// `S::PANELS` panels from `first` on, times the first `R` rows of a tile that has `height` for each segment.
     fn multiply<S: Simd, const R: usize>(
         &self,
         simd: S,
-        panel: usize,
+        first: usize,
         tile: &[Self::Segment],
         height: usize,
-    ) -> [S::Floats; R];
+    ) -> Sums<S, R>;
     fn weight(&self, row: usize, column: usize) -> f32;
 }
 
@@ -127,12 +134,12 @@ fn multiply<P: Panels>(cpu: &Cpu, input: &Rows, panels: &P, target: &Target<'_>)
         });
 
         let bands = size_of_val(tiles).div_ceil(INPUT_BYTES_PER_TASK).min(tile_count);
-        let panel_count = target.width.div_ceil(LANES);
-        let stripes = panel_count.min(cpu.pool.threads() * TASKS_PER_THREAD);
+        let panel_sets = panel_count(target.width) / MAX_PANELS;
+        let stripes = panel_sets.min(cpu.pool.threads() * TASKS_PER_THREAD);
         let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
         cpu.pool.run(bands * stripes, |task| {
-            let (band, stripe) =
-                (share(task / stripes, bands, tile_count), share(task % stripes, stripes, panel_count));
+            let (band, stripe) = (share(task / stripes, bands, tile_count), share(task % stripes, stripes, panel_sets));
+            let stripe = stripe.start * MAX_PANELS..stripe.end * MAX_PANELS;
             let band_tiles = &tiles[band.start * tile_length..band.end * tile_length];
             let work =
                 Work { panels, stripe, tiles: band_tiles, tile_length, height, first_row: band.start * height, target };
@@ -164,11 +171,14 @@ struct Work<'a, P: Panels> {
 impl<P: Panels> Work<'_, P> {
     #[inline(always)]
     fn run<S: Simd>(self, simd: S) {
-        for panel in self.stripe.clone() {
+        for first in self.stripe.clone().step_by(S::PANELS) {
             for (index, tile) in self.tiles.chunks(self.tile_length).enumerate() {
                 let first_row = self.first_row + index * self.height;
                 with_rows!(S, self.height.min(self.target.rows - first_row), |R| {
-                    self.write(simd, first_row, panel, &self.panels.multiply::<S, R>(simd, panel, tile, self.height));
+                    let sums = self.panels.multiply::<S, R>(simd, first, tile, self.height);
+                    for (panel, sums) in (first..).zip(&sums[..S::PANELS]) {
+                        self.write(simd, first_row, panel, sums);
+                    }
                 });
             }
         }
@@ -177,7 +187,7 @@ impl<P: Panels> Work<'_, P> {
     #[inline(always)]
     fn write<S: Simd>(&self, simd: S, first_row: usize, panel: usize, sums: &[S::Floats]) {
         let Target { out, width, bias, mode, .. } = self.target;
-        let columns = panel * LANES..(*width).min((panel + 1) * LANES);
+        let columns = (*width).min(panel * LANES)..(*width).min((panel + 1) * LANES);
         let bias = match bias {
             Some(bias) => simd.read(&bias[columns.clone()]),
             None => simd.splat(0.0),

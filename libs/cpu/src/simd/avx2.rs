@@ -57,6 +57,7 @@ impl Simd for Avx2 {
     type Ints = Ints;
     type Pairs = Ints;
     const ROWS: usize = 4;
+    const PANELS: usize = 1;
 
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Floats {

@@ -39,6 +39,7 @@ impl Simd for Avx512 {
     type Ints = Ints;
     type Pairs = Ints;
     const ROWS: usize = 12;
+    const PANELS: usize = 2;
 
     #[inline(always)]
     fn load(self, values: &[f32; LANES]) -> Floats {

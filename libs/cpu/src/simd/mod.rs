@@ -16,14 +16,17 @@ use bytemuck::Pod;
 use half::{bf16, f16};
 
 pub const LANES: usize = 16;
+pub const MAX_PANELS: usize = 2;
 
 pub trait Simd: Copy + Sync {
     type Floats: Copy;
     type Ints: Copy;
     /// Two 16-bit integers in each lane.
     type Pairs: Copy;
-    /// How many accumulators fit the registers, beside a kernel's operands. At most 12.
+    /// A tile of this many rows (at most 12) by [`Self::PANELS`] vectors fits the registers, beside its operands.
     const ROWS: usize;
+    /// At most [`MAX_PANELS`].
+    const PANELS: usize;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;

@@ -16,6 +16,7 @@ impl Simd for Portable {
     type Ints = [i32; LANES];
     type Pairs = [[i8; 2]; LANES];
     const ROWS: usize = 2;
+    const PANELS: usize = 1;
 
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
