@@ -110,6 +110,7 @@ async fn a_bad_request_names_its_field_in_openais_error_shape() {
         ("prompt", json!([])),
         ("prompt", json!(["a", "b"])),
         ("prompt", json!("x".repeat(3000))),
+        ("prompt", json!("x".repeat(3 << 20))),
         ("n", json!(0)),
         ("max_tokens", json!(-1)),
         ("max_tokens", json!(0)),

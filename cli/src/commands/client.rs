@@ -66,8 +66,9 @@ pub async fn submit(args: SubmitArgs, out: Output) -> anyhow::Result<()> {
             .is_some_and(|stage| stage.name() != StageName::Validate || stage.state() == StageState::Retrying)
     };
     let submission = args.server.call(async |gateway| {
+        let bars = Bars::quiet_on_failure();
         let id = gateway.intake().create_submission(request).await?.into_inner().id;
-        follow(gateway, &id, &Bars::quiet_on_failure(), |submission| !args.watch && past_validation(submission)).await
+        follow(gateway, &id, &bars, |submission| !args.watch && past_validation(submission)).await
     });
     conclude(&submission.await?, out)
 }

@@ -1,9 +1,9 @@
 //! Progress on standard error: a bar for what is running, if it is a terminal, and a line for what has ended.
 
 use std::collections::HashSet;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
-use gauntlet_proto::v1::{Progress, ProgressUnit, StageState, Submission};
+use gauntlet_proto::v1::{Progress, ProgressUnit, Stage, StageState, Submission};
 use gauntlet_spine::process::printable;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
@@ -11,10 +11,18 @@ use super::{failure, units};
 
 const TICK: Duration = Duration::from_millis(200);
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 pub struct Bars {
     all: MultiProgress,
     quiet_on_failure: bool,
+    /// Stages that ended before this are counted, not listed.
+    since: SystemTime,
+}
+
+impl Default for Bars {
+    fn default() -> Self {
+        Self { all: MultiProgress::new(), quiet_on_failure: false, since: SystemTime::now() }
+    }
 }
 
 impl Bars {
@@ -29,7 +37,7 @@ impl Bars {
     }
 
     pub fn submission(&self, id: &str) -> SubmissionBar {
-        SubmissionBar { bar: self.bar(id), said: None }
+        SubmissionBar { bar: self.bar(id), said: HashSet::new() }
     }
 
     pub fn battles(&self) -> BattleBar {
@@ -65,14 +73,20 @@ impl Bar {
 
 pub struct SubmissionBar {
     bar: Bar,
-    /// Absent before the first update.
-    said: Option<HashSet<String>>,
+    said: HashSet<String>,
 }
 
 impl SubmissionBar {
     pub fn update(&mut self, submission: &Submission) {
         let id = &submission.id;
-        let stages = submission.timeline.iter().filter_map(|stage| match stage.state() {
+        let is_old = |stage: &&Stage| {
+            let end = stage.end_time.and_then(|end| SystemTime::try_from(end).ok());
+            stage.state() == StageState::Succeeded && end.is_some_and(|end| end < self.bar.bars.since)
+        };
+        let old = submission.timeline.iter().filter(is_old).count();
+        let summary =
+            (old > 0).then(|| format!("{id}  {old} of {} stages were already done", submission.timeline.len()));
+        let stages = submission.timeline[old..].iter().filter_map(|stage| match stage.state() {
             StageState::Succeeded => Some(format!("{id}  {:<15} {:>7}", stage.name(), units::duration(stage)?)),
             StageState::Retrying => {
                 Some(format!("{id}  {} will be tried again after {}", stage.name(), stage.log.last()?))
@@ -83,14 +97,8 @@ impl SubmissionBar {
         let cause =
             submission.failure.iter().filter(|_| !self.bar.bars.quiet_on_failure).map(|cause| failure(id, cause));
 
-        let done_before = submission.timeline.iter().filter(|stage| stage.state() == StageState::Succeeded).count();
-        let mut lines: Vec<_> = stages.chain(warnings).chain(cause).collect();
-        if self.said.is_none() && done_before > 0 {
-            self.bar.say(&format!("{id}  {done_before} of {} stages were already done", submission.timeline.len()));
-            self.said = Some(lines.drain(..done_before.min(lines.len())).collect());
-        }
-        let said = self.said.get_or_insert_default();
-        lines.into_iter().filter(|line| said.insert(line.clone())).for_each(|line| self.bar.say(&line));
+        let lines = summary.into_iter().chain(stages).chain(warnings).chain(cause);
+        lines.filter(|line| self.said.insert(line.clone())).for_each(|line| self.bar.say(&line));
 
         if let Some(stage) = submission.current_stage() {
             let waiting = if stage.state() == StageState::Running { "" } else { " (waiting)" };

@@ -107,6 +107,11 @@ impl Engine {
         self.stopped.child_token()
     }
 
+    /// The longest sequence of the chat model.
+    pub fn context(&self) -> usize {
+        self.chat_model.as_ref().map_or(0, |model| model.shape.context)
+    }
+
     pub fn load(&self) -> Load {
         Load {
             requests: self.limits.requests - self.queue.available_permits(),
@@ -173,7 +178,7 @@ impl Vocabulary {
         let needed = blocks_needed(prompt, request.candidates, output);
         if needed > blocks {
             return Err(format!(
-                "prompt: with its output it needs {} tokens of KV cache, and the replica has {} (see --kv-cache-mib)",
+                "prompt: with its output it needs {} tokens of KV cache, and the replica has {} (see GAUNTLET_KV_CACHE_MIB)",
                 needed * BLOCK_TOKENS,
                 blocks * BLOCK_TOKENS
             ));

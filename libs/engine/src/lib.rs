@@ -19,6 +19,7 @@ pub use backend::{Activation, Backend, CacheLayout, Output, Weights};
 pub use batch::{BLOCK_TOKENS, Batch, BlockId, View};
 pub use engine::{Engine, Generation, Generator, Limits, Load};
 pub use request::{Event, Finish, GenerateRequest, Sampling, TokenScore, Usage};
+pub use scheduler::blocks_needed;
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {

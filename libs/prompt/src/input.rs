@@ -5,10 +5,8 @@
 
 use std::borrow::Cow;
 
-use crate::{Conversation, Error, Formatter, Tokenizer, Window};
+use crate::{Conversation, Error, Formatter, MAX_BYTES_PER_TOKEN, Tokenizer, Window};
 
-/// Text is taken not to fit when it has this many bytes for each token of the budget.
-const MAX_BYTES_PER_TOKEN: usize = 64;
 /// Text this short probably fits, so it is tried whole before any search.
 const USUAL_BYTES_PER_TOKEN: usize = 5;
 

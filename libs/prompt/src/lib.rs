@@ -13,6 +13,9 @@ pub use pairs::{Pair, PairTokenizer};
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
 
+/// Text with more bytes than this for each token of a budget is taken not to fit, without being tokenized.
+pub const MAX_BYTES_PER_TOKEN: usize = 32;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("{file}: {problem}")]

@@ -5,11 +5,9 @@ use std::path::Path;
 use tokenizers::{PostProcessor, TruncationDirection};
 
 use crate::tokenizer::{id_count, load_bare};
-use crate::{Error, Turn};
+use crate::{Error, MAX_BYTES_PER_TOKEN, Turn};
 
 const CONTEXT_TOKENS: usize = 256;
-/// Text beyond this many bytes for each token that is kept is not tokenized.
-const MAX_BYTES_PER_TOKEN: usize = 32;
 
 #[derive(Clone, Debug)]
 pub struct Pair {

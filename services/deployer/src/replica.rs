@@ -4,6 +4,7 @@
 //! The kernel closes it however this process dies, so no replica outlives the deployer, even after SIGKILL.
 
 use std::fs::{self, File};
+use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
@@ -89,12 +90,13 @@ impl Launcher {
         stop: &CancellationToken,
     ) -> anyhow::Result<()> {
         let log = self.folder.join(format!("{}.log", desired.id));
+        let earlier_bytes = fs::metadata(&log).map_or(0, |metadata| metadata.len());
         let mut child = self.spawn(desired, &log)?;
         report.send_modify(|observed| observed.process_id = child.id());
         let (lifeline, stdout) =
             (child.stdin.take(), child.stdout.take().context("the replica has no standard output")?);
         let failure = tokio::select! {
-            status = child.wait() => Some(anyhow!("{}", last_error(&log).unwrap_or(format!("it ended with {}", status?)))),
+            status = child.wait() => Some(anyhow!("{}", last_error(&log, earlier_bytes).unwrap_or(format!("it ended with {}", status?)))),
             Err(error) = watch_health(stdout, report) => Some(error),
             () = stop.cancelled() => None,
         };
@@ -159,7 +161,9 @@ async fn watch_health(stdout: ChildStdout, report: &watch::Sender<Observed>) -> 
     bail!("it did not answer {MISSED_PROBES} health checks")
 }
 
-/// The cause that a replica printed as it ended, if it printed one.
-fn last_error(log: &Path) -> Option<String> {
-    Some(fs::read_to_string(log).ok()?.lines().last()?.strip_prefix("error: ")?.to_owned())
+/// The cause that a replica printed as it ended, if it printed one. The log begins with earlier replicas' lines.
+fn last_error(log: &Path, earlier_bytes: u64) -> Option<String> {
+    let mut log = File::open(log).ok()?;
+    log.seek(SeekFrom::Start(earlier_bytes)).ok()?;
+    Some(std::io::read_to_string(log).ok()?.lines().last()?.strip_prefix("error: ")?.to_owned())
 }

@@ -8,8 +8,8 @@ use anyhow::{Context, bail, ensure};
 use gauntlet_chat::Settings;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
 use gauntlet_cpu::{Cpu, Kernels};
-use gauntlet_engine::models::{Bert, Llama, Scorer};
-use gauntlet_engine::{Engine, Generator, Limits};
+use gauntlet_engine::models::{Bert, CacheSize, Llama, Scorer};
+use gauntlet_engine::{BLOCK_TOKENS, Engine, Generator, Limits, blocks_needed};
 use gauntlet_prompt::{PairTokenizer, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, Hardware};
 use gauntlet_quant::Profile;
@@ -39,14 +39,15 @@ pub struct ReplicaArgs {
     /// The instruction set: auto, avx512, avx2 or portable
     #[arg(long, env = "GAUNTLET_KERNELS", default_value = "auto")]
     pub kernels: Kernels,
-    /// The most memory that the KV cache may take
-    #[arg(long, env = "GAUNTLET_KV_CACHE_MIB", default_value = "512", value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
-    pub kv_cache_mib: u32,
+    /// The most memory that the KV cache may take [default: 512, or what one full-length chat needs]
+    #[arg(long, env = "GAUNTLET_KV_CACHE_MIB", value_name = "MIB", value_parser = clap::value_parser!(u32).range(1..))]
+    pub kv_cache_mib: Option<u32>,
     /// Requests queued or running. One more is refused at once
     #[arg(long, env = "GAUNTLET_MAX_REQUESTS", default_value = "512", value_name = "N")]
     pub max_requests: NonZeroUsize,
 }
 
+const DEFAULT_KV_CACHE_BYTES: usize = 512 << 20;
 const MAX_THREADS: usize = 1024;
 const MAX_REQUESTS: usize = 65_536;
 
@@ -68,9 +69,9 @@ impl ReplicaArgs {
         gauntlet_chat::in_range("--threads", threads.get(), 1..=MAX_THREADS)?;
         let requests = gauntlet_chat::in_range("--max-requests", self.max_requests.get(), 1..=MAX_REQUESTS)?;
         let cpu = Arc::new(Cpu::new(self.kernels, threads)?);
-        let mut models = Models::default();
+        let (mut models, cache) = (Models::default(), self.cache_size(&Settings::resolve(&defaults, true)?));
         for (name, checkpoint) in checkpoints {
-            self.add(&mut models, &cpu, checkpoint).with_context(|| name.clone())?;
+            self.add(&mut models, &cpu, checkpoint, cache).with_context(|| name.clone())?;
         }
         let (scorer, pair_tokenizer) = models.reward.unzip();
         if scorer.is_none() {
@@ -89,18 +90,27 @@ impl ReplicaArgs {
         })
     }
 
-    fn add(&self, models: &mut Models, cpu: &Arc<Cpu>, checkpoint: &Checkpoint) -> anyhow::Result<()> {
+    fn cache_size(&self, chat: &Settings) -> CacheSize {
+        // A prompt that ends just short of a block leaves each candidate the most to copy.
+        let full_chat = blocks_needed(chat.max_input_tokens | (BLOCK_TOKENS - 1), chat.best_of, chat.max_output_tokens);
+        match self.kv_cache_mib {
+            Some(mib) => CacheSize { bytes: (mib as usize) << 20, blocks: 0 },
+            None => CacheSize { bytes: DEFAULT_KV_CACHE_BYTES, blocks: full_chat },
+        }
+    }
+
+    fn add(
+        &self,
+        models: &mut Models,
+        cpu: &Arc<Cpu>,
+        checkpoint: &Checkpoint,
+        cache: CacheSize,
+    ) -> anyhow::Result<()> {
         let profile = self.profile.unwrap_or(if checkpoint.is_quantized() { Profile::Int8 } else { Profile::None });
         match checkpoint.architecture() {
             Architecture::Llama(config) if models.chat.is_none() && models.reward.is_none() => {
                 let tokenizer = Arc::new(Tokenizer::load(checkpoint.folder())?);
-                let decoder = Box::new(Llama::load(
-                    cpu.clone(),
-                    checkpoint,
-                    config,
-                    profile,
-                    (self.kv_cache_mib as usize) << 20,
-                )?);
+                let decoder = Box::new(Llama::load(cpu.clone(), checkpoint, config, profile, cache)?);
                 models.chat =
                     Some(Generator { decoder, tokenizer, eos_tokens: checkpoint.listing().eos_tokens.clone() });
             }

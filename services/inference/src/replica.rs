@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use gauntlet_chat::Settings;
+use gauntlet_chat::{Settings, in_range};
 use gauntlet_engine::{Engine, Error::NoModel, GenerateRequest, Generation, Sampling};
-use gauntlet_prompt::{Conversation, Pair, PairTokenizer, Tokenizer, Turn};
+use gauntlet_prompt::{Conversation, MAX_BYTES_PER_TOKEN, Pair, PairTokenizer, Tokenizer, Turn};
 use gauntlet_proto::v1::{ChatSettings, Hardware};
 use tokio::task::spawn_blocking;
 
@@ -38,6 +38,7 @@ impl Replica {
 
     pub async fn encode(&self, text: String) -> Result<Vec<u32>, Error> {
         let tokenizer = self.tokenizer()?;
+        in_range("prompt: its bytes", text.len(), 0..=self.engine.context() * MAX_BYTES_PER_TOKEN)?;
         Ok(spawn_blocking(move || tokenizer.encode(&text)).await??)
     }
 

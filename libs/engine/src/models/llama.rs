@@ -3,7 +3,7 @@ use std::sync::Arc;
 use gauntlet_checkpoint::{Checkpoint, LlamaConfig};
 use gauntlet_quant::Profile;
 
-use super::{Decoder, DecoderShape, LoadError, Loader, keep_rows};
+use super::{CacheSize, Decoder, DecoderShape, LoadError, Loader, keep_rows};
 use crate::Output::{Add, Replace};
 use crate::{Activation, Backend, Batch, CacheLayout};
 
@@ -39,7 +39,7 @@ impl<B: Backend> Llama<B> {
         checkpoint: &Checkpoint,
         config: &LlamaConfig,
         profile: Profile,
-        cache_bytes: usize,
+        cache: CacheSize,
     ) -> Result<Self, LoadError> {
         let loader = Loader::new(backend.as_ref(), checkpoint, profile)?;
         let layer = |index| {
@@ -55,7 +55,7 @@ impl<B: Backend> Llama<B> {
         };
         let LlamaConfig { layers, heads, kv_heads, head_dim, rope_theta, .. } = *config;
         let layout = CacheLayout { layers, heads, kv_heads, head_dim, narrow: loader.int8 };
-        let blocks = (cache_bytes / backend.block_bytes(layout)).clamp(1, MAX_BLOCKS);
+        let blocks = (cache.bytes / backend.block_bytes(layout)).max(cache.blocks).clamp(1, MAX_BLOCKS);
         Ok(Self {
             config: config.clone(),
             embedding: loader.matrix(&["model.embed_tokens"])?,

@@ -22,6 +22,13 @@ pub struct DecoderShape {
     pub blocks: usize,
 }
 
+/// The KV cache gets whichever of these is more.
+#[derive(Clone, Copy, Debug)]
+pub struct CacheSize {
+    pub bytes: usize,
+    pub blocks: usize,
+}
+
 /// A causal model with its KV cache.
 pub trait Decoder: Send {
     fn shape(&self) -> DecoderShape;

@@ -10,6 +10,8 @@ use crate::error::Error;
 use crate::replica::{Replica, generate_request};
 
 const MAX_LOGPROBS: i64 = 20;
+/// Every choice repeats the prompt's scores, so this bounds the response.
+const MAX_ECHOED_SCORES: usize = 1 << 17;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, expecting = "a JSON object")]
@@ -121,6 +123,9 @@ impl CompletionRequest {
             score_prompt: echo && logprobs.is_some(),
             ..generate_request(tokens, &settings, seed)
         };
+        if job.score_prompt {
+            in_range("echo: n times the prompt's tokens", job.candidates * job.prompt.len(), 0..=MAX_ECHOED_SCORES)?;
+        }
         Ok((text, job))
     }
 
