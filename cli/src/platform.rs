@@ -51,12 +51,7 @@ impl PlatformArgs {
     pub fn rules(&self) -> anyhow::Result<gauntlet_ranking::Rules> {
         let mut rules = self.ranking.rules()?;
         rules.judge = Source::canonical(&rules.judge);
-        if rules.conversations.len() < rules.battles as usize {
-            let (battles, conversations) = (rules.battles, rules.conversations.len());
-            eprintln!(
-                "warning: {battles} battles on {conversations} conversations must repeat some, so the intervals will be too narrow"
-            );
-        }
+        rules.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         Ok(rules)
     }
 }

@@ -96,6 +96,15 @@ async fn tearing_down_twice_with_the_replica_and_artifact_gone_ends_as_torn_down
 }
 
 #[tokio::test]
+async fn a_replica_that_cannot_start_gives_its_own_cause() {
+    let (platform, model) = (Platform::start(&[("GAUNTLET_KERNELS", "abacus")]).await, TinyModel::llama(1));
+    succeed(&mut platform.submit_command(model.name())).await;
+    let logged =
+        eventually("the deploy stage failed", async || platform.submission(ID).await.timeline[3].log.pop()).await;
+    assert!(logged.contains("cannot start: invalid value 'abacus'"), "{logged}");
+}
+
+#[tokio::test]
 async fn a_deployment_that_nobody_renews_is_removed() {
     let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
     platform.deploy(model.name()).await;

@@ -140,10 +140,17 @@ async fn a_bad_parameter_or_file_is_one_line() {
         (["--temperature", "-1"], "temperature: must be from 0 to 100, not -1"),
         (["--profile", "int3"], "quantization: \"int3\" is not a quantization profile"),
         (["--bot-template", "{text}"], "formatter.bot_template: {text} is not one of its placeholders"),
+        (["--top-k", "-2"], "top_k: must be from 0"),
         (["--conversations", "absent.jsonl"], "absent.jsonl: No such file"),
         (["--judge", model.name()], "it is a chat model, not a cross-encoder"),
     ] {
         let said = fail(run(&[&model], &reward, data.path()).args(flags)).await;
         assert!(said.contains(expected), "{said}");
     }
+    model.write("tokenizer.json", "{}");
+    assert!(
+        fail(&mut run(&[&model], &reward, data.path()))
+            .await
+            .contains("tiny-1_v1 failed at validate: tokenizer.json: ")
+    );
 }

@@ -92,7 +92,7 @@ fn conclude(submission: &Submission, out: Output) -> anyhow::Result<()> {
 }
 
 fn print_status(submission: &Submission, out: Output) -> anyhow::Result<()> {
-    out.print(|| json::to_value(submission), || format!("{} is {}", submission.id, submission.status()))
+    out.print(|| json::to_value(submission), || format!("{}: {}", submission.id, submission.status()))
 }
 
 /// Shows a submission's progress until its stages are done, or until `enough`.
@@ -136,7 +136,10 @@ pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) ->
 }
 
 pub async fn leaderboard(args: ServerArgs, out: Output) -> anyhow::Result<()> {
-    view::leaderboard::print(&args.call(async |gateway| Ok(read_leaderboard(gateway).await?)).await?, out)
+    let mut board = args.call(async |gateway| Ok(read_leaderboard(gateway).await?)).await?;
+    // Those that ended before any battle are left to `list`.
+    board.standings.retain(|row| row.num_battles > 0 || !row.status().has_ended());
+    view::leaderboard::print(&board, out)
 }
 
 pub async fn read_leaderboard(gateway: &Channel) -> Result<Leaderboard, Status> {

@@ -94,25 +94,35 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     board
         .standings
         .retain(|row| row.num_battles > 0 || submissions.iter().any(|submission| submission.id == row.submission_id));
-    view::leaderboard::print(&board, out)?;
-    eprintln!(
-        "\nTo chat with them or see more, start `gauntlet up --data {}`, then use `gauntlet chat` or `show`.",
-        data.path.display()
-    );
-    if !board.blocked_by.is_empty() {
-        bail!("the battles could not be finished: {}", board.blocked_by);
+    let failed: Vec<_> = submissions
+        .iter()
+        .filter_map(|submission| Some(view::failure(&submission.id, submission.failure.as_ref()?)))
+        .collect();
+    let any_live = failed.len() < submissions.len();
+    if any_live || out.json {
+        view::leaderboard::print(&board, out)?;
     }
-    match submissions.iter().filter(|submission| submission.has_ended()).count() {
-        0 => Ok(()),
-        failed => bail!("{failed} of {} models failed", submissions.len()),
+    if any_live {
+        eprintln!(
+            "\nTo chat or see more, start `gauntlet up --data {}`, then use `gauntlet chat` or `show`.",
+            data.path.display()
+        );
+    }
+    match failed.as_slice() {
+        _ if !board.blocked_by.is_empty() => bail!("the battles could not be finished: {}", board.blocked_by),
+        [] => Ok(()),
+        [only] => bail!("{only}"),
+        several => bail!("{} of {} models failed", several.len(), submissions.len()),
     }
 }
 
 async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(Vec<Submission>, Leaderboard)> {
-    let (bars, mut ids) = (Bars::default(), Vec::new());
+    let (bars, mut ids) = (if specs.len() == 1 { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
     for spec in specs {
         let id = submit_or_resume(gateway, spec, &ids).await?;
-        if !ids.contains(&id) {
+        if ids.contains(&id) {
+            eprintln!("warning: {id} was named twice, and is entered once");
+        } else {
             ids.push(id);
         }
     }

@@ -19,7 +19,7 @@ pub fn print(board: &Leaderboard, out: Output) -> anyhow::Result<()> {
 
 fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
-        return "There are no submissions yet. Add one with `gauntlet submit MODEL`.".into();
+        return "There are no live submissions. Add one with `gauntlet submit MODEL`.".into();
     }
     let titles =
         [">Rank", "Submission", "Status", ">Rating (95%)", ">Battles", ">Win ratio", ">Latency", "Throughput", ">Size"];

@@ -55,11 +55,11 @@ impl Bar {
         let Progress { activity, done, total, .. } = progress.cloned().unwrap_or_default();
         let amount = match progress.map(Progress::unit) {
             _ if total == 0 => "",
-            Some(ProgressUnit::Bytes) => "[{bar:24}] {decimal_bytes}/{decimal_total_bytes}",
-            _ => "[{bar:24}] {pos}/{len}",
+            Some(ProgressUnit::Bytes) => "{wide_bar} {decimal_bytes}/{decimal_total_bytes}",
+            _ => "{wide_bar} {pos}/{len}",
         };
         let style = ProgressStyle::with_template(&format!("{{spinner}} {{prefix}}  {{msg}} {amount}"));
-        self.bar.set_style(style.expect("the template is valid").progress_chars("=> "));
+        self.bar.set_style(style.expect("the template is valid"));
         self.bar.set_message(printable([stage, &activity].join("  ").trim()));
         self.bar.set_length(total);
         self.bar.set_position(done);

@@ -115,6 +115,7 @@ fn latency_profile(profile: &LatencyProfile) -> String {
             format!("{:.0}", level.output_tokens),
         ]
     };
-    let titles = [">Concurrency", ">Requests", ">Requests/s", ">Mean", ">p50", ">p90", ">Tokens in", ">Tokens out"];
+    let titles =
+        [">Concurrency", ">Requests", ">Requests/s", ">Mean", ">p50", ">p90", ">Tokens in", ">Out, all candidates"];
     format!("{}\nThroughput: {}", table(titles, profile.levels.iter().map(row)), units::throughput(profile))
 }

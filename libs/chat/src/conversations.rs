@@ -1,26 +1,34 @@
 //! Conversations: one from a request, and sets of them for checks and battles.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use gauntlet_prompt::{Conversation, Turn};
 use gauntlet_proto::v1 as api;
 use prost::Message;
-use serde_json::Value;
+use serde_json::{Map, Value};
 
 use crate::{Invalid, files, in_range};
 
+const DEFAULT_BOT_NAME: &str = "Bot";
 const MAX_NAME_BYTES: usize = 256;
 const MAX_TURNS: usize = 10_000;
 /// Leaves room below a request's limit for what a battle adds.
 const MAX_CONVERSATION_BYTES: usize = 3 << 20;
 
 pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> {
+    let senders: BTreeSet<_> = request.chat_history.iter().map(|turn| turn.sender.as_str()).collect();
+    // Otherwise the bot's own turns would silently count as the user's.
+    if request.bot_name.is_empty() && senders.len() > 1 && !senders.contains(DEFAULT_BOT_NAME) {
+        let some: Vec<_> = senders.iter().take(3).map(|sender| format!("\"{sender:.40}\"")).collect();
+        return Err(Invalid(format!("bot_name: say which sender is the bot, such as {}", some.join(" or "))));
+    }
     let name = |field, name: String, default: &str| {
         in_range(field, name.len(), 0..=MAX_NAME_BYTES)?;
         Ok(if name.is_empty() { default.to_owned() } else { name })
     };
     Ok(Conversation {
-        bot_name: name("bot_name: its bytes", request.bot_name, "Bot")?,
+        bot_name: name("bot_name: its bytes", request.bot_name, DEFAULT_BOT_NAME)?,
         user_name: name("user_name: its bytes", request.user_name, "User")?,
         memory: request.memory,
         prompt: request.prompt,
@@ -35,16 +43,24 @@ pub fn turns(history: Vec<api::Turn>) -> Result<Vec<Turn>, Invalid> {
 
 /// 48 short, model-written conversations, each ending with the user's turn.
 pub fn built_in() -> Vec<api::ChatRequest> {
-    parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid")
+    parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid").conversations
+}
+
+#[derive(Debug, Default)]
+pub struct Set {
+    pub conversations: Vec<api::ChatRequest>,
+    /// Exports carry fields of their own, such as ids and times. One of these may be a misspelling.
+    pub ignored_fields: BTreeSet<String>,
 }
 
 /// Reads chat requests, as JSON Lines or as one JSON array.
-pub fn read(path: &Path) -> Result<Vec<api::ChatRequest>, Invalid> {
+pub fn read(path: &Path) -> Result<Set, Invalid> {
     parse(&files::read_text(path)?).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
-fn parse(text: &str) -> Result<Vec<api::ChatRequest>, String> {
-    let (mut conversations, mut line, mut counted) = (Vec::new(), 1, 0);
+fn parse(text: &str) -> Result<Set, String> {
+    let (Set { mut conversations, mut ignored_fields }, mut line, mut counted) = (Set::default(), 1, 0);
+    let mut one = |row| one(row, &mut ignored_fields);
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     loop {
         let start = text.len() - text[values.byte_offset()..].trim_start().len();
@@ -58,20 +74,36 @@ fn parse(text: &str) -> Result<Vec<api::ChatRequest>, String> {
             }
             Some(item) => conversations.push(one(item).map_err(|problem| format!("line {line}: {problem}"))?),
             None if conversations.is_empty() => return Err("it holds no conversation".into()),
-            None => return Ok(conversations),
+            None => return Ok(Set { conversations, ignored_fields }),
         }
     }
 }
 
-/// A row may carry fields of its own, such as an id, but only beside the ones that make it a conversation.
-fn one(mut row: Value) -> Result<api::ChatRequest, String> {
-    const FIELDS: [&str; 5] = ["bot_name", "user_name", "memory", "prompt", "chat_history"];
+/// Keeps the `known` fields of an object, however their names are cased or spaced, and notes the others.
+fn keep_known(object: &mut Map<String, Value>, known: &[&str], ignored: &mut BTreeSet<String>) {
     let simplified = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
+    for (name, value) in std::mem::take(object) {
+        if let Some(&field) = known.iter().find(|field| simplified(field) == simplified(&name)) {
+            object.insert(field.to_owned(), value);
+        } else {
+            ignored.insert(name);
+        }
+    }
+}
+
+fn one(mut row: Value, ignored: &mut BTreeSet<String>) -> Result<api::ChatRequest, String> {
     let fields = row.as_object_mut().ok_or("expected an object with a chat_history")?;
-    let known = std::mem::take(fields).into_iter().filter_map(|(name, value)| {
-        Some(((*FIELDS.iter().find(|field| simplified(field) == simplified(&name))?).to_owned(), value))
-    });
-    let request: api::ChatRequest = files::from_value(Value::Object(known.collect()))?;
+    keep_known(fields, &["bot_name", "user_name", "memory", "prompt", "chat_history"], ignored);
+    for (index, turn) in fields.get_mut("chat_history").and_then(Value::as_array_mut).into_iter().flatten().enumerate()
+    {
+        if let Some(turn) = turn.as_object_mut() {
+            keep_known(turn, &["sender", "message"], ignored);
+        }
+        if turn["sender"].is_null() || turn["message"].is_null() {
+            return Err(format!("chat_history[{index}]: needs a sender and a message"));
+        }
+    }
+    let request: api::ChatRequest = files::from_value(row)?;
     if request.chat_history.is_empty() {
         return Err("chat_history: needs at least one {\"sender\", \"message\"}".into());
     }
@@ -107,11 +139,14 @@ mod tests {
 
     #[test]
     fn a_file_as_people_save_it_reads_like_a_clean_one() {
-        let clean = parse(&format!("{ROW}\n{ROW}\n")).unwrap();
-        let respelled = ROW.replace("\"bot_name\"", "\"id\": 7, \"memory\": null, \"Bot Name\"");
+        let clean = parse(&format!("{ROW}\n{ROW}\n")).unwrap().conversations;
+        let respelled = ROW
+            .replace("\"bot_name\"", "\"id\": 7, \"memory\": null, \"Bot Name\"")
+            .replace("\"sender\"", "\"time\": 3, \"Sender\"");
+        assert!(parse(&respelled).unwrap().ignored_fields.iter().eq(["id", "time"]));
         for text in [format!("\r\n{ROW}\r\n\r\n  {ROW}"), format!("[\n{ROW},\n{ROW}\n]"), format!("{ROW}\n{respelled}")]
         {
-            assert_eq!(parse(&text).unwrap(), clean);
+            assert_eq!(parse(&text).unwrap().conversations, clean);
         }
     }
 
@@ -119,8 +154,15 @@ mod tests {
     fn a_bad_row_is_named_by_its_line() {
         for (row, expected) in [
             (r#"{"messages": []}"#, "line 3: chat_history: needs at least one"),
-            (r#"{"chat_history": [{"role": "user"}]}"#, "line 3: chat_history[0].role: unknown field"),
-            (r#"{"chat_history": [{"sender": "bot"}]}"#, "line 3: chat_history: the sender \"bot\" is not spelled"),
+            (r#"{"chat_history": [{"role": "user"}]}"#, "line 3: chat_history[0]: needs a sender and a message"),
+            (
+                r#"{"chat_history": [{"sender": "user", "message": "a"}, {"sender": "assistant", "message": "b"}]}"#,
+                "line 3: bot_name: say which sender is the bot, such as \"assistant\" or \"user\"",
+            ),
+            (
+                r#"{"chat_history": [{"sender": "bot", "message": "a"}]}"#,
+                "line 3: chat_history: the sender \"bot\" is not spelled",
+            ),
             ("{\"chat_history\": oops}", "at line 3 column"),
         ] {
             let error = parse(&format!("{ROW}\n\n{row}\n")).unwrap_err();

@@ -25,10 +25,14 @@ pub fn read<M: prost::Name + Default>(path: &Path) -> Result<M, Invalid> {
     value.and_then(from_value).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
-/// As the API's JSON, but `stopping_words` may be the plain list that people write.
+/// As the API's JSON, but `stopping_words` may be the plain list, or the one word, that people write.
 pub fn from_value<M: prost::Name + Default>(mut value: Value) -> Result<M, String> {
-    if let Some(words) = value.pointer_mut("/generation_params/stopping_words").filter(|words| words.is_array()) {
-        *words = json!({"words": words.take()});
+    if let Some(words) = value.pointer_mut("/generation_params/stopping_words") {
+        *words = match words.take() {
+            list @ Value::Array(_) => json!({"words": list}),
+            word @ Value::String(_) => json!({"words": [word]}),
+            other => other,
+        };
     }
     gauntlet_proto::json::from_value(&value)
 }
@@ -64,7 +68,7 @@ mod tests {
             read_as("a.TOML", "[generation_params]\r\ntop_k = 0\r\nstopping_words = [\"\\n\"]\r\n").unwrap(),
             json
         );
-        assert_eq!(read_as("a.yml", "generation_params:\n  top_k: 0\n  stopping_words: [\"\\n\"]\n").unwrap(), json);
+        assert_eq!(read_as("a.yml", "generation_params:\n  top_k: 0\n  stopping_words: \"\\n\"\n").unwrap(), json);
     }
 
     #[test]

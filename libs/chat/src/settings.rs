@@ -65,6 +65,26 @@ impl Settings {
         })
     }
 
+    /// What is allowed, but is more often a slip than meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut texts: Vec<_> = self.stopping_words.iter().map(|word| ("stopping_words", word, None)).collect();
+        if let Style::Formatter(formatter) = &self.style {
+            texts.extend(formatter.templates());
+        }
+        let mut warnings = Vec::new();
+        for (field, text, content) in texts {
+            if text.contains("\\n") {
+                warnings.push(format!(
+                    "{field} holds a backslash and an n: for a newline, put it in double quotes in the file"
+                ));
+            }
+            if let Some(content) = content.filter(|content| !text.is_empty() && !text.contains(content)) {
+                warnings.push(format!("{field} has no {content}, so the model will not see that text"));
+            }
+        }
+        warnings
+    }
+
     /// The same settings with every field present, so that they no longer depend on the defaults.
     pub fn to_api(&self) -> api::ChatSettings {
         let params = api::GenerationParams {
@@ -154,6 +174,14 @@ mod tests {
         let zeros = resolve(json!({"generation_params": params, "formatter": {"memory_template": ""}}), true).unwrap();
         assert_eq!((zeros.temperature, zeros.top_k, zeros.stopping_words.len()), (0.0, 0, 0));
         assert_eq!(zeros.style, Style::Formatter(Formatter { memory_template: String::new(), ..Formatter::default() }));
+    }
+
+    #[test]
+    fn a_spelled_out_newline_or_a_lost_message_is_warned_of() {
+        let warnings = |formatter| resolve(json!({"formatter": formatter}), true).unwrap().warnings();
+        assert!(warnings(json!({"memory_template": ""})).is_empty());
+        assert!(warnings(json!({"bot_template": "{message}\\n"}))[0].starts_with("bot_template holds a backslash"));
+        assert!(warnings(json!({"user_template": "hi"}))[0].starts_with("user_template has no {message}"));
     }
 
     #[test]

@@ -164,8 +164,11 @@ impl Vocabulary {
     fn check(&self, request: &GenerateRequest) -> Result<(), String> {
         let (prompt, output, DecoderShape { context, blocks, .. }) =
             (request.prompt.len(), request.max_tokens, self.shape);
-        if prompt == 0 || request.candidates == 0 {
-            return Err("prompt: it has no tokens, or no candidate is asked for".into());
+        if prompt == 0 {
+            return Err("prompt: it has no tokens".into());
+        }
+        if request.candidates == 0 {
+            return Err("candidates: must be at least 1".into());
         }
         if let Some(token) = request.prompt.iter().find(|&&token| token as usize >= self.real_tokens()) {
             return Err(format!("prompt: {token} is not a token id, which run from 0 to {}", self.real_tokens() - 1));

@@ -29,15 +29,20 @@ impl Default for Formatter {
 }
 
 impl Formatter {
-    /// Refuses a placeholder that would reach the model unfilled. Braces around anything but a name are text.
-    pub fn validate(&self) -> Result<(), Error> {
-        for (template, text, content) in [
+    /// Each template's name, its text, and the placeholder of what it renders.
+    pub fn templates(&self) -> [(&'static str, &String, Option<&'static str>); 5] {
+        [
             ("memory_template", &self.memory_template, Some("{memory}")),
             ("prompt_template", &self.prompt_template, Some("{prompt}")),
             ("bot_template", &self.bot_template, Some("{message}")),
             ("user_template", &self.user_template, Some("{message}")),
             ("response_template", &self.response_template, None),
-        ] {
+        ]
+    }
+
+    /// Refuses a placeholder that would reach the model unfilled. Braces around anything but a name are text.
+    pub fn validate(&self) -> Result<(), Error> {
+        for (template, text, content) in self.templates() {
             let refuse = |problem| Err(Error::Formatter { template, problem });
             if text.len() > MAX_TEMPLATE_BYTES {
                 return refuse(format!("it has {} bytes, and the limit is {MAX_TEMPLATE_BYTES}", text.len()));

@@ -29,7 +29,13 @@ impl Submission {
     }
 
     pub fn has_ended(&self) -> bool {
-        matches!(self.status(), SubmissionStatus::Failed | SubmissionStatus::TornDown)
+        self.status().has_ended()
+    }
+}
+
+impl SubmissionStatus {
+    pub fn has_ended(self) -> bool {
+        matches!(self, Self::Failed | Self::TornDown)
     }
 }
 

@@ -165,5 +165,5 @@ async fn watch_health(stdout: ChildStdout, report: &watch::Sender<Observed>) -> 
 fn last_error(log: &Path, earlier_bytes: u64) -> Option<String> {
     let mut log = File::open(log).ok()?;
     log.seek(SeekFrom::Start(earlier_bytes)).ok()?;
-    Some(std::io::read_to_string(log).ok()?.lines().last()?.strip_prefix("error: ")?.to_owned())
+    std::io::read_to_string(log).ok()?.lines().rev().find_map(|line| Some(line.strip_prefix("error: ")?.to_owned()))
 }

@@ -71,7 +71,7 @@ fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, given: &ChatSettings
     let conversation = conversations::from_request(conversations::built_in().swap_remove(1))?;
     let sample = settings.style.render(&tokenizer, &conversation, input)?;
 
-    let mut warnings = Vec::new();
+    let mut warnings = settings.warnings();
     if given.formatter.is_none() && !info.has_chat_template {
         warnings
             .push("the model has no chat template and no formatter was given, so the default formatter is used".into());

@@ -36,17 +36,31 @@ pub struct Rules {
     pub battles: u32,
     pub conversations: Vec<ChatRequest>,
     pub judge: String,
+    /// For whoever starts the service.
+    pub warnings: Vec<String>,
 }
 
 impl Args {
     pub fn rules(&self) -> Result<Rules, Invalid> {
+        let set = self.conversations.as_deref().map(conversations::read).transpose()?;
+        let mut warnings = Vec::new();
+        if let Some(ignored) = set.as_ref().map(|set| &set.ignored_fields).filter(|ignored| !ignored.is_empty()) {
+            let some: Vec<_> = ignored.iter().take(10).map(|field| format!("{field:?}")).collect();
+            warnings.push(format!("the conversations have fields that are ignored: {}", some.join(", ")));
+        }
+        let (battles, conversations) =
+            (self.battles, set.map_or_else(conversations::built_in, |set| set.conversations));
+        if conversations.len() < battles as usize {
+            warnings.push(format!(
+                "there are fewer conversations ({}) than battles ({battles}), so some repeat and the intervals are too narrow",
+                conversations.len()
+            ));
+        }
         Ok(Rules {
-            battles: self.battles,
-            conversations: self
-                .conversations
-                .as_deref()
-                .map_or_else(|| Ok(conversations::built_in()), conversations::read)?,
+            battles,
+            conversations,
             judge: self.judge.clone().unwrap_or_else(|| DEFAULT_REWARD_MODEL.into()),
+            warnings,
         })
     }
 }

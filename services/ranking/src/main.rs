@@ -35,6 +35,8 @@ fn main() -> ExitCode {
             quantizer: Channel::new(&args.quantizer)?,
             deployer: Channel::new(&args.deployer)?,
         };
-        gauntlet_ranking::serve(args.data, args.ranking.rules()?, upstreams, args.listen.bind().await?, shutdown).await
+        let rules = args.ranking.rules()?;
+        rules.warnings.iter().for_each(|warning| tracing::warn!(warning));
+        gauntlet_ranking::serve(args.data, rules, upstreams, args.listen.bind().await?, shutdown).await
     })
 }

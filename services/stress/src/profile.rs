@@ -20,6 +20,8 @@ const REQUESTS_PER_CLIENT: usize = 2;
 /// The replica is removed this long after its last renewal, should this service die without removing it.
 const LIFETIME_SECONDS: u32 = 60;
 const RENEW_EVERY: Duration = Duration::from_secs(15);
+/// A model answers at the length of its earlier turns, so short ones would make it look faster than it is.
+const MESSAGES_IN_A_BOT_TURN: usize = 6;
 /// More than any tokenizer needs for English, so that a conversation always overflows the input.
 const BYTES_PER_TOKEN: usize = 8;
 
@@ -150,13 +152,19 @@ async fn level(
 /// wherever it is cut, and whichever templates are empty, no other request has its prefix.
 fn full_length(conversations: &[ChatRequest], number: usize, input_tokens: usize) -> ChatRequest {
     let base = &conversations[number % conversations.len()];
-    let mut messages = conversations.iter().cycle().skip(number).flat_map(|chat| &chat.chat_history);
+    let mut messages =
+        conversations.iter().cycle().skip(number).flat_map(|chat| &chat.chat_history).map(|turn| turn.message.as_str());
+    let turn = |sender: &str, text: &str| Turn { sender: sender.to_owned(), message: format!("({number}) {text}") };
     let (mut chat_history, mut bytes) = (Vec::new(), 0);
-    while bytes < input_tokens * BYTES_PER_TOKEN || chat_history.len() % 2 == 0 {
-        let message = format!("({number}) {}", messages.next().map_or("", |turn| &turn.message));
-        bytes += message.len();
-        chat_history.push(Turn { sender: [&base.user_name, &base.bot_name][chat_history.len() % 2].clone(), message });
+    while bytes < input_tokens * BYTES_PER_TOKEN {
+        for (sender, count) in [(&base.user_name, 1), (&base.bot_name, MESSAGES_IN_A_BOT_TURN)] {
+            let text = messages.by_ref().take(count).collect::<Vec<_>>().join(" ");
+            bytes += text.len();
+            chat_history.push(turn(sender, &text));
+        }
     }
+    chat_history.push(turn(&base.user_name, "Please explain in detail, step by step, what I should do next and why."));
+
     ChatRequest {
         memory: format!("({number}) {}", base.memory),
         chat_history,
