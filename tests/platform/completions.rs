@@ -40,6 +40,21 @@ async fn a_quantized_folder_serves_exactly_as_quantizing_at_load_does() {
 }
 
 #[tokio::test]
+async fn a_tied_model_uses_its_embedding_as_the_head_and_an_untied_one_its_own() {
+    let model = TinyModel::llama(1);
+    let choices = async || int8_replica(&model).await.complete(seeded("Hi".into(), 1)).await["choices"].take();
+    let tied = choices().await;
+
+    let mut tensors = model.tensors();
+    tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+    model.write_tensors("model.safetensors", &tensors);
+    model.set("config.json", "tie_word_embeddings", json!(false));
+    assert_eq!(choices().await, tied);
+    model.change_tensor("lm_head.weight", |head| head.values.reverse());
+    assert_ne!(choices().await, tied);
+}
+
+#[tokio::test]
 async fn choices_differ_and_every_seed_repeats_alone_or_in_a_batch() {
     let server = int8_replica(&TinyModel::llama(1)).await;
     for seed in [42, 0, u64::MAX] {

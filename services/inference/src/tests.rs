@@ -29,6 +29,11 @@ impl Decoder for Broken {
 }
 
 async fn broken_replica(limits: Limits) -> (Channel, mpsc::Sender<()>) {
+    let (server, trigger) = broken_server(limits);
+    (start(server).await, trigger)
+}
+
+fn broken_server(limits: Limits) -> (Server, mpsc::Sender<()>) {
     let tokenizer = Arc::new(gauntlet_prompt::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
     let (trigger, gate) = mpsc::channel();
     let generator =
@@ -40,10 +45,14 @@ async fn broken_replica(limits: Limits) -> (Channel, mpsc::Sender<()>) {
         defaults: ChatSettings::default(),
         hardware: Hardware::default(),
     };
+    (server(Arc::new(replica), limits.requests), trigger)
+}
+
+async fn start(server: Server) -> Channel {
     let listener = gauntlet_spine::bind("127.0.0.1:0").await.unwrap();
     let channel = Channel::new(&listener.local_addr().unwrap().to_string()).unwrap();
-    tokio::spawn(server(Arc::new(replica), limits.requests).serve(listener, CancellationToken::new()));
-    (channel, trigger)
+    tokio::spawn(server.serve(listener, CancellationToken::new()));
+    channel
 }
 
 fn request() -> GenerateRequest {
@@ -71,6 +80,16 @@ async fn of_ten_held_requests_with_room_for_four_six_are_exhausted() {
     let calls = futures::future::join_all((0..10).map(async |_| channel.inference().generate(request()).await)).await;
     let refusals: Vec<_> = calls.iter().filter_map(|call| Some(call.as_ref().err()?.code())).collect();
     assert_eq!(refusals, [Code::ResourceExhausted; 6]);
+}
+
+#[tokio::test]
+async fn an_open_stream_keeps_its_place_in_the_servers_limit_and_health_still_answers() {
+    let (server, _held) = broken_server(Limits::default());
+    let channel = start(server.max_open_requests(1)).await;
+    let _open = channel.inference().generate(request()).await.unwrap();
+    let refusal = channel.inference().generate(request()).await.unwrap_err();
+    assert!(refusal.code() == Code::ResourceExhausted && refusal.message().contains("too many requests open"));
+    assert!(HealthClient::new(channel).check(HealthCheckRequest::default()).await.is_ok());
 }
 
 #[tokio::test]

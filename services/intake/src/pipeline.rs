@@ -92,16 +92,15 @@ impl Pipeline {
             lost = self.hold(lease, reports) => return lost,
             result = self.attempt_in_turn(lease, &record.submission, &reporter) => result?,
         };
-        let (mut submission, mut retry_after) = (record.submission, None);
-        match result {
+        let (submission, retry_after) = match result {
             None => return Ok(()),
-            Some(Ok(advanced)) => submission = advanced,
-            Some(Err((begun, error))) => {
-                tracing::warn!(submission = submission.id, %error, "the stage failed");
-                submission = begun;
-                retry_after = timeline::fail(&mut submission, &error, self.max_faults);
+            Some(Ok(advanced)) => (advanced, None),
+            Some(Err((mut begun, error))) => {
+                tracing::warn!(submission = begun.id, %error, "the stage failed");
+                let retry_after = timeline::fail(&mut begun, &error, self.max_faults);
+                (begun, retry_after)
             }
-        }
+        };
         self.store.release(lease, retry_after.unwrap_or_default(), |stored| stored.clone_from(&submission)).await?;
         if submission.has_ended() {
             self.ended.raise();
