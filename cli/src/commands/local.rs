@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
+use gauntlet_intake::spec;
 use gauntlet_intake::validate::{self, Report};
 use gauntlet_proto::json;
-use gauntlet_proto::v1::{ChatSettings, Progress, QuantizeRequest};
+use gauntlet_proto::v1::{Progress, QuantizeRequest, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_quantizer::Destination;
 use gauntlet_spine::streams::Reporter;
@@ -28,20 +29,8 @@ pub struct CheckArgs {
 
 pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     let spec = args.spec.specs(args.model.as_slice())?.remove(0);
-    let checked = async {
-        let spec = gauntlet_intake::spec::complete(spec.clone())?;
-        let settings = ChatSettings { generation_params: spec.generation_params, formatter: spec.formatter };
-        anyhow::Ok(validate::check(&spec.model, None, spec.quantization.parse()?, settings).await?)
-    };
-    let (model, reward_model) = (&spec.model, &spec.reward_model);
-    let checked = match checked.await {
-        Ok(report) if !reward_model.is_empty() => {
-            let reward = validate::check_reward_model(reward_model, Profile::Int8).await;
-            reward.map(|_| report).with_context(|| format!("reward model {reward_model}"))
-        }
-        other => other,
-    };
-    let Report { info, warnings, chat } = match checked {
+    let model = &spec.model;
+    let Report { info, warnings, chat } = match examine(&spec).await {
         Ok(report) => report,
         Err(error) => {
             if out.json {
@@ -61,6 +50,17 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
         format!("{model} is servable as a {role}\n{facts}, revision {}", info.revision)
     };
     out.print(|| json!({"model": model, "servable": true, "role": role, "model_info": json::to_value(&info), "warnings": warnings}), text)
+}
+
+/// The reward model is examined only if one was named.
+async fn examine(given: &SubmissionSpec) -> anyhow::Result<Report> {
+    let spec = spec::complete(given.clone())?;
+    let report = validate::check(&spec.model, None, spec.quantization.parse()?, spec::chat_settings(&spec)).await?;
+    if !given.reward_model.is_empty() {
+        let reward = validate::check_reward_model(&given.reward_model, Profile::Int8).await;
+        reward.with_context(|| format!("reward model {}", given.reward_model))?;
+    }
+    Ok(report)
 }
 
 #[derive(clap::Args)]

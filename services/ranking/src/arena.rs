@@ -1,6 +1,6 @@
 //! The reconciler that holds battles until every live submission has had its share.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::try_join_all;
@@ -101,17 +101,18 @@ impl Arena {
         self.judge.ready().await?;
 
         // Replicas share one machine, and each uses all of its cores, so they take turns.
-        let mut work: BTreeMap<&str, Vec<usize>> = BTreeMap::new();
-        for (index, pairing) in pairings.iter().enumerate() {
-            pairing.sides.iter().for_each(|id| work.entry(id).or_default().push(index));
+        let mut seats: BTreeMap<&str, Vec<(usize, usize)>> = BTreeMap::new();
+        for (battle, pairing) in pairings.iter().enumerate() {
+            for (side, id) in pairing.sides.iter().enumerate() {
+                seats.entry(id).or_default().push((battle, side));
+            }
         }
-        let mut sides: HashMap<usize, Vec<BattleSide>> = HashMap::new();
-        for (id, battles) in work {
-            let replies = try_join_all(battles.iter().map(|&index| self.reply(id, &pairings[index]))).await?;
-            battles.into_iter().zip(replies).for_each(|(index, side)| sides.entry(index).or_default().push(side));
+        let mut sides = vec![<[BattleSide; 2]>::default(); pairings.len()];
+        for (id, seats) in seats {
+            let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle]))).await?;
+            seats.into_iter().zip(replies).for_each(|((battle, side), reply)| sides[battle][side] = reply);
         }
-        for (index, pairing) in pairings.iter().enumerate() {
-            let both = sides.remove(&index).and_then(|sides| sides.try_into().ok()).expect("both sides were asked");
+        for (pairing, both) in pairings.iter().zip(sides) {
             let battle = self.decide(pairing, both).await?;
             self.store
                 .add(&self.key(pairing).to_string(), &self.conversation_set, &battle)
