@@ -37,9 +37,14 @@ enum Command {
         after_help = "Example:\n  gauntlet quantize HuggingFaceTB/SmolLM2-135M-Instruct --profile int8 --out smol-int8"
     )]
     Quantize(local::QuantizeArgs),
-    /// Serve one replica alone: gRPC, /v1/completions and /health on one port
+    /// Serve one replica alone: gRPC, OpenAI's routes and /health on one port
     #[command(after_help = "Example:\n  gauntlet serve HuggingFaceTB/SmolLM2-135M-Instruct --profile int8")]
     Serve(gauntlet_inference::ServeArgs),
+    /// Time each phase of a chat, beside what this machine's memory and arithmetic allow
+    #[command(
+        after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct --reward-model cross-encoder/ms-marco-MiniLM-L6-v2"
+    )]
+    Bench(gauntlet_inference::bench::BenchArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
@@ -72,6 +77,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args, out, &shutdown).await,
         Command::Up(args) => run::up(args, out, &shutdown).await,
         Command::Serve(args) => local::serve(args, out, &shutdown).await,
+        Command::Bench(args) => commands::until(&shutdown, local::bench(args, out)).await,
         Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,
         Command::Quantize(args) => commands::until(&shutdown, local::quantize(args, out)).await,
         Command::Submit(args) => commands::until(&shutdown, client::submit(args, out)).await,

@@ -44,6 +44,9 @@ pub struct ParamArgs {
     /// Candidates for the reward model to pick from [default: 8]
     #[arg(long, value_name = "N")]
     best_of: Option<i32>,
+    /// Cut a long history this many messages at a time, so that its start stays cached [default: 1]
+    #[arg(long, value_name = "N")]
+    truncation_step: Option<i32>,
 }
 
 impl From<ParamArgs> for GenerationParams {
@@ -60,6 +63,7 @@ impl From<ParamArgs> for GenerationParams {
             max_input_tokens: args.max_input_tokens,
             max_output_tokens: args.max_output_tokens,
             best_of: args.best_of,
+            truncation_step: args.truncation_step,
         }
     }
 }
@@ -122,7 +126,7 @@ pub struct SpecArgs {
     /// Groups related submissions [default: the model]
     #[arg(long, value_name = "NAME")]
     model_group: Option<String>,
-    /// The cross-encoder that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
+    /// The reward model that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
     #[arg(long, value_name = "MODEL")]
     reward_model: Option<String>,
     /// The quantization profile: int8 or none [default: int8]

@@ -38,7 +38,7 @@ async fn call(platform: &Platform, kind: Call, prompt_bytes: usize, output_token
     panic!("the request was not meant to finish");
 }
 
-async fn until_load(platform: &Platform, what: &str, holds: impl Fn(u32, u32) -> bool) {
+async fn until_load(platform: &Platform, what: &str, holds: impl Fn(&Replica) -> bool) {
     let load = async || {
         platform
             .server
@@ -49,7 +49,11 @@ async fn until_load(platform: &Platform, what: &str, holds: impl Fn(u32, u32) ->
             .unwrap()
             .into_inner()
     };
-    eventually(what, async || Some(load().await).filter(|load| holds(load.requests, load.kv_blocks_used))).await;
+    eventually(what, async || Some(load().await).filter(&holds)).await;
+}
+
+fn is_idle(load: &Replica) -> bool {
+    (load.requests, load.kv_blocks_used) == (0, 0)
 }
 
 #[tokio::test]
@@ -64,23 +68,23 @@ async fn leaving_while_queued_prefilling_or_decoding_frees_every_block() {
     for kind in [Call::Unary, Call::Stream, Call::Http] {
         tokio::select! {
             () = call(&platform, kind, 5, 900_000) => {}
-            () = until_load(&platform, "it decoded", |_, blocks| blocks > 5) => {}
+            () = until_load(&platform, "it decoded", |load| load.kv_blocks_used > 5) => {}
         }
-        until_load(&platform, "decoding stopped", |requests, blocks| (requests, blocks) == (0, 0)).await;
+        until_load(&platform, "decoding stopped", is_idle).await;
 
         // A prompt this long takes every step's whole budget, so the second request stays queued behind it.
         let queue_one_and_leave = async {
-            until_load(&platform, "it prefilled", |_, blocks| blocks > 0).await;
+            until_load(&platform, "it prefilled", |load| load.kv_blocks_used > 0).await;
             tokio::select! {
                 () = call(&platform, kind, 5, 1) => {}
-                () = until_load(&platform, "it was queued", |requests, _| requests == 2) => {}
+                () = until_load(&platform, "it was queued", |load| (load.requests, load.requests_waiting) == (2, 1)) => {}
             }
-            until_load(&platform, "it left the queue", |requests, _| requests == 1).await;
+            until_load(&platform, "it left the queue", |load| load.requests == 1).await;
         };
         tokio::select! {
             () = call(&platform, kind, 400_000, 1) => {}
             () = queue_one_and_leave => {}
         }
-        until_load(&platform, "prefilling stopped", |requests, blocks| (requests, blocks) == (0, 0)).await;
+        until_load(&platform, "prefilling stopped", is_idle).await;
     }
 }

@@ -3,8 +3,10 @@
 mod api;
 mod cancellation;
 mod completions;
+mod decide;
 mod hub;
 mod lifecycle;
-mod real_models;
+mod references;
+mod replica;
 mod run;
 mod support;

@@ -142,7 +142,7 @@ async fn a_bad_parameter_or_file_is_one_line() {
         (["--bot-template", "{text}"], "formatter.bot_template: {text} is not one of its placeholders"),
         (["--top-k", "-2"], "top_k: must be from 0"),
         (["--conversations", "absent.jsonl"], "absent.jsonl: No such file"),
-        (["--judge", model.name()], "it is a chat model, not a cross-encoder"),
+        (["--judge", model.name()], "it is a chat model, not a reward model"),
     ] {
         let said = fail(run(&[&model], &reward, data.path()).args(flags)).await;
         assert!(said.contains(expected), "{said}");

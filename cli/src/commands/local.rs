@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
-use crate::view::{Output, units};
+use crate::view::{self, Output, units};
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
@@ -30,7 +30,7 @@ pub struct CheckArgs {
 pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     let spec = args.spec.specs(args.model.as_slice())?.remove(0);
     let model = &spec.model;
-    let Report { info, warnings, chat } = match examine(&spec).await {
+    let Report { info, warnings, architecture, .. } = match examine(&spec).await {
         Ok(report) => report,
         Err(error) => {
             if out.json {
@@ -40,16 +40,22 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
         }
     };
     warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    let role = if chat.is_some() { "chat model" } else { "reward model" };
+    let role = match &architecture.classes {
+        None => "chat model",
+        Some(classes) if classes.gives_reward() => "reward model",
+        Some(_) => "classifier",
+    };
+    let labels = architecture.classes.map(|classes| classes.labels).unwrap_or_default();
     let text = || {
         let (parameters, size) = (units::count(info.parameters), units::bytes(info.size_bytes));
         let facts = format!(
             "{}, {parameters} parameters, {size}, context of {} tokens",
             info.architecture, info.context_tokens
         );
-        format!("{model} is servable as a {role}\n{facts}, revision {}", info.revision)
+        let labels = if labels.len() > 1 { format!("\nIts labels are {labels:?}") } else { String::new() };
+        format!("{model} is servable as a {role}\n{facts}, revision {}{labels}", info.revision)
     };
-    out.print(|| json!({"model": model, "servable": true, "role": role, "model_info": json::to_value(&info), "warnings": warnings}), text)
+    out.print(|| json!({"model": model, "servable": true, "role": role, "labels": labels, "model_info": json::to_value(&info), "warnings": warnings}), text)
 }
 
 /// The reward model is examined only if one was named.
@@ -57,7 +63,7 @@ async fn examine(given: &SubmissionSpec) -> anyhow::Result<Report> {
     let spec = spec::complete(given.clone())?;
     let report = validate::check(&spec.model, None, spec.quantization.parse()?, spec::chat_settings(&spec)).await?;
     if !given.reward_model.is_empty() {
-        let reward = validate::check_reward_model(&given.reward_model, Profile::Int8).await;
+        let reward = validate::check_reward_model(&given.reward_model, spec.quantization.parse()?).await;
         reward.with_context(|| format!("reward model {}", given.reward_model))?;
     }
     Ok(report)
@@ -99,13 +105,27 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
     })
 }
 
+pub async fn bench(args: gauntlet_inference::bench::BenchArgs, out: Output) -> anyhow::Result<()> {
+    let (model, bar) = (args.model.model.clone(), Arc::new(Bars::default().bar(&args.model.model)));
+    let downloads = bar.clone();
+    let on_download = move |file: &str, done, total| downloads.show("", Some(&Progress::download(file, done, total)));
+    let on_round = move |done, total| bar.show("", Some(&Progress::items("rounds", done, total)));
+    let report = gauntlet_inference::bench::bench(args, Arc::new(on_download), on_round).await?;
+    let as_json = || {
+        let mut value = json!(report);
+        (value["model"], value["hardware"]) = (model.into(), json::to_value(&report.hardware));
+        value
+    };
+    out.print(as_json, || view::bench::text(&report))
+}
+
 pub async fn serve(
     args: gauntlet_inference::ServeArgs,
     out: Output,
     shutdown: &CancellationToken,
 ) -> anyhow::Result<()> {
     gauntlet_spine::trace::init(None);
-    let bar = Bars::default().bar(&args.replica.model);
+    let bar = Bars::default().bar(&args.model.model);
     let on_download = move |file: &str, done, total| bar.show("", Some(&Progress::download(file, done, total)));
     gauntlet_inference::serve(args, out.json, Arc::new(on_download), shutdown.clone()).await
 }

@@ -1,5 +1,6 @@
 //! What people see.
 
+pub mod bench;
 pub mod leaderboard;
 pub mod progress;
 pub mod submission;

@@ -3,16 +3,17 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use gauntlet_prompt::{Conversation, Turn};
+use gauntlet_prompt::{Conversation, Role, Turn};
 use gauntlet_proto::v1 as api;
 use prost::Message;
 use serde_json::{Map, Value};
 
 use crate::{Invalid, files, in_range};
 
-const DEFAULT_BOT_NAME: &str = "Bot";
-const MAX_NAME_BYTES: usize = 256;
-const MAX_TURNS: usize = 10_000;
+pub const DEFAULT_BOT_NAME: &str = "Bot";
+pub const DEFAULT_USER_NAME: &str = "User";
+pub const MAX_NAME_BYTES: usize = 256;
+pub const MAX_TURNS: usize = 10_000;
 /// Leaves room below a request's limit for what a battle adds.
 const MAX_CONVERSATION_BYTES: usize = 3 << 20;
 
@@ -27,18 +28,25 @@ pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> 
         in_range(field, name.len(), 0..=MAX_NAME_BYTES)?;
         Ok(if name.is_empty() { default.to_owned() } else { name })
     };
+    let bot_name = name("bot_name: its bytes", request.bot_name, DEFAULT_BOT_NAME)?;
     Ok(Conversation {
-        bot_name: name("bot_name: its bytes", request.bot_name, DEFAULT_BOT_NAME)?,
-        user_name: name("user_name: its bytes", request.user_name, "User")?,
+        user_name: name("user_name: its bytes", request.user_name, DEFAULT_USER_NAME)?,
         memory: request.memory,
         prompt: request.prompt,
-        turns: turns(request.chat_history)?,
+        turns: turns(request.chat_history, &bot_name)?,
+        bot_name,
     })
 }
 
-pub fn turns(history: Vec<api::Turn>) -> Result<Vec<Turn>, Invalid> {
+/// With no `bot_name`, the last sender is the user and anyone else the bot.
+pub fn turns(history: Vec<api::Turn>, bot_name: &str) -> Result<Vec<Turn>, Invalid> {
     in_range("chat_history: its turns", history.len(), 0..=MAX_TURNS)?;
-    Ok(history.into_iter().map(|turn| Turn { sender: turn.sender, message: turn.message }).collect())
+    let last_sender = history.last().map(|turn| turn.sender.clone()).unwrap_or_default();
+    let turn = |api::Turn { sender, message }| {
+        let from_bot = if bot_name.is_empty() { sender != last_sender } else { sender == bot_name };
+        Turn { role: if from_bot { Role::Bot } else { Role::User }, sender, message }
+    };
+    Ok(history.into_iter().map(turn).collect())
 }
 
 /// 48 short, model-written conversations, each ending with the user's turn.

@@ -4,7 +4,7 @@ pub mod conversations;
 pub mod files;
 mod settings;
 
-pub use settings::{MAX_CANDIDATES, Settings, overlay};
+pub use settings::{MAX_CANDIDATES, Settings, fit_default_input, overlay};
 
 /// The default reward model and judge. It scores relevance, not preference.
 pub const DEFAULT_REWARD_MODEL: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";

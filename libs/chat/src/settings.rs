@@ -1,12 +1,15 @@
 //! Generation parameters and formatters: their defaults and their limits.
 
-use gauntlet_prompt::{Formatter, Style};
+use gauntlet_prompt::{Formatter, Overflow, Style};
 use gauntlet_proto::v1 as api;
 
 use crate::{Invalid, in_range};
 
 pub const MAX_CANDIDATES: usize = 64;
 const MAX_TOKENS: i32 = 1 << 20;
+const DEFAULT_INPUT_TOKENS: i32 = 1024;
+const DEFAULT_OUTPUT_TOKENS: i32 = 64;
+const MAX_TRUNCATION_STEP: i32 = 1024;
 const MAX_STOPPING_WORDS: usize = 32;
 const MAX_STOPPING_WORD_BYTES: usize = 256;
 
@@ -22,6 +25,7 @@ pub struct Settings {
     pub max_input_tokens: usize,
     pub max_output_tokens: usize,
     pub best_of: usize,
+    pub truncation_step: usize,
     pub style: Style,
 }
 
@@ -58,11 +62,21 @@ impl Settings {
             presence_penalty: in_range("presence_penalty", params.presence_penalty.unwrap_or(0.0), -2.0..=2.0)?,
             frequency_penalty: in_range("frequency_penalty", params.frequency_penalty.unwrap_or(0.0), -2.0..=2.0)?,
             stopping_words,
-            max_input_tokens: count("max_input_tokens", params.max_input_tokens, 1024, 1..=MAX_TOKENS)?,
-            max_output_tokens: count("max_output_tokens", params.max_output_tokens, 64, 1..=MAX_TOKENS)?,
+            max_input_tokens: count("max_input_tokens", params.max_input_tokens, DEFAULT_INPUT_TOKENS, 1..=MAX_TOKENS)?,
+            max_output_tokens: count(
+                "max_output_tokens",
+                params.max_output_tokens,
+                DEFAULT_OUTPUT_TOKENS,
+                1..=MAX_TOKENS,
+            )?,
             best_of: count("best_of", params.best_of, 8, 1..=MAX_CANDIDATES as i32)?,
+            truncation_step: count("truncation_step", params.truncation_step, 1, 1..=MAX_TRUNCATION_STEP)?,
             style,
         })
+    }
+
+    pub fn overflow(&self) -> Overflow {
+        Overflow::Cut { step: self.truncation_step }
     }
 
     /// What is allowed, but is more often a slip than meant.
@@ -98,6 +112,7 @@ impl Settings {
             max_input_tokens: Some(self.max_input_tokens as i32),
             max_output_tokens: Some(self.max_output_tokens as i32),
             best_of: Some(self.best_of as i32),
+            truncation_step: Some(self.truncation_step as i32),
         };
         let formatter = match self.style.clone() {
             Style::ChatTemplate => None,
@@ -128,6 +143,15 @@ fn resolve_formatter(given: api::Formatter) -> Result<Formatter, Invalid> {
     Ok(formatter)
 }
 
+/// Where `max_input_tokens` is absent and its default would not fit the model's context beside the output, sets
+/// it to what does, and returns that.
+pub fn fit_default_input(settings: &mut api::ChatSettings, context: usize) -> Option<i32> {
+    let params = settings.generation_params.get_or_insert_default();
+    let room = (context as i32).saturating_sub(params.max_output_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS));
+    let lowered = params.max_input_tokens.is_none() && (1..DEFAULT_INPUT_TOKENS).contains(&room);
+    lowered.then(|| *params.max_input_tokens.insert(room))
+}
+
 /// `base`, with each parameter that `over` has, and with its formatter if it has one.
 pub fn overlay(base: &api::ChatSettings, over: api::ChatSettings) -> api::ChatSettings {
     let under = base.generation_params.clone().unwrap_or_default();
@@ -143,6 +167,7 @@ pub fn overlay(base: &api::ChatSettings, over: api::ChatSettings) -> api::ChatSe
         max_input_tokens: params.max_input_tokens.or(under.max_input_tokens),
         max_output_tokens: params.max_output_tokens.or(under.max_output_tokens),
         best_of: params.best_of.or(under.best_of),
+        truncation_step: params.truncation_step.or(under.truncation_step),
     };
     api::ChatSettings {
         generation_params: Some(generation_params),
@@ -189,6 +214,7 @@ mod tests {
         let bad = json!({
             "temperature": "NaN", "top_p": 0, "top_k": -1, "min_p": 1.5, "presence_penalty": 3, "frequency_penalty": -3,
             "stopping_words": [""], "max_input_tokens": 0, "max_output_tokens": -5, "best_of": 65,
+            "truncation_step": 0,
         });
         for (field, value) in bad.as_object().unwrap() {
             let Invalid(message) = resolve(json!({"generation_params": {field: value}}), true).unwrap_err();
@@ -210,11 +236,16 @@ mod tests {
              <|im_start|>user\nAnn: Yo<|im_end|>\n<|im_start|>assistant\nBot:",
         ];
         for (index, expected) in expected.into_iter().enumerate() {
-            let stated = &figures["submissions"][index];
+            let mut stated = figures["submissions"][index].clone();
+            stated["generation_params"]["truncation_step"] = json!(4);
             let settings = resolve(stated.clone(), true).unwrap();
             assert_eq!(settings.to_api(), crate::files::from_value(stated.clone()).unwrap());
             assert_eq!(
-                settings.style.render(&tokenizer, &conversation, settings.max_input_tokens).unwrap().text,
+                settings
+                    .style
+                    .render(&tokenizer, &conversation, settings.max_input_tokens, settings.overflow())
+                    .unwrap()
+                    .text,
                 expected
             );
         }

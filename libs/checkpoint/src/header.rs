@@ -69,6 +69,7 @@ impl Header {
             file: self.file.clone(),
             dtype: info.dtype,
             shape: info.shape.clone(),
+            transposed: false,
             offset: self.data_start + start as u64,
             bytes: end - start,
         })

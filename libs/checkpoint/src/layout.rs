@@ -1,87 +1,89 @@
-//! The tensors that each architecture needs.
+//! The tensors that a network needs.
 
-use crate::{Architecture, BertConfig, LlamaConfig};
+use crate::{DecoderLayer, Dense, EncoderLayer, Network, Norm, Positions};
 
 #[derive(Clone, Debug)]
 pub struct TensorSpec {
     pub name: String,
+    /// Rows, then columns, however it is stored.
     pub shape: Vec<usize>,
-    /// False for vectors and for matrices too small to be worth the loss.
     pub quantizable: bool,
+    pub(crate) transposed: bool,
 }
 
-fn matrix(module: &str, rows: usize, columns: usize) -> TensorSpec {
-    TensorSpec { name: format!("{module}.weight"), shape: vec![rows, columns], quantizable: true }
+impl DecoderLayer {
+    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
+        self.qkv.iter().chain([&self.attention_out]).chain(&self.mlp.gate).chain([&self.mlp.up, &self.mlp.down])
+    }
 }
 
-fn small_matrix(module: &str, rows: usize, columns: usize) -> TensorSpec {
-    TensorSpec { quantizable: false, ..matrix(module, rows, columns) }
+impl EncoderLayer {
+    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
+        self.qkv.iter().chain([&self.attention_out, &self.mlp.up, &self.mlp.down])
+    }
 }
 
-fn vector(module: &str, part: &str, length: usize) -> TensorSpec {
-    TensorSpec { name: format!("{module}.{part}"), shape: vec![length], quantizable: false }
-}
-
-impl Architecture {
-    pub fn tensors(&self) -> Vec<TensorSpec> {
+impl Network {
+    fn matrices(&self) -> Vec<&Dense> {
+        let mut all = Vec::new();
         match self {
-            Self::Llama(config) => llama(config),
-            Self::Bert(config) => bert(config),
+            Self::Decoder(decoder) => {
+                all.push(&decoder.embedding);
+                all.extend(&decoder.head);
+                if let Positions::Learned(table) = &decoder.positions {
+                    all.push(table);
+                }
+                all.extend(decoder.layers.iter().flat_map(DecoderLayer::matrices));
+            }
+            Self::Encoder(encoder) => {
+                all.extend([&encoder.embedding, &encoder.positions, &encoder.pooler, &encoder.head]);
+                all.extend(&encoder.segments);
+                all.extend(encoder.layers.iter().flat_map(EncoderLayer::matrices));
+            }
         }
+        all
+    }
+
+    fn norms(&self) -> Vec<&Norm> {
+        let mut all = Vec::new();
+        match self {
+            Self::Decoder(decoder) => {
+                all.push(&decoder.norm);
+                for layer in &decoder.layers {
+                    all.extend([&layer.before_attention, &layer.before_mlp]);
+                    all.extend(layer.head_norms.iter().flatten().chain(&layer.after_attention).chain(&layer.after_mlp));
+                }
+            }
+            Self::Encoder(encoder) => {
+                all.push(&encoder.embedding_norm);
+                all.extend(encoder.layers.iter().flat_map(|layer| [&layer.after_attention, &layer.after_mlp]));
+            }
+        }
+        all
+    }
+
+    pub fn tensors(&self) -> Vec<TensorSpec> {
+        let vector = |name, size| TensorSpec { name, shape: vec![size], quantizable: false, transposed: false };
+        let mut tensors = Vec::new();
+        for dense @ &Dense { rows, columns, quantizable, transposed, .. } in self.matrices() {
+            tensors.push(TensorSpec { name: dense.weight(), shape: vec![rows, columns], quantizable, transposed });
+            tensors.extend(dense.bias().map(|name| vector(name, rows)));
+        }
+        for norm in self.norms() {
+            tensors.extend([norm.weight()].into_iter().chain(norm.bias()).map(|name| vector(name, norm.size)));
+        }
+        tensors
     }
 }
 
-fn llama(config: &LlamaConfig) -> Vec<TensorSpec> {
-    let LlamaConfig { vocabulary, hidden, intermediate, .. } = *config;
-    let (queries, keys) = (config.heads * config.head_dim, config.kv_heads * config.head_dim);
-    let mut tensors = vec![matrix("model.embed_tokens", vocabulary, hidden), vector("model.norm", "weight", hidden)];
-    if !config.tied_embeddings {
-        tensors.push(matrix("lm_head", vocabulary, hidden));
-    }
-    for layer in 0..config.layers {
-        let module = |name| format!("model.layers.{layer}.{name}");
-        tensors.extend([
-            vector(&module("input_layernorm"), "weight", hidden),
-            matrix(&module("self_attn.q_proj"), queries, hidden),
-            matrix(&module("self_attn.k_proj"), keys, hidden),
-            matrix(&module("self_attn.v_proj"), keys, hidden),
-            matrix(&module("self_attn.o_proj"), hidden, queries),
-            vector(&module("post_attention_layernorm"), "weight", hidden),
-            matrix(&module("mlp.gate_proj"), intermediate, hidden),
-            matrix(&module("mlp.up_proj"), intermediate, hidden),
-            matrix(&module("mlp.down_proj"), hidden, intermediate),
-        ]);
-    }
-    tensors
-}
-
-fn bert(config: &BertConfig) -> Vec<TensorSpec> {
-    let BertConfig { hidden, intermediate, .. } = *config;
-    let norm = |module: &str| [vector(module, "weight", hidden), vector(module, "bias", hidden)];
-    let mut tensors = vec![
-        matrix("bert.embeddings.word_embeddings", config.vocabulary, hidden),
-        small_matrix("bert.embeddings.position_embeddings", config.context, hidden),
-        small_matrix("bert.embeddings.token_type_embeddings", config.token_types, hidden),
-        small_matrix("bert.pooler.dense", hidden, hidden),
-        vector("bert.pooler.dense", "bias", hidden),
-        small_matrix("classifier", 1, hidden),
-        vector("classifier", "bias", 1),
+/// The names that a tensor may have in a file, the usual one first. Early GPT-2 checkpoints leave out the base
+/// model's prefix, and early BERT ones spell a norm's parameters as TensorFlow did.
+pub(crate) fn spellings(name: &str) -> impl Iterator<Item = String> {
+    let renamed = |from, to: &str| name.strip_suffix(from).map(|start| format!("{start}{to}"));
+    let older = [
+        name.strip_prefix("transformer.").map(str::to_owned),
+        renamed("LayerNorm.weight", "LayerNorm.gamma"),
+        renamed("LayerNorm.bias", "LayerNorm.beta"),
     ];
-    tensors.extend(norm("bert.embeddings.LayerNorm"));
-    for layer in 0..config.layers {
-        let module = |name| format!("bert.encoder.layer.{layer}.{name}");
-        for (name, rows, columns) in [
-            ("attention.self.query", hidden, hidden),
-            ("attention.self.key", hidden, hidden),
-            ("attention.self.value", hidden, hidden),
-            ("attention.output.dense", hidden, hidden),
-            ("intermediate.dense", intermediate, hidden),
-            ("output.dense", hidden, intermediate),
-        ] {
-            tensors.extend([matrix(&module(name), rows, columns), vector(&module(name), "bias", rows)]);
-        }
-        tensors.extend(norm(&module("attention.output.LayerNorm")));
-        tensors.extend(norm(&module("output.LayerNorm")));
-    }
-    tensors
+    [name.to_owned()].into_iter().chain(older.into_iter().flatten())
 }

@@ -5,6 +5,7 @@ mod header;
 mod layout;
 mod listing;
 mod manifest;
+mod network;
 mod tensor;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,11 +14,12 @@ use std::{fs, io};
 
 pub use safetensors::Dtype;
 
-pub use config::{Architecture, BertConfig, LlamaConfig};
+pub use config::{Architecture, Classes};
 pub use header::Header;
 pub use layout::TensorSpec;
-pub use listing::{Listing, SUPPORT_FILES, WEIGHTS_FILE, WEIGHTS_INDEX};
+pub use listing::{ADAPTER_CONFIG, Listing, SUPPORT_FILES, WEIGHTS_FILE, WEIGHTS_INDEX};
 pub use manifest::{FORMAT_VERSION, INT8_GROUP, MANIFEST_FILE, Manifest, scale_name, scale_shape};
+pub use network::*;
 pub use tensor::Tensor;
 
 #[derive(Debug, thiserror::Error)]
@@ -56,6 +58,8 @@ struct Location {
     file: String,
     dtype: Dtype,
     shape: Vec<usize>,
+    /// Whether the shape above is columns, then rows.
+    transposed: bool,
     offset: u64,
     bytes: usize,
 }
@@ -78,15 +82,18 @@ impl Checkpoint {
     /// Validates from one header for each shard. The shards need not be in the folder yet.
     pub fn assemble(listing: Listing, headers: &[Header]) -> Result<Self, Error> {
         let locate = |name: &str| {
-            let shard = listing
-                .shard_of(name)
-                .ok_or_else(|| Error::tensor(name, format!("is missing from {WEIGHTS_INDEX}")))?;
-            let location = headers.iter().find(|header| header.file() == shard).and_then(|header| header.locate(name));
-            location.ok_or_else(|| Error::tensor(name, format!("is missing from {shard}")))
+            let found = layout::spellings(name).find_map(|name| {
+                let shard = listing.shard_of(&name)?;
+                headers.iter().find(|header| header.file() == shard)?.locate(&name)
+            });
+            let place = || listing.shard_of(name).unwrap_or(WEIGHTS_INDEX);
+            found.ok_or_else(|| Error::tensor(name, format!("is missing from {}", place())))
         };
         let mut tensors = BTreeMap::new();
-        for spec in listing.architecture.tensors() {
-            let weight = locate(&spec.name)?;
+        for spec in listing.architecture.network.tensors() {
+            let mut weight = locate(&spec.name)?;
+            // A group's weights share one scale, so an artifact stores quantized ones row by row.
+            weight.transposed = spec.transposed && weight.dtype != Dtype::I8;
             expect_shape(&spec.name, &weight, &spec.shape)?;
             match weight.dtype {
                 Dtype::F32 | Dtype::F16 | Dtype::BF16 => {}
@@ -119,12 +126,21 @@ impl Checkpoint {
     }
 
     pub fn parameters(&self) -> u64 {
-        self.architecture().tensors().iter().map(|spec| spec.shape.iter().product::<usize>() as u64).sum()
+        self.architecture().network.tensors().iter().map(|spec| spec.shape.iter().product::<usize>() as u64).sum()
     }
 
     /// The bytes of the tensors that the architecture reads.
     pub fn size_bytes(&self) -> u64 {
         self.tensors.values().map(|location| location.bytes as u64).sum()
+    }
+
+    /// What [`Self::size_bytes`] would be with every quantizable matrix in int8.
+    pub fn int8_size_bytes(&self) -> u64 {
+        let size = |spec: &TensorSpec| match spec.quantizable {
+            true => spec.shape.iter().product::<usize>() + 2 * scale_shape(&spec.shape).iter().product::<usize>(),
+            false => self.tensors[&spec.name].bytes,
+        };
+        self.architecture().network.tensors().iter().map(size).sum::<usize>() as u64
     }
 
     pub fn is_quantized(&self) -> bool {
@@ -139,6 +155,10 @@ impl Checkpoint {
 }
 
 fn expect_shape(name: &str, location: &Location, shape: &[usize]) -> Result<(), Error> {
+    let mut shape = shape.to_vec();
+    if location.transposed {
+        shape.reverse();
+    }
     if location.shape == shape {
         return Ok(());
     }

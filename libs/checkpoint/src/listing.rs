@@ -11,16 +11,23 @@ use crate::{Architecture, Error, MANIFEST_FILE, Manifest, config, read_json};
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 const TOKENIZER: &str = "tokenizer.json";
+/// Older checkpoints have one of these in place of a `tokenizer.json`.
+const VOCABULARIES: [&str; 2] = ["vocab.txt", "vocab.json"];
 
 /// The files beside the weights that serving reads, and that an artifact keeps.
-pub const SUPPORT_FILES: [&str; 6] = [
+pub const SUPPORT_FILES: [&str; 10] = [
     config::FILE,
     GENERATION_CONFIG,
     TOKENIZER,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    VOCABULARIES[0],
+    VOCABULARIES[1],
+    "merges.txt",
+    "added_tokens.json",
 ];
 
 #[derive(Clone, Debug)]
@@ -42,7 +49,8 @@ struct Index {
 impl Listing {
     /// `files` names every file of the checkpoint. Only the small ones need be in `folder`.
     pub fn read(folder: &Path, files: &BTreeSet<String>) -> Result<Self, Error> {
-        let require = |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(file, files)) };
+        let require =
+            |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(folder, file, files)) };
         require(config::FILE)?;
         let config: Value = read_json(folder, config::FILE)?;
         let architecture = Architecture::parse(&config)?;
@@ -57,7 +65,9 @@ impl Listing {
         let listing = Self { folder: folder.to_owned(), architecture, eos_tokens, manifest, weight_map };
         // This also keeps an index from naming a file outside the checkpoint.
         listing.shards().into_iter().try_for_each(require)?;
-        require(TOKENIZER)?;
+        if !VOCABULARIES.iter().any(|file| files.contains(*file)) {
+            require(TOKENIZER)?;
+        }
         Ok(listing)
     }
 
@@ -90,15 +100,20 @@ fn eos_tokens(config: &Value, file: &str) -> Result<BTreeSet<u32>, Error> {
     ids.iter().map(|id| u32::deserialize(id).map_err(|_| invalid(id))).collect()
 }
 
-fn explain_missing(file: &str, files: &BTreeSet<String>) -> Error {
+fn explain_missing(folder: &Path, file: &str, files: &BTreeSet<String>) -> Error {
     let has = |ending: &str| files.iter().any(|name| name.ends_with(ending));
     let cause = match file {
-        config::FILE | WEIGHTS_FILE if has("adapter_config.json") => {
-            "it is a LoRA adapter, not a whole model: merge it into its base model, and submit the result"
+        config::FILE | WEIGHTS_FILE if files.contains(ADAPTER_CONFIG) => {
+            let adapter: Value = read_json(folder, ADAPTER_CONFIG).unwrap_or_default();
+            let base = adapter["base_model_name_or_path"].as_str().map(|base| format!(" {base:?}")).unwrap_or_default();
+            &format!("it is an adapter, not a whole model: merge it into its base model{base}, and submit the result")
+        }
+        TOKENIZER if has(".model") => {
+            "its tokenizer is only a SentencePiece model: save it with transformers, which writes a tokenizer.json"
         }
         config::FILE | WEIGHTS_FILE if has(".gguf") => "its weights are GGUF: submit the safetensors checkpoint",
         WEIGHTS_FILE if has(".safetensors") => return Error::MissingFile(format!("{WEIGHTS_FILE} or {WEIGHTS_INDEX}")),
-        WEIGHTS_FILE if has(".bin") || has(".pt") || has(".pth") => {
+        WEIGHTS_FILE if [".bin", ".pt", ".pth", ".ckpt", ".pkl"].into_iter().any(has) => {
             "its weights are pickle files, which can run code when read: save them as safetensors"
         }
         _ => return Error::MissingFile(file.to_owned()),

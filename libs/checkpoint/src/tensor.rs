@@ -13,6 +13,7 @@ pub struct Tensor {
     map: Mmap,
     dtype: Dtype,
     shape: Vec<usize>,
+    transposed: bool,
 }
 
 impl Tensor {
@@ -28,7 +29,8 @@ impl Tensor {
         // and a user's folder is documented as having to stay unchanged while it is read.
         #[allow(unsafe_code)]
         let map = unsafe { MmapOptions::new().offset(location.offset).len(location.bytes).map(&file) };
-        Ok(Self { map: map.map_err(Error::io(&path))?, dtype: location.dtype, shape: location.shape.clone() })
+        let Location { dtype, shape, transposed, .. } = location.clone();
+        Ok(Self { map: map.map_err(Error::io(&path))?, dtype, shape, transposed })
     }
 
     pub fn dtype(&self) -> Dtype {
@@ -39,32 +41,50 @@ impl Tensor {
         self.dtype == Dtype::I8
     }
 
-    pub fn shape(&self) -> &[usize] {
+    /// The shape of [`Self::bytes`].
+    pub fn stored_shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// A matrix's rows and columns, however it is stored.
+    pub fn size(&self) -> (usize, usize) {
+        if self.transposed { (self.shape[1], self.shape[0]) } else { (self.shape[0], self.shape[1]) }
     }
 
     pub fn bytes(&self) -> &[u8] {
         &self.map
     }
 
-    /// Fills `out` with the elements from `start` on, in row-major order.
-    pub fn read(&self, start: usize, out: &mut [f32]) {
-        fn convert<const N: usize>(bytes: &[u8], start: usize, out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
-            let elements = &bytes.as_chunks::<N>().0[start..start + out.len()];
-            out.iter_mut().zip(elements).for_each(|(out, element)| *out = decode(*element));
-        }
-        match self.dtype {
-            Dtype::F32 => convert(&self.map, start, out, f32::from_le_bytes),
-            Dtype::F16 => convert(&self.map, start, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
-            Dtype::BF16 => convert(&self.map, start, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::I8 => convert(&self.map, start, out, |bytes| f32::from(i8::from_le_bytes(bytes))),
-            other => unreachable!("validation lets no {other} tensor through"),
-        }
+    /// Fills `out` with one row of a matrix.
+    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+        let (rows, columns) = self.size();
+        if self.transposed { self.read(row, rows, out) } else { self.read(row * columns, 1, out) }
     }
 
+    /// Every element, in the stored order.
     pub fn to_vec(&self) -> Vec<f32> {
         let mut values = vec![0.0; self.shape.iter().product()];
-        self.read(0, &mut values);
+        self.read(0, 1, &mut values);
         values
+    }
+
+    fn read(&self, start: usize, stride: usize, out: &mut [f32]) {
+        fn convert<const N: usize>(bytes: &[u8], stride: usize, out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
+            let elements = bytes.as_chunks::<N>().0;
+            // Apart from the general case, so that it vectorises.
+            if stride == 1 {
+                out.iter_mut().zip(elements).for_each(|(out, element)| *out = decode(*element));
+            } else {
+                out.iter_mut().zip(elements.iter().step_by(stride)).for_each(|(out, element)| *out = decode(*element));
+            }
+        }
+        let bytes = &self.map[start * self.dtype.bitsize() / 8..];
+        match self.dtype {
+            Dtype::F32 => convert(bytes, stride, out, f32::from_le_bytes),
+            Dtype::F16 => convert(bytes, stride, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
+            Dtype::BF16 => convert(bytes, stride, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
+            Dtype::I8 => convert(bytes, stride, out, |bytes| f32::from(i8::from_le_bytes(bytes))),
+            other => unreachable!("validation lets no {other} tensor through"),
+        }
     }
 }

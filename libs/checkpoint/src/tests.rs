@@ -65,7 +65,19 @@ fn a_file_cut_anywhere_is_reported_as_truncated() {
 #[test]
 fn a_bad_config_is_rejected_by_its_field() {
     for (field, value, expected) in [
-        ("architectures", json!(["GPT2LMHeadModel"]), "the architecture GPT2LMHeadModel is not supported"),
+        ("architectures", json!(["MambaForCausalLM"]), "the architecture MambaForCausalLM is not supported"),
+        ("architectures", json!(["BertForCausalLM"]), "the architecture BertForCausalLM is not supported"),
+        (
+            "auto_map",
+            json!({"AutoModel": "mine.Model"}),
+            "needs remote code (config.json has an auto_map to \"mine.Model\")",
+        ),
+        ("hidden_act", json!("mish"), "hidden_act is mish, and only"),
+        ("partial_rotary_factor", json!(0.5), "partial_rotary_factor is 0.5"),
+        ("vocab_size", json!(null), "vocab_size is missing"),
+        ("rope_scaling", json!({"type": "dynamic", "factor": 2}), "rope_scaling.rope_type is dynamic"),
+        ("rope_scaling", json!({"rope_type": "linear"}), "rope_scaling.factor is missing"),
+        ("rope_scaling", json!("yarn"), "rope_scaling: invalid type"),
         ("hidden_size", json!("wide"), "config.json: hidden_size: invalid type"),
         ("hidden_size", json!(48), "has shape [262, 40], and config.json implies [262, 48]"),
         ("num_attention_heads", json!(0), "num_attention_heads must be from 1"),
@@ -85,9 +97,7 @@ fn a_bad_config_is_rejected_by_its_field() {
 
 #[test]
 fn weights_in_another_form_are_explained() {
-    for (file, expected) in
-        [("pytorch_model.bin", "pickle"), ("model.gguf", "GGUF"), ("adapter_config.json", "merge it")]
-    {
+    for (file, expected) in [("pytorch_model.bin", "pickle"), ("model.gguf", "GGUF")] {
         let model = TinyModel::llama(1);
         fs::rename(model.path().join(WEIGHTS_FILE), model.path().join(file)).unwrap();
         assert!(rejection(&model).contains(expected), "{}", rejection(&model));
@@ -95,6 +105,31 @@ fn weights_in_another_form_are_explained() {
     let model = TinyModel::llama(1);
     model.write(WEIGHTS_FILE, "version https://git-lfs.github.com/spec/v1\n");
     assert!(rejection(&model).contains("Git LFS pointer"));
+}
+
+#[test]
+fn an_adapter_is_told_to_merge_into_its_base() {
+    let model = TinyModel::llama(1);
+    fs::rename(model.path().join(WEIGHTS_FILE), model.path().join("adapter_model.safetensors")).unwrap();
+    model.set(ADAPTER_CONFIG, "base_model_name_or_path", json!("org/base"));
+    let expected =
+        "it is an adapter, not a whole model: merge it into its base model \"org/base\", and submit the result";
+    assert_eq!(rejection(&model), expected);
+    fs::remove_file(model.path().join("config.json")).unwrap();
+    assert_eq!(rejection(&model), expected);
+}
+
+#[test]
+fn older_spellings_of_a_tensors_name_are_read() {
+    let model = TinyModel::cross_encoder(1);
+    let name = "bert.embeddings.LayerNorm.weight";
+    let expected = model.tensors()[name].values.clone();
+    let respell = |name: String| name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta");
+    model.write_tensors(
+        WEIGHTS_FILE,
+        &model.tensors().into_iter().map(|(name, values)| (respell(name), values)).collect(),
+    );
+    assert_eq!(Checkpoint::open(model.path()).unwrap().tensor(name).unwrap().to_vec(), expected);
 }
 
 #[test]

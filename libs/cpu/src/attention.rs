@@ -8,20 +8,21 @@
 use std::cell::RefCell;
 use std::ops::Range;
 
-use gauntlet_engine::{BLOCK_TOKENS, BlockId, View};
+use gauntlet_checkpoint::Attention;
+use gauntlet_engine::{BLOCK_TOKENS, BlockId, Lookup, View};
 use half::f16;
 
-use crate::cache::{Head, Square};
-use crate::float_gemm::accumulate;
+use crate::buffer::{Buffer, CACHE_LINE};
+use crate::cache::Head;
+use crate::elementwise::soft_cap;
+use crate::float_gemm::{Square, accumulate, pair};
 use crate::pool::Disjoint;
-use crate::rows::grown;
-use crate::simd::{Element, LANES, Simd, dispatch, tile_height, with_rows};
+use crate::simd::{Element, LANES, Simd, dispatch, tiles, with_rows};
 use crate::{Cache, Cpu, Rows};
 
 /// Query rows in a team: tokens times the heads of a group.
 const TEAM_ROWS: usize = 12;
-const PREFETCH_BLOCKS: usize = 2;
-const CACHE_LINE: usize = 64;
+const PREFETCH_BLOCKS: usize = 4;
 
 type Vector = [f32; LANES];
 
@@ -38,8 +39,10 @@ fn teams(views: &[View], tables: &[BlockId], size: usize) -> Vec<Team> {
     for (token, view) in views.iter().enumerate() {
         let blocks = view.blocks(tables);
         if let Some(team) = teams.last_mut().filter(|team| team.tokens.len() < size) {
-            let theirs = &views[team.tokens.start].blocks(tables)[..team.shared_blocks];
-            let common = theirs.iter().zip(blocks).take_while(|(a, b)| a == b).count();
+            let leader = views[team.tokens.start];
+            let theirs = leader.blocks(tables)[..team.shared_blocks].iter().zip(blocks);
+            let common =
+                if leader.table == view.table { theirs.len() } else { theirs.take_while(|(a, b)| a == b).count() };
             // A token that shares little would cost the team more than it gains.
             if common > 0 && 2 * common >= team.shared_blocks {
                 team.tokens.end += 1;
@@ -53,18 +56,19 @@ fn teams(views: &[View], tables: &[BlockId], size: usize) -> Vec<Team> {
     teams
 }
 
-pub fn apply(cpu: &Cpu, cache: &Cache, layer: usize, qkv: &Rows, views: &[View], tables: &[BlockId], out: &mut Rows) {
-    thread_local!(static SCRATCH: RefCell<Vec<Vector>> = RefCell::default());
-    let layout = cache.layout;
-    let (group, width) = (layout.heads / layout.kv_heads, layout.heads * layout.head_dim);
+pub fn apply(cpu: &Cpu, cache: &Cache, layer: usize, qkv: &Rows, lookup: Lookup<'_>, out: &mut Rows) {
+    thread_local!(static SCRATCH: RefCell<Buffer<Vector>> = RefCell::default());
+    let (Lookup { attention, views, tables }, heads) = (lookup, cache.layout.heads);
+    let (group, width) = (heads.queries / heads.keys, heads.queries * heads.size);
     let teams = teams(views, tables, (TEAM_ROWS / group).max(1));
     let out = Disjoint::new(out.reshape(views.len(), width));
-    cpu.pool.run(layout.kv_heads * teams.len(), |index| {
+    cpu.pool.run(heads.keys * teams.len(), |index| {
         let (kv_head, team) = (index / teams.len(), &teams[index % teams.len()]);
-        let task =
-            Task { team, views: &views[team.tokens.clone()], tables, kv_head, group, head_dim: layout.head_dim, width };
+        let views = &views[team.tokens.clone()];
+        let first_block = views.iter().map(|view| seen(attention, view).start).min().unwrap_or_default() / BLOCK_TOKENS;
+        let task = Task { team, attention, views, tables, first_block, kv_head, group, head_dim: heads.size, width };
         SCRATCH.with_borrow_mut(|scratch| {
-            if layout.narrow {
+            if cache.layout.narrow {
                 dispatch!(cpu.kernels, |simd| task.run::<_, f16>(
                     simd,
                     &cache.head(layer, kv_head),
@@ -85,11 +89,20 @@ pub fn apply(cpu: &Cpu, cache: &Cache, layer: usize, qkv: &Rows, views: &[View],
     });
 }
 
+/// The positions that a token attends to.
+#[inline(always)]
+fn seen(attention: Attention, view: &View) -> Range<usize> {
+    attention.window.map_or(0, |window| view.visible.saturating_sub(window))..view.visible
+}
+
 /// One team and one key-value head. Its buffers hold a vector for each row, for each square or block in turn.
 struct Task<'a> {
     team: &'a Team,
+    attention: Attention,
     views: &'a [View],
     tables: &'a [BlockId],
+    /// Earlier blocks are outside every token's window.
+    first_block: usize,
     kv_head: usize,
     group: usize,
     head_dim: usize,
@@ -122,14 +135,19 @@ impl Task<'_> {
         let Team { shared_blocks, shared_positions, .. } = *self.team;
         let view = self.views[index.saturating_sub(1)];
         let table = view.blocks(self.tables);
-        match index {
-            0 => Stretch { rows: 0..self.rows(), table, blocks: 0..shared_blocks, positions: 0..shared_positions },
-            _ => Stretch {
-                rows: (index - 1) * self.group..index * self.group,
-                table,
-                blocks: shared_blocks..table.len(),
-                positions: shared_positions..view.visible,
-            },
+        let (rows, blocks, positions) = match index {
+            0 => (0..self.rows(), 0..shared_blocks, 0..shared_positions),
+            _ => (
+                (index - 1) * self.group..index * self.group,
+                shared_blocks..table.len(),
+                shared_positions..view.visible,
+            ),
+        };
+        Stretch {
+            rows,
+            table,
+            blocks: blocks.start.max(self.first_block)..blocks.end,
+            positions: positions.start.max(self.first_block * BLOCK_TOKENS)..positions.end,
         }
     }
 
@@ -139,17 +157,16 @@ impl Task<'_> {
         simd: S,
         head: &Head<'_, E>,
         qkv: &Rows,
-        scratch: &mut Vec<Vector>,
+        scratch: &mut Buffer<Vector>,
         out: &Disjoint<'_, f32>,
     ) {
         let (rows, squares) = (self.rows(), self.head_dim.div_ceil(LANES));
         let blocks = self.views.iter().map(|view| view.visible.div_ceil(BLOCK_TOKENS)).max().unwrap_or_default();
-        let (queries, rest) =
-            grown(scratch, (2 * squares + blocks + 1) * rows, [0.0; LANES]).split_at_mut(squares * rows);
+        let (queries, rest) = scratch.take((2 * squares + blocks + 1) * rows).split_at_mut(squares * rows);
         let (mixed, rest) = rest.split_at_mut(squares * rows);
         let (totals, scores) = rest.split_at_mut(rows);
 
-        let scale = simd.splat(1.0 / (self.head_dim as f32).sqrt());
+        let scale = simd.splat(self.attention.scale);
         for row in 0..rows {
             let (token, column) = self.place(row);
             for (square, query) in qkv.row(token)[column..][..self.head_dim].chunks(LANES).enumerate() {
@@ -158,22 +175,26 @@ impl Task<'_> {
         }
         for index in 0..=self.views.len() {
             let stretch = self.stretch(index);
-            let height = tile_height(simd, stretch.rows.len());
-            for first in stretch.rows.clone().step_by(height) {
-                with_rows!(S, height.min(stretch.rows.end - first), |R| {
+            for tile in tiles(stretch.rows.len(), S::FLOAT_TILE.rows) {
+                let first = stretch.rows.start + tile.start;
+                with_rows!(S::FLOAT_TILE.rows, tile.len(), |R| {
                     score::<S, E, R>(simd, &stretch, head.keys, squares, rows, &queries[first..], &mut scores[first..]);
                 });
             }
         }
         for row in 0..rows {
-            totals[row] = [exponentiate(simd, &mut scores[row..], rows, self.views[row / self.group].visible); LANES];
+            let seen = seen(self.attention, &self.views[row / self.group]);
+            for block in self.first_block..seen.start / BLOCK_TOKENS {
+                scores[block * rows + row] = [0.0; LANES];
+            }
+            totals[row] = [exponentiate(simd, &mut scores[row..], rows, seen, self.attention.cap); LANES];
         }
         mixed.fill([0.0; LANES]);
         for index in 0..=self.views.len() {
             let stretch = self.stretch(index);
-            let height = tile_height(simd, stretch.rows.len());
-            for first in stretch.rows.clone().step_by(height).filter(|_| !stretch.positions.is_empty()) {
-                with_rows!(S, height.min(stretch.rows.end - first), |R| {
+            for tile in tiles(stretch.rows.len(), S::FLOAT_TILE.rows).filter(|_| !stretch.positions.is_empty()) {
+                let first = stretch.rows.start + tile.start;
+                with_rows!(S::FLOAT_TILE.rows, tile.len(), |R| {
                     mix::<S, E, R>(simd, &stretch, head.values, squares, rows, &scores[first..], &mut mixed[first..]);
                 });
             }
@@ -212,34 +233,47 @@ fn score<S: Simd, E: Element, const R: usize>(
     queries: &[Vector],
     scores: &mut [Vector],
 ) {
-    for block in stretch.blocks.clone() {
-        let mut sums = [simd.splat(0.0); R];
-        for (square, vectors) in keys[stretch.table[block] as usize * squares..][..squares].iter().enumerate() {
-            prefetch(simd, keys, stretch.table, block, squares, square);
-            accumulate(simd, &mut sums, &queries[square * stride..], vectors, 0..LANES);
+    for first in stretch.blocks.clone().step_by(S::FLOAT_TILE.panels) {
+        let blocks = pair::<S>(first, stretch.blocks.end);
+        let [left, right] = blocks.map(|block| &keys[stretch.table[block] as usize * squares..][..squares]);
+        let mut tile = [[simd.splat(0.0); 2]; R];
+        for square in 0..squares {
+            for &block in &blocks[..S::FLOAT_TILE.panels] {
+                prefetch(simd, keys, stretch.table, block, squares, square);
+            }
+            accumulate(simd, &mut tile, &queries[square * stride..], [&left[square], &right[square]], 0..LANES);
         }
-        for (score, sum) in scores[block * stride..][..R].iter_mut().zip(sums) {
-            *score = simd.to_array(sum);
+        for panel in 0..S::FLOAT_TILE.panels {
+            for (score, sums) in scores[blocks[panel] * stride..][..R].iter_mut().zip(&tile) {
+                *score = simd.to_array(sums[panel]);
+            }
         }
     }
 }
 
 /// Turns one row's scores into unnormalised weights, and returns their sum.
 #[inline(always)]
-fn exponentiate<S: Simd>(simd: S, scores: &mut [Vector], stride: usize, visible: usize) -> f32 {
-    let last = (visible - 1) / BLOCK_TOKENS;
-    scores[last * stride][visible - last * BLOCK_TOKENS..].fill(f32::NEG_INFINITY);
+fn exponentiate<S: Simd>(simd: S, scores: &mut [Vector], stride: usize, seen: Range<usize>, cap: Option<f32>) -> f32 {
+    let (first, last) = (seen.start / BLOCK_TOKENS, (seen.end - 1) / BLOCK_TOKENS);
+    if let Some(cap) = cap {
+        for block in first..last + 1 {
+            scores[block * stride] = simd.to_array(soft_cap(simd, simd.load(&scores[block * stride]), cap));
+        }
+    }
+    scores[first * stride][..seen.start % BLOCK_TOKENS].fill(f32::NEG_INFINITY);
+    scores[last * stride][seen.end - last * BLOCK_TOKENS..].fill(f32::NEG_INFINITY);
     let mut peaks = simd.splat(f32::NEG_INFINITY);
-    for block in 0..last + 1 {
+    for block in first..last + 1 {
         peaks = simd.max(peaks, simd.load(&scores[block * stride]));
     }
-    let peak = simd.splat(simd.to_array(peaks).into_iter().fold(f32::NEG_INFINITY, f32::max));
+    let peak = simd.splat(simd.highest(peaks));
     let mut sums = simd.splat(0.0);
-    for block in 0..last + 1 {
+    for block in first..last + 1 {
         let weights = simd.exp(simd.sub(simd.load(&scores[block * stride]), peak));
         scores[block * stride] = simd.to_array(weights);
         sums = simd.add(sums, weights);
     }
+    scores[first * stride][..seen.start % BLOCK_TOKENS].fill(0.0);
     simd.sum(sums)
 }
 
@@ -255,25 +289,25 @@ fn mix<S: Simd, E: Element, const R: usize>(
     mixed: &mut [Vector],
 ) {
     let Range { start, end } = stretch.positions;
-    for square in 0..squares {
-        let mixed = &mut mixed[square * stride..][..R];
-        let mut sums = [simd.splat(0.0); R];
-        for row in 0..R {
-            sums[row] = simd.load(&mixed[row]);
+    for first in (0..squares).step_by(S::FLOAT_TILE.panels) {
+        let (own, mut tile) = (pair::<S>(first, squares), [[simd.splat(0.0); 2]; R]);
+        for panel in 0..S::FLOAT_TILE.panels {
+            for (sums, mixed) in tile.iter_mut().zip(&mixed[own[panel] * stride..][..R]) {
+                sums[panel] = simd.load(mixed);
+            }
         }
         for block in start / BLOCK_TOKENS..end.div_ceil(BLOCK_TOKENS) {
-            prefetch(simd, values, stretch.table, block, squares, square);
+            for &square in &own[..S::FLOAT_TILE.panels] {
+                prefetch(simd, values, stretch.table, block, squares, square);
+            }
+            let of_block = &values[stretch.table[block] as usize * squares..];
             let steps = start.saturating_sub(block * BLOCK_TOKENS)..end - block * BLOCK_TOKENS;
-            accumulate(
-                simd,
-                &mut sums,
-                &weights[block * stride..],
-                &values[stretch.table[block] as usize * squares + square],
-                steps,
-            );
+            accumulate(simd, &mut tile, &weights[block * stride..], [&of_block[own[0]], &of_block[own[1]]], steps);
         }
-        for row in 0..R {
-            mixed[row] = simd.to_array(sums[row]);
+        for panel in 0..S::FLOAT_TILE.panels {
+            for (sums, mixed) in tile.iter().zip(&mut mixed[own[panel] * stride..][..R]) {
+                *mixed = simd.to_array(sums[panel]);
+            }
         }
     }
 }

@@ -5,16 +5,16 @@
 
 use std::io;
 
-use gauntlet_engine::{BLOCK_TOKENS, BlockId, CacheLayout};
+use gauntlet_checkpoint::Heads;
+use gauntlet_engine::{BLOCK_TOKENS, Batch, BlockCopy, CacheLayout};
 use half::f16;
 use memmap2::MmapMut;
 
+use crate::float_gemm::Square;
 use crate::simd::{Element, LANES, Simd, dispatch};
 use crate::{Cpu, Rows};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
-
-pub type Square<E> = [[E; LANES]; LANES];
 
 pub struct Cache {
     pub(crate) layout: CacheLayout,
@@ -55,12 +55,12 @@ impl Cache {
     }
 
     pub(crate) fn block_bytes(layout: CacheLayout) -> usize {
-        layout.layers * layout.kv_heads * 2 * Self::piece_bytes(layout)
+        layout.layers * layout.heads.keys * 2 * Self::piece_bytes(layout)
     }
 
     /// The keys, or the values, of one head in one block.
     fn piece_bytes(layout: CacheLayout) -> usize {
-        layout.head_dim.div_ceil(LANES)
+        layout.heads.size.div_ceil(LANES)
             * if layout.narrow { size_of::<Square<f16>>() } else { size_of::<Square<f32>>() }
     }
 
@@ -69,26 +69,19 @@ impl Cache {
     }
 
     pub(crate) fn head<E: Element>(&self, layer: usize, head: usize) -> Head<'_, E> {
-        let bytes = &self.memory[(layer * self.layout.kv_heads + head) * self.head_bytes()..][..self.head_bytes()];
+        let bytes = &self.memory[(layer * self.layout.heads.keys + head) * self.head_bytes()..][..self.head_bytes()];
         let (keys, values) = bytes.split_at(bytes.len() / 2);
         Head { keys: bytemuck::cast_slice(keys), values: bytemuck::cast_slice(values) }
     }
 
-    pub(crate) fn copy_block(&mut self, from: BlockId, to: BlockId) {
-        let piece = Self::piece_bytes(self.layout);
-        for plane in self.memory.chunks_mut(self.blocks * piece) {
-            plane.copy_within(from as usize * piece..(from as usize + 1) * piece, to as usize * piece);
-        }
-    }
-
-    pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, slots: &[u32]) {
+    pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, batch: &Batch) {
         let (layout, head_bytes) = (self.layout, self.head_bytes());
-        let heads = &mut self.memory[layer * layout.kv_heads * head_bytes..][..layout.kv_heads * head_bytes];
+        let heads = &mut self.memory[layer * layout.heads.keys * head_bytes..][..layout.heads.keys * head_bytes];
         cpu.pool.each_chunk(heads, head_bytes, |head, bytes| {
             if layout.narrow {
-                dispatch!(cpu.kernels, |simd| store_head::<_, f16>(simd, layout, head, qkv, slots, bytes));
+                dispatch!(cpu.kernels, |simd| store_head::<_, f16>(simd, layout, head, qkv, batch, bytes));
             } else {
-                dispatch!(cpu.kernels, |simd| store_head::<_, f32>(simd, layout, head, qkv, slots, bytes));
+                dispatch!(cpu.kernels, |simd| store_head::<_, f32>(simd, layout, head, qkv, batch, bytes));
             }
         });
     }
@@ -100,21 +93,31 @@ fn store_head<S: Simd, E: Stored>(
     layout: CacheLayout,
     head: usize,
     qkv: &Rows,
-    slots: &[u32],
+    batch: &Batch,
     bytes: &mut [u8],
 ) {
     let squares: &mut [Square<E>] = bytemuck::cast_slice_mut(bytes);
     let (keys, values) = squares.split_at_mut(squares.len() / 2);
-    let CacheLayout { heads, kv_heads, head_dim, .. } = layout;
-    for (row, &slot) in slots.iter().enumerate() {
-        let (first, token) = (slot as usize / BLOCK_TOKENS * head_dim.div_ceil(LANES), slot as usize % BLOCK_TOKENS);
-        let key = &qkv.row(row)[(heads + head) * head_dim..][..head_dim];
-        let value = &qkv.row(row)[(heads + kv_heads + head) * head_dim..][..head_dim];
+    let Heads { queries, keys: key_heads, size } = layout.heads;
+    let per_block = size.div_ceil(LANES);
+    for (row, &slot) in batch.slots.iter().enumerate() {
+        let (first, token) = (slot as usize / BLOCK_TOKENS * per_block, slot as usize % BLOCK_TOKENS);
+        let key = &qkv.row(row)[(queries + head) * size..][..size];
+        let value = &qkv.row(row)[(queries + key_heads + head) * size..][..size];
         for (square, (key, value)) in (first..).zip(key.chunks(LANES).zip(value.chunks(LANES))) {
             for (vector, element) in keys[square].iter_mut().zip(E::narrow(simd, simd.read(key))) {
                 vector[token] = element;
             }
             values[square][token] = E::narrow(simd, simd.read(value));
+        }
+    }
+    for &BlockCopy { from, to, tokens } in &batch.copies {
+        for (from, to) in (from as usize * per_block..).zip(to as usize * per_block..).take(per_block) {
+            let (from_keys, from_values) = (keys[from], values[from]);
+            for (vector, source) in keys[to].iter_mut().zip(from_keys) {
+                vector[..tokens].copy_from_slice(&source[..tokens]);
+            }
+            values[to][..tokens].copy_from_slice(&from_values[..tokens]);
         }
     }
 }

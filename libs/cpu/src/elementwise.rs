@@ -1,58 +1,118 @@
 //! Operations within one row.
 
-use gauntlet_engine::Activation;
+use gauntlet_checkpoint::Activation;
+use gauntlet_engine::{Norm, Output};
 
+use crate::Rows;
 use crate::simd::{LANES, Simd};
 
 #[inline(always)]
-fn mean_square<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let mut sums = simd.splat(0.0);
-    for chunk in row.chunks(LANES) {
-        let values = simd.read(chunk);
-        sums = simd.mul_add(values, values, sums);
+pub fn sum_of_squares<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    // Two chains, so that one need not wait for the other.
+    let (mut sums, (pairs, rest)) = ([simd.splat(0.0); 2], row.as_chunks::<{ 2 * LANES }>());
+    for pair in pairs {
+        for (sum, chunk) in sums.iter_mut().zip(pair.as_chunks().0) {
+            *sum = simd.mul_add(simd.load(chunk), simd.load(chunk), *sum);
+        }
     }
-    simd.sum(sums) / row.len() as f32
+    for chunk in rest.chunks(LANES) {
+        sums[0] = simd.mul_add(simd.read(chunk), simd.read(chunk), sums[0]);
+    }
+    simd.sum(simd.add(sums[0], sums[1]))
 }
 
 #[inline(always)]
-pub fn rms_norm<S: Simd>(simd: S, input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
-    let scale = 1.0 / (mean_square(simd, input) + epsilon).sqrt();
-    for ((out, input), weight) in out.iter_mut().zip(input).zip(weight) {
-        *out = input * scale * weight;
+fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+    1.0 / (sum_of_squares(simd, row) / row.len() as f32 + epsilon).sqrt()
+}
+
+#[inline(always)]
+pub fn normalize<S: Simd>(simd: S, input: &[f32], norm: &Norm<Rows>, mode: Output, out: &mut [f32]) {
+    let each = out.iter_mut().zip(input).zip(norm.weight.values());
+    let put = |out: &mut f32, value: f32| *out = if mode == Output::Add { *out + value } else { value };
+    let Some(bias) = &norm.bias else {
+        let scale = inverse_rms(simd, input, norm.epsilon);
+        for ((out, input), weight) in each {
+            put(out, input * scale * weight);
+        }
+        return;
+    };
+    let (mean, variance) = mean_and_variance(simd, input);
+    let scale = 1.0 / (variance + norm.epsilon).sqrt();
+    for (((out, input), weight), bias) in each.zip(bias.values()) {
+        put(out, (input - mean) * scale * weight + bias);
     }
 }
 
 #[inline(always)]
-pub fn layer_norm<S: Simd>(simd: S, row: &mut [f32], weight: &[f32], bias: &[f32], epsilon: f32) {
-    let mut sums = simd.splat(0.0);
-    for chunk in row.chunks(LANES) {
-        sums = simd.add(sums, simd.read(chunk));
+fn mean_and_variance<S: Simd>(simd: S, row: &[f32]) -> (f32, f32) {
+    let ((chunks, rest), mut sums, mut squares) = (row.as_chunks(), simd.splat(0.0), simd.splat(0.0));
+    for chunk in chunks {
+        sums = simd.add(sums, simd.load(chunk));
     }
-    let mean = simd.sum(sums) / row.len() as f32;
-    for value in row.iter_mut() {
-        *value -= mean;
+    let mean = (simd.sum(sums) + rest.iter().sum::<f32>()) / row.len() as f32;
+    for chunk in chunks {
+        let centred = simd.sub(simd.load(chunk), simd.splat(mean));
+        squares = simd.mul_add(centred, centred, squares);
     }
-    let scale = 1.0 / (mean_square(simd, row) + epsilon).sqrt();
-    for ((value, weight), bias) in row.iter_mut().zip(weight).zip(bias) {
-        *value = *value * scale * weight + bias;
-    }
+    let rest: f32 = rest.iter().map(|value| (value - mean) * (value - mean)).sum();
+    (mean, (simd.sum(squares) + rest) / row.len() as f32)
 }
 
 #[inline(always)]
-pub fn activate<S: Simd>(simd: S, activation: Activation, input: &[f32], out: &mut [f32]) {
-    let (zero, one, width) = (simd.splat(0.0), simd.splat(1.0), out.len());
-    for (index, out) in out.chunks_mut(LANES).enumerate() {
-        let x = simd.read(&input[index * LANES..width]);
-        let y = match activation {
-            Activation::Gelu => gelu(simd, x),
-            Activation::Tanh => simd.sub(one, simd.div(simd.splat(2.0), simd.add(simd.exp(simd.add(x, x)), one))),
-            Activation::SwiGlu => {
-                let up = simd.read(&input[width + index * LANES..]);
-                simd.div(simd.mul(x, up), simd.add(one, simd.exp(simd.sub(zero, x))))
+pub fn normalize_heads<S: Simd>(simd: S, row: &mut [f32], norm: &Norm<Rows>) {
+    let size = norm.weight.width();
+    for (head, weight) in row.chunks_mut(size).zip(norm.weight.values().chunks(size)) {
+        let scale = inverse_rms(simd, head, norm.epsilon);
+        for (value, weight) in head.iter_mut().zip(weight) {
+            *value = *value * scale * weight;
+        }
+    }
+}
+
+/// Activates the first `vectors` of each row.
+#[inline(always)]
+pub fn activate<S: Simd, const N: usize>(
+    simd: S,
+    activation: Activation,
+    rows: &mut [[[f32; LANES]; N]],
+    vectors: usize,
+) {
+    /// 2√(2/π), since (1 + tanh(y)) / 2 is the sigmoid of 2y.
+    const SLOPE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    // A loop for each activation, which then keeps its constants in registers.
+    macro_rules! each {
+        (|$x:ident| $value:expr) => {
+            for row in rows {
+                for vector in &mut row[..vectors] {
+                    let $x = simd.load(vector);
+                    *vector = simd.to_array($value);
+                }
             }
         };
-        simd.write(y, out);
     }
+    match activation {
+        Activation::Silu => each!(|x| times_sigmoid(simd, x, x)),
+        Activation::Gelu => each!(|x| gelu(simd, x)),
+        Activation::GeluTanh => {
+            each!(|x| times_sigmoid(simd, x, simd.mul(x, simd.polynomial(simd.mul(x, x), &[0.044_715 * SLOPE, SLOPE]))))
+        }
+        Activation::Relu => each!(|x| simd.max(simd.splat(0.0), x)),
+        Activation::Tanh => each!(|x| soft_cap(simd, x, 1.0)),
+        Activation::SoftCap(cap) => each!(|x| soft_cap(simd, x, cap)),
+    }
+}
+
+#[inline(always)]
+fn times_sigmoid<S: Simd>(simd: S, x: S::Floats, of: S::Floats) -> S::Floats {
+    simd.div(x, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), of))))
+}
+
+/// cap × tanh(x / cap)
+#[inline(always)]
+pub fn soft_cap<S: Simd>(simd: S, x: S::Floats, cap: f32) -> S::Floats {
+    let (power, one) = (simd.exp(simd.mul(x, simd.splat(2.0 / cap))), simd.splat(1.0));
+    simd.mul(simd.div(simd.sub(power, one), simd.add(power, one)), simd.splat(cap))
 }
 
 /// max(x, 0) − |x|/2 × erfc(|x|/√2), with erfc from Abramowitz and Stegun's 7.1.26 (error below 1.5e-7).

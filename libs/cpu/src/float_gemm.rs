@@ -1,57 +1,66 @@
 //! Float weights, and the float kernel that attention uses too.
 
-use std::cell::RefCell;
 use std::ops::Range;
 
 use gauntlet_checkpoint::Tensor;
 
-use crate::linear::{Panels, Sums, panel_count};
+use crate::buffer::Buffer;
+use crate::linear::{Band, Finish, Panels, SET_PANELS, Sums};
 use crate::pool::Pool;
-use crate::simd::{Element, LANES, MAX_PANELS, Simd};
+use crate::simd::{Element, LANES, Simd, tiles, with_rows};
 
-/// sums\[r\] += Σₖ scalars\[r\]\[k\] × vectors\[k\], for each k of `steps` in order.
+pub type Square<E> = [[E; LANES]; LANES];
+
+/// Sums in registers. Only as many vectors of a row are used as the tile has panels.
+pub type Tile<S, const R: usize> = [[<S as Simd>::Floats; 2]; R];
+
+/// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × squares\[p\]\[k\], for each k of `steps` in order.
 #[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
 pub fn accumulate<S: Simd, E: Element, const R: usize>(
     simd: S,
-    sums: &mut [S::Floats; R],
+    tile: &mut Tile<S, R>,
     scalars: &[[f32; LANES]],
-    vectors: &[[E; LANES]; LANES],
+    squares: [&Square<E>; 2],
     steps: Range<usize>,
 ) {
     let scalars: &[_; R] = scalars.first_chunk().expect("a row of scalars for each sum");
-    macro_rules! take {
-        ($($step:expr),*) => {$(
-            let vector = E::load(simd, &vectors[$step]);
-            for row in 0..R {
-                sums[row] = simd.mul_add(simd.splat(scalars[row][$step]), vector, sums[row]);
+    for step in steps.start..steps.end.min(LANES) {
+        let vectors = [E::load(simd, &squares[0][step]), E::load(simd, &squares[1][step])];
+        for row in 0..R {
+            for panel in 0..S::FLOAT_TILE.panels {
+                tile[row][panel] = simd.mul_add(simd.splat(scalars[row][step]), vectors[panel], tile[row][panel]);
             }
-        )*};
-    }
-    // Spelled out, every address is a constant offset, which the processor fuses with its multiply-add.
-    if steps.start == 0 && steps.end >= LANES {
-        take!(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15);
-    } else {
-        for step in steps.start..steps.end.min(LANES) {
-            take!(step);
         }
     }
 }
 
+/// The items that the two panels of a tile stand for, from `first` on. Where there is no second, or the tile has no
+/// room for it, both are the first: that repeats some work, and spares the kernel a case.
+#[inline(always)]
+pub fn pair<S: Simd>(first: usize, end: usize) -> [usize; 2] {
+    [first, (first + S::FLOAT_TILE.panels).min(end) - 1]
+}
+
 /// For each panel and each 16 columns, one vector for each column.
 pub struct FloatPanels<E> {
-    squares: Vec<[[E; LANES]; LANES]>,
+    squares: Buffer<Square<E>>,
     segments: usize,
 }
 
 impl<E: Element> FloatPanels<E> {
-    pub fn pack(pool: &Pool, rows: &[(&Tensor, usize)], convert: impl Fn(f32) -> E + Sync) -> Self {
-        let columns = rows[0].0.shape()[1];
-        let segments = columns.div_ceil(LANES);
-        let mut squares = vec![[[E::zeroed(); LANES]; LANES]; panel_count(rows.len()) * segments];
-        pool.each_chunk(&mut squares, segments, |panel, squares| {
+    pub fn pack(
+        pool: &Pool,
+        rows: &[Option<(&Tensor, usize)>],
+        columns: usize,
+        convert: impl Fn(f32) -> E + Sync,
+    ) -> Self {
+        let (mut squares, segments) = (Buffer::<Square<E>>::default(), columns.div_ceil(LANES));
+        pool.each_chunk(squares.take(rows.len() / LANES * segments), segments, |panel, squares| {
             let mut weights = vec![0.0; columns];
-            for (lane, (tensor, row)) in rows.iter().skip(panel * LANES).take(LANES).enumerate() {
-                tensor.read(row * columns, &mut weights);
+            for (lane, row) in rows[panel * LANES..][..LANES].iter().enumerate() {
+                let Some((tensor, row)) = row else { continue };
+                tensor.read_row(*row, &mut weights);
                 squares
                     .as_flattened_mut()
                     .iter_mut()
@@ -61,43 +70,57 @@ impl<E: Element> FloatPanels<E> {
         });
         Self { squares, segments }
     }
+
+    #[inline(always)]
+    fn panel(&self, panel: usize) -> &[Square<E>] {
+        &self.squares.get((panel + 1) * self.segments)[panel * self.segments..]
+    }
 }
 
 impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
     type Segment = [f32; LANES];
     const SEGMENT: usize = LANES;
-    const BLANK: Self::Segment = [0.0; LANES];
 
-    fn with_scratch(work: impl FnOnce(&mut Vec<Self::Segment>)) {
-        thread_local!(static SCRATCH: RefCell<Vec<[f32; LANES]>> = RefCell::default());
-        SCRATCH.with_borrow_mut(work);
+    #[inline(always)]
+    fn input_scale<S: Simd>(_: S, _: &[f32]) -> f32 {
+        1.0
     }
 
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, inputs: &[f32], out: &mut Self::Segment) {
+    fn prepare<S: Simd>(simd: S, inputs: &[f32], _: f32, out: &mut Self::Segment) {
         *out = simd.to_array(simd.read(inputs));
     }
 
     #[inline(always)]
-    fn multiply<S: Simd, const R: usize>(
+    fn multiply<S: Simd>(
         &self,
         simd: S,
-        first: usize,
-        tile: &[Self::Segment],
-        height: usize,
-    ) -> Sums<S, R> {
-        let mut all = [[simd.splat(0.0); R]; MAX_PANELS];
-        for (panel, out) in (first..).zip(&mut all[..S::PANELS]) {
-            let mut sums = [simd.splat(0.0); R];
-            for (segment, square) in self.squares[panel * self.segments..][..self.segments].iter().enumerate() {
-                accumulate(simd, &mut sums, &tile[segment * height..], square, 0..LANES);
+        set: usize,
+        band: &Band<'_, Self::Segment>,
+        scratch: &mut Buffer<u8>,
+        finish: Finish<'_>,
+    ) {
+        let sums: &mut [Sums] = bytemuck::cast_slice_mut(scratch.take(band.rows() * size_of::<Sums>()));
+        for first in (0..SET_PANELS).step_by(S::FLOAT_TILE.panels) {
+            let [left, right] = pair::<S>(first, SET_PANELS).map(|panel| self.panel(set * SET_PANELS + panel));
+            for rows in tiles(sums.len(), S::FLOAT_TILE.rows) {
+                with_rows!(S::FLOAT_TILE.rows, rows.len(), |R| {
+                    let mut tile = [[simd.splat(0.0); 2]; R];
+                    for (segment, (left, right)) in left.iter().zip(right).enumerate() {
+                        accumulate(simd, &mut tile, band.tile::<R>(segment, rows.start), [left, right], 0..LANES);
+                    }
+                    for (sums, vectors) in sums[rows.start..][..R].iter_mut().zip(tile) {
+                        for panel in 0..S::FLOAT_TILE.panels {
+                            sums[first + panel] = simd.to_array(vectors[panel]);
+                        }
+                    }
+                });
             }
-            *out = sums;
         }
-        all
+        finish(0, sums);
     }
 
     fn weight(&self, row: usize, column: usize) -> f32 {
-        self.squares[row / LANES * self.segments + column / LANES][column % LANES][row % LANES].into()
+        self.panel(row / LANES)[column / LANES][column % LANES][row % LANES].into()
     }
 }

@@ -1,13 +1,15 @@
 //! The engine's operations on a CPU.
 //!
-//! Kernels are written once over 16-lane vectors ([`simd`]). Every sum is taken in one fixed order, so results
-//! are bit-identical for any batch, thread count and instruction set.
+//! Kernels are written once over 16-lane vectors ([`simd`]). Every float sum is taken in one fixed order, so
+//! results are bit-identical for any batch, thread count and instruction set.
 
 mod attention;
+mod buffer;
 mod cache;
 mod elementwise;
 mod float_gemm;
 mod int8_gemm;
+mod limits;
 mod linear;
 mod pool;
 mod rows;
@@ -16,12 +18,14 @@ mod simd;
 use std::io;
 use std::num::NonZeroUsize;
 
-use gauntlet_engine::{Activation, Backend, BlockId, CacheLayout, Output, View, Weights};
+use gauntlet_engine::{Backend, Batch, CacheLayout, Lookup, Norm, Output, Weights};
 
 pub use cache::Cache;
+pub use limits::Limits;
 pub use linear::Matrix;
 use pool::Pool;
 pub use rows::Rows;
+use simd::dispatch;
 pub use simd::{Kernels, UnavailableKernels};
 
 pub struct Cpu {
@@ -48,7 +52,7 @@ impl Backend for Cpu {
     type Cache = Cache;
 
     fn matrix(&self, weights: Weights) -> Matrix {
-        Matrix::pack(&self.pool, &weights)
+        Matrix::pack(&self.pool, weights)
     }
 
     fn upload(&self, values: &[f32], width: usize, out: &mut Rows) {
@@ -64,50 +68,29 @@ impl Backend for Cpu {
         self.each_row(out, |index, row| row.copy_from_slice(input.row(rows[index] as usize)));
     }
 
-    fn embed(&self, table: &Matrix, ids: &[u32], mode: Output, out: &mut Rows) {
+    fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Rows) {
         out.reshape(ids.len(), table.columns());
-        self.each_row(out, |index, row| table.read_row(ids[index] as usize, mode, row));
+        self.each_row(out, |index, row| table.read_row(ids[index] as usize, scale, mode, row));
     }
 
-    fn linear(&self, input: &Rows, matrix: &Matrix, bias: Option<&Rows>, mode: Output, out: &mut Rows) {
-        linear::apply(self, input, matrix, bias.map(Rows::values), mode, out);
+    fn linear(&self, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
+        linear::apply(self, input, matrix, mode, out);
     }
 
-    fn rms_norm(&self, input: &Rows, weight: &Rows, epsilon: f32, out: &mut Rows) {
+    fn normalize(&self, input: &Rows, norm: &Norm<Rows>, mode: Output, out: &mut Rows) {
         out.reshape(input.count(), input.width());
         self.each_row(out, |index, row| {
-            simd::dispatch!(self.kernels, |simd| elementwise::rms_norm(
-                simd,
-                input.row(index),
-                weight.values(),
-                epsilon,
-                row
-            ));
+            dispatch!(self.kernels, |simd| elementwise::normalize(simd, input.row(index), norm, mode, row));
         });
     }
 
-    fn layer_norm(&self, rows: &mut Rows, weight: &Rows, bias: &Rows, epsilon: f32) {
-        self.each_row(rows, |_, row| {
-            simd::dispatch!(self.kernels, |simd| elementwise::layer_norm(
-                simd,
-                row,
-                weight.values(),
-                bias.values(),
-                epsilon
-            ));
-        });
-    }
-
-    fn activate(&self, activation: Activation, input: &Rows, out: &mut Rows) {
-        out.reshape(input.count(), input.width() / if matches!(activation, Activation::SwiGlu) { 2 } else { 1 });
-        self.each_row(out, |index, row| {
-            simd::dispatch!(self.kernels, |simd| elementwise::activate(simd, activation, input.row(index), row));
-        });
+    fn normalize_heads(&self, rows: &mut Rows, norm: &Norm<Rows>) {
+        self.each_row(rows, |_, row| dispatch!(self.kernels, |simd| elementwise::normalize_heads(simd, row, norm)));
     }
 
     fn rope(&self, rows: &mut Rows, angles: &Rows, heads: usize) {
         self.each_row(rows, |index, row| {
-            simd::dispatch!(self.kernels, |simd| elementwise::rope(
+            dispatch!(self.kernels, |simd| elementwise::rope(
                 simd,
                 &mut row[..heads * angles.width()],
                 angles.row(index)
@@ -123,16 +106,12 @@ impl Backend for Cpu {
         Cache::new(layout, blocks)
     }
 
-    fn copy_block(&self, cache: &mut Cache, from: BlockId, to: BlockId) {
-        cache.copy_block(from, to);
+    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, batch: &Batch) {
+        cache.store(self, layer, qkv, batch);
     }
 
-    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, slots: &[u32]) {
-        cache.store(self, layer, qkv, slots);
-    }
-
-    fn attend(&self, cache: &Cache, layer: usize, qkv: &Rows, views: &[View], tables: &[BlockId], out: &mut Rows) {
-        attention::apply(self, cache, layer, qkv, views, tables, out);
+    fn attend(&self, cache: &Cache, layer: usize, qkv: &Rows, lookup: Lookup<'_>, out: &mut Rows) {
+        attention::apply(self, cache, layer, qkv, lookup, out);
     }
 }
 

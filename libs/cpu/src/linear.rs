@@ -1,61 +1,95 @@
-//! Matrix products. Weights are packed in panels of 16 outputs, one to a lane, so that no sum crosses lanes.
-//! Inputs are packed in tiles of as many rows as there are accumulators.
+//! Linear layers. Weights are packed in panels of 16 outputs, one to a lane, so that no sum crosses lanes. A task
+//! multiplies a band of input rows by a set of four panels at a time, and finishes those outputs while they are
+//! still in the cache: bias, activation, gate and residual.
 
-use std::ops::Range;
+use std::cell::RefCell;
 
-use gauntlet_checkpoint::Dtype;
-use gauntlet_engine::{Output, Weights};
-use half::bf16;
+use bytemuck::Pod;
+use gauntlet_checkpoint::{Activation, Dtype};
+use gauntlet_engine::{Output, Parts, Weights};
+use half::{bf16, f16};
 
+use crate::buffer::Buffer;
+use crate::elementwise::activate;
 use crate::float_gemm::FloatPanels;
 use crate::int8_gemm::Int8Panels;
 use crate::pool::{Disjoint, Pool};
-use crate::rows::grown;
-use crate::simd::{LANES, MAX_PANELS, Simd, dispatch, tile_height, with_rows};
+use crate::rows::rows_per_task;
+use crate::simd::{LANES, Simd, dispatch};
 use crate::{Cpu, Rows};
 
-/// A task's inputs stay in the second-level cache while its panels stream past them.
-const INPUT_BYTES_PER_TASK: usize = 320 << 10;
+pub const SET_PANELS: usize = 4;
+pub const SET_ROWS: usize = SET_PANELS * LANES;
+/// Enough rows to repay unpacking a set, and few enough that their inputs stay in the second-level cache.
+const BAND_ROWS: usize = 132;
 /// Enough that threads finish together, and few enough that each reads long runs of weights.
-const TASKS_PER_THREAD: usize = 6;
+const TASKS_PER_THREAD: usize = 12;
 
-pub type Sums<S, const R: usize> = [[<S as Simd>::Floats; R]; MAX_PANELS];
+/// One row's sums for a set.
+pub type Sums = [[f32; LANES]; SET_PANELS];
 
-/// Panels for a matrix of `rows`, with blank ones so that a kernel never runs off the end.
-pub fn panel_count(rows: usize) -> usize {
-    rows.div_ceil(LANES).next_multiple_of(MAX_PANELS)
+/// Takes the sums of some of a band's rows, from this row on. It is called as each tile is done, so that its
+/// stores overlap with the next tile's arithmetic.
+pub type Finish<'a> = &'a dyn Fn(usize, &mut [Sums]);
+
+/// Prepared inputs: the first segment of every row, then the second, and so on.
+pub struct Band<'a, Segment> {
+    segments: &'a [Segment],
+    all_rows: usize,
+    first_row: usize,
+    /// What each row of the band was divided by.
+    pub scales: &'a [f32],
+}
+
+impl<Segment> Band<'_, Segment> {
+    #[inline(always)]
+    pub fn rows(&self) -> usize {
+        self.scales.len()
+    }
+    #[inline(always)]
+    pub fn tile<const R: usize>(&self, segment: usize, row: usize) -> &[Segment; R] {
+        self.segments[segment * self.all_rows + self.first_row + row..].first_chunk().expect("a tile has R rows")
+    }
 }
 
 /// Weights in one format, with their kernel.
 pub trait Panels: Sync {
     /// `SEGMENT` consecutive inputs of one row, as the kernel reads them.
-    type Segment: Copy + Send + Sync + 'static;
+    type Segment: Pod + Send + Sync;
     const SEGMENT: usize;
-    const BLANK: Self::Segment;
 
-    fn with_scratch(work: impl FnOnce(&mut Vec<Self::Segment>));
+    /// What to divide a row of inputs by.
+    fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32;
     /// `inputs` may be short, at the end of a row.
-    fn prepare<S: Simd>(simd: S, inputs: &[f32], out: &mut Self::Segment);
-    /// `S::PANELS` panels from `first` on, times the first `R` rows of a tile that has `height` for each segment.
-    fn multiply<S: Simd, const R: usize>(
+    fn prepare<S: Simd>(simd: S, inputs: &[f32], inverse_scale: f32, out: &mut Self::Segment);
+
+    fn multiply<S: Simd>(
         &self,
         simd: S,
-        first: usize,
-        tile: &[Self::Segment],
-        height: usize,
-    ) -> Sums<S, R>;
+        set: usize,
+        band: &Band<'_, Self::Segment>,
+        scratch: &mut Buffer<u8>,
+        finish: Finish<'_>,
+    );
     fn weight(&self, row: usize, column: usize) -> f32;
 }
 
 pub struct Matrix {
-    rows: usize,
+    outputs: usize,
     columns: usize,
+    sets: usize,
     format: Format,
+    /// In the panels' order.
+    bias: Option<Vec<f32>>,
+    activation: Option<Activation>,
+    /// Then the first half of a set holds gates, and the second what they gate.
+    gated: bool,
 }
 
 enum Format {
     Int8(Int8Panels),
     Bf16(FloatPanels<bf16>),
+    F16(FloatPanels<f16>),
     F32(FloatPanels<f32>),
 }
 
@@ -64,140 +98,179 @@ macro_rules! with_panels {
         match &$matrix.format {
             Format::Int8($panels) => $body,
             Format::Bf16($panels) => $body,
+            Format::F16($panels) => $body,
             Format::F32($panels) => $body,
         }
     };
 }
 
+/// Rows in the panels' order, with blanks that make whole sets.
+fn arrange<T: Copy>(rows: &[T], gated: bool) -> Vec<Option<T>> {
+    let sides = if gated { 2 } else { 1 };
+    let (outputs, per_set) = (rows.len() / sides, SET_ROWS / sides);
+    let row = |index: usize| {
+        let (side, output) = (index % SET_ROWS / per_set, index / SET_ROWS * per_set + index % per_set);
+        (output < outputs).then(|| rows[side * outputs + output])
+    };
+    (0..outputs.div_ceil(per_set) * SET_ROWS).map(row).collect()
+}
+
+fn stacked<T>(parts: &[T], rows: impl Fn(&T) -> usize) -> Vec<(&T, usize)> {
+    parts.iter().flat_map(|part| (0..rows(part)).map(move |row| (part, row))).collect()
+}
+
 impl Matrix {
-    pub(crate) fn pack(pool: &Pool, weights: &Weights) -> Self {
-        match weights {
-            Weights::Int8(parts) => {
-                let rows: Vec<_> = parts.iter().flat_map(|part| (0..part.rows).map(move |row| (part, row))).collect();
-                Self {
-                    rows: rows.len(),
-                    columns: parts[0].columns,
-                    format: Format::Int8(Int8Panels::pack(pool, &rows)),
-                }
+    pub(crate) fn pack(pool: &Pool, Weights { parts, bias, activation, gated }: Weights) -> Self {
+        let (rows, columns, format) = match &parts {
+            Parts::Int8(parts) => {
+                let (rows, columns) = (stacked(parts, |part| part.rows), parts[0].columns);
+                (rows.len(), columns, Format::Int8(Int8Panels::pack(pool, &arrange(&rows, gated), columns)))
             }
-            Weights::Float(parts) => {
-                let rows: Vec<_> =
-                    parts.iter().flat_map(|part| (0..part.shape()[0]).map(move |row| (part, row))).collect();
-                let format = if parts.iter().all(|part| part.dtype() == Dtype::BF16) {
-                    Format::Bf16(FloatPanels::pack(pool, &rows, bf16::from_f32))
+            Parts::Float(parts) => {
+                let (rows, columns) = (stacked(parts, |part| part.size().0), parts[0].size().1);
+                let (arranged, all) = (arrange(&rows, gated), |dtype| parts.iter().all(|part| part.dtype() == dtype));
+                let format = if all(Dtype::BF16) {
+                    Format::Bf16(FloatPanels::pack(pool, &arranged, columns, bf16::from_f32))
+                } else if all(Dtype::F16) {
+                    Format::F16(FloatPanels::pack(pool, &arranged, columns, f16::from_f32))
                 } else {
-                    Format::F32(FloatPanels::pack(pool, &rows, |weight| weight))
+                    Format::F32(FloatPanels::pack(pool, &arranged, columns, |weight| weight))
                 };
-                Self { rows: rows.len(), columns: parts[0].shape()[1], format }
+                (rows.len(), columns, format)
             }
-        }
+        };
+        let bias = bias.map(|bias| arrange(&bias, gated).into_iter().map(Option::unwrap_or_default).collect());
+        let outputs = if gated { rows / 2 } else { rows };
+        Self { outputs, columns, sets: rows.div_ceil(SET_ROWS), format, bias, activation, gated }
     }
 
     pub(crate) fn columns(&self) -> usize {
         self.columns
     }
 
-    pub(crate) fn read_row(&self, row: usize, mode: Output, out: &mut [f32]) {
+    pub(crate) fn read_row(&self, row: usize, scale: f32, mode: Output, out: &mut [f32]) {
         if mode == Output::Replace {
             out.fill(0.0);
         }
-        with_panels!(self, |panels| out
-            .iter_mut()
-            .enumerate()
-            .for_each(|(column, out)| *out += panels.weight(row, column)));
+        with_panels!(self, |panels| (0..)
+            .zip(out)
+            .for_each(|(column, out)| *out += panels.weight(row, column) * scale));
     }
 }
 
-pub fn apply(cpu: &Cpu, input: &Rows, matrix: &Matrix, bias: Option<&[f32]>, mode: Output, out: &mut Rows) {
+thread_local! {
+    static INPUTS: RefCell<(Buffer<u8>, Buffer<f32>)> = RefCell::default();
+    static TASK: RefCell<Buffer<u8>> = RefCell::default();
+}
+
+pub fn apply(cpu: &Cpu, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
     assert_eq!(input.width(), matrix.columns);
-    let out = Disjoint::new(out.reshape(input.count(), matrix.rows));
-    let target = Target { out, rows: input.count(), width: matrix.rows, bias, mode };
-    with_panels!(matrix, |panels| multiply(cpu, input, panels, &target));
+    let target = Target { matrix, mode, out: Disjoint::new(out.reshape(input.count(), matrix.outputs)) };
+    INPUTS.with_borrow_mut(|(bytes, scales)| {
+        with_panels!(matrix, |panels| multiply(cpu, input, panels, &target, bytes, scales.take(input.count())));
+    });
 }
 
-struct Target<'a> {
-    out: Disjoint<'a, f32>,
-    rows: usize,
-    width: usize,
-    bias: Option<&'a [f32]>,
-    mode: Output,
-}
+fn multiply<P: Panels>(
+    cpu: &Cpu,
+    input: &Rows,
+    panels: &P,
+    target: &Target<'_>,
+    bytes: &mut Buffer<u8>,
+    scales: &mut [f32],
+) {
+    let (rows, sets) = (input.count(), target.matrix.sets);
+    let segments =
+        bytemuck::cast_slice_mut(bytes.take(rows * input.width().div_ceil(P::SEGMENT) * size_of::<P::Segment>()));
+    let (places, per_task) = (Disjoint::new(segments), rows_per_task(input.width()));
+    cpu.pool.each_chunk(scales, per_task, |task, scales| {
+        dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, scales, &places));
+    });
 
-fn multiply<P: Panels>(cpu: &Cpu, input: &Rows, panels: &P, target: &Target<'_>) {
-    let height = dispatch!(cpu.kernels, |simd| tile_height(simd, input.count()));
-    let (tile_count, tile_length) = (input.count().div_ceil(height), input.width().div_ceil(P::SEGMENT) * height);
-    P::with_scratch(|scratch| {
-        let tiles = grown(scratch, tile_count * tile_length, P::BLANK);
-        cpu.pool.each_chunk(tiles, tile_length, |index, tile| {
-            let rows = index * height..input.count().min((index + 1) * height);
-            dispatch!(cpu.kernels, |simd| prepare_tile::<_, P>(simd, input, rows, height, tile));
-        });
-
-        let bands = size_of_val(tiles).div_ceil(INPUT_BYTES_PER_TASK).min(tile_count);
-        let panel_sets = panel_count(target.width) / MAX_PANELS;
-        let stripes = panel_sets.min(cpu.pool.threads() * TASKS_PER_THREAD);
-        let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
-        cpu.pool.run(bands * stripes, |task| {
-            let (band, stripe) = (share(task / stripes, bands, tile_count), share(task % stripes, stripes, panel_sets));
-            let stripe = stripe.start * MAX_PANELS..stripe.end * MAX_PANELS;
-            let band_tiles = &tiles[band.start * tile_length..band.end * tile_length];
-            let work =
-                Work { panels, stripe, tiles: band_tiles, tile_length, height, first_row: band.start * height, target };
-            dispatch!(cpu.kernels, |simd| work.run(simd));
+    let bands = rows.div_ceil(BAND_ROWS);
+    let stripes = sets.min((cpu.pool.threads() * TASKS_PER_THREAD).div_ceil(bands));
+    let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
+    cpu.pool.run(bands * stripes, |task| {
+        let (own_rows, stripe) = (share(task / stripes, bands, rows), share(task % stripes, stripes, sets));
+        let band = Band { segments, all_rows: rows, first_row: own_rows.start, scales: &scales[own_rows.clone()] };
+        TASK.with_borrow_mut(|scratch| {
+            for set in stripe {
+                let finish = |row, sums: &mut [Sums]| target.finish(cpu, set, own_rows.start + row, sums);
+                dispatch!(cpu.kernels, |simd| panels.multiply(simd, set, &band, scratch, &finish));
+            }
         });
     });
 }
 
 #[inline(always)]
-fn prepare_tile<S: Simd, P: Panels>(simd: S, input: &Rows, rows: Range<usize>, height: usize, tile: &mut [P::Segment]) {
-    for (offset, row) in rows.enumerate() {
+fn prepare<S: Simd, P: Panels>(
+    simd: S,
+    input: &Rows,
+    first_row: usize,
+    scales: &mut [f32],
+    places: &Disjoint<'_, P::Segment>,
+) {
+    for (row, scale) in (first_row..).zip(scales) {
+        *scale = P::input_scale(simd, input.row(row));
         for (segment, inputs) in input.row(row).chunks(P::SEGMENT).enumerate() {
-            P::prepare(simd, inputs, &mut tile[segment * height + offset]);
+            let place = segment * input.count() + row;
+            // SAFETY: no other task has this row.
+            #[allow(unsafe_code)]
+            let out = unsafe { places.part(place..place + 1) };
+            P::prepare(simd, inputs, 1.0 / *scale, &mut out[0]);
         }
     }
 }
 
-/// A band of rows times a stripe of panels.
-struct Work<'a, P: Panels> {
-    panels: &'a P,
-    stripe: Range<usize>,
-    tiles: &'a [P::Segment],
-    tile_length: usize,
-    height: usize,
-    first_row: usize,
-    target: &'a Target<'a>,
+struct Target<'a> {
+    matrix: &'a Matrix,
+    mode: Output,
+    out: Disjoint<'a, f32>,
 }
 
-impl<P: Panels> Work<'_, P> {
+impl Target<'_> {
+    /// Apart from the kernels, so that it is compiled once for all formats.
+    fn finish(&self, cpu: &Cpu, set: usize, first_row: usize, sums: &mut [Sums]) {
+        dispatch!(cpu.kernels, |simd| self.finish_with(simd, set, first_row, sums));
+    }
+
     #[inline(always)]
-    fn run<S: Simd>(self, simd: S) {
-        for first in self.stripe.clone().step_by(S::PANELS) {
-            for (index, tile) in self.tiles.chunks(self.tile_length).enumerate() {
-                let first_row = self.first_row + index * self.height;
-                with_rows!(S, self.height.min(self.target.rows - first_row), |R| {
-                    let sums = self.panels.multiply::<S, R>(simd, first, tile, self.height);
-                    for (panel, sums) in (first..).zip(&sums[..S::PANELS]) {
-                        self.write(simd, first_row, panel, sums);
-                    }
-                });
+    fn finish_with<S: Simd>(&self, simd: S, set: usize, first_row: usize, sums: &mut [Sums]) {
+        let Matrix { outputs, ref bias, activation, gated, .. } = *self.matrix;
+        let panels = if gated { SET_PANELS / 2 } else { SET_PANELS };
+        if let Some(bias) = bias {
+            for sums in sums.iter_mut() {
+                add(simd, &bias[set * SET_ROWS..][..SET_ROWS], sums.as_flattened_mut());
+            }
+        }
+        if let Some(activation) = activation {
+            activate(simd, activation, sums, panels);
+        }
+        let columns = set * panels * LANES..outputs.min((set + 1) * panels * LANES);
+        for (row, sums) in (first_row..).zip(sums) {
+            if gated {
+                for panel in 0..SET_PANELS / 2 {
+                    sums[panel] =
+                        simd.to_array(simd.mul(simd.load(&sums[panel]), simd.load(&sums[panel + SET_PANELS / 2])));
+                }
+            }
+            // SAFETY: no other task has both this row and this set.
+            #[allow(unsafe_code)]
+            let out = unsafe { self.out.part(row * outputs + columns.start..row * outputs + columns.end) };
+            if self.mode == Output::Add {
+                add(simd, sums.as_flattened(), out);
+            } else {
+                for (out, sum) in out.chunks_mut(LANES).zip(sums) {
+                    simd.write(simd.load(sum), out);
+                }
             }
         }
     }
+}
 
-    #[inline(always)]
-    fn write<S: Simd>(&self, simd: S, first_row: usize, panel: usize, sums: &[S::Floats]) {
-        let Target { out, width, bias, mode, .. } = self.target;
-        let columns = (*width).min(panel * LANES)..(*width).min((panel + 1) * LANES);
-        let bias = match bias {
-            Some(bias) => simd.read(&bias[columns.clone()]),
-            None => simd.splat(0.0),
-        };
-        for (row, &sum) in (first_row..).zip(sums) {
-            // SAFETY: no other task has both this band of rows and this stripe of columns.
-            #[allow(unsafe_code)]
-            let out = unsafe { out.part(row * width + columns.start..row * width + columns.end) };
-            let value = simd.add(sum, bias);
-            simd.write(if *mode == Output::Add { simd.add(simd.read(out), value) } else { value }, out);
-        }
+#[inline(always)]
+fn add<S: Simd>(simd: S, values: &[f32], out: &mut [f32]) {
+    for (out, values) in out.chunks_mut(LANES).zip(values.as_chunks().0) {
+        simd.write(simd.add(simd.read(out), simd.load(values)), out);
     }
 }

@@ -1,5 +1,8 @@
 //! A thread pool for many short parallel loops. A decode step has hundreds, each lasting microseconds, so
 //! workers stay awake between them, and sleep once the engine is idle.
+//!
+//! Each thread starts on its own share of a loop, so it keeps to the same rows from one loop to the next and reads
+//! weights in one run. When that is done it takes from the far end of the others' shares.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -7,7 +10,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -22,10 +25,25 @@ type Task<'a> = &'a (dyn Fn(usize) + Sync);
 struct Shared {
     /// Points at the running loop's `Task`.
     task: AtomicPtr<()>,
-    unclaimed: AtomicUsize,
+    shares: Vec<Share>,
+    loops: AtomicUsize,
     unfinished: AtomicUsize,
     panicked: AtomicBool,
     closed: AtomicBool,
+}
+
+/// The indexes that nobody has claimed: the first in the low half, and the end in the high half.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share(AtomicU64);
+
+impl Share {
+    fn claim(&self, own: bool) -> Option<usize> {
+        let ends = |both: u64| (both as u32, (both >> 32) as u32);
+        let less = |both| (ends(both).0 < ends(both).1).then(|| if own { both + 1 } else { both - (1 << 32) });
+        let (first, end) = ends(self.0.fetch_update(AcqRel, Acquire, less).ok()?);
+        Some(if own { first } else { end - 1 } as usize)
+    }
 }
 
 pub struct Pool {
@@ -37,10 +55,12 @@ pub struct Pool {
 impl Pool {
     /// The calling thread counts as one of `threads`.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let mut pool = Self { shared: Arc::default(), workers: Vec::new(), one_loop_at_a_time: Mutex::new(()) };
+        let shared = Shared { shares: (0..threads).map(|_| Share::default()).collect(), ..Shared::default() };
+        let mut pool = Self { shared: Arc::new(shared), workers: Vec::new(), one_loop_at_a_time: Mutex::new(()) };
         for index in 1..threads {
             let shared = pool.shared.clone();
-            pool.workers.push(thread::Builder::new().name(format!("compute-{index}")).spawn(move || shared.serve())?);
+            pool.workers
+                .push(thread::Builder::new().name(format!("compute-{index}")).spawn(move || shared.serve(index))?);
         }
         Ok(pool)
     }
@@ -49,18 +69,22 @@ impl Pool {
         self.workers.len() + 1
     }
 
-    /// Calls `task` once with each index below `count`, highest first, and returns when all calls have.
+    /// Calls `task` once with each index below `count`, and returns when all calls have.
     pub fn run(&self, count: usize, task: impl Fn(usize) + Sync) {
         if count <= 1 || self.workers.is_empty() {
-            return (0..count).rev().for_each(task);
+            return (0..count).for_each(task);
         }
         let _guard = self.one_loop_at_a_time.lock().unwrap_or_else(PoisonError::into_inner);
         let (shared, task): (_, Task<'_>) = (&self.shared, &task);
         shared.task.store((&raw const task).cast_mut().cast(), Relaxed);
         shared.unfinished.store(count, Relaxed);
-        shared.unclaimed.store(count, Release);
+        let edge = |thread: usize| (thread * count).div_ceil(self.threads().min(count)).min(count) as u64;
+        for (thread, share) in shared.shares.iter().enumerate().take(count) {
+            share.0.store(edge(thread) | edge(thread + 1) << 32, Release);
+        }
+        shared.loops.fetch_add(1, Release);
         self.workers.iter().take(count - 1).for_each(|worker| worker.thread().unpark());
-        shared.work();
+        shared.work(0);
         while !spin_until(|| shared.unfinished.load(Acquire) == 0) {
             thread::yield_now();
         }
@@ -84,23 +108,30 @@ impl Drop for Pool {
 }
 
 impl Shared {
-    fn work(&self) {
-        while let Ok(unclaimed) = self.unclaimed.fetch_update(AcqRel, Acquire, |unclaimed| unclaimed.checked_sub(1)) {
-            // SAFETY: `run` cannot return, nor another loop begin, before this claim is counted as finished. So
-            // the pointer is the one that was stored for this claim, and the task is alive.
-            let task = unsafe { *self.task.load(Relaxed).cast::<Task<'_>>() };
-            if catch_unwind(AssertUnwindSafe(|| task(unclaimed - 1))).is_err() {
-                self.panicked.store(true, Relaxed);
+    fn work(&self, thread: usize) {
+        let mut finished = 0;
+        for owner in (thread..self.shares.len()).chain(0..thread) {
+            while let Some(index) = self.shares[owner].claim(owner == thread) {
+                // SAFETY: `run` cannot return, nor another loop begin, before this claim is counted as finished.
+                // So the pointer is the one that was stored for this claim, and the task is alive.
+                let task = unsafe { *self.task.load(Relaxed).cast::<Task<'_>>() };
+                if catch_unwind(AssertUnwindSafe(|| task(index))).is_err() {
+                    self.panicked.store(true, Relaxed);
+                }
+                finished += 1;
             }
-            self.unfinished.fetch_sub(1, Release);
+        }
+        if finished > 0 {
+            self.unfinished.fetch_sub(finished, Release);
         }
     }
 
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         while !self.closed.load(Relaxed) {
-            self.work();
+            let seen = self.loops.load(Acquire);
+            self.work(thread);
             let idle_since = Instant::now();
-            while !spin_until(|| self.unclaimed.load(Relaxed) > 0) {
+            while !spin_until(|| self.loops.load(Relaxed) != seen) {
                 if idle_since.elapsed() > AWAKE_FOR {
                     thread::park();
                     break;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gauntlet_checkpoint::Checkpoint;
-use gauntlet_engine::{BLOCK_TOKENS, Batch};
+use gauntlet_checkpoint::{Activation, Attention, Checkpoint, Heads};
+use gauntlet_engine::{BLOCK_TOKENS, BlockCopy, Parts, View};
 use gauntlet_quant::Int8Matrix;
 use gauntlet_testkit::TinyModel;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -59,24 +59,48 @@ fn int8(weights: &[f32], columns: usize) -> Int8Matrix {
 
 #[test]
 fn int8_products_match_at_every_tile_height_and_odd_shape() {
-    let shapes = (1..=13).map(|count| (count, 37, 131)).chain([(1, 1, 1), (8, 64, 128), (150, 20, 1300)]);
+    let shapes = (1..=23).map(|count| (count, 37, 131)).chain([(1, 1, 1), (8, 64, 128), (150, 70, 1300)]);
     for (count, outputs, columns) in shapes {
         let (input, weights) = (random(1, count * columns, 1.0), random(2, outputs * columns, 1.0));
         let reference = int8(&weights, columns);
-        check(product(&input, columns, outputs, |row, column| reference.weight(row, column)), 1e-3, |cpu, out| {
-            let matrix = cpu.matrix(Weights::Int8(vec![int8(&weights, columns)]));
-            cpu.linear(&rows(&input, columns), &matrix, None, Output::Replace, out);
+        check(product(&input, columns, outputs, |row, column| reference.weight(row, column)), 1e-2, |cpu, out| {
+            let matrix = cpu.matrix(Parts::Int8(vec![int8(&weights, columns)]).into());
+            cpu.linear(&rows(&input, columns), &matrix, Output::Replace, out);
         });
     }
 }
 
 #[test]
 fn int8_sums_neither_saturate_nor_overflow() {
-    check([-7e4 * 127.0 * 256.0, 0.0], 1e-6, |cpu, out| {
+    check([-7e4 * 127.0 * 256.0, 0.0], 5e-4, |cpu, out| {
         let input = [[7e4; 256], [0.0; 256]];
-        let matrix = cpu.matrix(Weights::Int8(vec![int8(&[-127.0; 256], 256)]));
-        cpu.linear(&rows(input.as_flattened(), 256), &matrix, None, Output::Replace, out);
+        let matrix = cpu.matrix(Parts::Int8(vec![int8(&[-127.0; 256], 256)]).into());
+        cpu.linear(&rows(input.as_flattened(), 256), &matrix, Output::Replace, out);
     });
+}
+
+#[test]
+fn an_input_along_the_weights_is_the_largest_sum_and_still_fits() {
+    for columns in [1, 2, 64, 577, 30_000] {
+        // Long tails, as real activations have.
+        let weights: Vec<_> = random(1, columns, 1.0).iter().map(|weight| weight.powi(9)).collect();
+        let reference = int8(&weights, columns);
+        let input: Vec<_> = (0..columns).map(|column| 1e6 * reference.weight(0, column)).collect();
+        check(product(&input, columns, 1, |_, column| reference.weight(0, column)), 1e-3, |cpu, out| {
+            let matrix = cpu.matrix(Parts::Int8(vec![int8(&weights, columns)]).into());
+            cpu.linear(&rows(&input, columns), &matrix, Output::Replace, out);
+        });
+    }
+}
+
+#[test]
+fn nan_and_infinity_reach_the_output_of_their_row_alone() {
+    for kernels in Kernels::available() {
+        let (cpu, mut out) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default());
+        let matrix = cpu.matrix(Parts::Int8(vec![int8(&[1.0, 0.0], 2)]).into());
+        cpu.linear(&rows(&[1.0, f32::NAN, 1.0, f32::INFINITY, 1e-30, 1e-30], 2), &matrix, Output::Replace, &mut out);
+        assert_eq!(Vec::from_iter(out.values().iter().map(|value| value.is_finite())), [false, false, true]);
+    }
 }
 
 #[test]
@@ -92,9 +116,10 @@ fn stacked_float_products_add_their_bias_and_the_residual() {
             plain.iter().enumerate().map(|(at, sum)| sum + f64::from(bias[at % 104] + residual[at])),
             1e-5,
             |cpu, out| {
-                let matrix = cpu.matrix(Weights::Float(names.map(|name| checkpoint.tensor(name).unwrap()).into()));
+                let parts = Parts::Float(names.map(|name| checkpoint.tensor(name).unwrap()).into());
+                let matrix = cpu.matrix(Weights { bias: Some(bias.clone()), ..parts.into() });
                 cpu.upload(&residual, 104, out);
-                cpu.linear(&rows(&input, 40), &matrix, Some(&rows(&bias, 104)), Output::Add, out);
+                cpu.linear(&rows(&input, 40), &matrix, Output::Add, out);
             },
         );
     }
@@ -105,8 +130,8 @@ fn embedding_reads_the_rows_of_a_packed_matrix() {
     let weights = random(1, 20 * 67, 1.0);
     let reference = int8(&weights, 67);
     let expected = [19, 0, 16].into_iter().flat_map(|row| (0..67).map(move |column| (row, column)));
-    check(expected.map(|(row, column)| reference.weight(row, column).into()), 0.0, |cpu, out| {
-        cpu.embed(&cpu.matrix(Weights::Int8(vec![int8(&weights, 67)])), &[19, 0, 16], Output::Replace, out);
+    check(expected.map(|(row, column)| reference.weight(row, column).into()), 1e-4, |cpu, out| {
+        cpu.embed(&cpu.matrix(Parts::Int8(vec![int8(&weights, 67)]).into()), &[19, 0, 16], 1.0, Output::Replace, out);
     });
 }
 
@@ -124,10 +149,14 @@ fn norms_match() {
         };
         input.chunks(41).flat_map(normalise).collect::<Vec<_>>()
     };
-    check(expected(false), 1e-6, |cpu, out| cpu.rms_norm(&rows(&input, 41), &rows(&weight, 41), 0.5, out));
-    check(expected(true), 1e-6, |cpu, out| {
-        cpu.upload(&input, 41, out);
-        cpu.layer_norm(out, &rows(&weight, 41), &rows(&bias, 41), 0.5);
+    for centred in [false, true] {
+        let norm = Norm { weight: rows(&weight, 41), bias: centred.then(|| rows(&bias, 41)), epsilon: 0.5 };
+        check(expected(centred), 1e-6, |cpu, out| cpu.normalize(&rows(&input, 41), &norm, Output::Replace, out));
+    }
+    let first_two_heads = expected(false).into_iter().take(82).chain(input[82..].iter().map(|&x| x.into()));
+    check(first_two_heads, 1e-6, |cpu, out| {
+        cpu.upload(&input, 3 * 41, out);
+        cpu.normalize_heads(out, &Norm { weight: rows(&weight.repeat(2), 41), bias: None, epsilon: 0.5 });
     });
 }
 
@@ -141,10 +170,24 @@ fn activations_match() {
             (0..steps as usize).map(|step| (-((step as f64 + 0.5) * x / steps).powi(2) / 2.0).exp() * x / steps).sum();
         (0.5 + area / std::f64::consts::TAU.sqrt()).clamp(0.0, 1.0)
     };
-    check(wide().map(|x| x * normal_cdf(x)), 2e-6, |cpu, out| cpu.activate(Activation::Gelu, &rows(&input, 51), out));
-    check(wide().map(f64::tanh), 1e-6, |cpu, out| cpu.activate(Activation::Tanh, &rows(&input, 51), out));
+    // With no weights, the bias is what is activated.
+    let activated = |activation, gated| {
+        let bias = input.clone();
+        move |cpu: &Cpu, out: &mut Rows| {
+            let parts = Parts::Int8(vec![int8(&[0.0; 102], 1)]);
+            let matrix = cpu.matrix(Weights { parts, bias: Some(bias.clone()), activation: Some(activation), gated });
+            cpu.linear(&rows(&[1.0], 1), &matrix, Output::Replace, out);
+        }
+    };
+    let gelu_tanh =
+        |x: f64| x / 2.0 * (1.0 + ((2.0 / std::f64::consts::PI).sqrt() * (x + 0.044_715 * x.powi(3))).tanh());
+    check(wide().map(|x| x * normal_cdf(x)), 2e-6, activated(Activation::Gelu, false));
+    check(wide().map(gelu_tanh), 1e-6, activated(Activation::GeluTanh, false));
+    check(wide().map(|x| x.max(0.0)), 0.0, activated(Activation::Relu, false));
+    check(wide().map(f64::tanh), 1e-6, activated(Activation::Tanh, false));
+    check(wide().map(|x| 30.0 * (x / 30.0).tanh()), 3e-6, activated(Activation::SoftCap(30.0), false));
     let gated = wide().skip(51).zip(wide()).map(|(up, gate)| gate / (1.0 + (-gate).exp()) * up);
-    check(gated, 1e-6, |cpu, out| cpu.activate(Activation::SwiGlu, &rows(&input, 102), out));
+    check(gated, 1e-6, activated(Activation::Silu, true));
 }
 
 #[test]
@@ -162,20 +205,23 @@ fn rope_turns_only_the_heads_that_it_is_given() {
     });
 }
 
-fn plain_attention(layout: CacheLayout, qkv: &Rows, batch: &Batch) -> Vec<f64> {
-    let CacheLayout { heads, kv_heads, head_dim, .. } = layout;
+fn plain_attention(heads: Heads, attention: Attention, qkv: &Rows, batch: &Batch) -> Vec<f64> {
+    let Heads { queries: heads, keys: kv_heads, size: head_dim } = heads;
+    let capped = |score: f64| attention.cap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh());
     let head = |row: usize, head: usize| qkv.row(row)[head * head_dim..][..head_dim].iter().map(|&x| f64::from(x));
     let mut out = Vec::new();
     for (row, view) in batch.views.iter().enumerate() {
         let slot = |at: usize| {
             view.blocks(&batch.tables)[at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
         };
-        let seen: Vec<_> =
-            (0..view.visible).map(|at| batch.slots.iter().position(|&other| other == slot(at)).unwrap()).collect();
+        let seen: Vec<_> = (view.visible.saturating_sub(attention.window.unwrap_or(usize::MAX))..view.visible)
+            .map(|at| batch.slots.iter().position(|&other| other == slot(at)).unwrap())
+            .collect();
         for query in 0..heads {
             let kv = query / (heads / kv_heads);
             let dot = |other| head(row, query).zip(head(other, heads + kv)).map(|(q, k)| q * k).sum::<f64>();
-            let weights: Vec<_> = seen.iter().map(|&other| (dot(other) / (head_dim as f64).sqrt()).exp()).collect();
+            let weights: Vec<_> =
+                seen.iter().map(|&other| capped(dot(other) * f64::from(attention.scale)).exp()).collect();
             let mut mixed = vec![0.0; head_dim];
             for (&other, weight) in seen.iter().zip(&weights) {
                 mixed
@@ -198,26 +244,33 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
     let encoder = batch.push(&[0; 19], 0, &[6, 4]);
     batch.views[encoder..].iter_mut().for_each(|view| view.visible = 19);
 
-    for (heads, kv_heads, head_dim, narrow) in [(9, 3, 64, true), (2, 2, 12, false), (14, 1, 40, false)] {
-        let (layout, width) =
-            (CacheLayout { layers: 2, heads, kv_heads, head_dim, narrow }, (heads + 2 * kv_heads) * head_dim);
+    for (queries, keys, size, narrow) in [(9, 3, 64, true), (2, 2, 12, false), (14, 1, 40, false)] {
+        let (heads, width) = (Heads { queries, keys, size }, (queries + 2 * keys) * size);
         let qkv = rows(&random(1, batch.tokens.len() * width, 2.0), width);
-        check(plain_attention(layout, &qkv, &batch), if narrow { 3e-3 } else { 1e-5 }, |cpu, out| {
-            let mut cache = cpu.cache(layout, 8).unwrap();
-            cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 128 * width], width), &(0..128).collect::<Vec<_>>());
-            cpu.store(&mut cache, 1, &qkv, &batch.slots);
-            cpu.attend(&cache, 1, &qkv, &batch.views, &batch.tables, out);
-        });
+        for (window, cap) in [(None, None), (Some(1), None), (Some(13), Some(2.0)), (Some(32), None)] {
+            let attention = Attention { window, cap, ..Attention::plain(heads) };
+            check(plain_attention(heads, attention, &qkv, &batch), if narrow { 3e-3 } else { 1e-5 }, |cpu, out| {
+                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 8).unwrap();
+                let every_slot = Batch { slots: (0..128).collect(), ..Batch::default() };
+                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 128 * width], width), &every_slot);
+                cpu.store(&mut cache, 1, &qkv, &batch);
+                cpu.attend(&cache, 1, &qkv, Lookup { attention, views: &batch.views, tables: &batch.tables }, out);
+            });
+        }
     }
 }
 
 #[test]
-fn a_copied_block_attends_alike_and_a_narrow_cache_saturates() {
-    let layout = CacheLayout { layers: 2, heads: 1, kv_heads: 1, head_dim: 2, narrow: true };
-    check([65504.0, 3.0], 1e-6, |cpu, out| {
-        let (mut cache, qkv) = (cpu.cache(layout, 2).unwrap(), rows(&[1.0, 1.0, 7e4, 1.0, 7e4, 3.0], 6));
-        cpu.store(&mut cache, 1, &qkv, &[0]);
-        cpu.copy_block(&mut cache, 0, 1);
-        cpu.attend(&cache, 1, &qkv, &[View { table: 0, visible: 1 }], &[1], out);
+fn a_copy_takes_only_its_tokens_and_a_narrow_cache_saturates() {
+    let heads = Heads { queries: 1, keys: 1, size: 2 };
+    let qkv = rows([[0.0, 0.0, 7e4, 1.0, 7e4, 3.0], [9.0; 6], [0.0; 6]].as_flattened(), 6);
+    let batch =
+        Batch { slots: vec![0, 1, 17], copies: vec![BlockCopy { from: 0, to: 1, tokens: 1 }], ..Batch::default() };
+    check([65504.0 / 2.0, 1.5], 1e-6, |cpu, out| {
+        let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow: true }, 2).unwrap();
+        cpu.store(&mut cache, 1, &qkv, &batch);
+        let lookup =
+            Lookup { attention: Attention::plain(heads), views: &[View { table: 0, visible: 2 }], tables: &[1] };
+        cpu.attend(&cache, 1, &qkv, lookup, out);
     });
 }

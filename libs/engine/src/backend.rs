@@ -5,15 +5,37 @@
 
 use std::io;
 
-use gauntlet_checkpoint::Tensor;
+use gauntlet_checkpoint::{Activation, Attention, Heads, Tensor};
 use gauntlet_quant::Int8Matrix;
 
-use crate::{BlockId, View};
+use crate::{Batch, BlockId, View};
 
 /// Matrices with the same columns, to be stacked into one so that their input is prepared once.
-pub enum Weights {
+pub enum Parts {
     Float(Vec<Tensor>),
     Int8(Vec<Int8Matrix>),
+}
+
+/// A linear layer, with all that a device may fuse into it: activation(input × partsᵀ + bias).
+pub struct Weights {
+    pub parts: Parts,
+    pub bias: Option<Vec<f32>>,
+    pub activation: Option<Activation>,
+    /// Whether the result is the activated first half of the outputs times the second half.
+    pub gated: bool,
+}
+
+impl From<Parts> for Weights {
+    fn from(parts: Parts) -> Self {
+        Self { parts, bias: None, activation: None, gated: false }
+    }
+}
+
+/// With a bias it is a layer norm, and without one an RMS norm.
+pub struct Norm<Rows> {
+    pub weight: Rows,
+    pub bias: Option<Rows>,
+    pub epsilon: f32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -23,21 +45,19 @@ pub enum Output {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub enum Activation {
-    Gelu,
-    Tanh,
-    /// silu(first half of a row) × second half.
-    SwiGlu,
-}
-
-#[derive(Clone, Copy, Debug)]
 pub struct CacheLayout {
     pub layers: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
+    pub heads: Heads,
     /// Whether keys and values may be kept in 16 bits.
     pub narrow: bool,
+}
+
+/// Which keys each row of queries is compared with, and how.
+#[derive(Clone, Copy)]
+pub struct Lookup<'a> {
+    pub attention: Attention,
+    pub views: &'a [View],
+    pub tables: &'a [BlockId],
 }
 
 pub trait Backend: Send + Sync + 'static {
@@ -52,36 +72,20 @@ pub trait Backend: Send + Sync + 'static {
     fn download<'a>(&self, rows: &'a mut Self::Rows) -> &'a [f32];
     fn gather(&self, input: &Self::Rows, rows: &[u32], out: &mut Self::Rows);
 
-    /// Looks up rows of `table`.
-    fn embed(&self, table: &Self::Matrix, ids: &[u32], mode: Output, out: &mut Self::Rows);
-    /// input × matrixᵀ + bias
-    fn linear(
-        &self,
-        input: &Self::Rows,
-        matrix: &Self::Matrix,
-        bias: Option<&Self::Rows>,
-        mode: Output,
-        out: &mut Self::Rows,
-    );
-    fn rms_norm(&self, input: &Self::Rows, weight: &Self::Rows, epsilon: f32, out: &mut Self::Rows);
-    fn layer_norm(&self, rows: &mut Self::Rows, weight: &Self::Rows, bias: &Self::Rows, epsilon: f32);
-    fn activate(&self, activation: Activation, input: &Self::Rows, out: &mut Self::Rows);
+    /// Looks up rows of `table`, and multiplies them by `scale`.
+    fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Self::Rows);
+    fn linear(&self, input: &Self::Rows, matrix: &Self::Matrix, mode: Output, out: &mut Self::Rows);
+    fn normalize(&self, input: &Self::Rows, norm: &Norm<Self::Rows>, mode: Output, out: &mut Self::Rows);
+    /// An RMS norm of each of a row's first heads. The weight has a row for each of them.
+    fn normalize_heads(&self, rows: &mut Self::Rows, norm: &Norm<Self::Rows>);
     /// Rotates the first `heads` heads of each row. A row of `angles` has half a head of cosines, then the sines.
     fn rope(&self, rows: &mut Self::Rows, angles: &Self::Rows, heads: usize);
 
     fn block_bytes(&self, layout: CacheLayout) -> usize;
     fn cache(&self, layout: CacheLayout, blocks: usize) -> io::Result<Self::Cache>;
-    fn copy_block(&self, cache: &mut Self::Cache, from: BlockId, to: BlockId);
-    /// Stores the keys and values of `qkv`, whose rows hold every query head, then the keys, then the values.
-    fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, slots: &[u32]);
-    /// Scaled dot-product attention of each row's queries over what its view shows.
-    fn attend(
-        &self,
-        cache: &Self::Cache,
-        layer: usize,
-        qkv: &Self::Rows,
-        views: &[View],
-        tables: &[BlockId],
-        out: &mut Self::Rows,
-    );
+    /// Stores the keys and values of `qkv` in the batch's slots, then makes its copies in order. A row of `qkv`
+    /// holds every query head, then the keys, then the values.
+    fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, batch: &Batch);
+    /// Attention of each row's queries over what its view shows.
+    fn attend(&self, cache: &Self::Cache, layer: usize, qkv: &Self::Rows, lookup: Lookup<'_>, out: &mut Self::Rows);
 }

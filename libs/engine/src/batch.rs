@@ -17,6 +17,14 @@ impl View {
     }
 }
 
+/// Gives a block the first `tokens` of another.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockCopy {
+    pub from: BlockId,
+    pub to: BlockId,
+    pub tokens: usize,
+}
+
 #[derive(Debug, Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
@@ -28,8 +36,8 @@ pub struct Batch {
     pub tables: Vec<BlockId>,
     /// The rows whose result is wanted.
     pub outputs: Vec<u32>,
-    /// Blocks to copy, from and to, before anything is stored.
-    pub copies: Vec<(BlockId, BlockId)>,
+    /// Made in order once a layer's keys are stored, so one may take what this very batch computes.
+    pub copies: Vec<BlockCopy>,
 }
 
 impl Batch {

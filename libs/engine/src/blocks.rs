@@ -1,17 +1,22 @@
 //! Who holds each block of the KV cache, and which prompt prefixes it remembers.
 //!
-//! A full block of a prompt is known by its tokens and the block before it, so equal prefixes meet exactly,
-//! with no hash that could collide. When its last holder lets go it stays findable until its space is needed.
+//! A block of a prompt is known by the block before it and its own tokens, so equal prefixes meet exactly, with
+//! no hash that could collide. When its last holder lets go it stays findable until its space is needed.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 
 use crate::{BLOCK_TOKENS, BlockId};
 
 /// Names the content of a prefix of whole blocks. Names are never reused, though blocks are.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefix(u64);
 
 type Key = (Prefix, [u32; BLOCK_TOKENS]);
+
+/// `tokens` may be fewer than a block. No token has the id that pads them.
+fn key(prefix: Prefix, tokens: &[u32]) -> Key {
+    (prefix, std::array::from_fn(|index| tokens.get(index).copied().unwrap_or(u32::MAX)))
+}
 
 #[derive(Clone, Default)]
 struct Block {
@@ -25,7 +30,8 @@ pub struct BlockPool {
     blank: Vec<BlockId>,
     /// Remembered blocks with no holder, by when they were released.
     idle: BTreeMap<u64, BlockId>,
-    remembered: HashMap<Key, (BlockId, Prefix)>,
+    /// Sorted, so that blocks which begin alike are neighbours.
+    remembered: BTreeMap<Key, (BlockId, Prefix)>,
     clock: u64,
 }
 
@@ -35,7 +41,7 @@ impl BlockPool {
             blocks: vec![Block::default(); size],
             blank: (0..size as BlockId).rev().collect(),
             idle: BTreeMap::new(),
-            remembered: HashMap::new(),
+            remembered: BTreeMap::new(),
             clock: 0,
         }
     }
@@ -103,10 +109,21 @@ impl BlockPool {
         (found, prefix, idle)
     }
 
-    /// Notes that `block` holds `tokens` after `prefix`, and returns the prefix that they make.
-    pub fn remember(&mut self, prefix: Prefix, tokens: [u32; BLOCK_TOKENS], block: BlockId) -> Prefix {
-        let (_, longer) = *self.remembered.entry((prefix, tokens)).or_insert_with(|| {
-            self.blocks[block as usize].key = Some((prefix, tokens));
+    /// The remembered block after `prefix` that begins with the most of `tokens`, and how many those are.
+    pub fn find_part(&self, prefix: Prefix, tokens: &[u32]) -> Option<(BlockId, usize)> {
+        let wanted = key(prefix, tokens);
+        let neighbours = [self.remembered.range(..wanted).next_back(), self.remembered.range(wanted..).next()];
+        let siblings = neighbours.into_iter().flatten().filter(|((theirs, _), _)| *theirs == prefix);
+        let common = |theirs: &[u32]| theirs.iter().zip(tokens).take_while(|(a, b)| a == b).count();
+        let parts = siblings.map(|((_, theirs), &(block, _))| (block, common(theirs)));
+        parts.filter(|&(_, count)| count > 0).max_by_key(|&(_, count)| count)
+    }
+
+    /// Notes that `block` begins with `tokens` after `prefix`, and returns the prefix that they make.
+    pub fn remember(&mut self, prefix: Prefix, tokens: &[u32], block: BlockId) -> Prefix {
+        let key = key(prefix, tokens);
+        let (_, longer) = *self.remembered.entry(key).or_insert_with(|| {
+            self.blocks[block as usize].key = Some(key);
             self.clock += 1;
             (block, Prefix(self.clock))
         });

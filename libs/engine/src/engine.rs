@@ -3,19 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::{SyncSender, sync_channel};
+use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
 use std::{io, thread};
 
-use gauntlet_prompt::{Pair, Tokenizer};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use gauntlet_prompt::{Passage, Tokenizer};
+use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::job::Job;
-use crate::models::{Decoder, DecoderShape, Scorer};
+use crate::models::{Classifier, Decoder, DecoderShape, Verdict};
 use crate::scheduler::{Scheduler, blocks_needed};
+use crate::ticket::{Queue, Ticket};
 use crate::watchdog::Pulse;
-use crate::worker::{Command, Scoring, Worker};
+use crate::worker::{Classification, Command, Worker};
 use crate::{BLOCK_TOKENS, Error, Event, GenerateRequest};
 
 #[derive(Clone, Copy, Debug)]
@@ -45,6 +46,8 @@ pub struct Generator {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Load {
     pub requests: usize,
+    /// Those of the requests that have not begun.
+    pub waiting: usize,
     pub blocks_in_use: usize,
     pub blocks: usize,
 }
@@ -56,17 +59,22 @@ struct Vocabulary {
 }
 
 pub struct Engine {
-    commands: SyncSender<Command>,
-    queue: Arc<Semaphore>,
+    /// The queue bounds it: a command needs a ticket, and a ticket has only a few commands at a time.
+    commands: Sender<Command>,
+    queue: Queue,
     limits: Limits,
     chat_model: Option<Vocabulary>,
-    has_scorer: bool,
+    has_classifier: bool,
     blocks_in_use: Arc<AtomicUsize>,
     stopped: CancellationToken,
 }
 
 impl Engine {
-    pub fn start(generator: Option<Generator>, scorer: Option<Box<dyn Scorer>>, limits: Limits) -> io::Result<Self> {
+    pub fn start(
+        generator: Option<Generator>,
+        classifier: Option<Box<dyn Classifier>>,
+        limits: Limits,
+    ) -> io::Result<Self> {
         let (decoder, chat_model) = generator
             .map(|Generator { decoder, tokenizer, mut eos_tokens }| {
                 eos_tokens.extend(tokenizer.eos_token());
@@ -74,20 +82,20 @@ impl Engine {
                 (decoder, Vocabulary { shape, tokenizer, eos_tokens })
             })
             .unzip();
-        let (commands, inbox) = sync_channel(limits.requests);
+        let (commands, inbox) = channel();
         let engine = Self {
             commands,
-            queue: Arc::new(Semaphore::new(limits.requests)),
+            queue: Queue::new(limits.requests),
             limits,
             chat_model,
-            has_scorer: scorer.is_some(),
+            has_classifier: classifier.is_some(),
             blocks_in_use: Arc::default(),
             stopped: CancellationToken::new(),
         };
         let pulse = Pulse::default();
         let worker = Worker {
             decoder,
-            scorer,
+            classifier,
             real_tokens: engine.chat_model.as_ref().map_or(0, Vocabulary::real_tokens),
             scheduler: Scheduler::new(engine.load().blocks, limits.step_tokens),
             pulse: pulse.clone(),
@@ -112,47 +120,48 @@ impl Engine {
         self.chat_model.as_ref().map_or(0, |model| model.shape.context)
     }
 
+    /// The most tokens that each of `candidates` can write after a prompt, within the context and the KV cache.
+    pub fn room_after(&self, prompt: usize, candidates: usize) -> usize {
+        let own_blocks = self.load().blocks.saturating_sub(prompt / BLOCK_TOKENS) / candidates;
+        (own_blocks * BLOCK_TOKENS + 1).saturating_sub(prompt % BLOCK_TOKENS).min(self.context().saturating_sub(prompt))
+    }
+
     pub fn load(&self) -> Load {
+        let (requests, waiting) = self.queue.depth();
         Load {
-            requests: self.limits.requests - self.queue.available_permits(),
+            requests,
+            waiting,
             blocks_in_use: self.blocks_in_use.load(Ordering::Relaxed),
             blocks: self.chat_model.as_ref().map_or(0, |model| model.shape.blocks),
         }
     }
 
-    /// Queues the request, or refuses it at once. Dropping the result cancels it.
-    pub fn generate(&self, request: GenerateRequest) -> Result<Generation, Error> {
-        let model = self.chat_model.as_ref().ok_or(Error::NoModel("chat"))?;
-        model.check(&request).map_err(Error::Invalid)?;
-        let (request, events) = Job::start(request, &model.tokenizer, &model.eos_tokens, self.take_place()?);
-        self.commands.try_send(Command::Generate(request)).map_err(|_| Error::Stopped)?;
-        Ok(Generation { events, stopped: self.stopped.clone() })
-    }
-
-    pub async fn score(&self, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
-        self.score_in(self.take_place()?, pairs).await
-    }
-
-    /// As [`Self::score`], but waits for a place: a chat whose candidates are written must not be refused.
-    pub async fn score_admitted(&self, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
-        let place = self.stopped.run_until_cancelled(self.queue.clone().acquire_owned()).await;
-        self.score_in(place.and_then(Result::ok).ok_or(Error::Stopped)?, pairs).await
-    }
-
-    async fn score_in(&self, place_in_queue: OwnedSemaphorePermit, pairs: Vec<Pair>) -> Result<Vec<f32>, Error> {
-        if !self.has_scorer {
-            return Err(Error::NoModel("reward"));
-        }
-        let (reply, scores) = oneshot::channel();
-        self.commands.try_send(Command::Score(Scoring { pairs, reply, place_in_queue })).map_err(|_| Error::Stopped)?;
-        self.stopped.run_until_cancelled(scores).await.and_then(Result::ok).ok_or(Error::Stopped)?
-    }
-
-    fn take_place(&self) -> Result<OwnedSemaphorePermit, Error> {
+    /// Gives a request its place in the queue, or refuses it at once.
+    pub fn admit(&self) -> Result<Ticket, Error> {
         if self.stopped.is_cancelled() {
             return Err(Error::Stopped);
         }
-        self.queue.clone().try_acquire_owned().map_err(|_| Error::QueueFull(self.limits.requests))
+        self.queue.enter().ok_or(Error::QueueFull(self.limits.requests))
+    }
+
+    /// Dropping the result cancels the request.
+    pub fn generate(&self, ticket: &Ticket, request: GenerateRequest) -> Result<Generation, Error> {
+        let model = self.chat_model.as_ref().ok_or(Error::NoModel("chat"))?;
+        model.check(&request).map_err(Error::Invalid)?;
+        let (request, events) = Job::start(request, &model.tokenizer, &model.eos_tokens, ticket.submit());
+        self.commands.send(Command::Generate(Box::new(request))).map_err(|_| Error::Stopped)?;
+        Ok(Generation { events, stopped: self.stopped.clone() })
+    }
+
+    /// Generation waits meanwhile, so send a long list in parts.
+    pub async fn classify(&self, ticket: &Ticket, passages: Vec<Passage>) -> Result<Vec<Verdict>, Error> {
+        if !self.has_classifier {
+            return Err(Error::NoModel("reward"));
+        }
+        let (reply, verdicts) = oneshot::channel();
+        let command = Command::Classify(Classification { passages, reply, ticket: ticket.submit() });
+        self.commands.send(command).map_err(|_| Error::Stopped)?;
+        self.stopped.run_until_cancelled(verdicts).await.and_then(Result::ok).ok_or(Error::Stopped)?
     }
 }
 
@@ -170,7 +179,9 @@ impl Vocabulary {
         if request.candidates == 0 {
             return Err("candidates: must be at least 1".into());
         }
-        if let Some(token) = request.prompt.iter().find(|&&token| token as usize >= self.real_tokens()) {
+        if let Some(token) =
+            request.prompt.iter().chain(&request.next_tokens).find(|&&token| token as usize >= self.real_tokens())
+        {
             return Err(format!("prompt: {token} is not a token id, which run from 0 to {}", self.real_tokens() - 1));
         }
         if prompt.saturating_add(output) > context {

@@ -6,11 +6,11 @@ use std::sync::Arc;
 use gauntlet_prompt::{TextStream, Tokenizer};
 use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
-use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio::sync::mpsc;
 
 use crate::sampler::{self, Sampler};
 use crate::scheduler::{Purpose, Request};
-use crate::{Error, Event, Finish, GenerateRequest, Usage};
+use crate::{Error, Event, Finish, GenerateRequest, Ticket, Usage};
 
 pub struct Job {
     events: mpsc::Sender<Result<Event, Error>>,
@@ -18,8 +18,9 @@ pub struct Job {
     stop_tokens: BTreeSet<u32>,
     max_tokens: usize,
     logprobs: Option<usize>,
+    next_tokens: Vec<u32>,
     failed: bool,
-    place_in_queue: OwnedSemaphorePermit,
+    pub ticket: Ticket,
 }
 
 impl Job {
@@ -27,7 +28,7 @@ impl Job {
         request: GenerateRequest,
         tokenizer: &Arc<Tokenizer>,
         eos_tokens: &BTreeSet<u32>,
-        place_in_queue: OwnedSemaphorePermit,
+        ticket: Ticket,
     ) -> (Request<Self>, mpsc::Receiver<Result<Event, Error>>) {
         // Room for all that the request can say, so that a slow reader never blocks the engine.
         let (events, receiver) = mpsc::channel(request.prompt.len() + request.candidates * request.max_tokens + 2);
@@ -48,10 +49,11 @@ impl Job {
             stop_tokens,
             max_tokens: request.max_tokens,
             logprobs: request.logprobs,
+            next_tokens: request.next_tokens,
             failed: false,
-            place_in_queue,
+            ticket,
         };
-        (Request::new(request.prompt, request.candidates, request.score_prompt, job), receiver)
+        (Request::new(request.prompt, request.candidates, request.score_from, job), receiver)
     }
 
     pub fn is_abandoned(&self) -> bool {
@@ -74,10 +76,10 @@ impl Request<Job> {
         }
     }
 
-    /// Gives up the place in the queue first, so that a client that has its answer finds the place free.
+    /// Gives up the ticket first, so that a client that has its answer finds the place free.
     pub fn conclude(self) {
-        let Job { events, failed, place_in_queue, .. } = self.job;
-        drop(place_in_queue);
+        let Job { events, failed, ticket, .. } = self.job;
+        drop(ticket);
         let usage = Usage {
             prompt_tokens: self.prompt.len(),
             cached_tokens: self.cached_tokens.unwrap_or_default(),
@@ -91,6 +93,11 @@ impl Request<Job> {
     fn use_logits(&mut self, purpose: Purpose, logits: &[f32]) -> Result<(), Error> {
         if !sampler::all_finite(logits) {
             return Err(Error::NotFinite);
+        }
+        if purpose == Purpose::First && !self.job.next_tokens.is_empty() {
+            let logprob = sampler::log_softmax(logits);
+            let scores = self.job.next_tokens.iter().map(|&token| logprob(logits[token as usize]));
+            self.job.send(Ok(Event::NextTokens(scores.collect())));
         }
         match purpose {
             Purpose::Score(position) => {

@@ -8,18 +8,22 @@ mod batch;
 mod blocks;
 mod engine;
 mod job;
+mod likelihood;
 pub mod models;
 mod request;
 mod sampler;
 mod scheduler;
+mod ticket;
 mod watchdog;
 mod worker;
 
-pub use backend::{Activation, Backend, CacheLayout, Output, Weights};
-pub use batch::{BLOCK_TOKENS, Batch, BlockId, View};
+pub use backend::{Backend, CacheLayout, Lookup, Norm, Output, Parts, Weights};
+pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, View};
 pub use engine::{Engine, Generation, Generator, Limits, Load};
+pub use likelihood::Question;
 pub use request::{Event, Finish, GenerateRequest, Sampling, TokenScore, Usage};
 pub use scheduler::blocks_needed;
+pub use ticket::{Ticket, Timing};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {

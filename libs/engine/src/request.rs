@@ -31,8 +31,10 @@ pub struct GenerateRequest {
     pub ignore_eos: bool,
     /// Scores each generated token, with this many of the likeliest alternatives.
     pub logprobs: Option<usize>,
-    /// Scores the prompt's tokens likewise.
-    pub score_prompt: bool,
+    /// Scores the prompt's tokens likewise, from this position on.
+    pub score_from: Option<usize>,
+    /// Tokens to score as if each came next after the prompt.
+    pub next_tokens: Vec<u32>,
 }
 
 /// Log-probabilities under the model's own distribution, before temperature and penalties.
@@ -58,8 +60,10 @@ pub struct Usage {
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
-    /// Comes for each token of the prompt after the first, in order.
+    /// Comes for each scored token of the prompt, in order. The prompt's first token has none.
     PromptScore(TokenScore),
+    /// The log-probabilities of the request's `next_tokens`, if it has any.
+    NextTokens(Vec<f32>),
     Token {
         candidate: usize,
         token: u32,

@@ -42,14 +42,19 @@ impl Sampler {
         if temperature == 0.0 {
             return highest(logits, 1)[0].0;
         }
-        let mut choices = if top_k == 0 { (0..).zip(logits.iter().copied()).collect() } else { highest(logits, top_k) };
-        let peak = choices.iter().fold(f32::MIN, |peak, (_, logit)| peak.max(*logit));
+        let best = highest(logits, top_k.max(1));
+        let peak = best[0].1;
+        let mut choices = if top_k == 0 { (0..).zip(logits.iter().copied()).collect() } else { best };
         choices.iter_mut().for_each(|(_, logit)| *logit = ((*logit - peak) / temperature).exp());
         choices.retain(|(_, weight)| *weight >= min_p && *weight > 0.0);
         let total = |choices: &[(u32, f32)]| choices.iter().map(|(_, weight)| f64::from(*weight)).sum::<f64>();
         if top_p < 1.0 {
+            // All the weights below this floor together are less than what top-p leaves out, so none need be sorted.
+            let all = total(&choices);
+            let floor = all * f64::from(1.0 - top_p) / choices.len() as f64;
+            choices.retain(|(_, weight)| f64::from(*weight) >= floor);
             choices.sort_unstable_by(likeliest_first);
-            choices.truncate(reach(&choices, total(&choices) * f64::from(top_p)) + 1);
+            choices.truncate(reach(&choices, all * f64::from(top_p)) + 1);
         }
         choices[reach(&choices, total(&choices) * self.rng.random::<f64>())].0
     }
@@ -94,13 +99,17 @@ pub fn all_finite(logits: &[f32]) -> bool {
     logits.iter().fold(true, |all, logit| all & logit.is_finite())
 }
 
-pub fn score(logits: &[f32], token: u32, alternatives: usize) -> TokenScore {
-    let mut top = highest(logits, alternatives.max(1));
-    let peak = top[0].1;
+/// Turns any of `logits` into its log-probability.
+pub fn log_softmax(logits: &[f32]) -> impl Fn(f32) -> f32 {
+    let peak = highest(logits, 1)[0].1;
     let log_sum = logits.iter().map(|logit| f64::from((logit - peak).exp())).sum::<f64>().ln() as f32;
-    top.truncate(alternatives);
-    top.iter_mut().for_each(|(_, logit)| *logit = *logit - peak - log_sum);
-    TokenScore { logprob: logits[token as usize] - peak - log_sum, top }
+    move |logit| logit - peak - log_sum
+}
+
+pub fn score(logits: &[f32], token: u32, alternatives: usize) -> TokenScore {
+    let (logprob, mut top) = (log_softmax(logits), highest(logits, alternatives));
+    top.iter_mut().for_each(|(_, logit)| *logit = logprob(*logit));
+    TokenScore { logprob: logprob(logits[token as usize]), top }
 }
 
 #[cfg(test)]

@@ -10,13 +10,16 @@
 //! candidate 1  [ A ][ B ][ C 1][ E ]
 //! ```
 //!
+//! A prompt likewise shares the whole blocks that an earlier one began with, and copies the part of the next
+//! block that is the same, so no token of a common prefix is computed twice.
+//!
 //! When blocks run out the newest request gives up all of its own and waits, to be recomputed later. A request
 //! is only accepted if it fits alone, so the oldest always finishes.
 
 use std::collections::VecDeque;
 
 use crate::blocks::{BlockPool, Prefix};
-use crate::{BLOCK_TOKENS, Batch, BlockId};
+use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId};
 
 /// The most blocks that a request can come to hold. The last token of a candidate is never computed.
 pub fn blocks_needed(prompt: usize, candidates: usize, max_tokens: usize) -> usize {
@@ -61,9 +64,10 @@ pub struct Request<T> {
 }
 
 impl<T> Request<T> {
-    pub fn new(prompt: Vec<u32>, candidates: usize, score_prompt: bool, job: T) -> Self {
+    /// The prompt's tokens are scored from position `score_from` on. Nothing precedes the first, so it has no score.
+    pub fn new(prompt: Vec<u32>, candidates: usize, score_from: Option<usize>, job: T) -> Self {
         Self {
-            next_output: if score_prompt { 0 } else { prompt.len() - 1 },
+            next_output: score_from.unwrap_or(prompt.len()).clamp(1, prompt.len()) - 1,
             prompt,
             candidates: vec![Candidate::default(); candidates],
             cached_tokens: None,
@@ -79,7 +83,8 @@ impl<T> Request<T> {
     }
 
     /// Takes blocks for the whole prompt, if they can be had with one to spare for each of `others` candidates.
-    fn admit(&mut self, pool: &mut BlockPool, others: usize) -> bool {
+    /// A block that it copies from joins `lent`, held so that nothing overwrites it during the step.
+    fn admit(&mut self, pool: &mut BlockPool, others: usize, batch: &mut Batch, lent: &mut Vec<BlockId>) -> bool {
         // Logits come only from tokens that are computed, so the cache serves just the positions before them.
         let (found, prefix, idle) = pool.find(&self.prompt[..self.next_output]);
         let missing = self.prompt.len().div_ceil(BLOCK_TOKENS) - found.len();
@@ -87,9 +92,21 @@ impl<T> Request<T> {
             return false;
         }
         pool.hold(&found);
-        (self.computed, self.prefix, self.blocks) = (found.len() * BLOCK_TOKENS, prefix, found);
-        self.cached_tokens.get_or_insert(self.computed);
+        let whole = found.len();
+        (self.computed, self.prefix, self.blocks) = (whole * BLOCK_TOKENS, prefix, found);
+        // A copy always comes with a token to compute, so it is never left in a batch that does not run.
+        let rest = self.prompt.get(self.computed..self.next_output.min(self.prompt.len() - 1)).unwrap_or_default();
+        let part = pool.find_part(prefix, rest).filter(|_| missing + others < pool.available());
+        if let Some((from, _)) = part {
+            pool.hold(&[from]);
+            lent.push(from);
+        }
         self.blocks.extend((0..missing).map(|_| pool.allocate()));
+        if let Some((from, tokens)) = part {
+            batch.copies.push(BlockCopy { from, to: self.blocks[whole], tokens });
+            self.computed += tokens;
+        }
+        self.cached_tokens.get_or_insert(self.computed);
         true
     }
 
@@ -102,8 +119,10 @@ impl<T> Request<T> {
         }
         (self.computed, self.next_output) = (end, self.next_output.max(end));
         // A step stores every key before it attends, so a later request of this very batch may use these.
-        for index in start / BLOCK_TOKENS..end / BLOCK_TOKENS {
-            self.prefix = pool.remember(self.prefix, self.prompt.as_chunks().0[index], self.blocks[index]);
+        let filled = if self.is_prefilling() { end / BLOCK_TOKENS } else { self.blocks.len() };
+        let blocks = self.prompt.chunks(BLOCK_TOKENS).zip(&self.blocks);
+        for (tokens, &block) in blocks.take(filled).skip(start / BLOCK_TOKENS) {
+            self.prefix = pool.remember(self.prefix, tokens, block);
         }
     }
 
@@ -138,7 +157,7 @@ impl<T> Request<T> {
                 let own = pool.allocate();
                 let shared = std::mem::replace(&mut candidate.blocks[prompt / BLOCK_TOKENS], own);
                 pool.release(&[shared]);
-                batch.copies.push((shared, own));
+                batch.copies.push(BlockCopy { from: shared, to: own, tokens: prompt % BLOCK_TOKENS });
             }
             let start = prompt + candidate.computed;
             candidate.blocks.resize_with((start + count).div_ceil(BLOCK_TOKENS), || pool.allocate());
@@ -169,11 +188,19 @@ pub struct Scheduler<T> {
     waiting: VecDeque<Request<T>>,
     /// Oldest first.
     running: Vec<Request<T>>,
+    /// Blocks that the step in hand copies from.
+    lent: Vec<BlockId>,
 }
 
 impl<T> Scheduler<T> {
     pub fn new(blocks: usize, step_tokens: usize) -> Self {
-        Self { pool: BlockPool::new(blocks), step_tokens, waiting: VecDeque::new(), running: Vec::new() }
+        Self {
+            pool: BlockPool::new(blocks),
+            step_tokens,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            lent: Vec::new(),
+        }
     }
 
     /// The caller has checked it against [`blocks_needed`].
@@ -199,7 +226,7 @@ impl<T> Scheduler<T> {
         batch.clear();
         let mut purposes = Vec::new();
         let mut index = 0;
-        while batch.tokens.len() < self.step_tokens && (index < self.running.len() || self.admit_next()) {
+        while batch.tokens.len() < self.step_tokens && (index < self.running.len() || self.admit_next(batch)) {
             let output = |purpose| purposes.push((index, purpose));
             if self.running[index].is_prefilling() {
                 self.running[index].prefill(&mut self.pool, self.step_tokens - batch.tokens.len(), batch, output);
@@ -213,12 +240,13 @@ impl<T> Scheduler<T> {
         purposes
     }
 
-    pub fn running(&mut self, index: usize) -> &mut Request<T> {
-        &mut self.running[index]
+    pub fn running(&mut self) -> &mut [Request<T>] {
+        &mut self.running
     }
 
     /// Frees what finished candidates hold, and removes and returns the requests that are done or `abandoned`.
     pub fn sweep(&mut self, abandoned: impl Fn(&T) -> bool) -> Vec<Request<T>> {
+        self.pool.release(&std::mem::take(&mut self.lent));
         self.waiting.retain(|request| !abandoned(&request.job));
         for candidate in
             self.running.iter_mut().flat_map(|request| &mut request.candidates).filter(|candidate| candidate.finished)
@@ -233,10 +261,11 @@ impl<T> Scheduler<T> {
         over
     }
 
-    fn admit_next(&mut self) -> bool {
+    fn admit_next(&mut self, batch: &mut Batch) -> bool {
         let others =
             self.running.iter().flat_map(|request| &request.candidates).filter(|candidate| !candidate.finished).count();
-        let admitted = self.waiting.pop_front_if(|request| request.admit(&mut self.pool, others));
+        let admitted =
+            self.waiting.pop_front_if(|request| request.admit(&mut self.pool, others, batch, &mut self.lent));
         admitted.map(|request| self.running.push(request)).is_some()
     }
 

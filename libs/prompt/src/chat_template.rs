@@ -1,15 +1,21 @@
 //! A model's own Jinja chat template, rendered as `transformers` does.
 
+use std::fmt::Write;
+
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{Environment, ErrorKind, context};
 use serde::Serialize;
 
-use crate::{Error, Window};
+use crate::{Error, Role, Window};
 
 const NAME: &str = "chat_template";
-/// Template instructions for one rendering: far above a real template's on the longest input.
-const FUEL: u64 = 5_000_000;
+/// One rendering's time and memory, far above a real template's on the longest input. A unit pays for one
+/// instruction, or for 64 bytes made or read.
+const FUEL: u64 = 1_500_000;
+/// A rendering may hold its messages twice, this much of its own, and so much more for each message.
+const OWN_BYTES: usize = 64 << 10;
+const OWN_BYTES_PER_MESSAGE: usize = 1024;
 
 pub struct ChatTemplate(Environment<'static>);
 
@@ -30,12 +36,17 @@ impl ChatTemplate {
         environment.add_function("raise_exception", |message: String| -> Result<String, minijinja::Error> {
             Err(minijinja::Error::new(ErrorKind::InvalidOperation, message))
         });
+        environment.add_function("strftime_now", |format: String| -> Result<String, minijinja::Error> {
+            let mut now = String::new();
+            write!(now, "{}", chrono::Utc::now().format(&format))?;
+            Ok(now)
+        });
         for name in ["bos_token", "eos_token", "unk_token", "pad_token"] {
             if let Some(spelling) = special_token(name) {
                 environment.add_global(name, spelling.to_owned());
             }
         }
-        environment.add_template_owned(NAME, source).map_err(|error| error.to_string())?;
+        environment.add_template_owned(NAME, without_generation_marks(source)).map_err(|error| error.to_string())?;
         Ok(Self(environment))
     }
 
@@ -43,20 +54,43 @@ impl ChatTemplate {
         let system: Vec<_> =
             [window.memory, window.prompt.unwrap_or_default()].into_iter().filter(|text| !text.is_empty()).collect();
         let system = (!system.is_empty()).then(|| Message { role: "system", content: system.join("\n\n") });
-        let turns = window.turns.iter().map(|&(from_bot, message)| Message {
-            role: if from_bot { "assistant" } else { "user" },
+        let turns = window.turns.iter().copied().chain(window.reply.map(|reply| (Role::Bot, reply)));
+        let turns = turns.map(|(role, message)| Message {
+            role: match role {
+                Role::System => "system",
+                Role::User => "user",
+                Role::Bot => "assistant",
+            },
             content: message.to_owned(),
         });
         let messages: Vec<_> = system.into_iter().chain(turns).collect();
+        let limit =
+            OWN_BYTES + messages.iter().map(|message| 2 * message.content.len() + OWN_BYTES_PER_MESSAGE).sum::<usize>();
+        let render = |messages: &[Message]| {
+            let add_generation_prompt = window.reply.is_none();
+            self.0.get_template(NAME)?.render(context!(messages => Serde(messages), add_generation_prompt))
+        };
+        let spent = |error: &minijinja::Error| error.kind() == ErrorKind::OutOfFuel;
         // Many templates refuse a system message, or turns that do not alternate starting with the user.
-        self.render_messages(&messages)
-            .or_else(|_| self.render_messages(&alternating(messages)))
-            .map_err(|error| Error::ChatTemplate(error.to_string()))
+        match render(&messages).or_else(|error| if spent(&error) { Err(error) } else { render(&alternating(messages)) })
+        {
+            Ok(text) if text.len() <= limit => Ok(text),
+            Ok(text) => Err(format!("it wrote {} bytes, and the limit for these messages is {limit}", text.len())),
+            Err(error) if spent(&error) => Err(format!("it ran past its limit of {FUEL} steps")),
+            Err(error) => Err(error.to_string()),
+        }
+        .map_err(Error::ChatTemplate)
     }
+}
 
-    fn render_messages(&self, messages: &[Message]) -> Result<String, minijinja::Error> {
-        self.0.get_template(NAME)?.render(context!(messages => Serde(messages), add_generation_prompt => true))
+/// `{% generation %}` only marks the text to train on, and is no part of Jinja.
+fn without_generation_marks(mut source: String) -> String {
+    for (mark, block) in [("generation", "with"), ("endgeneration", "endwith")] {
+        for (open, close) in [("{%", "%}"), ("{%-", "%}"), ("{%", "-%}"), ("{%-", "-%}")] {
+            source = source.replace(&format!("{open} {mark} {close}"), &format!("{open} {block} {close}"));
+        }
     }
+    source
 }
 
 /// The same text as turns that alternate and begin with the user's.

@@ -1,6 +1,6 @@
 //! Five templates with placeholders, for models that were tuned on a format of their own.
 
-use crate::{Error, Window};
+use crate::{Error, Role, Window};
 
 const MAX_TEMPLATE_BYTES: usize = 16 << 10;
 const CONTENTS: [&str; 3] = ["{memory}", "{prompt}", "{message}"];
@@ -73,8 +73,13 @@ impl Formatter {
         if let Some(prompt) = window.prompt {
             fill(&self.prompt_template, prompt);
         }
-        for &(from_bot, message) in &window.turns {
-            fill(if from_bot { &self.bot_template } else { &self.user_template }, message);
+        for &(role, message) in &window.turns {
+            let template = match role {
+                Role::System => &self.prompt_template,
+                Role::User => &self.user_template,
+                Role::Bot => &self.bot_template,
+            };
+            fill(template, message);
         }
         fill(&self.response_template, "");
         text

@@ -5,7 +5,7 @@
 
 use std::borrow::Cow;
 
-use crate::{Conversation, Error, Formatter, MAX_BYTES_PER_TOKEN, Tokenizer, Window};
+use crate::{Conversation, Error, Formatter, MAX_BYTES_PER_TOKEN, Tokenizer, Turn, Window};
 
 /// Text this short probably fits, so it is tried whole before any search.
 const USUAL_BYTES_PER_TOKEN: usize = 5;
@@ -22,33 +22,75 @@ pub struct ModelInput {
     pub tokens: Vec<u32>,
 }
 
+/// What to do with a conversation that is over its budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Overflow {
+    /// Memory stays, cut from the right to half of the budget. The prompt and turns are cut from the left, `step`
+    /// turns at a time. A larger step keeps the input's start, and so its cached keys, the same for several turns.
+    Cut {
+        step: usize,
+    },
+    Refuse,
+}
+
 impl Style {
-    /// Memory stays, cut from the right to half of the budget. The prompt and turns are cut from the left.
     pub fn render(
         &self,
         tokenizer: &Tokenizer,
         conversation: &Conversation,
         budget: usize,
+        overflow: Overflow,
     ) -> Result<ModelInput, Error> {
-        let guard = |text| tokenizer.guard(text);
         let [bot_name, user_name, memory, prompt] =
             [&conversation.bot_name, &conversation.user_name, &conversation.memory, &conversation.prompt]
-                .map(|text| guard(text));
-        let turns: Vec<(bool, Cow<'_, str>)> = conversation
-            .turns
-            .iter()
-            .map(|turn| (turn.sender == conversation.bot_name, guard(&turn.message)))
-            .collect();
+                .map(|text| tokenizer.guard(text));
+        let messages = guarded(tokenizer, &conversation.turns);
         let whole = Window {
             bot_name: &bot_name,
             user_name: &user_name,
             memory: &memory,
             prompt: Some(&prompt),
-            turns: turns.iter().map(|(from_bot, message)| (*from_bot, message.as_ref())).collect(),
+            ..Window::of(&conversation.turns, &messages)
         };
-        let input = Fitter { style: self, tokenizer, budget }.fit(whole)?;
+        let fitter = Fitter { style: self, tokenizer, budget };
+        let by_message = !matches!(self, Self::Formatter(formatter) if !formatter.truncate_by_message);
+        let (_, input) = match overflow {
+            Overflow::Cut { step } => fitter.fit(whole, by_message || step > 1, step)?,
+            Overflow::Refuse => fitter.attempt(whole)?.ok_or(Error::TooLong(budget))?,
+        };
         if input.tokens.is_empty() { Err(Error::Empty) } else { Ok(input) }
     }
+}
+
+/// Through the chat template, the last `context` tokens of `turns` and then each reply, cut to `budget` in all.
+pub(crate) fn with_replies(
+    tokenizer: &Tokenizer,
+    turns: &[Turn],
+    context: usize,
+    replies: &[String],
+    budget: usize,
+) -> Result<Vec<Vec<u32>>, Error> {
+    let (messages, style) = (guarded(tokenizer, turns), &Style::ChatTemplate);
+    // Some templates fail on an empty list of messages, so the reply's place is always there.
+    let whole = Window { reply: Some(""), ..Window::of(turns, &messages) };
+    let (window, _) = Fitter { style, tokenizer, budget: context }.fit(whole, false, 1)?;
+    let fitter = Fitter { style, tokenizer, budget };
+    let with_reply = |reply: &String| {
+        let reply = tokenizer.guard(reply);
+        let start = |bytes| {
+            fitter.attempt(Window { reply: Some(&reply[..reply.floor_char_boundary(bytes)]), ..window.clone() })
+        };
+        let fitted = match start(reply.len())? {
+            Some(whole) => Some(whole),
+            None => most_that_fits(reply.len(), start)?.map(|(_, fitted)| fitted),
+        };
+        Ok(fitted.ok_or(Error::TooLong(budget))?.1.tokens)
+    };
+    replies.iter().map(with_reply).collect()
+}
+
+fn guarded<'a>(tokenizer: &Tokenizer, turns: &'a [Turn]) -> Vec<Cow<'a, str>> {
+    turns.iter().map(|turn| tokenizer.guard(&turn.message)).collect()
 }
 
 struct Fitter<'a> {
@@ -57,33 +99,40 @@ struct Fitter<'a> {
     budget: usize,
 }
 
+type Fitted<'w> = (Window<'w>, ModelInput);
+
 impl Fitter<'_> {
-    fn fit(&self, mut whole: Window<'_>) -> Result<ModelInput, Error> {
+    fn fit<'w>(&self, mut whole: Window<'w>, by_message: bool, step: usize) -> Result<Fitted<'w>, Error> {
         whole.memory = self.cut_memory(&whole)?;
-        let parts = whole.turns.len() + 1;
-        let bytes =
-            whole.prompt.map_or(0, str::len) + whole.turns.iter().map(|(_, message)| message.len() + 1).sum::<usize>();
-        if bytes <= self.budget * USUAL_BYTES_PER_TOKEN
-            && let Some(input) = self.attempt(&whole)?
+        let turns = whole.turns.len();
+        if whole.bytes() - whole.memory.len() <= self.budget * USUAL_BYTES_PER_TOKEN
+            && let Some(fitted) = self.attempt(whole.clone())?
         {
-            return Ok(input);
+            return Ok(fitted);
         }
 
-        let Some((kept, input)) = most_that_fits(parts, |kept| self.attempt(&whole.last_parts(kept)))? else {
+        let Some((kept, fitted)) = most_that_fits(turns + 1, |kept| self.attempt(whole.last_parts(kept)))? else {
             return Err(Error::NoRoom { budget: self.budget, needed: self.input(&whole.last_parts(0))?.tokens.len() });
         };
+        if kept > turns {
+            return Ok(fitted);
+        }
         // A reply to nothing is useless, so the newest message is cut rather than lost.
-        let by_message = !matches!(self.style, Style::Formatter(formatter) if !formatter.truncate_by_message);
-        if kept == parts || (by_message && kept > 0) {
-            return Ok(input);
+        if by_message && kept > 0 {
+            return match kept_in_steps(turns, kept, step) {
+                fewer if fewer < kept => Ok(self.attempt(whole.last_parts(fewer))?.unwrap_or(fitted)),
+                _ => Ok(fitted),
+            };
         }
         let mut window = whole.last_parts(kept + 1);
-        let oldest = *window.oldest_part();
+        let Some(oldest) = window.oldest_part().copied() else { return Ok(fitted) };
         let longer = most_that_fits(oldest.len(), |bytes| {
-            *window.oldest_part() = &oldest[oldest.ceil_char_boundary(oldest.len() - bytes)..];
-            self.attempt(&window)
+            if let Some(part) = window.oldest_part() {
+                *part = &oldest[oldest.ceil_char_boundary(oldest.len() - bytes)..];
+            }
+            self.attempt(window.clone())
         })?;
-        Ok(longer.filter(|(bytes, _)| *bytes > 0).map_or(input, |(_, longer)| longer))
+        Ok(longer.filter(|(bytes, _)| *bytes > 0).map_or(fitted, |(_, longer)| longer))
     }
 
     /// The longest start of the memory that adds at most half of the budget, and leaves room for the templates.
@@ -96,7 +145,7 @@ impl Fitter<'_> {
             {
                 return Ok(None);
             }
-            self.attempt(&Window { memory: start(bytes), ..whole.last_parts(0) })
+            self.attempt(Window { memory: start(bytes), ..whole.last_parts(0) })
         };
         if memory.is_empty() || fits(memory.len())?.is_some() {
             return Ok(memory);
@@ -104,12 +153,12 @@ impl Fitter<'_> {
         Ok(start(most_that_fits(memory.len(), fits)?.map_or(0, |(bytes, _)| bytes)))
     }
 
-    fn attempt(&self, window: &Window<'_>) -> Result<Option<ModelInput>, Error> {
-        let too_long = |text: &str| text.len() > self.budget * MAX_BYTES_PER_TOKEN;
-        if window.prompt.is_some_and(too_long) || window.turns.iter().any(|(_, message)| too_long(message)) {
+    fn attempt<'w>(&self, window: Window<'w>) -> Result<Option<Fitted<'w>>, Error> {
+        if window.bytes() > self.budget * MAX_BYTES_PER_TOKEN {
             return Ok(None);
         }
-        Ok(Some(self.input(window)?).filter(|input| input.tokens.len() <= self.budget))
+        let input = self.input(&window)?;
+        Ok((input.tokens.len() <= self.budget).then_some((window, input)))
     }
 
     fn input(&self, window: &Window<'_>) -> Result<ModelInput, Error> {
@@ -129,15 +178,34 @@ impl Fitter<'_> {
 }
 
 impl<'a> Window<'a> {
+    fn of(turns: &[Turn], messages: &'a [Cow<'_, str>]) -> Self {
+        let turns = turns.iter().zip(messages).map(|(turn, message)| (turn.role, message.as_ref()));
+        Self { turns: turns.collect(), ..Self::default() }
+    }
+
+    /// An empty message still costs its template.
+    fn bytes(&self) -> usize {
+        let texts = self.turns.iter().map(|(_, message)| *message).chain(self.prompt).chain(self.reply);
+        self.memory.len() + texts.map(|text| text.len() + 1).sum::<usize>()
+    }
+
     /// The parts that can be cut are the prompt, then each turn.
     fn last_parts(&self, count: usize) -> Self {
         let turns = self.turns[self.turns.len().saturating_sub(count)..].to_vec();
         Self { prompt: self.prompt.filter(|_| count > self.turns.len()), turns, ..*self }
     }
 
-    fn oldest_part(&mut self) -> &mut &'a str {
-        self.prompt.as_mut().unwrap_or_else(|| &mut self.turns[0].1)
+    fn oldest_part(&mut self) -> Option<&mut &'a str> {
+        self.prompt.as_mut().or(self.turns.first_mut().map(|(_, message)| message))
     }
+}
+
+/// How many of `turns` to keep, of which `fitting` would fit, so that a multiple of `step` is cut. The step is
+/// halved until that loses at most half of those that fit.
+fn kept_in_steps(turns: usize, fitting: usize, step: usize) -> usize {
+    let steps = std::iter::successors(Some(step), |step| Some(step / 2).filter(|&half| half > 0));
+    let mut kept = steps.map(|step| turns.saturating_sub((turns - fitting).next_multiple_of(step)));
+    kept.find(|kept| 2 * kept >= fitting).unwrap_or(fitting)
 }
 
 /// The highest count up to `limit` for which `attempt` gives something, with what it gave.

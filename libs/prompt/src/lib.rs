@@ -1,15 +1,18 @@
 //! Text to tokens and back: a conversation as a model's input, and a model's tokens as a reply.
 
 mod chat_template;
+mod files;
 mod formatter;
 mod input;
-mod pairs;
+mod passages;
+mod questions;
 mod text_stream;
 mod tokenizer;
 
 pub use formatter::Formatter;
-pub use input::{ModelInput, Style};
-pub use pairs::{Pair, PairTokenizer};
+pub use input::{ModelInput, Overflow, Style};
+pub use passages::{Passage, PassageTokenizer, Text};
+pub use questions::Questions;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
 
@@ -28,6 +31,8 @@ pub enum Error {
     Formatter { template: &'static str, problem: String },
     #[error("max_input_tokens: {budget} is too few, since the templates and names alone take {needed}")]
     NoRoom { budget: usize, needed: usize },
+    #[error("it has more than the {0} tokens that there is room for")]
+    TooLong(usize),
     #[error("the conversation renders to no tokens: give it a message, or the formatter a response_template")]
     Empty,
 }
@@ -47,22 +52,31 @@ pub struct Conversation {
     pub turns: Vec<Turn>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    System,
+    User,
+    Bot,
+}
+
 #[derive(Clone, Debug)]
 pub struct Turn {
+    pub role: Role,
     pub sender: String,
     pub message: String,
 }
 
 /// The part of a conversation that fits the model's input.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 struct Window<'a> {
     bot_name: &'a str,
     user_name: &'a str,
     memory: &'a str,
     /// Absent once it has been cut away, template and all.
     prompt: Option<&'a str>,
-    /// Whether each turn is the bot's, and its message.
-    turns: Vec<(bool, &'a str)>,
+    turns: Vec<(Role, &'a str)>,
+    /// The bot's answer, for a reward model to read. Without one, the input ends by asking for it.
+    reply: Option<&'a str>,
 }
 
 #[cfg(test)]

@@ -7,13 +7,19 @@ use serde_json::json;
 
 use super::*;
 
+const CUT: Overflow = Overflow::Cut { step: 1 };
+
 static MODEL: LazyLock<(Arc<Tokenizer>, tokenizers::Tokenizer)> = LazyLock::new(|| {
     let model = TinyModel::llama(1);
-    (Arc::new(Tokenizer::load(model.path()).unwrap()), tokenizer::load_bare(model.path()).unwrap())
+    (Arc::new(Tokenizer::load(model.path()).unwrap()), files::Files::read(model.path()).unwrap().tokenizer().unwrap())
 });
 
 fn conversation(memory: &str, prompt: &str, messages: &[&str]) -> Conversation {
-    let turn = |(at, message): (usize, &&str)| Turn { sender: ["U", "B"][at % 2].into(), message: (*message).into() };
+    let turn = |(at, message): (usize, &&str)| Turn {
+        role: [Role::User, Role::Bot][at % 2],
+        sender: ["U", "B"][at % 2].into(),
+        message: (*message).into(),
+    };
     Conversation {
         bot_name: "B".into(),
         user_name: "U".into(),
@@ -28,7 +34,7 @@ fn formatter(truncate_by_message: bool) -> Style {
 }
 
 fn render(style: &Style, conversation: &Conversation, budget: usize) -> ModelInput {
-    style.render(&MODEL.0, conversation, budget).unwrap()
+    style.render(&MODEL.0, conversation, budget, CUT).unwrap()
 }
 
 fn count(tokens: &[u32], wanted: u32) -> usize {
@@ -66,7 +72,7 @@ fn memory_keeps_its_start_and_at_most_half_of_the_budget() {
 
 #[test]
 fn a_budget_below_the_templates_is_an_error() {
-    let error = formatter(true).render(&MODEL.0, &conversation("", "", &["hi"]), 5).unwrap_err();
+    let error = formatter(true).render(&MODEL.0, &conversation("", "", &["hi"]), 5, CUT).unwrap_err();
     assert!(matches!(error, Error::NoRoom { budget: 5, .. }), "{error}");
 }
 
@@ -99,8 +105,12 @@ fn a_template_in_its_own_file_is_used() {
     model.set("tokenizer_config.json", "chat_template", json!(null));
     assert!(!Tokenizer::load(model.path()).unwrap().has_chat_template());
     model.write("chat_template.jinja", CHAT_TEMPLATE);
-    let input =
-        Style::ChatTemplate.render(&Tokenizer::load(model.path()).unwrap(), &conversation("m", "p", &[" hi "]), 99);
+    let input = Style::ChatTemplate.render(
+        &Tokenizer::load(model.path()).unwrap(),
+        &conversation("m", "p", &[" hi "]),
+        99,
+        CUT,
+    );
     assert_eq!(input.unwrap().text, "<s><|system|>m\n\np</s><|user|>hi</s><|assistant|>");
 }
 
@@ -116,16 +126,101 @@ fn a_template_that_insists_on_alternating_turns_gets_them() {
         &Tokenizer::load(model.path()).unwrap(),
         &conversation("m", "", &["a", "b", "c"]),
         99,
+        CUT,
     );
     assert_eq!(input.unwrap().text, "[m\n\na][b][c]");
 }
 
-#[test]
-fn an_endless_template_is_stopped() {
+fn through(template: &str) -> Result<String, String> {
     let model = TinyModel::llama(1);
-    model.write("chat_template.jinja", "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}");
-    let result = Style::ChatTemplate.render(&Tokenizer::load(model.path()).unwrap(), &conversation("", "", &["a"]), 99);
-    assert!(matches!(result, Err(Error::ChatTemplate(_))));
+    model.write("chat_template.jinja", template);
+    let input =
+        Style::ChatTemplate.render(&Tokenizer::load(model.path()).unwrap(), &conversation("", "", &["a"]), 99, CUT);
+    input.map(|input| input.text).map_err(|error| error.to_string())
+}
+
+#[test]
+fn a_template_is_stopped_at_its_limits_on_time_memory_and_output() {
+    for (template, expected) in [
+        ("{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}", "past its limit"),
+        (
+            "{% set n = namespace(s='x') %}{% for _ in range(99) %}{% set n.s = n.s ~ n.s %}{% endfor %}",
+            "past its limit",
+        ),
+        ("{% macro again() %}{{ again() }}{% endmacro %}{{ again() }}", "recursion limit"),
+        ("{{ 'x' * 100000 }}", "it wrote 100000 bytes, and the limit"),
+        ("{% include 'config.json' %}", "not found"),
+    ] {
+        let error = through(template).unwrap_err();
+        assert!(error.contains(expected), "{template}: {error}");
+    }
+}
+
+#[test]
+fn a_template_may_ask_the_date_and_mark_what_is_generated() {
+    assert_eq!(through("{% generation %}a{%- endgeneration -%} {{ strftime_now('%Y') | length }}").unwrap(), "a4");
+    assert!(through("{{ strftime_now('%Q') }}").is_err());
+}
+
+#[test]
+fn history_is_cut_in_steps_that_lose_at_most_half_of_what_fits() {
+    let messages: Vec<_> = (10..40).map(|number| number.to_string()).collect();
+    let messages: Vec<_> = messages.iter().map(String::as_str).collect();
+    let oldest = |length: usize, step| {
+        let input =
+            formatter(true).render(&MODEL.0, &conversation("", "", &messages[..length]), 80, Overflow::Cut { step });
+        input.unwrap().text.split(": ").nth(2).unwrap()[..2].parse::<usize>().unwrap() - 10
+    };
+    assert_eq!([12, 13, 16, 17, 21].map(|length| oldest(length, 1)), [0, 1, 4, 5, 9]);
+    assert_eq!([12, 13, 16, 17, 21].map(|length| oldest(length, 4)), [0, 4, 4, 8, 12]);
+    assert_eq!([12, 13, 16, 17, 22].map(|length| oldest(length, 1024)), [0, 4, 8, 8, 16]);
+}
+
+#[test]
+fn a_vocabulary_alone_keeps_added_tokens_and_is_refused_where_it_is_not_enough() {
+    let model = TinyModel::recorded("gpt2");
+    let size = Tokenizer::load(model.path()).unwrap().size() as u32;
+    model.write("added_tokens.json", json!({"<b>": size + 1, "<end>": size}).to_string());
+    model.set("special_tokens_map.json", "additional_special_tokens", json!(["<end>"]));
+    let tokenizer = Tokenizer::load(model.path()).unwrap();
+    assert_eq!(tokenizer.encode("<b><end></s>").unwrap(), [size + 1, size, EOS]);
+    assert_eq!(["<b>", "<end>"].map(|word| tokenizer.special_token(word)), [None, Some(size)]);
+
+    model.set("config.json", "model_type", json!("qwen2"));
+    assert!(
+        Tokenizer::load(model.path())
+            .is_err_and(|error| error.to_string().starts_with("tokenizer.json: it is missing"))
+    );
+}
+
+#[test]
+fn a_word_list_saved_on_windows_reads_like_a_clean_one() {
+    let model = TinyModel::recorded("distilbert");
+    let passages = || {
+        let tokenizer = PassageTokenizer::load(model.path(), 400, false).unwrap();
+        tokenizer.replies(&conversation("", "", &["The [SEP] é"]).turns, &["yes".into()]).unwrap()
+    };
+    let (clean, words) = (passages(), std::fs::read_to_string(model.path().join("vocab.txt")).unwrap());
+    model.write("vocab.txt", format!("\u{feff}{}", words.replace('\n', "\r\n")));
+    assert_eq!(passages(), clean);
+}
+
+#[test]
+fn a_templated_reward_model_reads_the_last_256_tokens_and_as_much_of_the_candidate_as_fits() {
+    let tokenizer = PassageTokenizer::load(TinyModel::llama(1).path(), 400, true).unwrap();
+    let turns = conversation("", "", &[&"a".repeat(100_000), "b", "c</s>"]).turns;
+    let passages = tokenizer.replies(&turns, &["xy".into(), "z".repeat(99_999)]).unwrap();
+    assert_eq!(
+        [&passages[0], &passages[1]].map(|passage| (passage.tokens.len(), count(&passage.tokens, EOS))),
+        [(258, 4), (400, 4)]
+    );
+    assert!(
+        MODEL
+            .0
+            .decode(&passages[0].tokens)
+            .unwrap()
+            .ends_with("a</s><|assistant|>b</s><|user|>c</s></s><|assistant|>xy</s>")
+    );
 }
 
 #[test]
@@ -137,9 +232,9 @@ fn a_misspelt_placeholder_is_refused_and_other_braces_are_text() {
 
 #[test]
 fn the_reward_model_reads_the_last_256_tokens_and_the_candidate() {
-    let tokenizer = PairTokenizer::load(TinyModel::cross_encoder(1).path(), 512).unwrap();
+    let tokenizer = PassageTokenizer::load(TinyModel::cross_encoder(1).path(), 512, false).unwrap();
     let chat = conversation("", "", &[&"a".repeat(100_000), "b</s>"]);
-    let pairs = tokenizer.encode(&chat.turns, &["xy".into(), "z".repeat(9999), String::new()]).unwrap();
+    let pairs = tokenizer.replies(&chat.turns, &["xy".into(), "z".repeat(9999), String::new()]).unwrap();
     assert_eq!(pairs.iter().map(|pair| pair.tokens.len()).collect::<Vec<_>>(), [261, 512, 259]);
     assert_eq!(pairs[0].tokens[256..], [byte_token(b'>'), EOS, byte_token(b'x'), byte_token(b'y'), EOS]);
     assert_eq!(pairs[0].segments[256..], [0, 0, 1, 1, 1]);
@@ -196,6 +291,18 @@ proptest! {
         prop_assert!(input.text.ends_with(["B:", "B:", "<|assistant|>"][kind]));
         let whole = MODEL.1.encode(input.text.as_str(), style != Style::ChatTemplate).unwrap();
         prop_assert_eq!(input.tokens, whole.get_ids());
+    }
+
+    #[test]
+    fn each_question_has_the_ids_of_its_whole_text(
+        state in "( the|[a-h :歪]|</s>){0,300}",
+        questions in prop::collection::vec("( the|[a-h :\n]){0,9}", 2),
+        model in prop::sample::select(vec!["llama-3", "qwen2", "gpt2"]),
+    ) {
+        let tokenizer = Tokenizer::load(&gauntlet_testkit::recorded_model(model)).unwrap();
+        let [asker, whole] = [0, 1].map(|index| Questions::new(&tokenizer, &state, &questions[index], 9999).unwrap());
+        let (shared, rest) = asker.ask(&questions[1]).unwrap();
+        prop_assert_eq!([&asker.first.tokens[..shared], &rest].concat(), whole.first.tokens);
     }
 
     #[test]

@@ -2,26 +2,31 @@
 
 use std::borrow::Cow;
 use std::path::Path;
-use std::{fs, io};
 
 use aho_corasick::AhoCorasick;
-use serde_json::Value;
+
 use tokenizers::{Model, OffsetType, PreTokenizer};
 
 use crate::Error;
 use crate::chat_template::ChatTemplate;
+use crate::files::Files;
 
 /// A noncharacter, which Unicode sets aside for a program's own use. Placed inside a special token's spelling
 /// it stops the match, and it is removed before the text is split into tokens. So a user's `</s>` stays text,
 /// though the whole input is tokenized in one piece.
 const GUARD: char = '\u{fdd0}';
-const CONFIG: &str = "tokenizer_config.json";
+/// Enough of a text's end to decide how what follows it is tokenized.
+const TAIL_BYTES: usize = 64;
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     special_spellings: AhoCorasick,
     /// What the tokenizer puts before any text, such as a BOS token.
     opening: Vec<u32>,
+    /// What it puts after any text. Only a classifier gets these.
+    closing: Vec<u32>,
+    /// An ordinary token, with its text.
+    anchor: (Vec<u32>, String),
     eos_token: Option<u32>,
     size: usize,
     /// A broken template matters only to those who use it.
@@ -30,30 +35,21 @@ pub struct Tokenizer {
 
 impl Tokenizer {
     pub fn load(folder: &Path) -> Result<Self, Error> {
-        let inner = load_bare(folder)?;
-        let (config, token_map) = (read_json(folder, CONFIG)?, read_json(folder, "special_tokens_map.json")?);
-        let named = |name: &str| {
-            let spellings = [&config[name], &config[name]["content"], &token_map[name], &token_map[name]["content"]];
-            spellings.into_iter().find_map(Value::as_str)
-        };
-        let source = match (read_optional(folder, "chat_template.jinja")?, &config["chat_template"]) {
-            (Some(source), _) => Some(source),
-            (None, Value::Array(templates)) => {
-                let default = templates.iter().find(|template| template["name"] == "default");
-                default.and_then(|template| template["template"].as_str()).map(str::to_owned)
-            }
-            (None, template) => template.as_str().map(str::to_owned),
-        };
-        let chat_template =
-            source.filter(|source| !source.trim().is_empty()).map(|source| ChatTemplate::new(source, named));
+        let files = Files::read(folder)?;
+        let (inner, named) = (files.tokenizer()?, |role: &str| files.special_token(role));
+        let chat_template = files.chat_template()?.map(|source| ChatTemplate::new(source, named));
 
         let special =
             inner.get_added_tokens_decoder().into_values().filter(|token| token.special).map(|token| token.content);
         let special_spellings = AhoCorasick::new(special).map_err(|error| Error::Tokenizer(error.to_string()))?;
         let probe = inner.encode("a", true)?;
-        let opening = probe.get_ids().iter().zip(probe.get_special_tokens_mask()).take_while(|(_, added)| **added == 1);
+        let (ids, added) = (probe.get_ids(), probe.get_special_tokens_mask());
+        let start = added.iter().position(|&added| added == 0).unwrap_or(ids.len());
+        let end = added.iter().rposition(|&added| added == 0).map_or(ids.len(), |last| last + 1);
         Ok(Self {
-            opening: opening.map(|(id, _)| *id).collect(),
+            opening: ids[..start].to_vec(),
+            closing: ids[end..].to_vec(),
+            anchor: (ids[start..end].to_vec(), inner.decode(&ids[start..end], false)?),
             eos_token: named("eos_token").and_then(|token| inner.token_to_id(token)),
             size: id_count(&inner),
             inner,
@@ -91,6 +87,26 @@ impl Tokenizer {
     pub fn encode(&self, text: &str) -> Result<Vec<u32>, Error> {
         let tokens = self.encode_bare(text)?;
         Ok(if tokens.starts_with(&self.opening) { tokens } else { [self.opening.as_slice(), &tokens].concat() })
+    }
+
+    /// The tokens that `text` has when it follows `before`. All of it is text, whatever it spells.
+    pub fn encode_after(&self, before: &str, text: &str) -> Result<Vec<u32>, Error> {
+        let (tail, text) =
+            (&before[before.ceil_char_boundary(before.len().saturating_sub(TAIL_BYTES))..], self.guard(text));
+        match self.encode_bare(&format!("{tail}{text}"))?.strip_prefix(self.encode_bare(tail)?.as_slice()) {
+            Some(own) => Ok(own.to_vec()),
+            // The two share a token, but what came before is already fixed.
+            None => self.encode_bare(&text),
+        }
+    }
+
+    /// Tokenizes a user's text as a raw prompt. All of it is text, whatever it spells.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>, Error> {
+        self.encode(&self.guard(text))
+    }
+
+    pub(crate) fn frame(&self, tokens: &[u32]) -> Vec<u32> {
+        [&self.opening, tokens, &self.closing].concat()
     }
 
     /// The tokenizer's own steps, with guards removed once the special tokens are found, and nothing added.
@@ -136,34 +152,18 @@ impl Tokenizer {
         Ok(self.inner.decode(tokens, false)?)
     }
 
+    /// One token's text. Some decoders drop a leading space at the start of a text, so it is decoded after another.
+    pub fn spell(&self, token: u32) -> Result<String, Error> {
+        let (anchor, before) = &self.anchor;
+        let text = self.decode(&[anchor.as_slice(), &[token]].concat())?;
+        text.strip_prefix(before).map_or_else(|| self.decode(&[token]), |own| Ok(own.to_owned()))
+    }
+
     pub(crate) fn decode_plain(&self, tokens: &[u32]) -> Result<String, Error> {
         Ok(self.inner.decode(tokens, true)?)
     }
 }
 
-/// `tokenizer.json`, without the truncation and padding that training may have left in it.
-pub(crate) fn load_bare(folder: &Path) -> Result<tokenizers::Tokenizer, Error> {
-    let file = "tokenizer.json";
-    let loaded = tokenizers::Tokenizer::from_file(folder.join(file));
-    let mut tokenizer = loaded.map_err(|error| Error::File { file, problem: error.to_string() })?;
-    tokenizer.with_truncation(None)?.with_padding(None);
-    Ok(tokenizer)
-}
-
 pub(crate) fn id_count(tokenizer: &tokenizers::Tokenizer) -> usize {
     tokenizer.get_vocab(true).into_values().max().map_or(0, |highest| highest as usize + 1)
-}
-
-fn read_optional(folder: &Path, file: &'static str) -> Result<Option<String>, Error> {
-    match fs::read_to_string(folder.join(file)) {
-        Ok(text) => Ok(Some(text.trim_start_matches('\u{feff}').to_owned())),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        Err(error) => Err(Error::File { file, problem: error.to_string() }),
-    }
-}
-
-fn read_json(folder: &Path, file: &'static str) -> Result<Value, Error> {
-    let parse =
-        |text: String| serde_json::from_str(&text).map_err(|error| Error::File { file, problem: error.to_string() });
-    read_optional(folder, file)?.map_or(Ok(Value::Null), parse)
 }

@@ -14,7 +14,7 @@ use safetensors::tensor::{Metadata, TensorInfo};
 use crate::{Error, Int8Matrix, Profile};
 
 /// Raise this whenever the same source and profile would give other bytes.
-const QUANTIZER_VERSION: u32 = 1;
+const QUANTIZER_VERSION: u32 = 2;
 
 /// A source and a profile: all that decides an artifact's content.
 pub struct Recipe {
@@ -57,7 +57,7 @@ impl Recipe {
 
     /// Fills the empty `folder`. `progress` is told how many tensors are done, and of how many.
     pub fn write(&self, folder: &Path, progress: impl Fn(usize, usize)) -> Result<(), Error> {
-        let specs = self.source.architecture().tensors();
+        let specs = self.source.architecture().network.tensors();
         let mut out = BufWriter::new(File::create(folder.join(WEIGHTS_FILE))?);
         out.write_all(&self.header(&specs)?)?;
         for (index, spec) in specs.iter().enumerate() {
@@ -98,7 +98,8 @@ impl Recipe {
                 add(spec.name.clone(), Dtype::I8, spec.shape.clone());
                 add(scale_name(&spec.name), Dtype::BF16, scale_shape(&spec.shape));
             } else {
-                add(spec.name.clone(), self.source.tensor(&spec.name)?.dtype(), spec.shape.clone());
+                let tensor = self.source.tensor(&spec.name)?;
+                add(spec.name.clone(), tensor.dtype(), tensor.stored_shape().to_vec());
             }
         }
         let metadata = Metadata::new(None, tensors).map_err(io::Error::other)?;

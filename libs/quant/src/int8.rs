@@ -24,9 +24,9 @@ impl Int8Matrix {
     /// Reads a matrix of the checkpoint, quantizing it unless it is stored as int8.
     pub fn load(checkpoint: &Checkpoint, name: &str) -> Result<Self, Error> {
         let tensor = checkpoint.tensor(name)?;
-        let (rows, columns) = (tensor.shape()[0], tensor.shape()[1]);
+        let (rows, columns) = tensor.size();
         if !tensor.is_int8() {
-            let matrix = Self::quantize(rows, columns, |row, out| tensor.read(row * columns, out));
+            let matrix = Self::quantize(rows, columns, |row, out| tensor.read_row(row, out));
             return matrix.ok_or_else(|| Error::NotFinite(name.to_owned()));
         }
         let values = tensor.bytes().iter().map(|&byte| byte as i8).collect();
@@ -56,6 +56,13 @@ impl Int8Matrix {
 
     pub fn groups(&self) -> usize {
         self.columns.div_ceil(INT8_GROUP)
+    }
+
+    /// A row's groups, each with its scale.
+    #[inline]
+    pub fn row(&self, row: usize) -> impl Iterator<Item = (&[i8], f32)> {
+        let groups = self.values[row * self.columns..][..self.columns].chunks(INT8_GROUP);
+        groups.zip(self.scales[row * self.groups()..].iter().map(|scale| scale.to_f32()))
     }
 
     pub fn weight(&self, row: usize, column: usize) -> f32 {

@@ -45,6 +45,14 @@ pub enum Profile {
 }
 
 impl Profile {
+    /// The bytes of a checkpoint's weights under this profile.
+    pub fn size_of(self, checkpoint: &gauntlet_checkpoint::Checkpoint) -> u64 {
+        match self {
+            Self::None => checkpoint.size_bytes(),
+            Self::Int8 => checkpoint.int8_size_bytes(),
+        }
+    }
+
     pub fn check(self, checkpoint: &gauntlet_checkpoint::Checkpoint) -> Result<(), Error> {
         if self == Self::None && checkpoint.is_quantized() { Err(Error::AlreadyQuantized) } else { Ok(()) }
     }

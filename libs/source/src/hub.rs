@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
-use gauntlet_checkpoint::{Checkpoint, Header, Listing, MANIFEST_FILE, SUPPORT_FILES, WEIGHTS_INDEX};
+use gauntlet_checkpoint::{ADAPTER_CONFIG, Checkpoint, Header, Listing, MANIFEST_FILE, SUPPORT_FILES, WEIGHTS_INDEX};
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, split_id};
 
@@ -20,7 +20,7 @@ const INSPECT_TIMEOUT: Duration = Duration::from_secs(300);
 const PARALLEL_REQUESTS: usize = 8;
 
 pub fn is_small_file(file: &str) -> bool {
-    SUPPORT_FILES.contains(&file) || [WEIGHTS_INDEX, MANIFEST_FILE].contains(&file)
+    SUPPORT_FILES.contains(&file) || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG].contains(&file)
 }
 
 pub struct Repo {

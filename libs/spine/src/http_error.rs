@@ -22,7 +22,15 @@ impl HttpError {
 
     pub fn body(&self) -> Value {
         let kind = if self.code().is_client_error() { "invalid_request_error" } else { "server_error" };
-        json!({"error": {"message": self.0.message(), "type": kind, "param": null, "code": null}})
+        // A message about one field begins with it.
+        let is_field = |start: &&str| self.code().is_client_error() && !start.contains(' ');
+        let param = self.0.message().split_once(": ").map(|(start, _)| start).filter(is_field);
+        let code = match self.code() {
+            StatusCode::NOT_FOUND if param == Some("model") => Some("model_not_found"),
+            StatusCode::TOO_MANY_REQUESTS => Some("rate_limit_exceeded"),
+            _ => None,
+        };
+        json!({"error": {"message": self.0.message(), "type": kind, "param": param, "code": code}})
     }
 }
 

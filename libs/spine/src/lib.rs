@@ -4,6 +4,7 @@ pub mod client;
 mod http_error;
 mod layers;
 mod metrics;
+pub mod openai;
 pub mod process;
 pub mod replicas;
 mod server;

@@ -139,7 +139,8 @@ impl Server {
             .layer(from_fn(deadline::apply))
             .layer(from_fn_with_state(Arc::new(Semaphore::new(self.max_open_requests)), limit::apply))
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
-        let router = self.router.layer(stack).merge(about).fallback(unknown_route);
+        let router =
+            self.router.layer(stack).merge(about).fallback(unknown_route).method_not_allowed_fallback(wrong_method);
 
         // Tokens are small writes, which must not wait for the peer's acknowledgements.
         let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
@@ -155,6 +156,11 @@ impl Server {
             () = draining => Ok(()),
         }
     }
+}
+
+async fn wrong_method(request: Request) -> impl IntoResponse {
+    let message = format!("{} does not take {}", request.uri().path(), request.method());
+    (StatusCode::METHOD_NOT_ALLOWED, crate::HttpError(Status::invalid_argument(message)))
 }
 
 async fn unknown_route(request: Request) -> impl IntoResponse {

@@ -2,6 +2,10 @@
 //! the submission that the request names.
 
 mod inference;
+mod openai;
+mod routes;
+
+use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
@@ -23,8 +27,9 @@ pub struct Upstreams {
 }
 
 pub fn server(upstreams: Upstreams) -> Server {
-    let router = inference::ReplicaRouter::new(&upstreams);
-    let server = Server::new("gateway").http(router.clone().openai_routes()).grpc(InferenceServiceServer::new(router));
+    let routes = routes::Routes::new(&upstreams);
+    let server = Server::new("gateway").http(openai::router(routes.clone()));
+    let server = server.grpc(InferenceServiceServer::new(inference::Inference(routes)));
     [
         (intake_service_server::SERVICE_NAME, upstreams.intake),
         (quantizer_service_server::SERVICE_NAME, upstreams.quantizer),
@@ -42,6 +47,10 @@ pub fn server(upstreams: Upstreams) -> Server {
 
 async fn forward(upstream: Channel, name: &str, request: Request) -> Result<Response, Status> {
     let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
-    let response = response.map_err(|error| Status::unavailable(format!("cannot reach {name}: {error}")))?;
+    let response = response.map_err(|error| {
+        let mut status = Status::unavailable(format!("cannot reach {name}: {error}"));
+        status.set_source(Arc::new(error));
+        status
+    })?;
     Ok(response.map(axum::body::Body::new))
 }

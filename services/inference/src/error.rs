@@ -8,6 +8,8 @@ pub enum Error {
     Prompt(#[from] gauntlet_prompt::Error),
     #[error(transparent)]
     Engine(#[from] gauntlet_engine::Error),
+    #[error("this replica's classifier has {0} labels that make no one reward: use Decide")]
+    NoReward(usize),
     #[error("the request's task failed: {0}")]
     Task(#[from] tokio::task::JoinError),
 }
@@ -24,7 +26,7 @@ impl From<Error> for Status {
         let message = error.to_string();
         match error {
             Error::Invalid(_) | Error::Prompt(_) | Error::Engine(Engine::Invalid(_)) => Self::invalid_argument(message),
-            Error::Engine(Engine::NoModel(_)) => Self::failed_precondition(message),
+            Error::Engine(Engine::NoModel(_)) | Error::NoReward(_) => Self::failed_precondition(message),
             Error::Engine(Engine::QueueFull(_)) => Self::resource_exhausted(message),
             Error::Engine(Engine::Stopped) => Self::unavailable(message),
             Error::Engine(Engine::NotFinite | Engine::Decoding(_)) | Error::Task(_) => Self::internal(message),

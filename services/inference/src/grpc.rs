@@ -1,16 +1,17 @@
 use std::sync::Arc;
+use std::time::Instant;
 
 use async_stream::try_stream;
 use futures::TryStreamExt;
 use gauntlet_chat::{MAX_CANDIDATES, conversations, in_range};
-use gauntlet_engine::{Event, Finish, GenerateRequest, Generation};
+use gauntlet_engine::{Event, Finish, GenerateRequest, Generation, Ticket, Timing, Usage};
 use gauntlet_proto::v1::inference_service_server::InferenceService;
 use gauntlet_proto::v1::{self as api, generate_response, stream_chat_response};
 use gauntlet_spine::streams::ResponseStream;
 use tonic::{Request, Response, Status};
 
 use crate::error::Error;
-use crate::replica::{Chat, Replica, generate_request};
+use crate::replica::{Replica, best_first, generate_request};
 
 pub struct Inference(pub Arc<Replica>);
 
@@ -33,22 +34,27 @@ impl InferenceService for Inference {
 
     async fn stream_chat(&self, request: Request<api::ChatRequest>) -> Reply<Self::StreamChatStream> {
         let (mut request, replica) = (request.into_inner(), self.0.clone());
+        let ticket = replica.engine.admit().map_err(Error::from)?;
         let overrides = api::ChatSettings {
             generation_params: request.generation_params.take(),
             formatter: request.formatter.take(),
         };
         let (settings, seed) = (replica.settings(overrides)?, request.seed);
         let conversation = conversations::from_request(request).map_err(Error::from)?;
-        let Chat { mut generation, candidates, model_input, turns } =
-            replica.start_chat(conversation, settings, seed).await?;
+        if settings.best_of > 1 {
+            replica.check_can_choose()?;
+        }
+        let (input, turns) = replica.render(conversation, &settings, settings.overflow()).await?;
+        let request = generate_request(input.tokens, &settings, seed);
+        let mut generation = replica.engine.generate(&ticket, request).map_err(Error::from)?;
 
         let wrap = |event| api::StreamChatResponse { event: Some(event) };
         Ok(Response::new(Box::pin(try_stream! {
-            let mut candidates = vec![api::Candidate::default(); candidates];
-            let usage = loop {
-                match next_event(&mut generation).await? {
-                    generate_response::Event::Usage(usage) => break usage,
-                    generate_response::Event::Delta(delta) => {
+            let mut candidates = vec![api::Candidate::default(); settings.best_of];
+            let tokens = loop {
+                match next_news(&mut generation).await? {
+                    News::Done(tokens) => break tokens,
+                    News::Delta(delta) => {
                         let candidate = &mut candidates[delta.index as usize];
                         candidate.text += &delta.text;
                         candidate.finish_reason = delta.finish_reason;
@@ -56,13 +62,17 @@ impl InferenceService for Inference {
                     }
                 }
             };
-            let reply = choose(&replica, turns, &mut candidates).await?;
-            yield wrap(stream_chat_response::Event::Reply(api::ChatResponse { reply, model_input, candidates, usage: Some(usage) }));
+            let written = Instant::now();
+            let reply = choose(&replica, &ticket, turns, &mut candidates).await?;
+            let reward_seconds = replica.head.as_ref().map(|_| written.elapsed().as_secs_f64());
+            let usage = Some(api::Usage { reward_seconds, ..usage(tokens, ticket.close()) });
+            let response = api::ChatResponse { reply, model_input: input.text, candidates, usage };
+            yield wrap(stream_chat_response::Event::Reply(response));
         })))
     }
 
     async fn generate(&self, request: Request<api::GenerateRequest>) -> Reply<Self::GenerateStream> {
-        let request = request.into_inner();
+        let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
         let settings =
             self.0.settings(api::ChatSettings { generation_params: request.generation_params, formatter: None })?;
         let prompt = self.0.encode(request.prompt).await?;
@@ -70,55 +80,82 @@ impl InferenceService for Inference {
             .map_err(Error::from)?;
         let request =
             GenerateRequest { ignore_eos: request.ignore_eos, ..generate_request(prompt, &settings, request.seed) };
-        let mut generation = self.0.engine.generate(request).map_err(Error::from)?;
+        let mut generation = self.0.engine.generate(&ticket, request).map_err(Error::from)?;
+        let wrap = |event| api::GenerateResponse { event: Some(event) };
         Ok(Response::new(Box::pin(try_stream! {
-            let mut done = false;
-            while !done {
-                let event = next_event(&mut generation).await?;
-                done = matches!(event, generate_response::Event::Usage(_));
-                yield api::GenerateResponse { event: Some(event) };
-            }
+            let tokens = loop {
+                match next_news(&mut generation).await? {
+                    News::Done(tokens) => break tokens,
+                    News::Delta(delta) => yield wrap(generate_response::Event::Delta(delta)),
+                }
+            };
+            yield wrap(generate_response::Event::Usage(usage(tokens, ticket.close())));
         })))
     }
 
     async fn score(&self, request: Request<api::ScoreRequest>) -> Reply<api::ScoreResponse> {
-        let request = request.into_inner();
+        let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
         in_range("candidates: their number", request.candidates.len(), 1..=MAX_CANDIDATES).map_err(Error::from)?;
-        let pairs =
-            self.0.pairs(conversations::turns(request.chat_history).map_err(Error::from)?, request.candidates).await?;
-        let scores = self.0.engine.score(pairs).await.map_err(Error::from)?;
-        Ok(Response::new(api::ScoreResponse { scores: scores.into_iter().map(f64::from).collect() }))
+        let turns = conversations::turns(request.chat_history, &request.bot_name).map_err(Error::from)?;
+        let (scores, tokens) = self.0.rewards(&ticket, turns, request.candidates).await?;
+        Ok(Response::new(api::ScoreResponse { scores, usage: Some(usage(tokens, ticket.close())) }))
+    }
+
+    async fn decide(&self, request: Request<api::DecideRequest>) -> Reply<api::DecideResponse> {
+        Ok(Response::new(crate::decide::decide(&self.0, request.into_inner()).await?))
     }
 
     async fn get_replica(&self, _: Request<api::GetReplicaRequest>) -> Reply<api::Replica> {
-        let load = self.0.engine.load();
+        let (load, [memory_bytes, peak_memory_bytes]) = (self.0.engine.load(), crate::memory::resident());
         Ok(Response::new(api::Replica {
             hardware: Some(self.0.hardware.clone()),
             requests: load.requests as u32,
+            requests_waiting: load.waiting as u32,
             kv_blocks_used: load.blocks_in_use as u32,
             kv_blocks_total: load.blocks as u32,
+            kv_cache_bytes: self.0.cache_bytes,
+            weight_bytes: self.0.weight_bytes,
+            memory_bytes,
+            peak_memory_bytes,
         }))
     }
 }
 
-/// Scores the candidates, and returns the best one's text. A tie goes to the earlier one.
+pub fn usage(tokens: Usage, timing: Timing) -> api::Usage {
+    api::Usage {
+        input_tokens: tokens.prompt_tokens as u32,
+        cached_tokens: tokens.cached_tokens as u32,
+        output_tokens: tokens.output_tokens as u32,
+        queue_seconds: timing.queue.as_secs_f64(),
+        compute_seconds: timing.compute.as_secs_f64(),
+        reward_seconds: None,
+    }
+}
+
+/// Scores the candidates if there is a reward model, and returns the best one's text.
 async fn choose(
     replica: &Replica,
+    ticket: &Ticket,
     turns: Vec<gauntlet_prompt::Turn>,
     candidates: &mut [api::Candidate],
 ) -> Result<String, Error> {
     candidates.iter_mut().for_each(|candidate| candidate.text = candidate.text.trim().to_owned());
-    let rewards = replica.rewards(turns, candidates.iter().map(|candidate| candidate.text.clone()).collect()).await?;
-    candidates
-        .iter_mut()
-        .zip(rewards.unwrap_or_default())
-        .for_each(|(candidate, reward)| candidate.reward = Some(reward.into()));
-    let best = candidates.iter().rev().max_by(|a, b| a.reward().total_cmp(&b.reward()));
-    Ok(best.map(|best| best.text.clone()).unwrap_or_default())
+    if replica.head.is_none() {
+        return Ok(candidates[0].text.clone());
+    }
+    let texts = candidates.iter().map(|candidate| candidate.text.clone()).collect();
+    let (rewards, _) = replica.rewards(ticket, turns, texts).await?;
+    candidates.iter_mut().zip(&rewards).for_each(|(candidate, &reward)| candidate.reward = Some(reward));
+    Ok(candidates[best_first(&rewards)[0]].text.clone())
+}
+
+enum News {
+    Delta(api::Delta),
+    Done(Usage),
 }
 
 /// The next event that has something to tell.
-async fn next_event(generation: &mut Generation) -> Result<generate_response::Event, Error> {
+async fn next_news(generation: &mut Generation) -> Result<News, Error> {
     loop {
         match generation.next().await? {
             Event::Token { candidate, text, finish, .. } if !text.is_empty() || finish.is_some() => {
@@ -127,20 +164,10 @@ async fn next_event(generation: &mut Generation) -> Result<generate_response::Ev
                     Some(Finish::Stop) => api::FinishReason::Stop,
                     Some(Finish::Length) => api::FinishReason::Length,
                 };
-                return Ok(generate_response::Event::Delta(api::Delta {
-                    index: candidate as u32,
-                    text,
-                    finish_reason: reason.into(),
-                }));
+                return Ok(News::Delta(api::Delta { index: candidate as u32, text, finish_reason: reason.into() }));
             }
-            Event::Done(usage) => {
-                return Ok(generate_response::Event::Usage(api::Usage {
-                    input_tokens: usage.prompt_tokens as u32,
-                    cached_tokens: usage.cached_tokens as u32,
-                    output_tokens: usage.output_tokens as u32,
-                }));
-            }
-            Event::Token { .. } | Event::PromptScore(_) => {}
+            Event::Done(usage) => return Ok(News::Done(usage)),
+            Event::Token { .. } | Event::PromptScore(_) | Event::NextTokens(_) => {}
         }
     }
 }

@@ -1,12 +1,16 @@
-//! One replica: a chat model, a reward model or both, behind gRPC and OpenAI's completions route.
+//! One replica: a chat model, a reward model or both, behind gRPC and OpenAI's routes.
 
+pub mod bench;
+mod decide;
 mod error;
 mod grpc;
 mod load;
+mod memory;
 mod openai;
 mod replica;
 
 use std::io::Read;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -15,7 +19,7 @@ use gauntlet_spine::{Server, trace};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-pub use load::ReplicaArgs;
+pub use load::ModelArgs;
 
 /// Requests beyond the engine's queue must still reach it, to be told why they are refused.
 const SPARE_REQUESTS: usize = 256;
@@ -23,7 +27,13 @@ const SPARE_REQUESTS: usize = 256;
 #[derive(clap::Args)]
 pub struct ServeArgs {
     #[command(flatten)]
-    pub replica: ReplicaArgs,
+    pub model: ModelArgs,
+    /// A JSON, YAML or TOML file with the generation_params and formatter of chat requests
+    #[arg(long, value_name = "FILE")]
+    pub settings: Option<PathBuf>,
+    /// Requests queued or running. One more is refused at once
+    #[arg(long, env = "GAUNTLET_MAX_REQUESTS", default_value = "512", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
+    pub max_requests: u32,
     /// Where to listen; port 0 takes a free one
     #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDR")]
     pub listen: String,
@@ -48,7 +58,12 @@ pub async fn serve(
     }
     let listener = gauntlet_spine::bind(&args.listen).await?;
     let span = trace::resume("load", &std::env::var(trace::ENVIRONMENT_VARIABLE).unwrap_or_default());
-    let loading = args.replica.load(on_download).instrument(span.clone());
+    let defaults = args.settings.as_deref().map(gauntlet_chat::files::read).transpose()?;
+    gauntlet_chat::Settings::resolve(&defaults.clone().unwrap_or_default(), true)?;
+    let max_requests = args.max_requests as usize;
+    let loading =
+        async { args.model.load(Arc::new(args.model.fetch(on_download).await?), defaults, max_requests).await };
+    let loading = loading.instrument(span.clone());
     let replica = Arc::new(shutdown.run_until_cancelled(loading).await.context("interrupted while loading")??);
 
     let address = listener.local_addr()?;
@@ -59,7 +74,7 @@ pub async fn serve(
     if json {
         println!("{}", serde_json::json!({"address": address.to_string()}));
     }
-    server(replica, args.replica.max_requests.get()).serve(listener, shutdown).await
+    server(replica, max_requests).serve(listener, shutdown).await
 }
 
 fn server(replica: Arc<replica::Replica>, max_requests: usize) -> Server {

@@ -3,8 +3,12 @@
 use std::sync::Arc;
 
 use gauntlet_chat::{Settings, in_range};
-use gauntlet_engine::{Engine, Error::NoModel, GenerateRequest, Generation, Sampling};
-use gauntlet_prompt::{Conversation, MAX_BYTES_PER_TOKEN, Pair, PairTokenizer, Tokenizer, Turn};
+use gauntlet_checkpoint::Classes;
+use gauntlet_engine::Error::NoModel;
+use gauntlet_engine::{Engine, GenerateRequest, Sampling, Ticket, Usage};
+use gauntlet_prompt::{
+    Conversation, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Passage, PassageTokenizer, Tokenizer, Turn,
+};
 use gauntlet_proto::v1::{ChatSettings, Hardware};
 use tokio::task::spawn_blocking;
 
@@ -12,18 +16,21 @@ use crate::error::Error;
 
 pub struct Replica {
     pub engine: Engine,
+    /// As the user named it.
+    pub model: String,
     pub tokenizer: Option<Arc<Tokenizer>>,
-    pub pair_tokenizer: Option<Arc<PairTokenizer>>,
-    pub defaults: ChatSettings,
+    pub head: Option<Arc<Head>>,
+    /// A submission's, or those of `--settings`.
+    pub defaults: Option<ChatSettings>,
     pub hardware: Hardware,
+    pub weight_bytes: u64,
+    pub cache_bytes: u64,
 }
 
-/// A chat whose candidates are being written.
-pub struct Chat {
-    pub generation: Generation,
-    pub candidates: usize,
-    pub model_input: String,
-    pub turns: Vec<Turn>,
+/// What it takes to use the reward model or classifier.
+pub struct Head {
+    pub tokenizer: PassageTokenizer,
+    pub classes: Classes,
 }
 
 impl Replica {
@@ -31,9 +38,18 @@ impl Replica {
         Ok(self.tokenizer.clone().ok_or(NoModel("chat"))?)
     }
 
+    pub fn head(&self) -> Result<Arc<Head>, Error> {
+        Ok(self.head.clone().ok_or(NoModel("reward"))?)
+    }
+
     /// The replica's defaults, under what one request sets.
     pub fn settings(&self, request: ChatSettings) -> Result<Settings, Error> {
-        Ok(Settings::resolve(&gauntlet_chat::overlay(&self.defaults, request), self.tokenizer()?.has_chat_template())?)
+        let mut settings = gauntlet_chat::overlay(self.defaults.as_ref().unwrap_or(&ChatSettings::default()), request);
+        if self.head.is_none() {
+            settings.generation_params.get_or_insert_default().best_of.get_or_insert(1);
+        }
+        gauntlet_chat::fit_default_input(&mut settings, self.engine.context());
+        Ok(Settings::resolve(&settings, self.tokenizer()?.has_chat_template())?)
     }
 
     pub async fn encode(&self, text: String) -> Result<Vec<u32>, Error> {
@@ -42,37 +58,65 @@ impl Replica {
         Ok(spawn_blocking(move || tokenizer.encode(&text)).await??)
     }
 
-    pub async fn start_chat(
+    /// The model's input, and the turns back for the reward model.
+    pub async fn render(
         &self,
         conversation: Conversation,
-        settings: Settings,
-        seed: Option<u64>,
-    ) -> Result<Chat, Error> {
-        if settings.best_of > 1 && self.pair_tokenizer.is_none() {
-            return Err(Error::invalid(
-                "best_of: this replica has no reward model to choose with (see --reward-model)",
-            ));
-        }
+        settings: &Settings,
+        overflow: Overflow,
+    ) -> Result<(ModelInput, Vec<Turn>), Error> {
         let (tokenizer, style, budget) = (self.tokenizer()?, settings.style.clone(), settings.max_input_tokens);
-        let (input, turns) =
-            spawn_blocking(move || (style.render(&tokenizer, &conversation, budget), conversation.turns)).await?;
-        let input = input?;
-        let generation = self.engine.generate(generate_request(input.tokens, &settings, seed))?;
-        Ok(Chat { generation, candidates: settings.best_of, model_input: input.text, turns })
+        let render =
+            move || style.render(&tokenizer, &conversation, budget, overflow).map(|input| (input, conversation.turns));
+        Ok(spawn_blocking(render).await??)
     }
 
-    pub async fn pairs(&self, turns: Vec<Turn>, candidates: Vec<String>) -> Result<Vec<Pair>, Error> {
-        let tokenizer = self.pair_tokenizer.clone().ok_or(NoModel("reward"))?;
-        Ok(spawn_blocking(move || tokenizer.encode(&turns, &candidates)).await??)
+    /// Refuses to write candidates that nothing could choose from.
+    pub fn check_can_choose(&self) -> Result<(), Error> {
+        let refusal =
+            || Error::invalid("best_of: this replica has no reward model to choose with (see --reward-model)");
+        self.head.as_ref().map(drop).ok_or_else(refusal)
     }
 
-    /// The reward of each candidate of a chat, if there is a reward model.
-    pub async fn rewards(&self, turns: Vec<Turn>, candidates: Vec<String>) -> Result<Option<Vec<f32>>, Error> {
-        if self.pair_tokenizer.is_none() {
-            return Ok(None);
+    pub async fn rewards(
+        &self,
+        ticket: &Ticket,
+        turns: Vec<Turn>,
+        candidates: Vec<String>,
+    ) -> Result<(Vec<f64>, Usage), Error> {
+        let head = self.head()?;
+        if !head.classes.gives_reward() {
+            return Err(Error::NoReward(head.classes.labels.len()));
         }
-        Ok(Some(self.engine.score_admitted(self.pairs(turns, candidates).await?).await?))
+        let passages = spawn_blocking(move || head.tokenizer.replies(&turns, &candidates)).await??;
+        let mut usage = Usage::default();
+        let logits = self.classify(ticket, passages, &mut usage).await?;
+        let reward = |logits: &Vec<f32>| match logits[..] {
+            [no, yes] => f64::from(yes) - f64::from(no),
+            _ => f64::from(logits[0]),
+        };
+        Ok((logits.iter().map(reward).collect(), usage))
     }
+
+    /// Each passage's logits. Its tokens are added to `usage`.
+    pub async fn classify(
+        &self,
+        ticket: &Ticket,
+        passages: Vec<Passage>,
+        usage: &mut Usage,
+    ) -> Result<Vec<Vec<f32>>, Error> {
+        usage.prompt_tokens += passages.iter().map(|passage| passage.tokens.len()).sum::<usize>();
+        let verdicts = self.engine.classify(ticket, passages).await?;
+        usage.cached_tokens += verdicts.iter().map(|verdict| verdict.cached_tokens).sum::<usize>();
+        Ok(verdicts.into_iter().map(|verdict| verdict.logits).collect())
+    }
+}
+
+/// The indexes of `rewards`, highest first. A tie goes to the earlier one.
+pub fn best_first(rewards: &[f64]) -> Vec<usize> {
+    let mut order: Vec<_> = (0..rewards.len()).collect();
+    order.sort_by(|&a, &b| rewards[b].total_cmp(&rewards[a]));
+    order
 }
 
 pub fn generate_request(prompt: Vec<u32>, settings: &Settings, seed: Option<u64>) -> GenerateRequest {

@@ -1,4 +1,4 @@
-//! A replica whose engine breaks, as its clients and its deployer see it.
+//! A replica whose engine breaks or is held, as its clients and its deployer see it.
 
 use std::collections::BTreeSet;
 use std::sync::mpsc;
@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gauntlet_engine::models::{Decoder, DecoderShape};
 use gauntlet_engine::{Batch, Engine, Generator, Limits};
-use gauntlet_proto::v1::{ChatSettings, GenerateRequest, Hardware};
+use gauntlet_proto::v1::{ChatRequest, GenerateRequest, GenerationParams, GetReplicaRequest, Hardware};
 use gauntlet_spine::client::Channel;
 use tonic::Code;
 use tonic_health::pb::HealthCheckRequest;
@@ -20,10 +20,10 @@ struct Broken(mpsc::Receiver<()>);
 
 impl Decoder for Broken {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 1000 }
+        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 1000, cache_bytes: 0 }
     }
 
-    fn forward(&mut self, _: &Batch) -> &[f32] {
+    fn forward(&mut self, _: &Batch, _: &mut dyn FnMut(&[f32])) {
         panic!("a bug in a kernel: {:?}", self.0.recv())
     }
 }
@@ -34,18 +34,24 @@ async fn broken_replica(limits: Limits) -> (Channel, mpsc::Sender<()>) {
 }
 
 fn broken_server(limits: Limits) -> (Server, mpsc::Sender<()>) {
-    let tokenizer = Arc::new(gauntlet_prompt::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
     let (trigger, gate) = mpsc::channel();
-    let generator =
-        Generator { decoder: Box::new(Broken(gate)), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
+    (server_of(Broken(gate), limits), trigger)
+}
+
+fn server_of(decoder: impl Decoder + 'static, limits: Limits) -> Server {
+    let tokenizer = Arc::new(gauntlet_prompt::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
+    let generator = Generator { decoder: Box::new(decoder), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
     let replica = replica::Replica {
         engine: Engine::start(Some(generator), None, limits).unwrap(),
         tokenizer: Some(tokenizer),
-        pair_tokenizer: None,
-        defaults: ChatSettings::default(),
+        model: String::new(),
+        head: None,
+        defaults: None,
+        weight_bytes: 0,
+        cache_bytes: 0,
         hardware: Hardware::default(),
     };
-    (server(Arc::new(replica), limits.requests), trigger)
+    server(Arc::new(replica), limits.requests)
 }
 
 async fn start(server: Server) -> Channel {
@@ -97,4 +103,59 @@ async fn a_deadline_ends_a_stream_that_has_begun() {
     let (channel, _held) = broken_replica(Limits::default()).await;
     let call = channel.inference().generate(gauntlet_spine::client::within(Duration::from_secs(1), request())).await;
     assert_eq!(call.unwrap().into_inner().message().await.unwrap_err().code(), Code::DeadlineExceeded);
+}
+
+/// Has four blocks. Before each step it says how many tokens that has, and waits to be heard.
+struct Stepped(tokio::sync::mpsc::Sender<usize>);
+
+impl Decoder for Stepped {
+    fn shape(&self) -> DecoderShape {
+        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 4, cache_bytes: 0 }
+    }
+
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+        let _ = self.0.blocking_send(batch.tokens.len());
+        let mut logits = [0.0; gauntlet_testkit::VOCABULARY];
+        logits[9] = 1.0;
+        batch.outputs.iter().for_each(|_| take(&logits));
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_leaves_while_preempted_frees_its_place_before_the_other_ends() {
+    for streamed in [false, true] {
+        let (report, mut steps) = tokio::sync::mpsc::channel(1);
+        let channel = start(server_of(Stepped(report), Limits::default())).await;
+        let load = async || channel.inference().get_replica(GetReplicaRequest::default()).await.unwrap().into_inner();
+        let params = GenerationParams { temperature: Some(0.0), max_output_tokens: Some(40), ..Default::default() };
+        let chat = ChatRequest { generation_params: Some(params), ..Default::default() };
+        let _staying = channel.inference().stream_chat(chat.clone()).await.unwrap();
+
+        let leaving = async {
+            if !streamed {
+                channel.inference().chat(chat.clone()).await.unwrap();
+            }
+            let mut stream = channel.inference().stream_chat(chat).await.unwrap().into_inner();
+            while stream.message().await.unwrap().is_some() {}
+        };
+        let until_preempted = async {
+            while load().await.requests < 2 {}
+            while steps.recv().await != Some(2) {}
+            while steps.recv().await != Some(1) {}
+        };
+        tokio::select! {
+            () = leaving => panic!("it was not meant to finish"),
+            () = until_preempted => {}
+        }
+        while load().await.requests == 2 {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            assert_eq!(steps.recv().await, Some(1));
+        }
+        // Were it to run again, that would be with all its tokens in one step.
+        while let Ok(tokens) = tokio::time::timeout(Duration::from_millis(200), steps.recv()).await {
+            assert_eq!(tokens, Some(1));
+        }
+        let load = load().await;
+        assert_eq!((load.requests, load.kv_blocks_used), (0, 0));
+    }
 }

@@ -133,9 +133,13 @@ async fn check_chat_model(
     spec: &SubmissionSpec,
     pinned: Option<&str>,
 ) -> Result<(ModelInfo, Vec<String>, ChatReport), StageError> {
-    let Report { info, warnings, chat } =
+    let Report { info, warnings, chat, .. } =
         validate::check(&spec.model, pinned, spec.quantization.parse()?, chat_settings(spec)).await?;
-    Ok((info, warnings, chat.ok_or_else(|| StageError::Submission("it is a cross-encoder, not a chat model".into()))?))
+    Ok((
+        info,
+        warnings,
+        chat.ok_or_else(|| StageError::Submission("it is a reward model or classifier, not a chat model".into()))?,
+    ))
 }
 
 async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {

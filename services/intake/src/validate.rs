@@ -2,7 +2,7 @@
 
 use gauntlet_chat::{Settings, conversations};
 use gauntlet_checkpoint::{Architecture, Checkpoint};
-use gauntlet_prompt::{ModelInput, PairTokenizer, Tokenizer};
+use gauntlet_prompt::{ModelInput, PassageTokenizer, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, ModelInfo};
 use gauntlet_quant::Profile;
 use gauntlet_source::{Inspected, Source};
@@ -12,7 +12,8 @@ use crate::StageError;
 pub struct Report {
     pub info: ModelInfo,
     pub warnings: Vec<String>,
-    /// Absent for a reward model.
+    pub architecture: Architecture,
+    /// Absent for a reward model or classifier.
     pub chat: Option<ChatReport>,
 }
 
@@ -34,49 +35,65 @@ pub async fn check(
     let architecture = checkpoint.architecture();
     let info = ModelInfo {
         revision,
-        architecture: architecture.name().into(),
+        architecture: architecture.name.clone(),
         parameters: checkpoint.parameters(),
         size_bytes: checkpoint.size_bytes(),
-        context_tokens: architecture.context() as u32,
+        context_tokens: architecture.context as u32,
         has_chat_template: false,
     };
-    let examine = move || match checkpoint.architecture() {
-        Architecture::Llama(_) => chat_model(&checkpoint, info, &settings),
-        Architecture::Bert(config) => {
-            fits_vocabulary(PairTokenizer::load(checkpoint.folder(), config.context)?.size(), &checkpoint)?;
-            Ok(Report { info, warnings: Vec::new(), chat: None })
-        }
+    let examine = move || match checkpoint.architecture().classes {
+        None => chat_model(&checkpoint, info, settings),
+        Some(_) => classifier(&checkpoint, info),
     };
     tokio::task::spawn_blocking(examine).await?
 }
 
 pub async fn check_reward_model(model: &str, profile: Profile) -> Result<ModelInfo, StageError> {
-    match check(model, None, profile, ChatSettings::default()).await? {
-        Report { chat: None, info, .. } => Ok(info),
-        Report { .. } => Err(StageError::Submission("it is a chat model, not a cross-encoder".into())),
-    }
+    let Report { info, architecture, .. } = check(model, None, profile, ChatSettings::default()).await?;
+    architecture.check_gives_reward().map_err(|error| StageError::Submission(error.to_string()))?;
+    Ok(info)
 }
 
-fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, given: &ChatSettings) -> Result<Report, StageError> {
+fn sample_conversation() -> Result<gauntlet_prompt::Conversation, StageError> {
+    Ok(conversations::from_request(conversations::built_in().swap_remove(1))?)
+}
+
+fn classifier(checkpoint: &Checkpoint, info: ModelInfo) -> Result<Report, StageError> {
+    let architecture = checkpoint.architecture().clone();
+    let tokenizer = PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal())?;
+    fits_vocabulary(tokenizer.size(), checkpoint)?;
+    tokenizer.replies(&sample_conversation()?.turns, &["Hello".into()])?;
+    Ok(Report { info, warnings: Vec::new(), architecture, chat: None })
+}
+
+fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, mut given: ChatSettings) -> Result<Report, StageError> {
     let tokenizer = Tokenizer::load(checkpoint.folder())?;
     fits_vocabulary(tokenizer.size(), checkpoint)?;
     info.has_chat_template = tokenizer.has_chat_template();
-    let settings = Settings::resolve(given, info.has_chat_template)?;
+    let lowered = gauntlet_chat::fit_default_input(&mut given, info.context_tokens as usize);
+    let settings = Settings::resolve(&given, info.has_chat_template)?;
     let (input, output, context) = (settings.max_input_tokens, settings.max_output_tokens, info.context_tokens);
     if input + output > context as usize {
         return Err(StageError::Submission(format!(
             "max_input_tokens: {input}, with max_output_tokens {output}, exceeds the model's context of {context}"
         )));
     }
-    let conversation = conversations::from_request(conversations::built_in().swap_remove(1))?;
-    let sample = settings.style.render(&tokenizer, &conversation, input)?;
+    let sample = settings.style.render(&tokenizer, &sample_conversation()?, input, settings.overflow())?;
 
     let mut warnings = settings.warnings();
+    warnings.extend(
+        lowered.map(|input| format!("the model's context is {context} tokens, so max_input_tokens is {input}")),
+    );
     if given.formatter.is_none() && !info.has_chat_template {
         warnings
             .push("the model has no chat template and no formatter was given, so the default formatter is used".into());
     }
-    Ok(Report { info, warnings, chat: Some(ChatReport { settings, sample }) })
+    Ok(Report {
+        info,
+        warnings,
+        architecture: checkpoint.architecture().clone(),
+        chat: Some(ChatReport { settings, sample }),
+    })
 }
 
 fn fits_vocabulary(tokens: usize, checkpoint: &Checkpoint) -> Result<(), StageError> {
@@ -85,6 +102,6 @@ fn fits_vocabulary(tokens: usize, checkpoint: &Checkpoint) -> Result<(), StageEr
         return Ok(());
     }
     Err(StageError::Submission(format!(
-        "tokenizer.json has {tokens} tokens, and config.json a vocab_size of only {vocabulary}"
+        "its tokenizer has {tokens} tokens, and config.json a vocab_size of only {vocabulary}"
     )))
 }

@@ -27,7 +27,7 @@ pub struct Args {
     /// Conversations to battle on, as JSON Lines of chat requests [default: 48 built-in ones]
     #[arg(long, env = "GAUNTLET_CONVERSATIONS", value_name = "FILE")]
     pub conversations: Option<PathBuf>,
-    /// The cross-encoder that judges battles [default: the reward model of `run`, else cross-encoder/ms-marco-MiniLM-L6-v2]
+    /// The reward model that judges battles [default: the reward model of `run`, else cross-encoder/ms-marco-MiniLM-L6-v2]
     #[arg(long, env = "GAUNTLET_JUDGE", value_name = "MODEL")]
     pub judge: Option<String>,
 }

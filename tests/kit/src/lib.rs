@@ -30,7 +30,20 @@ pub struct TinyModel {
     _root: TempDir,
 }
 
+/// The folder of a checkpoint that `transformers` wrote, and whose outputs are recorded.
+pub fn recorded_model(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../data/tiny").join(name)
+}
+
 impl TinyModel {
+    /// A copy of [`recorded_model`], to change.
+    pub fn recorded(name: &str) -> Self {
+        let model = Self::empty(name);
+        for file in fs::read_dir(recorded_model(name)).unwrap().map(Result::unwrap) {
+            fs::copy(file.path(), model.folder.join(file.file_name())).unwrap();
+        }
+        model
+    }
     /// No size is a multiple of a kernel's tile, and `head_dim` is not `hidden_size / heads`.
     pub fn llama(seed: u64) -> Self {
         let config = json!({
@@ -88,10 +101,15 @@ impl TinyModel {
         Self::new(&format!("reward-{seed}"), seed, &config, shapes, tokenizer::pair())
     }
 
-    fn new(name: &str, seed: u64, config: &Value, shapes: Vec<(String, Vec<usize>)>, tokenizer: Value) -> Self {
+    fn empty(name: &str) -> Self {
         let root = TempDir::new().unwrap();
         let model = Self { folder: root.path().join(name), _root: root };
         fs::create_dir(model.path()).unwrap();
+        model
+    }
+
+    fn new(name: &str, seed: u64, config: &Value, shapes: Vec<(String, Vec<usize>)>, tokenizer: Value) -> Self {
+        let model = Self::empty(name);
         let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
         let tensors = shapes.into_iter().map(|(name, shape)| {
             let centre = if name.to_lowercase().ends_with("norm.weight") { 1.0 } else { 0.0 };

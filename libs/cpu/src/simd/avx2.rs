@@ -5,7 +5,7 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, Tile, intrinsics};
 
 /// Exists only on a processor that has these instructions.
 #[derive(Clone, Copy, Debug)]
@@ -49,25 +49,20 @@ fn halves<T: bytemuck::Pod>(values: &T) -> [__m128i; 2] {
     cast(*values)
 }
 
+#[inline(always)]
+fn registers(bytes: &[[i8; 4]; LANES]) -> Ints {
+    cast(*bytes)
+}
+
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
 impl Simd for Avx2 {
     type Floats = Floats;
     type Ints = Ints;
-    type Pairs = Ints;
-    const ROWS: usize = 4;
-    const PANELS: usize = 1;
-
-    #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> Floats {
-        cast(*values)
-    }
-
-    #[inline(always)]
-    fn to_array(self, vector: Floats) -> [f32; LANES] {
-        cast(vector)
-    }
+    const FLOAT_TILE: Tile = Tile { rows: 6, panels: 1 };
+    const PACKED_TILE: Tile = Tile { rows: 4, panels: 1 };
+    const UNPACKED_TILE: Tile = Tile { rows: 6, panels: 1 };
 
     intrinsics! {
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
@@ -89,16 +84,22 @@ impl Simd for Avx2 {
             both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector[h]))))
         }
         fn zero_ints() -> Ints { [_mm256_setzero_si256(); 2] }
-        fn widen(pairs: &[[i8; 2]; LANES]) -> Ints { both!(|h| _mm256_cvtepi8_epi16(halves(pairs)[h])) }
-        fn dot_add(sums: Ints, pairs: Ints, pair: &[i16; 2]) -> Ints {
-            both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(pairs[h], _mm256_set1_epi32(cast(*pair)))))
+        fn splat_pair(pair: [i16; 2]) -> Ints { [_mm256_set1_epi32(cast(pair)); 2] }
+        fn load_twice(values: &[i16; LANES]) -> Ints {
+            both!(|h| {
+                let once = _mm256_cvtepu16_epi32(halves(values)[h]);
+                _mm256_or_si256(once, _mm256_slli_epi32::<16>(once))
+            })
+        }
+        fn unpack(bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {[
+            both!(|h| _mm256_mulhrs_epi16(_mm256_slli_epi16::<8>(registers(bytes)[h]), multipliers[h])),
+            both!(|h| {
+                _mm256_mulhrs_epi16(_mm256_and_si256(registers(bytes)[h], _mm256_set1_epi16(!0xff)), multipliers[h])
+            }),
+        ]}
+        fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
+            both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(a[h], b[h])))
         }
         fn to_floats(ints: Ints) -> Floats { both!(|h| _mm256_cvtepi32_ps(ints[h])) }
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch never faults, wherever it points.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

@@ -5,18 +5,19 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Simd, intrinsics};
+use super::{LANES, Simd, Tile, intrinsics};
 
-/// Exists only on a processor that has these instructions.
+/// Exists only on a processor that has these instructions. VNNI makes [`Simd::dot_add`] one of them, not two.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512(());
+pub struct Avx512<const VNNI: bool>(());
 
-impl Avx512 {
+impl<const VNNI: bool> Avx512<VNNI> {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
             && is_x86_feature_detected!("avx512dq")
-            && is_x86_feature_detected!("avx512vl"))
+            && is_x86_feature_detected!("avx512vl")
+            && (!VNNI || is_x86_feature_detected!("avx512vnni")))
         .then_some(Self(()))
     }
 
@@ -26,34 +27,29 @@ impl Avx512 {
         fn run<T>(kernel: impl FnOnce() -> T) -> T {
             kernel()
         }
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn run_with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
         // SAFETY: `self` came from `detect`.
-        unsafe { run(kernel) }
+        unsafe { if const { VNNI } { run_with_vnni(kernel) } else { run(kernel) } }
     }
 }
 
 type Floats = __m512;
 type Ints = __m512i;
 
-impl Simd for Avx512 {
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
-    type Pairs = Ints;
-    const ROWS: usize = 12;
-    const PANELS: usize = 2;
-
-    #[inline(always)]
-    fn load(self, values: &[f32; LANES]) -> Floats {
-        cast(*values)
-    }
-
-    #[inline(always)]
-    fn to_array(self, vector: Floats) -> [f32; LANES] {
-        cast(vector)
-    }
+    const FLOAT_TILE: Tile = Tile { rows: 12, panels: 2 };
+    const PACKED_TILE: Tile = Tile { rows: 8, panels: 2 };
+    const UNPACKED_TILE: Tile = Tile { rows: 6, panels: 4 };
 
     intrinsics! {
         fn splat(value: f32) -> Floats { _mm512_set1_ps(value) }
-        fn load_f16(values: &[f16; LANES]) -> Floats { _mm512_cvtph_ps(cast(*values)) }
+        // The plain conversion suppresses exceptions, which keeps it from reading straight from memory.
+        fn load_f16(values: &[f16; LANES]) -> Floats { _mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(cast(*values)) }
         fn load_bf16(values: &[bf16; LANES]) -> Floats {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values))))
         }
@@ -69,16 +65,18 @@ impl Simd for Avx512 {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
         }
         fn zero_ints() -> Ints { _mm512_setzero_si512() }
-        fn widen(pairs: &[[i8; 2]; LANES]) -> Ints { _mm512_cvtepi8_epi16(cast(*pairs)) }
-        fn dot_add(sums: Ints, pairs: Ints, pair: &[i16; 2]) -> Ints {
-            _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi32(cast(*pair))))
+        fn splat_pair(pair: [i16; 2]) -> Ints { _mm512_set1_epi32(cast(pair)) }
+        fn load_twice(values: &[i16; LANES]) -> Ints {{
+            let once = _mm512_cvtepu16_epi32(cast(*values));
+            _mm512_or_si512(once, _mm512_slli_epi32::<16>(once))
+        }}
+        fn unpack(bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {[
+            _mm512_mulhrs_epi16(_mm512_slli_epi16::<8>(cast(*bytes)), multipliers),
+            _mm512_mulhrs_epi16(_mm512_and_si512(cast(*bytes), _mm512_set1_epi16(!0xff)), multipliers),
+        ]}
+        fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
+            if const { VNNI } { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
         }
         fn to_floats(ints: Ints) -> Floats { _mm512_cvtepi32_ps(ints) }
-    }
-
-    #[inline(always)]
-    fn prefetch(self, address: *const u8) {
-        // SAFETY: a prefetch never faults, wherever it points.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
     }
 }

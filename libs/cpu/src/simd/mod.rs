@@ -10,23 +10,27 @@ pub mod avx512;
 pub mod portable;
 
 use std::fmt;
+use std::ops::Range;
 use std::str::FromStr;
 
 use bytemuck::Pod;
 use half::{bf16, f16};
 
 pub const LANES: usize = 16;
-pub const MAX_PANELS: usize = 2;
+/// A block of sums that fits the registers, beside its operands. It has at most 12 rows.
+pub struct Tile {
+    pub rows: usize,
+    pub panels: usize,
+}
 
 pub trait Simd: Copy + Sync {
     type Floats: Copy;
+    /// One 32-bit integer in each lane, or a pair of 16-bit ones.
     type Ints: Copy;
-    /// Two 16-bit integers in each lane.
-    type Pairs: Copy;
-    /// A tile of this many rows (at most 12) by [`Self::PANELS`] vectors fits the registers, beside its operands.
-    const ROWS: usize;
-    /// At most [`MAX_PANELS`].
-    const PANELS: usize;
+    const FLOAT_TILE: Tile;
+    /// For int8 weights that are unpacked in registers, and for those that were unpacked before.
+    const PACKED_TILE: Tile;
+    const UNPACKED_TILE: Tile;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
@@ -49,23 +53,36 @@ pub trait Simd: Copy + Sync {
     fn low_bits_as_exponent(self, vector: Self::Floats) -> Self::Floats;
 
     fn zero_ints(self) -> Self::Ints;
-    fn widen(self, pairs: &[[i8; 2]; LANES]) -> Self::Pairs;
-    /// Adds to each lane the dot product of its pair with `pair`.
-    fn dot_add(self, sums: Self::Ints, pairs: Self::Pairs, pair: &[i16; 2]) -> Self::Ints;
+    fn splat_pair(self, pair: [i16; 2]) -> Self::Ints;
+    fn load_ints(self, values: &[i32; LANES]) -> Self::Ints;
+    /// Makes a pair of each value.
+    fn load_twice(self, values: &[i16; LANES]) -> Self::Ints;
+    fn ints_to_array(self, ints: Self::Ints) -> [i32; LANES];
+    /// Pairs of each lane's even bytes, and of its odd ones: byte × multiplier / 128, with halves rounded up.
+    fn unpack(self, bytes: &[[i8; 4]; LANES], multipliers: Self::Ints) -> [Self::Ints; 2];
+    /// Adds to each lane the dot product of its two pairs, wrapping on overflow.
+    fn dot_add(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
 
     /// A hint, which may point anywhere.
-    fn prefetch(self, address: *const u8);
+    #[inline(always)]
+    fn prefetch(self, _address: *const u8) {}
+
+    /// As [`Self::prefetch`], to the second-level cache.
+    #[inline(always)]
+    fn prefetch_far(self, _address: *const u8) {}
 
     /// The first 16 of `values`, with zeros for those that it lacks.
     #[inline(always)]
     fn read(self, values: &[f32]) -> Self::Floats {
-        if let Some(whole) = values.first_chunk() {
-            return self.load(whole);
+        match values.first_chunk() {
+            Some(whole) => self.load(whole),
+            None => {
+                let mut padded = [0.0; LANES];
+                copy_few(values, &mut padded);
+                self.load(&padded)
+            }
         }
-        let mut padded = [0.0; LANES];
-        padded[..values.len()].copy_from_slice(values);
-        self.load(&padded)
     }
 
     /// Writes as many lanes as `out` has room for.
@@ -73,19 +90,18 @@ pub trait Simd: Copy + Sync {
     fn write(self, vector: Self::Floats, out: &mut [f32]) {
         match out.first_chunk_mut() {
             Some(whole) => *whole = self.to_array(vector),
-            None => out.copy_from_slice(&self.to_array(vector)[..out.len()]),
+            None => copy_few(&self.to_array(vector), out),
         }
     }
 
     #[inline(always)]
     fn sum(self, vector: Self::Floats) -> f32 {
-        let mut lanes = self.to_array(vector);
-        for width in [8, 4, 2, 1] {
-            for lane in 0..width {
-                lanes[lane] += lanes[lane + width];
-            }
-        }
-        lanes[0]
+        fold(self.to_array(vector), |a, b| a + b)
+    }
+
+    #[inline(always)]
+    fn highest(self, vector: Self::Floats) -> f32 {
+        fold(self.to_array(vector), |a, b| if a > b { a } else { b })
     }
 
     /// eˣ = 2ⁿ eʳ with |r| ≤ ln 2 / 2, to about 2 units in the last place. Inputs are held within ±60, which
@@ -113,6 +129,23 @@ pub trait Simd: Copy + Sync {
         }
         value
     }
+}
+
+/// Kept out of line, or the compiler makes whole vectors go through the same `memcpy`.
+#[cold]
+#[inline(never)]
+fn copy_few(from: &[f32], to: &mut [f32]) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
+}
+
+#[inline(always)]
+fn fold(mut lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = join(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
 }
 
 /// A type that floats are stored in.
@@ -145,7 +178,9 @@ impl Element for bf16 {
 #[derive(Clone, Copy, Debug)]
 pub enum Kernels {
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512),
+    Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     Portable,
@@ -160,7 +195,11 @@ impl Kernels {
     pub fn available() -> Vec<Self> {
         let mut all = Vec::new();
         #[cfg(target_arch = "x86_64")]
-        all.extend(avx512::Avx512::detect().map(Self::Avx512).into_iter().chain(avx2::Avx2::detect().map(Self::Avx2)));
+        {
+            all.extend(avx512::Avx512::detect().map(Self::Avx512Vnni));
+            all.extend(avx512::Avx512::detect().map(Self::Avx512));
+            all.extend(avx2::Avx2::detect().map(Self::Avx2));
+        }
         all.push(Self::Portable);
         all
     }
@@ -181,6 +220,8 @@ impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
@@ -189,16 +230,50 @@ impl fmt::Display for Kernels {
     }
 }
 
-/// Defines methods whose bodies are intrinsics.
+/// Defines the methods that are the same on every x86 processor, and those given, whose bodies are intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty { $body:expr })*) => {$(
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty { $body:expr })*) => {
         #[inline(always)]
-        fn $name(self, $($argument: $kind),*) -> $result {
-            // SAFETY: `self` came from `detect`, and none of these intrinsics reads or writes memory.
-            unsafe { $body }
+        fn load(self, values: &[f32; LANES]) -> Floats {
+            cast(*values)
         }
-    )*};
+
+        #[inline(always)]
+        fn to_array(self, vector: Floats) -> [f32; LANES] {
+            cast(vector)
+        }
+
+        #[inline(always)]
+        fn load_ints(self, values: &[i32; LANES]) -> Ints {
+            cast(*values)
+        }
+
+        #[inline(always)]
+        fn ints_to_array(self, ints: Ints) -> [i32; LANES] {
+            cast(ints)
+        }
+
+        #[inline(always)]
+        fn prefetch(self, address: *const u8) {
+            // SAFETY: a prefetch never faults, wherever it points.
+            unsafe { _mm_prefetch::<_MM_HINT_T0>(address.cast()) }
+        }
+
+        #[inline(always)]
+        fn prefetch_far(self, address: *const u8) {
+            // SAFETY: as above.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(address.cast()) }
+        }
+
+        $(
+            #[inline(always)]
+            fn $name(self, $($argument: $kind),*) -> $result {
+                // SAFETY: `self` came from `detect`, and none of these intrinsics reads or writes memory.
+                unsafe { $body }
+            }
+        )*
+    };
 }
 #[cfg(target_arch = "x86_64")]
 use intrinsics;
@@ -207,6 +282,11 @@ use intrinsics;
 macro_rules! dispatch {
     ($kernels:expr, |$simd:ident| $body:expr) => {
         match $kernels {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx512Vnni($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
             #[cfg(target_arch = "x86_64")]
             $crate::Kernels::Avx512($simd) => $simd.enabled(
                 #[inline(always)]
@@ -226,14 +306,14 @@ macro_rules! dispatch {
 }
 pub(crate) use dispatch;
 
-/// Runs `$body` with `$rows`, from 1 to `$simd::ROWS`, as the constant `$R`, so that accumulators are registers.
+/// Runs `$body` with `$rows`, from 1 to `$most`, as the constant `$R`, so that accumulators are registers.
 macro_rules! with_rows {
-    ($simd:ty, $rows:expr, |$R:ident| $body:expr) => {
-        $crate::simd::with_rows!($simd, $rows, |$R| $body, 1 2 3 4 5 6 7 8 9 10 11 12)
+    ($most:expr, $rows:expr, |$R:ident| $body:expr) => {
+        $crate::simd::with_rows!($most, $rows, |$R| $body, 1 2 3 4 5 6 7 8 9 10 11 12)
     };
-    ($simd:ty, $rows:expr, |$R:ident| $body:expr, $($count:literal)*) => {
+    ($most:expr, $rows:expr, |$R:ident| $body:expr, $($count:literal)*) => {
         match $rows {
-            $($count if const { $count <= <$simd>::ROWS } => {
+            $($count if const { $count <= $most } => {
                 const $R: usize = $count;
                 $body
             })*
@@ -243,8 +323,10 @@ macro_rules! with_rows {
 }
 pub(crate) use with_rows;
 
-/// The height that cuts `rows` into the fewest tiles, of nearly equal height.
+/// Cuts `rows` into the fewest tiles of at most `most`, of nearly equal height.
 #[inline(always)]
-pub fn tile_height<S: Simd>(_: S, rows: usize) -> usize {
-    rows.div_ceil(rows.div_ceil(S::ROWS))
+pub fn tiles(rows: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
+    let count = rows.div_ceil(most);
+    let height = if count == 1 { rows } else { rows.div_ceil(count) };
+    (0..count).map(move |tile| tile * height..rows.min((tile + 1) * height))
 }

@@ -2,21 +2,24 @@
 
 use std::array::from_fn;
 
+use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, Tile};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
 
 type Floats = [f32; LANES];
+type Ints = [i32; LANES];
+type Pairs = [[i16; 2]; LANES];
 
 impl Simd for Portable {
     type Floats = Floats;
-    type Ints = [i32; LANES];
-    type Pairs = [[i8; 2]; LANES];
-    const ROWS: usize = 2;
-    const PANELS: usize = 1;
+    type Ints = Ints;
+    const FLOAT_TILE: Tile = Tile { rows: 2, panels: 1 };
+    const PACKED_TILE: Tile = Tile { rows: 1, panels: 1 };
+    const UNPACKED_TILE: Tile = Tile { rows: 2, panels: 1 };
 
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
@@ -74,22 +77,41 @@ impl Simd for Portable {
         vector.map(|value| f32::from_bits(value.to_bits() << 23))
     }
 
-    fn zero_ints(self) -> Self::Ints {
+    fn zero_ints(self) -> Ints {
         [0; LANES]
     }
 
-    fn widen(self, pairs: &[[i8; 2]; LANES]) -> Self::Pairs {
-        *pairs
+    fn splat_pair(self, pair: [i16; 2]) -> Ints {
+        [cast(pair); LANES]
     }
 
-    fn dot_add(self, sums: Self::Ints, pairs: Self::Pairs, pair: &[i16; 2]) -> Self::Ints {
-        let product = |lane: usize, half: usize| i32::from(pairs[lane][half]) * i32::from(pair[half]);
-        from_fn(|lane| sums[lane] + product(lane, 0) + product(lane, 1))
+    fn load_ints(self, values: &Ints) -> Ints {
+        *values
     }
 
-    fn to_floats(self, ints: Self::Ints) -> Floats {
+    fn load_twice(self, values: &[i16; LANES]) -> Ints {
+        cast(values.map(|value| [value; 2]))
+    }
+
+    fn ints_to_array(self, ints: Ints) -> Ints {
+        ints
+    }
+
+    fn unpack(self, bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {
+        let multipliers: Pairs = cast(multipliers);
+        let scaled = |lane: usize, byte: usize| {
+            ((i32::from(bytes[lane][byte]) * i32::from(multipliers[lane][0]) + 64) >> 7) as i16
+        };
+        from_fn(|first| cast::<Pairs, _>(from_fn(|lane| [scaled(lane, first), scaled(lane, first + 2)])))
+    }
+
+    fn dot_add(self, sums: Ints, a: Ints, b: Ints) -> Ints {
+        let (a, b): (Pairs, Pairs) = (cast(a), cast(b));
+        let product = |lane: usize, half: usize| i32::from(a[lane][half]) * i32::from(b[lane][half]);
+        from_fn(|lane| sums[lane].wrapping_add(product(lane, 0)).wrapping_add(product(lane, 1)))
+    }
+
+    fn to_floats(self, ints: Ints) -> Floats {
         ints.map(|int| int as f32)
     }
-
-    fn prefetch(self, _: *const u8) {}
 }

@@ -1,16 +1,21 @@
-//! The architectures, each written once over a [`Backend`].
+//! The two networks, each written once over a [`Backend`](crate::Backend).
 
-mod bert;
-mod llama;
+mod causal_classifier;
+mod decoder;
+mod encoder;
+mod loader;
 
-use gauntlet_checkpoint::Checkpoint;
-use gauntlet_prompt::Pair;
-use gauntlet_quant::{Int8Matrix, Profile};
+use std::sync::Arc;
 
-pub use bert::Bert;
-pub use llama::Llama;
+use gauntlet_checkpoint::{Checkpoint, Network};
+use gauntlet_prompt::Passage;
+use gauntlet_quant::Profile;
 
-use crate::{Backend, Batch, Weights};
+use self::causal_classifier::CausalClassifier;
+use self::decoder::DecoderGraph;
+use self::encoder::EncoderGraph;
+use self::loader::Loader;
+use crate::{BLOCK_TOKENS, Backend, Batch};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -20,6 +25,7 @@ pub struct DecoderShape {
     pub context: usize,
     /// Blocks in its KV cache.
     pub blocks: usize,
+    pub cache_bytes: usize,
 }
 
 /// The KV cache gets whichever of these is more.
@@ -32,14 +38,23 @@ pub struct CacheSize {
 /// A causal model with its KV cache.
 pub trait Decoder: Send {
     fn shape(&self) -> DecoderShape;
-    /// Runs the batch, and returns a row of logits for each of its outputs.
-    fn forward(&mut self, batch: &Batch) -> &[f32];
+    /// Runs the batch, and gives `take` a row of logits for each of its outputs, in order.
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32]));
 }
 
-/// A reward model.
-pub trait Scorer: Send {
-    /// Scores as many of the first pairs as make one batch, and at least one.
-    fn score_some(&mut self, pairs: &[Pair]) -> Vec<f32>;
+/// What a classification head says of one passage.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Verdict {
+    pub logits: Vec<f32>,
+    pub cached_tokens: usize,
+}
+
+/// A reward model or classifier.
+pub trait Classifier: Send {
+    /// Classifies as many of the first passages as make one batch, and at least one.
+    fn classify_some(&mut self, passages: &[Passage]) -> Vec<Verdict>;
+    /// The size of the KV cache that it keeps between calls.
+    fn cache_bytes(&self) -> usize;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -50,44 +65,41 @@ pub enum LoadError {
     Checkpoint(#[from] gauntlet_checkpoint::Error),
     #[error("cannot allocate the KV cache: {0}")]
     Cache(std::io::Error),
+    #[error("it is a reward model or classifier, not a chat model")]
+    NotAChatModel,
+    #[error("it is a chat model, not a reward model or classifier")]
+    NotAClassifier,
 }
 
-/// Brings a checkpoint's tensors to a device, quantizing them on the way if the profile asks for it.
-pub struct Loader<'a, B> {
-    backend: &'a B,
-    checkpoint: &'a Checkpoint,
-    int8: bool,
+pub fn load_decoder<B: Backend>(
+    backend: &Arc<B>,
+    checkpoint: &Checkpoint,
+    profile: Profile,
+    cache: CacheSize,
+) -> Result<Box<dyn Decoder>, LoadError> {
+    let architecture = checkpoint.architecture();
+    let (Network::Decoder(network), None) = (&architecture.network, &architecture.classes) else {
+        return Err(LoadError::NotAChatModel);
+    };
+    Ok(Box::new(DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, architecture.context, cache)?))
 }
 
-impl<'a, B: Backend> Loader<'a, B> {
-    fn new(backend: &'a B, checkpoint: &'a Checkpoint, profile: Profile) -> Result<Self, LoadError> {
-        profile.check(checkpoint)?;
-        Ok(Self { backend, checkpoint, int8: profile == Profile::Int8 })
-    }
-
-    /// The weights of `modules`, stacked.
-    fn matrix(&self, modules: &[&str]) -> Result<B::Matrix, LoadError> {
-        if !self.int8 {
-            return self.float_matrix(modules);
+pub fn load_classifier<B: Backend>(
+    backend: &Arc<B>,
+    checkpoint: &Checkpoint,
+    profile: Profile,
+) -> Result<Box<dyn Classifier>, LoadError> {
+    let (loader, architecture) = (Loader::new(backend, checkpoint, profile)?, checkpoint.architecture());
+    let classes = architecture.classes.as_ref().ok_or(LoadError::NotAClassifier)?;
+    let tokens = architecture.context.min(Passage::MAX_TOKENS);
+    Ok(match &architecture.network {
+        Network::Encoder(network) => Box::new(EncoderGraph::load(&loader, network, tokens)?),
+        Network::Decoder(network) => {
+            let cache = CacheSize { bytes: 0, blocks: tokens.div_ceil(BLOCK_TOKENS) };
+            let decoder = DecoderGraph::load(&loader, network, tokens, cache)?;
+            Box::new(CausalClassifier::new(Box::new(decoder), classes.pad_token))
         }
-        let parts = modules.iter().map(|module| Int8Matrix::load(self.checkpoint, &format!("{module}.weight")));
-        Ok(self.backend.matrix(Weights::Int8(parts.collect::<Result<_, _>>()?)))
-    }
-
-    fn float_matrix(&self, modules: &[&str]) -> Result<B::Matrix, LoadError> {
-        let parts = modules.iter().map(|module| self.checkpoint.tensor(&format!("{module}.weight")));
-        Ok(self.backend.matrix(Weights::Float(parts.collect::<Result<_, _>>()?)))
-    }
-
-    /// The `part` (weight or bias) of each of `modules`, end to end.
-    fn vector(&self, modules: &[&str], part: &str) -> Result<B::Rows, LoadError> {
-        let (mut values, mut vector) = (Vec::new(), B::Rows::default());
-        for module in modules {
-            values.extend(self.checkpoint.tensor(&format!("{module}.{part}"))?.to_vec());
-        }
-        self.backend.upload(&values, values.len(), &mut vector);
-        Ok(vector)
-    }
+    })
 }
 
 /// Keeps only `rows` of each buffer. The last layer does this, since other rows lead to no result.

@@ -18,17 +18,15 @@ const BLOCKS: usize = 4;
 struct Scripted<F> {
     logits_after: F,
     cache: TokenCache,
-    logits: Vec<f32>,
 }
 
 impl<F: FnMut(&[u32]) -> Vec<f32> + Send> Decoder for Scripted<F> {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: PADDED_VOCABULARY, context: 200, blocks: BLOCKS }
+        DecoderShape { vocabulary: PADDED_VOCABULARY, context: 200, blocks: BLOCKS, cache_bytes: 0 }
     }
 
-    fn forward(&mut self, batch: &Batch) -> &[f32] {
-        self.logits = self.cache.run(batch).iter().flat_map(|seen| (self.logits_after)(seen)).collect();
-        &self.logits
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+        self.cache.run(batch).iter().for_each(|seen| take(&(self.logits_after)(seen)));
     }
 }
 
@@ -38,7 +36,7 @@ fn engine_for(
     logits_after: impl FnMut(&[u32]) -> Vec<f32> + Send + 'static,
 ) -> Engine {
     let generator = Generator {
-        decoder: Box::new(Scripted { logits_after, cache: TokenCache::new(BLOCKS), logits: Vec::new() }),
+        decoder: Box::new(Scripted { logits_after, cache: TokenCache::new(BLOCKS) }),
         tokenizer: Arc::new(Tokenizer::load(model.path()).unwrap()),
         eos_tokens: Checkpoint::open(model.path()).unwrap().listing().eos_tokens.clone(),
     };
@@ -61,6 +59,10 @@ fn request(prompt: &[u32], max_tokens: usize) -> GenerateRequest {
     GenerateRequest { prompt: prompt.into(), candidates: 1, max_tokens, ..GenerateRequest::default() }
 }
 
+fn start(engine: &Engine, request: GenerateRequest) -> Result<Generation, Error> {
+    engine.generate(&engine.admit()?, request)
+}
+
 type Written = (Vec<u32>, String, Option<Finish>);
 
 async fn finish(mut generation: Generation, candidates: usize) -> Result<Vec<Written>, Error> {
@@ -74,7 +76,7 @@ async fn finish(mut generation: Generation, candidates: usize) -> Result<Vec<Wri
 }
 
 async fn run(engine: &Engine, request: GenerateRequest) -> Result<Written, Error> {
-    Ok(finish(engine.generate(request)?, 1).await?.remove(0))
+    Ok(finish(start(engine, request)?, 1).await?.remove(0))
 }
 
 #[tokio::test]
@@ -113,8 +115,8 @@ async fn candidates_differ_and_every_seed_repeats() {
     let mut runs = Vec::new();
     for seed in [42, 0, u64::MAX] {
         let request = GenerateRequest { candidates: 4, seed, ignore_eos: true, ..request(&[9], 16) };
-        let first = finish(engine.generate(request.clone()).unwrap(), 4).await.unwrap();
-        assert_eq!(first, finish(engine.generate(request).unwrap(), 4).await.unwrap());
+        let first = finish(start(&engine, request.clone()).unwrap(), 4).await.unwrap();
+        assert_eq!(first, finish(start(&engine, request).unwrap(), 4).await.unwrap());
         runs.extend(first.into_iter().map(|written| written.0));
     }
     assert_eq!(runs.iter().collect::<std::collections::BTreeSet<_>>().len(), 12);
@@ -134,9 +136,19 @@ async fn padding_is_never_sampled_and_nan_fails_only_its_request() {
 #[tokio::test]
 async fn a_prompt_too_large_for_the_cache_is_refused_and_the_next_is_served() {
     let engine = engine(repeat_last);
-    let Err(Error::Invalid(message)) = engine.generate(request(&[9; 100], 1)) else { panic!("accepted") };
+    let Err(Error::Invalid(message)) = start(&engine, request(&[9; 100], 1)) else { panic!("accepted") };
     assert!(message.contains("needs 112 tokens of KV cache, and the replica has 64"), "{message}");
     assert_eq!(run(&engine, request(&[9; 8], 2)).await.unwrap().0, [9, 9]);
+}
+
+#[tokio::test]
+async fn a_request_with_all_the_room_that_is_left_is_served_and_one_token_more_is_not() {
+    let engine = engine(repeat_last);
+    for (prompt, candidates) in [(1, 1), (16, 3), (21, 2), (47, 1), (60, 4)] {
+        let room = engine.room_after(prompt, candidates).max(1);
+        let with = |max_tokens| start(&engine, GenerateRequest { candidates, ..request(&vec![9; prompt], max_tokens) });
+        assert!(finish(with(room).unwrap(), candidates).await.is_ok() && with(room + 1).is_err());
+    }
 }
 
 /// An engine that waits in its first step until the sender is dropped.
@@ -153,13 +165,13 @@ fn held_engine(limits: Limits) -> (Engine, mpsc::Sender<()>) {
 async fn requests_past_the_queues_limit_are_refused_at_once() {
     let (engine, release) = held_engine(Limits { requests: 4, ..Limits::default() });
     let (accepted, refused): (Vec<_>, Vec<_>) =
-        (0..10).map(|_| engine.generate(request(&[9], 2))).partition(Result::is_ok);
+        (0..10).map(|_| start(&engine, request(&[9], 2))).partition(Result::is_ok);
     assert_eq!(refused.into_iter().map(Result::err).collect::<Vec<_>>(), vec![Some(Error::QueueFull(4)); 6]);
     drop(release);
     for generation in accepted {
         assert!(finish(generation.unwrap(), 1).await.is_ok());
     }
-    assert_eq!(engine.load(), Load { requests: 0, blocks_in_use: 0, blocks: BLOCKS });
+    assert_eq!(engine.load(), Load { requests: 0, waiting: 0, blocks_in_use: 0, blocks: BLOCKS });
 }
 
 #[tokio::test]
@@ -167,13 +179,13 @@ async fn a_panic_ends_open_requests_and_marks_the_engine_stopped() {
     let engine = engine(|_| panic!("a bug in a kernel"));
     assert_eq!(run(&engine, request(&[9], 2)).await, Err(Error::Stopped));
     engine.stopped().cancelled().await;
-    assert_eq!(engine.generate(request(&[9], 2)).err(), Some(Error::Stopped));
+    assert_eq!(start(&engine, request(&[9], 2)).err(), Some(Error::Stopped));
 }
 
 #[tokio::test]
 async fn a_stall_ends_open_and_queued_requests_and_marks_the_engine_stopped() {
     let (engine, _release) = held_engine(Limits { stall_timeout: Duration::from_millis(200), ..Limits::default() });
-    let (open, queued) = (engine.generate(request(&[9], 2)).unwrap(), engine.generate(request(&[8], 2)).unwrap());
+    let (open, queued) = (start(&engine, request(&[9], 2)).unwrap(), start(&engine, request(&[8], 2)).unwrap());
     assert_eq!(finish(open, 1).await, Err(Error::Stopped));
     assert_eq!(finish(queued, 1).await, Err(Error::Stopped));
     assert!(engine.stopped().is_cancelled());

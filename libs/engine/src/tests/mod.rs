@@ -1,7 +1,7 @@
 mod generation;
 mod scheduling;
 
-use crate::{BLOCK_TOKENS, Batch};
+use crate::{BLOCK_TOKENS, Batch, BlockCopy};
 
 /// A KV cache that stores the tokens themselves, so that a test can see what each row would attend to.
 struct TokenCache(Vec<u32>);
@@ -14,8 +14,10 @@ impl TokenCache {
     /// The sequence that each output of the batch sees.
     fn run(&mut self, batch: &Batch) -> Vec<Vec<u32>> {
         let range = |block: u32| block as usize * BLOCK_TOKENS..(block as usize + 1) * BLOCK_TOKENS;
-        batch.copies.iter().for_each(|&(from, to)| self.0.copy_within(range(from), range(to).start));
         batch.slots.iter().zip(&batch.tokens).for_each(|(&slot, &token)| self.0[slot as usize] = token);
+        for &BlockCopy { from, to, tokens } in &batch.copies {
+            self.0.copy_within(range(from).start..range(from).start + tokens, range(to).start);
+        }
         let seen = |view: crate::View| {
             view.blocks(&batch.tables)
                 .iter()

@@ -47,7 +47,7 @@ fn simulate(plans: &[Plan], blocks: usize, step_tokens: usize) -> Outcome {
     let (mut outcome, mut scored) = (Outcome::default(), vec![0; plans.len()]);
     for step in 0.. {
         for (index, plan) in plans.iter().enumerate().filter(|(_, plan)| plan.arrives == step) {
-            scheduler.add(Request::new(plan.prompt.clone(), plan.lengths.len(), plan.score_prompt, index));
+            scheduler.add(Request::new(plan.prompt.clone(), plan.lengths.len(), plan.score_prompt.then_some(1), index));
         }
         if scheduler.is_idle() && plans.iter().all(|plan| plan.arrives <= step) {
             break;
@@ -61,7 +61,7 @@ fn simulate(plans: &[Plan], blocks: usize, step_tokens: usize) -> Outcome {
             outcome.preempted_at.get_or_insert(step);
         }
         for ((index, purpose), seen) in purposes.into_iter().zip(cache.run(&batch)) {
-            let request = scheduler.running(index);
+            let request = &mut scheduler.running()[index];
             let candidates = match purpose {
                 Purpose::Score(position) => {
                     scored[request.job] += 1;
@@ -117,9 +117,17 @@ fn a_request_that_is_left_while_preempted_never_runs_again() {
 }
 
 #[test]
-fn a_wholly_cached_prompt_still_computes_its_last_block() {
+fn a_wholly_cached_prompt_still_computes_its_last_token() {
     let outcome = simulate(&[Plan::new(0..32, &[1]), Plan { arrives: 5, ..Plan::new(0..32, &[1]) }], 8, 64);
-    assert_eq!(outcome.finished, [(0, 0), (1, 16)]);
+    assert_eq!(outcome.finished, [(0, 0), (1, 31)]);
+}
+
+#[test]
+fn prompts_of_one_batch_that_part_within_a_block_compute_no_token_twice() {
+    let plans =
+        [Plan::new(0..27, &[1]), Plan::new((0..21).chain(50..55), &[1]), Plan::new((0..21).chain([50, 9]), &[1])];
+    let outcome = simulate(&plans, 8, 64);
+    assert_eq!((outcome.finished, outcome.tokens_computed), (vec![(0, 0), (1, 21), (2, 22)], 27 + 5 + 1));
 }
 
 fn any_plan() -> impl Strategy<Value = Plan> {

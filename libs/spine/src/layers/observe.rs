@@ -18,7 +18,7 @@ use crate::{metrics, trace};
 
 pub async fn apply(State(server): State<&'static str>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
-    let method = if gauntlet_proto::is_method(path) || path == "/v1/completions" { path } else { "other" };
+    let method = if gauntlet_proto::is_method(path) || crate::openai::is_route(path) { path } else { "other" };
     let traceparent = request.headers().get(trace::HEADER).and_then(|value| value.to_str().ok());
     let span = trace::resume(method, traceparent.unwrap_or_default());
     let grpc = is_grpc(request.headers());

@@ -1,21 +1,21 @@
-//! The engine's events as pieces of OpenAI choices. A stream sends each piece; a plain response joins them.
+//! The engine's events as pieces of a completion's choices.
 
 use std::sync::Arc;
 
 use gauntlet_engine::{Event, Finish, GenerateRequest, TokenScore};
 use gauntlet_prompt::Tokenizer;
 use serde::Serialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use super::request::CompletionRequest;
+use super::{response, spell};
 use crate::error::Error;
 
-#[derive(Clone, Serialize)]
+#[derive(Clone)]
 pub struct Choice {
-    pub index: usize,
+    index: usize,
     text: String,
     logprobs: Option<Logprobs>,
-    finish_reason: Option<&'static str>,
+    finish: Option<Finish>,
 }
 
 #[derive(Clone, Default, Serialize)]
@@ -26,10 +26,25 @@ struct Logprobs {
     text_offset: Vec<usize>,
 }
 
-impl Choice {
-    pub fn append(&mut self, piece: Self) {
+impl response::Choice for Choice {
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+
+    fn index(&self) -> usize {
+        self.index
+    }
+
+    fn finish(&self) -> Option<Finish> {
+        self.finish
+    }
+
+    fn content(self, _: bool) -> Value {
+        json!({"text": self.text, "logprobs": self.logprobs})
+    }
+
+    fn append(&mut self, piece: Self) {
         self.text += &piece.text;
-        self.finish_reason = piece.finish_reason;
+        self.finish = piece.finish;
         if let (Some(all), Some(more)) = (&mut self.logprobs, piece.logprobs) {
             all.tokens.extend(more.tokens);
             all.token_logprobs.extend(more.token_logprobs);
@@ -56,27 +71,20 @@ pub struct Writer {
 }
 
 impl Writer {
+    /// `echo` is present if the prompt is to be repeated, and has its text if it came as text.
     pub fn new(
         tokenizer: Arc<Tokenizer>,
-        request: &CompletionRequest,
-        prompt_text: Option<String>,
+        tokens_as_ids: bool,
+        echo: Option<Option<String>>,
         job: &GenerateRequest,
     ) -> Self {
         Self {
             tokenizer,
-            tokens_as_ids: request.return_tokens_as_token_ids == Some(true),
+            tokens_as_ids,
             with_logprobs: job.logprobs.is_some(),
-            echo: (request.echo == Some(true)).then(|| Echo {
-                text: prompt_text,
-                tokens: job.prompt.clone(),
-                scores: Vec::new(),
-            }),
+            echo: echo.map(|text| Echo { text, tokens: job.prompt.clone(), scores: Vec::new() }),
             offsets: vec![0; job.candidates],
         }
-    }
-
-    pub fn blank_choices(&self) -> Vec<Choice> {
-        (0..self.offsets.len()).map(|index| self.choice(index, String::new(), None)).collect()
     }
 
     pub fn pieces(&mut self, event: Event) -> Result<Vec<Choice>, Error> {
@@ -92,14 +100,14 @@ impl Writer {
                 pieces.push(piece);
                 Ok(pieces)
             }
+            Event::NextTokens(_) => Ok(Vec::new()),
             // The prompt is still unsent only if no token was asked for.
             Event::Done(_) => self.echoes(Some(Finish::Length)),
         }
     }
 
     fn choice(&self, index: usize, text: String, finish: Option<Finish>) -> Choice {
-        let finish_reason = finish.map(|finish| if finish == Finish::Stop { "stop" } else { "length" });
-        Choice { index, text, logprobs: self.with_logprobs.then(Logprobs::default), finish_reason }
+        Choice { index, text, logprobs: self.with_logprobs.then(Logprobs::default), finish }
     }
 
     fn echoes(&mut self, finish: Option<Finish>) -> Result<Vec<Choice>, Error> {
@@ -127,11 +135,11 @@ impl Writer {
         logprobs.tokens.push(self.spell(token)?);
         logprobs.token_logprobs.push(score.map(|score| score.logprob));
         logprobs.text_offset.push(self.offsets[choice.index]);
-        self.offsets[choice.index] += self.tokenizer.decode(&[token])?.chars().count();
+        self.offsets[choice.index] += self.tokenizer.spell(token)?.chars().count();
         Ok(())
     }
 
     fn spell(&self, token: u32) -> Result<String, Error> {
-        Ok(if self.tokens_as_ids { format!("token_id:{token}") } else { self.tokenizer.decode(&[token])? })
+        spell(&self.tokenizer, token, self.tokens_as_ids)
     }
 }

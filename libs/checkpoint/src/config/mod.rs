@@ -1,0 +1,165 @@
+//! `config.json`: which family a checkpoint belongs to, and so which network it holds.
+
+mod bert;
+mod fields;
+mod gpt2;
+mod llama;
+mod rope;
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+
+use self::fields::Fields;
+use crate::{Dense, Error, Network};
+
+pub(crate) const FILE: &str = "config.json";
+const CLASSIFIER: &str = "ForSequenceClassification";
+const MAX_LABELS: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Family {
+    Llama,
+    Mistral,
+    Qwen2,
+    Qwen3,
+    Gemma2,
+    Gpt2,
+    Bert,
+    DistilBert,
+    Roberta,
+}
+
+/// How each family's class names begin, and how that of its language model ends.
+const CLASSES: [(&str, Option<&str>, Family); 10] = [
+    ("Llama", Some("ForCausalLM"), Family::Llama),
+    ("Mistral", Some("ForCausalLM"), Family::Mistral),
+    ("Qwen2", Some("ForCausalLM"), Family::Qwen2),
+    ("Qwen3", Some("ForCausalLM"), Family::Qwen3),
+    ("Gemma2", Some("ForCausalLM"), Family::Gemma2),
+    ("GPT2", Some("LMHeadModel"), Family::Gpt2),
+    ("Bert", None, Family::Bert),
+    ("DistilBert", None, Family::DistilBert),
+    ("Roberta", None, Family::Roberta),
+    ("XLMRoberta", None, Family::Roberta),
+];
+
+#[derive(Clone, Debug)]
+pub struct Architecture {
+    /// Its class in `transformers`.
+    pub name: String,
+    pub network: Network,
+    /// The most tokens that it reads at once.
+    pub context: usize,
+    /// Absent in a language model.
+    pub classes: Option<Classes>,
+}
+
+/// The outputs of a classification head.
+#[derive(Clone, Debug, Default)]
+pub struct Classes {
+    pub labels: Vec<String>,
+    /// Whether each label is a yes or no of its own, so that several may hold.
+    pub independent: bool,
+    /// A decoder classifies by the last token that is not this one.
+    pub pad_token: Option<u32>,
+}
+
+impl Classes {
+    /// Whether its outputs make one score: the only logit, or the log-odds of the second label.
+    pub fn gives_reward(&self) -> bool {
+        self.labels.len() == 1 || (self.labels.len() == 2 && !self.independent)
+    }
+
+    fn parse(config: Fields<'_>) -> Result<Self, Error> {
+        let names: BTreeMap<usize, String> = config.get("id2label")?.unwrap_or_default();
+        let stated = config.get("num_labels")?.unwrap_or(if names.is_empty() { 2 } else { names.len() });
+        let count = config.within("the number of labels", stated, MAX_LABELS)?;
+        Ok(Self {
+            labels: (0..count).map(|id| names.get(&id).cloned().unwrap_or_else(|| format!("LABEL_{id}"))).collect(),
+            independent: config.get::<String>("problem_type")?.as_deref() == Some("multi_label_classification"),
+            // Some configs say -1 for none.
+            pad_token: config.get::<i64>("pad_token_id")?.and_then(|id| id.try_into().ok()),
+        })
+    }
+}
+
+impl Architecture {
+    pub(crate) fn parse(config: &Value) -> Result<Self, Error> {
+        if let Some(code) = config["auto_map"].as_object().and_then(|classes| classes.values().next_back()) {
+            return Err(Error::Unsupported(format!(
+                "it needs remote code ({FILE} has an auto_map to {code}), and a repo's code is never run"
+            )));
+        }
+        let name = class_name(config)?;
+        let family = CLASSES.iter().find_map(|&(start, language_model, family)| {
+            name.strip_prefix(start).filter(|&end| end == CLASSIFIER || Some(end) == language_model).map(|_| family)
+        });
+        let family = family.ok_or_else(|| unsupported(&name))?;
+        if !config["quantization_config"].is_null() {
+            let method = &config["quantization_config"]["quant_method"];
+            return Err(Error::Unsupported(format!("it is already quantized ({method}): submit the float weights")));
+        }
+        let config = Fields::new(config);
+        let classes = name.ends_with(CLASSIFIER).then(|| Classes::parse(config)).transpose()?;
+        let labels = classes.as_ref().map(|classes| classes.labels.len());
+        let (network, context) = match family {
+            Family::Gpt2 => gpt2::parse(config, labels)?,
+            Family::Bert | Family::DistilBert | Family::Roberta => bert::parse(family, config, labels.unwrap_or(1))?,
+            _ => llama::parse(family, config, labels)?,
+        };
+        Ok(Self { name, network, context, classes })
+    }
+
+    pub fn is_causal(&self) -> bool {
+        matches!(self.network, Network::Decoder(_))
+    }
+
+    pub fn check_gives_reward(&self) -> Result<(), Error> {
+        match &self.classes {
+            Some(classes) if classes.gives_reward() => Ok(()),
+            Some(classes) => Err(Error::Unsupported(format!(
+                "it is a classifier with {} labels, and a reward model needs one, or two that exclude each other",
+                classes.labels.len()
+            ))),
+            None => Err(Error::Unsupported("it is a chat model, not a reward model".into())),
+        }
+    }
+
+    pub fn vocabulary(&self) -> usize {
+        match &self.network {
+            Network::Decoder(decoder) => decoder.embedding.rows,
+            Network::Encoder(encoder) => encoder.embedding.rows,
+        }
+    }
+}
+
+/// With no `architectures`, a decoder's `model_type` stands for its language model.
+fn class_name(config: &Value) -> Result<String, Error> {
+    match (config["architectures"][0].as_str(), config["model_type"].as_str()) {
+        (Some(name), _) => Ok(name.to_owned()),
+        (None, Some(kind)) => {
+            let known = CLASSES.iter().find(|(start, ..)| start.eq_ignore_ascii_case(kind));
+            Ok(known.and_then(|(start, end, _)| Some(format!("{start}{}", (*end)?))).unwrap_or_else(|| kind.to_owned()))
+        }
+        (None, None) => Err(Error::malformed(FILE, "it has neither architectures nor model_type")),
+    }
+}
+
+fn unsupported(name: &str) -> Error {
+    let chat: Vec<_> = CLASSES.iter().filter_map(|(start, end, _)| Some(format!("{start}{}", (*end)?))).collect();
+    Error::Unsupported(format!(
+        "the architecture {name} is not supported: a chat model must be one of {}, and a reward model or classifier \
+         the {CLASSIFIER} class of one of {}",
+        chat.join(", "),
+        CLASSES.map(|(start, ..)| start).join(", ")
+    ))
+}
+
+/// A decoder's last layer: a classifier's, or a language model's unless that is its embedding.
+fn decoder_head(embedding: &Dense, labels: Option<usize>, tied: bool) -> Option<Dense> {
+    match labels {
+        Some(labels) => Some(Dense::new("score", labels, embedding.columns).small()),
+        None => (!tied).then(|| Dense::new("lm_head", embedding.rows, embedding.columns)),
+    }
+}

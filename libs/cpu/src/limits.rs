@@ -1,0 +1,88 @@
+//! What this machine can do at most, measured on all of the engine's threads.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use crate::Cpu;
+use crate::simd::{LANES, Simd, dispatch};
+
+/// Larger than the caches.
+const READ_BYTES: usize = 512 << 20;
+const PREFETCH_BYTES: usize = 4096;
+const STEPS: usize = 1 << 21;
+/// Independent sums, of which as many run as the registers hold.
+const CHAINS: usize = 12;
+const TRIALS: usize = 7;
+
+/// Each is for one second, from the best of several trials.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub bytes_read: f64,
+    /// Multiply-adds of 16-bit integers, which is what int8 weights become.
+    pub integer_multiply_adds: f64,
+    pub float_multiply_adds: f64,
+}
+
+impl Cpu {
+    pub fn measure_limits(&self) -> Limits {
+        let threads = self.pool.threads();
+        let memory = vec![[1.0; LANES]; READ_BYTES / size_of::<[f32; LANES]>()];
+        let share = memory.len() / threads;
+        Limits {
+            bytes_read: self
+                .rate(|thread| dispatch!(self.kernels, |simd| read(simd, &memory[thread * share..][..share]))),
+            integer_multiply_adds: self.rate(|_| dispatch!(self.kernels, |simd| multiply_integers(simd))),
+            float_multiply_adds: self.rate(|_| dispatch!(self.kernels, |simd| multiply_floats(simd))),
+        }
+    }
+
+    /// `work` returns how much it did, which is the same on each thread.
+    fn rate(&self, work: impl Fn(usize) -> usize + Sync) -> f64 {
+        let (threads, amount) = (self.pool.threads(), work(0));
+        let trial = |_| {
+            let start = Instant::now();
+            self.pool.run(threads, |thread| _ = black_box(work(thread)));
+            (amount * threads) as f64 / start.elapsed().as_secs_f64()
+        };
+        (0..TRIALS).map(trial).fold(0.0, f64::max)
+    }
+}
+
+#[inline(always)]
+fn read<S: Simd>(simd: S, memory: &[[f32; LANES]]) -> usize {
+    let mut sums = [simd.splat(0.0); 4];
+    for vectors in memory.as_chunks::<4>().0 {
+        for (sum, vector) in sums.iter_mut().zip(vectors) {
+            simd.prefetch(vector.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+            *sum = simd.add(*sum, simd.load(vector));
+        }
+    }
+    black_box(sums);
+    size_of_val(memory)
+}
+
+/// Each product is of its own sum, so that none can be computed ahead.
+#[inline(always)]
+fn multiply_integers<S: Simd>(simd: S) -> usize {
+    let (mut sums, factor) = (black_box([simd.splat_pair([1, 2]); CHAINS]), simd.splat_pair(black_box([3, 4])));
+
+    for _ in 0..STEPS {
+        for sum in &mut sums[..S::FLOAT_TILE.rows] {
+            *sum = simd.dot_add(*sum, *sum, factor);
+        }
+    }
+    black_box(sums);
+    STEPS * S::FLOAT_TILE.rows * 2 * LANES
+}
+
+#[inline(always)]
+fn multiply_floats<S: Simd>(simd: S) -> usize {
+    let (mut sums, factor) = (black_box([simd.splat(1.0); CHAINS]), simd.splat(black_box(0.5)));
+    for _ in 0..STEPS {
+        for sum in &mut sums[..S::FLOAT_TILE.rows] {
+            *sum = simd.mul_add(factor, factor, *sum);
+        }
+    }
+    black_box(sums);
+    STEPS * S::FLOAT_TILE.rows * LANES
+}

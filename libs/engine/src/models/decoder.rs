@@ -1,0 +1,156 @@
+use std::sync::Arc;
+
+use gauntlet_checkpoint::{self as checkpoint, Attention, Heads, Rope};
+
+use super::{CacheSize, Decoder, DecoderShape, LoadError, Loader, keep_rows};
+use crate::Output::{Add, Replace};
+use crate::{Backend, Batch, Lookup, Norm};
+
+/// Bounds the scheduler's own records when a tiny model gets a large cache.
+const MAX_BLOCKS: usize = 1 << 17;
+/// Logits are computed this many at a time, since those of a whole step can take hundreds of megabytes.
+const LOGITS_AT_ONCE: usize = 4 << 20;
+
+pub struct DecoderGraph<B: Backend> {
+    backend: Arc<B>,
+    shape: DecoderShape,
+    heads: Heads,
+    embedding: B::Matrix,
+    embedding_scale: f32,
+    /// Absent when the embedding is the head too.
+    head: Option<B::Matrix>,
+    positions: Positions<B>,
+    layers: Vec<Layer<B>>,
+    norm: Norm<B::Rows>,
+    cache: B::Cache,
+    buffers: [B::Rows; 6],
+}
+
+enum Positions<B: Backend> {
+    Learned(B::Matrix),
+    Rotary(Rope),
+}
+
+struct Layer<B: Backend> {
+    before_attention: Norm<B::Rows>,
+    qkv: B::Matrix,
+    head_norm: Option<Norm<B::Rows>>,
+    attention: Attention,
+    attention_out: B::Matrix,
+    after_attention: Option<Norm<B::Rows>>,
+    before_mlp: Norm<B::Rows>,
+    mlp: [B::Matrix; 2],
+    after_mlp: Option<Norm<B::Rows>>,
+}
+
+impl<B: Backend> DecoderGraph<B> {
+    pub fn load(
+        loader: &Loader<'_, B>,
+        network: &checkpoint::Decoder,
+        context: usize,
+        cache: CacheSize,
+    ) -> Result<Self, LoadError> {
+        let optional = |norm: &Option<_>| norm.as_ref().map(|norm| loader.norm(norm)).transpose();
+        let layer = |layer: &checkpoint::DecoderLayer| {
+            Ok(Layer {
+                before_attention: loader.norm(&layer.before_attention)?,
+                qkv: loader.stacked(&layer.qkv)?,
+                head_norm: layer.head_norms.as_ref().map(|norms| loader.head_norm(norms, network.heads)).transpose()?,
+                attention: layer.attention,
+                attention_out: loader.matrix(&layer.attention_out, None)?,
+                after_attention: optional(&layer.after_attention)?,
+                before_mlp: loader.norm(&layer.before_mlp)?,
+                mlp: loader.mlp(&layer.mlp)?,
+                after_mlp: optional(&layer.after_mlp)?,
+            })
+        };
+        let layout = loader.cache_layout(network.layers.len(), network.heads);
+        let block_bytes = loader.backend.block_bytes(layout);
+        let blocks = (cache.bytes / block_bytes).max(cache.blocks).clamp(1, MAX_BLOCKS);
+        let vocabulary = network.head.as_ref().unwrap_or(&network.embedding).rows;
+        // A matrix is held twice while it is packed, so the two largest load first.
+        Ok(Self {
+            backend: loader.backend.clone(),
+            shape: DecoderShape { vocabulary, context, blocks, cache_bytes: blocks * block_bytes },
+            heads: network.heads,
+            embedding: loader.matrix(&network.embedding, network.head_activation)?,
+            embedding_scale: network.embedding_scale,
+            head: network.head.as_ref().map(|head| loader.matrix(head, network.head_activation)).transpose()?,
+            positions: match &network.positions {
+                checkpoint::Positions::Learned(table) => Positions::Learned(loader.matrix(table, None)?),
+                checkpoint::Positions::Rotary(rope) => Positions::Rotary(rope.clone()),
+            },
+            layers: network.layers.iter().map(layer).collect::<Result<_, LoadError>>()?,
+            norm: loader.norm(&network.norm)?,
+            cache: loader.backend.cache(layout, blocks).map_err(LoadError::Cache)?,
+            buffers: Default::default(),
+        })
+    }
+}
+
+impl<B: Backend> Decoder for DecoderGraph<B> {
+    fn shape(&self) -> DecoderShape {
+        self.shape
+    }
+
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+        let (ops, cache, output_views) = (self.backend.as_ref(), &mut self.cache, batch.output_views());
+        let [hidden, angles, normed, qkv, mixed, logits] = &mut self.buffers;
+        let add_block = |input: &_, matrix, norm: &Option<_>, spare: &mut _, hidden: &mut _| match norm {
+            None => ops.linear(input, matrix, Add, hidden),
+            Some(norm) => {
+                ops.linear(input, matrix, Replace, spare);
+                ops.normalize(spare, norm, Add, hidden);
+            }
+        };
+
+        ops.embed(&self.embedding, &batch.tokens, self.embedding_scale, Replace, hidden);
+        match &self.positions {
+            Positions::Learned(table) => ops.embed(table, &batch.positions, 1.0, Add, hidden),
+            Positions::Rotary(rope) => ops.upload(&turns(rope, &batch.positions), self.heads.size, angles),
+        }
+        for (index, layer) in self.layers.iter().enumerate() {
+            ops.normalize(hidden, &layer.before_attention, Replace, normed);
+            ops.linear(normed, &layer.qkv, Replace, qkv);
+            if let Some(norm) = &layer.head_norm {
+                ops.normalize_heads(qkv, norm);
+            }
+            if let Positions::Rotary(_) = self.positions {
+                ops.rope(qkv, angles, self.heads.queries + self.heads.keys);
+            }
+            ops.store(cache, index, qkv, batch);
+
+            let mut views = &batch.views;
+            if index + 1 == self.layers.len() {
+                if batch.outputs.is_empty() {
+                    return;
+                }
+                keep_rows(ops, &batch.outputs, [hidden, qkv], mixed);
+                views = &output_views;
+            }
+            ops.attend(cache, index, qkv, Lookup { attention: layer.attention, views, tables: &batch.tables }, mixed);
+            add_block(mixed, &layer.attention_out, &layer.after_attention, normed, hidden);
+
+            let [up, down] = &layer.mlp;
+            ops.normalize(hidden, &layer.before_mlp, Replace, normed);
+            ops.linear(normed, up, Replace, mixed);
+            add_block(mixed, down, &layer.after_mlp, normed, hidden);
+        }
+        ops.normalize(hidden, &self.norm, Replace, normed);
+        let rows: Vec<u32> = (0..batch.outputs.len() as u32).collect();
+        for rows in rows.chunks(LOGITS_AT_ONCE.div_ceil(self.shape.vocabulary)) {
+            ops.gather(normed, rows, mixed);
+            ops.linear(mixed, self.head.as_ref().unwrap_or(&self.embedding), Replace, logits);
+            ops.download(logits).chunks(self.shape.vocabulary).for_each(&mut *take);
+        }
+    }
+}
+
+/// For each position, the cosines of its angles and then their sines.
+fn turns(rope: &Rope, positions: &[u32]) -> Vec<f32> {
+    let row = |&position: &u32| {
+        let angles = rope.frequencies.iter().map(move |frequency| position as f32 * frequency);
+        angles.clone().map(f32::cos).chain(angles.map(f32::sin))
+    };
+    positions.iter().flat_map(row).map(|value| value * rope.magnitude).collect()
+}

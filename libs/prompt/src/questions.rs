@@ -1,0 +1,77 @@
+//! Many questions about one state, as a chat model's input.
+//!
+//! Each has the tokens that its whole text would. Still, the state is tokenized only once: a question is tokenized
+//! after just the state's end, and its own tokens take the place of the first question's.
+
+use crate::{Conversation, Error, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Role, Style, Tokenizer, Turn};
+
+/// Far more than can affect the tokens that follow it.
+const TAIL_BYTES: usize = 128;
+/// Tokens before a question that must be the same after the tail as after the whole state.
+const OVERLAP: usize = 2;
+
+pub struct Questions<'a> {
+    tokenizer: &'a Tokenizer,
+    state: &'a str,
+    budget: usize,
+    /// The input for the first question.
+    pub first: ModelInput,
+    first_after_tail: Vec<u32>,
+}
+
+impl<'a> Questions<'a> {
+    /// An input of more than `budget` tokens is refused.
+    pub fn new(tokenizer: &'a Tokenizer, state: &'a str, first: &str, budget: usize) -> Result<Self, Error> {
+        Ok(Self {
+            tokenizer,
+            state,
+            budget,
+            first: input(tokenizer, state, first, budget)?,
+            first_after_tail: input(tokenizer, tail(state), first, budget)?.tokens,
+        })
+    }
+
+    /// The input for `question`: a number of the first input's tokens, and those that follow them.
+    pub fn ask(&self, question: &str) -> Result<(usize, Vec<u32>), Error> {
+        let (first, short) = (&self.first.tokens, &self.first_after_tail);
+        let mut own = input(self.tokenizer, tail(self.state), question, self.budget)?.tokens;
+        let common = common_length(short, &own);
+        let shared = if first.ends_with(&short[common.saturating_sub(OVERLAP)..]) {
+            own.drain(..common);
+            first.len() - (short.len() - common)
+        } else {
+            own = input(self.tokenizer, self.state, question, self.budget)?.tokens;
+            own.drain(..common_length(first, &own)).len()
+        };
+        if shared + own.len() > self.budget { Err(Error::TooLong(self.budget)) } else { Ok((shared, own)) }
+    }
+
+    /// The tokens with which the model would give `answer`.
+    pub fn answer(&self, answer: &str) -> Result<Vec<u32>, Error> {
+        let space = if self.tokenizer.has_chat_template() { "" } else { " " };
+        self.tokenizer.encode_after(&self.first.text, &format!("{space}{answer}"))
+    }
+}
+
+fn tail(state: &str) -> &str {
+    &state[state.ceil_char_boundary(state.len().saturating_sub(TAIL_BYTES))..]
+}
+
+fn common_length(a: &[u32], b: &[u32]) -> usize {
+    a.iter().zip(b).take_while(|(a, b)| a == b).count()
+}
+
+fn input(tokenizer: &Tokenizer, state: &str, question: &str, budget: usize) -> Result<ModelInput, Error> {
+    if state.len() + question.len() > budget * MAX_BYTES_PER_TOKEN {
+        return Err(Error::TooLong(budget));
+    }
+    let gap = if state.is_empty() { "" } else { "\n\n" };
+    if tokenizer.has_chat_template() {
+        let turn = Turn { role: Role::User, sender: String::new(), message: format!("{state}{gap}{question}") };
+        let conversation = Conversation { turns: vec![turn], ..Conversation::default() };
+        return Style::ChatTemplate.render(tokenizer, &conversation, budget, Overflow::Refuse);
+    }
+    let text = format!("{state}{gap}Question: {question}\nAnswer:");
+    let input = ModelInput { tokens: tokenizer.encode_plain(&text)?, text };
+    if input.tokens.len() > budget { Err(Error::TooLong(budget)) } else { Ok(input) }
+}

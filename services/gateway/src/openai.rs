@@ -1,0 +1,65 @@
+//! OpenAI's routes, where a model is a live submission.
+
+use axum::body::{Body, Bytes};
+use axum::extract::{Path, State};
+use axum::http::{Method, Request, Uri};
+use axum::response::Response;
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use gauntlet_proto::v1::{Submission, SubmissionStatus};
+use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS};
+use gauntlet_spine::{HttpError, client};
+use serde_json::Value;
+use tonic::{Code, Status};
+
+use crate::inference::replica_error;
+use crate::routes::Routes;
+
+pub fn router(routes: Routes) -> Router {
+    Router::new()
+        .route(COMPLETIONS, post(complete))
+        .route(CHAT_COMPLETIONS, post(complete))
+        .route(MODELS, get(list))
+        .route(MODEL, get(retrieve))
+        .with_state(routes)
+}
+
+async fn complete(State(routes): State<Routes>, uri: Uri, body: Bytes) -> Result<Response, HttpError> {
+    #[derive(serde::Deserialize)]
+    #[serde(expecting = "a JSON object")]
+    struct Named {
+        #[serde(default)]
+        model: Value,
+    }
+    let named: Named = serde_json::from_slice(&body)
+        .map_err(|error| Status::invalid_argument(format!("the body is not a JSON object: {error}")))?;
+    let call = |replica| {
+        let mut request = Request::new(Body::from(body.clone()));
+        (*request.method_mut(), *request.uri_mut()) = (Method::POST, uri.clone());
+        crate::forward(replica, "the replica", request)
+    };
+    let response = routes.call("model", named.model.as_str().unwrap_or_default(), call).await;
+    Ok(response.map_err(replica_error).map_err(as_missing_model)?)
+}
+
+async fn list(State(routes): State<Routes>) -> Result<Json<Value>, HttpError> {
+    let deployed = client::submissions(&routes.intake, &[SubmissionStatus::Deployed]).await?;
+    Ok(Json(openai::list(deployed.iter().map(describe))))
+}
+
+async fn retrieve(State(routes): State<Routes>, Path(id): Path<String>) -> Result<Json<Value>, HttpError> {
+    Ok(Json(describe(&routes.deployed(&id).await.map_err(as_missing_model)?)))
+}
+
+fn describe(submission: &Submission) -> Value {
+    let developer = submission.spec.as_ref().map_or("", |spec| &spec.developer);
+    openai::model(&submission.id, submission.create_time.map_or(0, |time| time.seconds), developer)
+}
+
+/// To an OpenAI client, a submission that is not live is a model that does not exist.
+fn as_missing_model(status: Status) -> Status {
+    match status.code() {
+        Code::NotFound | Code::FailedPrecondition => Status::not_found(format!("model: {}", status.message())),
+        _ => status,
+    }
+}

@@ -1,0 +1,168 @@
+//! Times each phase of a chat on this machine, beside the least time that its memory and arithmetic allow.
+
+mod cost;
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Context, ensure};
+use gauntlet_cpu::{Cpu, Limits};
+use gauntlet_engine::{Event, GenerateRequest, Sampling};
+use gauntlet_prompt::Passage;
+use gauntlet_proto::v1::Hardware;
+use gauntlet_quant::Profile;
+use gauntlet_source::OnDownload;
+use rand::RngExt;
+use serde::Serialize;
+
+use self::cost::{Cost, Model};
+use crate::load::ModelArgs;
+use crate::replica::Replica;
+
+const PROMPT: usize = 1024;
+const CANDIDATES: usize = 8;
+const REPLY: usize = 64;
+/// A reply and the user's answer to it.
+const NEXT_TURN: usize = 96;
+const STREAM: usize = 128;
+/// A conversation's end and a candidate.
+const PASSAGE: [usize; 2] = [256, REPLY];
+
+#[derive(clap::Args)]
+#[command(mut_arg("profile", |profile| profile.default_value("int8").help("The quantization profile: int8 or none")))]
+pub struct BenchArgs {
+    #[command(flatten)]
+    pub model: ModelArgs,
+    /// Each time is the median of this many rounds, after one to warm up
+    #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    rounds: u16,
+}
+
+#[derive(Serialize)]
+pub struct Report {
+    #[serde(skip)]
+    pub hardware: Hardware,
+    pub read_bytes_per_second: f64,
+    pub integer_multiply_adds_per_second: f64,
+    pub float_multiply_adds_per_second: f64,
+    pub load_seconds: f64,
+    pub phases: Vec<Phase>,
+}
+
+#[derive(Serialize)]
+pub struct Phase {
+    pub name: &'static str,
+    pub workload: String,
+    pub tokens: usize,
+    pub seconds: f64,
+    /// The longer of reading its weights and keys, and of doing its multiply-adds.
+    pub limit_seconds: f64,
+    /// `memory` or `arithmetic`.
+    pub limited_by: &'static str,
+}
+
+/// `on_round` is told how many rounds are done, and of how many.
+pub async fn bench(
+    args: BenchArgs,
+    on_download: OnDownload,
+    on_round: impl Fn(usize, usize),
+) -> anyhow::Result<Report> {
+    let (BenchArgs { model, rounds }, int8) = (&args, args.model.profile == Some(Profile::Int8));
+    let checkpoints = Arc::new(model.fetch(on_download).await?);
+    let limits = Cpu::new(model.kernels, model.threads()?)?.measure_limits();
+    let start = Instant::now();
+    let replica = model.load(checkpoints.clone(), None, 1).await?;
+    let load_seconds = start.elapsed().as_secs_f64();
+
+    let vocabulary = replica.tokenizer().context("bench needs a chat model")?.size() as u32;
+    let context = replica.engine.context();
+    ensure!(context >= 2 * STREAM, "bench needs a context of {} tokens, and the model has {context}", 2 * STREAM);
+    let prompt = PROMPT.min(context - NEXT_TURN - 1);
+    let mut times = Vec::new();
+    for round in 0..=usize::from(*rounds) {
+        on_round(round, usize::from(*rounds) + 1);
+        times.push(self::round(&replica, vocabulary, prompt).await?);
+    }
+
+    let chat = Model::new(checkpoints[0].architecture(), int8);
+    let (prefill, candidates) = (chat.prefill(0, prompt), chat.decode(prompt, CANDIDATES, REPLY - 1));
+    let mut phases = vec![
+        ("prefill", format!("{prompt} tokens"), prompt, prefill),
+        ("candidates", format!("{CANDIDATES} x {REPLY} tokens after it"), CANDIDATES * (REPLY - 1), candidates),
+        ("next turn", format!("{NEXT_TURN} tokens after {prompt} cached"), NEXT_TURN, chat.prefill(prompt, NEXT_TURN)),
+        ("one stream", format!("{STREAM} tokens after {STREAM}"), STREAM - 1, chat.decode(STREAM, 1, STREAM - 1)),
+    ];
+    if let Some(reward) = checkpoints.get(1) {
+        let [context, reply] = passage_lengths(reward.architecture().context);
+        let cost = Model::new(reward.architecture(), int8).classify(context, reply, CANDIDATES);
+        phases.push((
+            "reward",
+            format!("{CANDIDATES} x {} tokens", context + reply),
+            CANDIDATES * (context + reply),
+            cost,
+        ));
+    }
+    let phase = |(index, (name, workload, tokens, cost)): (usize, (_, _, _, Cost))| {
+        let seconds: Vec<f64> = times[1..].iter().map(|round: &Vec<f64>| round[index]).collect();
+        let (limit_seconds, limited_by) = cost.least_time(limits);
+        let seconds = gauntlet_stats::percentile(&seconds, 50).unwrap_or_default();
+        Phase { name, workload, tokens, seconds, limit_seconds, limited_by }
+    };
+    let Limits { bytes_read, integer_multiply_adds, float_multiply_adds } = limits;
+    Ok(Report {
+        hardware: replica.hardware.clone(),
+        read_bytes_per_second: bytes_read,
+        integer_multiply_adds_per_second: integer_multiply_adds,
+        float_multiply_adds_per_second: float_multiply_adds,
+        load_seconds,
+        phases: phases.into_iter().enumerate().map(phase).collect(),
+    })
+}
+
+fn passage_lengths(context: usize) -> [usize; 2] {
+    PASSAGE.map(|tokens| tokens.min(context * tokens / PASSAGE.iter().sum::<usize>()))
+}
+
+fn random_tokens(count: usize, vocabulary: u32) -> Vec<u32> {
+    (0..count).map(|_| rand::rng().random_range(0..vocabulary)).collect()
+}
+
+/// The seconds of each phase, on tokens that no cache holds.
+async fn round(replica: &Replica, vocabulary: u32, prompt: usize) -> anyhow::Result<Vec<f64>> {
+    let conversation = random_tokens(prompt + NEXT_TURN, vocabulary);
+    let [prefill, candidates] = generate(replica, conversation[..prompt].to_vec(), CANDIDATES, REPLY).await?;
+    let [next_turn, _] = generate(replica, conversation, 1, 1).await?;
+    let [_, stream] = generate(replica, random_tokens(STREAM, vocabulary), 1, STREAM).await?;
+    let mut seconds = vec![prefill, candidates, next_turn, stream];
+    if let Some(head) = &replica.head {
+        let ([context, reply], vocabulary) =
+            (passage_lengths(head.tokenizer.max_tokens()), head.tokenizer.size() as u32);
+        let shared = random_tokens(context, vocabulary);
+        let passage = |_| Passage {
+            tokens: [shared.clone(), random_tokens(reply, vocabulary)].concat(),
+            segments: vec![0; context + reply],
+        };
+        let ticket = replica.engine.admit()?;
+        replica.engine.classify(&ticket, (0..CANDIDATES).map(passage).collect()).await?;
+        seconds.push(ticket.close().compute.as_secs_f64());
+    }
+    Ok(seconds)
+}
+
+/// The seconds to the first token, and from there to the last.
+async fn generate(
+    replica: &Replica,
+    prompt: Vec<u32>,
+    candidates: usize,
+    max_tokens: usize,
+) -> anyhow::Result<[f64; 2]> {
+    let sampling = Sampling { top_k: 40, ..Sampling::default() };
+    let request =
+        GenerateRequest { prompt, candidates, max_tokens, sampling, ignore_eos: true, ..GenerateRequest::default() };
+    let start = Instant::now();
+    let mut generation = replica.engine.generate(&replica.engine.admit()?, request)?;
+    generation.next().await?;
+    let first = start.elapsed();
+    while !matches!(generation.next().await?, Event::Done(_)) {}
+    Ok([first, start.elapsed() - first].map(|time| time.as_secs_f64()))
+}

@@ -1,0 +1,102 @@
+//! A chat model's probabilities: the softmax over the log-probabilities of the options as its answer.
+
+use std::collections::HashMap;
+
+use gauntlet_engine::Ticket;
+use gauntlet_prompt::{ModelInput, Questions, Tokenizer};
+use tokio::task::spawn_blocking;
+
+use super::question::{Kind, Question};
+use super::{Answers, softmax};
+use crate::error::Error;
+use crate::replica::Replica;
+
+pub async fn answer(
+    replica: &Replica,
+    ticket: &Ticket,
+    state: String,
+    questions: &[Question],
+) -> Result<Answers, Error> {
+    let (tokenizer, questions, room) = (replica.tokenizer()?, questions.to_vec(), replica.engine.room_after(0, 1));
+    let (first, prompts) = spawn_blocking(move || tokenize(&tokenizer, &state, &questions, room)).await??;
+    let (logprobs, usage) = replica.engine.likelihoods(ticket, &first.tokens, &prompts).await?;
+    let probabilities = prompts.iter().zip(logprobs).map(|(prompt, logprobs)| exclusive(&prompt.answers, &logprobs));
+    Ok(Answers { probabilities: probabilities.collect(), first_model_input: first.text, truncated: false, usage })
+}
+
+fn wording(Question { text, kind, labels, .. }: &Question) -> String {
+    let instruction = match kind {
+        Kind::YesNo => "Answer Yes or No.".to_owned(),
+        Kind::Choice => {
+            format!("Answer with one of: {}.", labels.iter().map(|label| label.trim()).collect::<Vec<_>>().join(", "))
+        }
+        Kind::Score { min, max } => format!("Answer with a number from {min} to {max}."),
+    };
+    if text.is_empty() { instruction } else { format!("{text}\n{instruction}") }
+}
+
+/// Every question is checked before any is computed.
+fn tokenize(
+    tokenizer: &Tokenizer,
+    state: &str,
+    questions: &[Question],
+    room: usize,
+) -> Result<(ModelInput, Vec<gauntlet_engine::Question>), Error> {
+    let blame = |index: usize| {
+        move |error| match error {
+            gauntlet_prompt::Error::TooLong(_) => Error::invalid(format!("state: with questions[{index}], {error}")),
+            other => other.into(),
+        }
+    };
+    let asker = Questions::new(tokenizer, state, &wording(&questions[0]), room).map_err(blame(0))?;
+    let (mut prompts, mut known) = (Vec::new(), HashMap::<&str, Vec<u32>>::new());
+    for (index, question) in questions.iter().enumerate() {
+        let (shared, rest) = asker.ask(&wording(question)).map_err(blame(index))?;
+        let spellings = match question.kind {
+            Kind::YesNo => vec!["Yes", "No"],
+            _ => question.labels.iter().map(|label| label.trim()).collect(),
+        };
+        let mut answers = Vec::new();
+        for spelling in spellings {
+            let tokens = known.get(spelling).cloned().map_or_else(|| asker.answer(spelling), Ok)?;
+            if tokens.is_empty() || answers.contains(&tokens) {
+                let problem =
+                    format!("the model's tokenizer cannot tell {spelling:?} from another option, or from none");
+                return Err(Error::invalid(format!("questions[{index}]: {problem}")));
+            }
+            if shared + rest.len() + tokens.len() > room {
+                return Err(blame(index)(gauntlet_prompt::Error::TooLong(room)));
+            }
+            answers.push(known.entry(spelling).or_insert(tokens).clone());
+        }
+        prompts.push(gauntlet_engine::Question { shared, rest, answers });
+    }
+    Ok((asker.first, prompts))
+}
+
+/// An answer such as `1` also begins `10`, and so would always beat it. It keeps only the probability that does
+/// not go on to a longer answer.
+fn exclusive(answers: &[Vec<u32>], logprobs: &[f64]) -> Vec<f64> {
+    let (mut weights, mut longest_first) = (softmax(logprobs), Vec::from_iter(0..answers.len()));
+    longest_first.sort_by_key(|&index| std::cmp::Reverse(answers[index].len()));
+    for (place, &index) in longest_first.iter().enumerate() {
+        let longer = longest_first[..place].iter().filter(|&&other| answers[other].starts_with(&answers[index]));
+        weights[index] = (weights[index] - longer.map(|&other| weights[other]).sum::<f64>()).max(0.0);
+    }
+    let total: f64 = weights.iter().sum();
+    weights.into_iter().map(|weight| weight / total).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_answer_that_begins_another_keeps_only_its_own_probability() {
+        let answers = [vec![1], vec![1, 0, 0], vec![2], vec![1, 0]];
+        let found = exclusive(&answers, &[0.4f64, 0.05, 0.1, 0.3].map(f64::ln));
+        for (found, expected) in found.into_iter().zip([0.2, 0.1, 0.2, 0.5]) {
+            assert!((found - expected).abs() < 1e-12, "{found} is not {expected}");
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! A question, checked and with its options listed. An error begins with the field at fault.
+
+use std::collections::BTreeSet;
+
+use gauntlet_chat::in_range;
+use gauntlet_checkpoint::Classes;
+use gauntlet_proto::v1 as api;
+use gauntlet_proto::v1::question::Kind as ApiKind;
+
+const MAX_OPTIONS: usize = 256;
+const MAX_OPTION_BYTES: usize = 1024;
+const MAX_SCORE: i32 = 1_000_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Choice,
+    YesNo,
+    Score { min: i32, max: i32 },
+}
+
+#[derive(Clone)]
+pub struct Question {
+    pub text: String,
+    pub kind: Kind,
+    pub labels: Vec<String>,
+    /// Which output stands for each label, where a head with several answers.
+    pub outputs: Vec<usize>,
+}
+
+impl Question {
+    /// `classes` are those of the head that will answer, if it has several.
+    pub fn parse(question: api::Question, classes: Option<&Classes>) -> Result<Self, String> {
+        let (kind, labels) = match question.kind.ok_or("kind: set one of choice, yes_no and score")? {
+            ApiKind::YesNo(_) => (Kind::YesNo, vec!["yes".to_owned(), "no".to_owned()]),
+            ApiKind::Choice(api::Choice { options }) => match classes {
+                Some(classes) if options.is_empty() => (Kind::Choice, classes.labels.clone()),
+                _ => (Kind::Choice, checked(options)?),
+            },
+            ApiKind::Score(api::Scale { min, max }) => {
+                in_range("score.min", min, -MAX_SCORE..=MAX_SCORE).map_err(|error| error.0)?;
+                in_range("score.max", max, min + 1..=min + MAX_OPTIONS as i32 - 1).map_err(|error| error.0)?;
+                (Kind::Score { min, max }, (min..=max).map(|score| score.to_string()).collect())
+            }
+        };
+        let outputs = classes.map(|classes| outputs(kind, &labels, classes)).transpose()?.unwrap_or_default();
+        Ok(Self { text: question.text, kind, labels, outputs })
+    }
+
+    pub fn lowest_score(&self) -> Option<i32> {
+        if let Kind::Score { min, .. } = self.kind { Some(min) } else { None }
+    }
+}
+
+fn checked(options: Vec<String>) -> Result<Vec<String>, String> {
+    in_range("choice.options: their number", options.len(), 2..=MAX_OPTIONS).map_err(|error| error.0)?;
+    let mut seen = BTreeSet::new();
+    for option in options.iter().map(|option| option.trim()) {
+        in_range("choice.options: the bytes of each", option.len(), 1..=MAX_OPTION_BYTES).map_err(|error| error.0)?;
+        if !seen.insert(option) {
+            return Err(format!("choice.options: {option:?} is there twice"));
+        }
+    }
+    Ok(options)
+}
+
+fn outputs(kind: Kind, labels: &[String], classes: &Classes) -> Result<Vec<usize>, String> {
+    let known = &classes.labels;
+    let listed = || format!("this classifier's {} labels are {:.400}", known.len(), known.join(", "));
+    let find = |label: &String| {
+        let exact = known.iter().position(|known| known == label);
+        exact.or_else(|| known.iter().position(|known| known.eq_ignore_ascii_case(label.trim())))
+    };
+    let by_name: Option<Vec<_>> = labels.iter().map(find).collect();
+    match (kind, by_name) {
+        (_, Some(outputs)) if outputs.iter().collect::<BTreeSet<_>>().len() == labels.len() => Ok(outputs),
+        (Kind::Choice, _) => Err(format!("choice.options: each must be another of the labels, and {}", listed())),
+        (Kind::YesNo, _) if classes.gives_reward() => Ok(vec![1, 0]),
+        (Kind::YesNo, _) => Err(format!("yes_no: needs two labels that exclude each other, and {}", listed())),
+        (Kind::Score { .. }, _) if labels.len() == known.len() && !classes.independent => {
+            Ok((0..labels.len()).collect())
+        }
+        (Kind::Score { .. }, _) => Err(format!("score: needs one label for each step, and {}", listed())),
+    }
+}

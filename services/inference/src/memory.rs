@@ -1,0 +1,10 @@
+//! This process's resident memory, where the system tells it.
+
+/// Now and at its highest, in bytes.
+pub fn resident() -> [Option<u64>; 2] {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    ["VmRSS:", "VmHWM:"].map(|field| {
+        let kibibytes = status.lines().find_map(|line| line.strip_prefix(field)?.strip_suffix("kB"))?;
+        Some(kibibytes.trim().parse::<u64>().ok()? << 10)
+    })
+}

@@ -1,0 +1,145 @@
+//! A request's body. Each field that is honoured is taken out, and whatever is left is refused, never ignored.
+
+use gauntlet_chat::{MAX_CANDIDATES, in_range};
+use gauntlet_proto::v1::{GenerationParams, StoppingWords};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+use crate::error::Error;
+
+const MAX_LOGPROBS: i64 = 20;
+
+pub struct Fields {
+    fields: Map<String, Value>,
+    /// How an error begins, for an object within the body.
+    path: String,
+}
+
+impl Fields {
+    pub fn parse(body: &[u8]) -> Result<Self, Error> {
+        let fields = serde_json::from_slice(body);
+        Ok(Self::new(
+            fields.map_err(|error| Error::invalid(format!("the body is not a JSON object: {error}")))?,
+            String::new(),
+        ))
+    }
+
+    /// Clients send null for what they leave out.
+    pub fn new(mut fields: Map<String, Value>, path: String) -> Self {
+        fields.retain(|_, value| !value.is_null());
+        Self { fields, path }
+    }
+
+    pub fn take<T: DeserializeOwned>(&mut self, field: &str) -> Result<Option<T>, Error> {
+        let value = self.fields.remove(field).map(serde_json::from_value).transpose();
+        value.map_err(|error| self.invalid(field, error))
+    }
+
+    pub fn require<T: DeserializeOwned>(&mut self, field: &str) -> Result<T, Error> {
+        self.take(field)?.ok_or_else(|| self.invalid(field, "it is required"))
+    }
+
+    pub fn flag(&mut self, field: &str) -> Result<bool, Error> {
+        Ok(self.take(field)?.unwrap_or(false))
+    }
+
+    /// A number of alternatives to each token.
+    pub fn alternatives(&mut self, field: &str) -> Result<Option<usize>, Error> {
+        Ok(self
+            .take(field)?
+            .map(|count| in_range(field, count, 0..=MAX_LOGPROBS))
+            .transpose()?
+            .map(|count| count as usize))
+    }
+
+    /// Accepts a field that clients send at its default, which is the only value honoured.
+    pub fn allow(&mut self, field: &str, default: &Value) {
+        if self.fields.get(field) == Some(default) {
+            self.fields.remove(field);
+        }
+    }
+
+    pub fn finish(self) -> Result<(), Error> {
+        self.fields.keys().next().map_or(Ok(()), |field| Err(self.invalid(&format!("{field:.100}"), "not supported")))
+    }
+
+    pub fn invalid(&self, field: &str, problem: impl std::fmt::Display) -> Error {
+        Error::invalid(format!("{}{field}: {:.300}", self.path, problem.to_string()))
+    }
+}
+
+/// The fields that a completion and a chat completion share.
+pub struct Common {
+    pub model: String,
+    pub n: usize,
+    /// What the request itself sets.
+    pub params: GenerationParams,
+    pub seed: Option<u64>,
+    pub ignore_eos: bool,
+    pub tokens_as_ids: bool,
+    pub stream: bool,
+    pub stream_usage: bool,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a text, or a list of texts")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a 64-bit integer")]
+enum Seed {
+    Unsigned(u64),
+    Signed(i64),
+}
+
+impl Common {
+    pub fn take(body: &mut Fields) -> Result<Self, Error> {
+        body.take::<String>("user")?;
+        body.allow("logit_bias", &json!({}));
+        let mut options = Fields::new(body.take("stream_options")?.unwrap_or_default(), "stream_options.".into());
+        let stream_usage = options.flag("include_usage")?;
+        options.finish()?;
+        let params = GenerationParams {
+            temperature: body.take("temperature")?,
+            top_p: body.take("top_p")?,
+            top_k: body.take("top_k")?.map(|top_k| if top_k == -1 { 0 } else { top_k }),
+            min_p: body.take("min_p")?,
+            presence_penalty: body.take("presence_penalty")?,
+            frequency_penalty: body.take("frequency_penalty")?,
+            stopping_words: body.take("stop")?.map(|stop| match stop {
+                Stop::One(word) => StoppingWords { words: vec![word] },
+                Stop::Many(words) => StoppingWords { words },
+            }),
+            ..GenerationParams::default()
+        };
+        Ok(Self {
+            model: body.take("model")?.unwrap_or_default(),
+            n: in_range("n", body.take("n")?.unwrap_or(1), 1..=MAX_CANDIDATES as i64)? as usize,
+            params,
+            seed: body.take("seed")?.map(|seed| match seed {
+                Seed::Unsigned(seed) => seed,
+                Seed::Signed(seed) => seed.cast_unsigned(),
+            }),
+            ignore_eos: body.flag("ignore_eos")?,
+            tokens_as_ids: body.flag("return_tokens_as_token_ids")?,
+            stream: body.flag("stream")?,
+            stream_usage,
+        })
+    }
+}
+
+/// Calls a parameter in an error what OpenAI calls it.
+pub fn in_openai_terms(error: Error) -> Error {
+    match error {
+        Error::Invalid(invalid) => Error::invalid(invalid.0.replacen("stopping_words", "stop", 1).replacen(
+            "max_output_tokens",
+            "max_tokens",
+            1,
+        )),
+        other => other,
+    }
+}

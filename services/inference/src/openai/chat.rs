@@ -1,0 +1,192 @@
+//! `POST /v1/chat/completions`.
+//!
+//! A submission's replica applies the submission's formatter, parameters and best-of-N. One with no settings
+//! follows OpenAI: no top-k, as many tokens as there is room for, and an input that is refused rather than cut.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use async_stream::try_stream;
+use axum::response::Response;
+use gauntlet_chat::{MAX_CANDIDATES, in_range};
+use gauntlet_engine::{Event, Finish, GenerateRequest, TokenScore};
+use gauntlet_prompt::{Overflow, Style, Tokenizer, Turn};
+use gauntlet_proto::v1::{ChatSettings, GenerationParams};
+use serde_json::{Value, json};
+
+use super::body::{Common, Fields, in_openai_terms};
+use super::response::{Choice, Part, join, respond};
+use super::{messages, spell};
+use crate::error::Error;
+use crate::replica::{Replica, best_first, generate_request};
+
+pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Error> {
+    let ticket = replica.engine.admit()?;
+    let (common, Job { request, turns, after_a_colon }) =
+        job(&replica, Fields::parse(body)?).await.map_err(in_openai_terms)?;
+    let mut writer = Writer {
+        tokenizer: replica.tokenizer()?,
+        tokens_as_ids: common.tokens_as_ids,
+        begun: vec![false; request.candidates],
+        trimming: vec![after_a_colon; request.candidates],
+    };
+    let (choosing, n) = (request.candidates > common.n, common.n);
+    let mut generation = replica.engine.generate(&ticket, request)?;
+    let parts = try_stream! {
+        let mut held = BTreeMap::new();
+        let usage = loop {
+            match generation.next().await? {
+                Event::Token { candidate, token, text, score, finish } => {
+                    let piece = writer.piece(candidate, token, text, score.as_ref(), finish)?;
+                    if choosing { join(&mut held, piece) } else { yield Part::Piece(piece) }
+                }
+                Event::Done(usage) => break usage,
+                Event::PromptScore(_) | Event::NextTokens(_) => {}
+            }
+        };
+        let mut order = Vec::new();
+        if choosing {
+            let candidates = held.values().map(|message| message.content.trim().to_owned()).collect();
+            order = best_first(&replica.rewards(&ticket, turns, candidates).await?.0);
+        }
+        let timing = ticket.close();
+        for (index, message) in order.iter().filter_map(|candidate| held.remove(candidate)).take(n).enumerate() {
+            yield Part::Piece(Message { index, ..message });
+        }
+        yield Part::End(usage, timing);
+    };
+    respond(&common, Box::pin(parts)).await
+}
+
+struct Job {
+    request: GenerateRequest,
+    turns: Vec<Turn>,
+    /// A formatter's input ends like `Bot:`, and the space that follows is no part of the reply.
+    after_a_colon: bool,
+}
+
+async fn job(replica: &Replica, mut body: Fields) -> Result<(Common, Job), Error> {
+    let (common, conversation) = (Common::take(&mut body)?, messages::conversation(body.require("messages")?)?);
+    let max_tokens = match (body.take::<i32>("max_completion_tokens")?, body.take("max_tokens")?) {
+        (Some(new), Some(old)) if new != old => {
+            return Err(body.invalid("max_tokens", "differs from max_completion_tokens"));
+        }
+        (new, old) => new.or(old),
+    };
+    let logprobs = match (body.flag("logprobs")?, body.alternatives("top_logprobs")?) {
+        (false, Some(1..)) => return Err(body.invalid("top_logprobs", "needs logprobs to be true")),
+        (wanted, alternatives) => wanted.then(|| alternatives.unwrap_or(0)),
+    };
+    let best_of =
+        body.take("best_of")?.map(|count| in_range("best_of", count, common.n as i32..=MAX_CANDIDATES as i32));
+    let params =
+        GenerationParams { max_output_tokens: max_tokens, best_of: best_of.transpose()?, ..common.params.clone() };
+    for (field, default) in [
+        ("tools", json!([])),
+        ("tool_choice", json!("none")),
+        ("response_format", json!({"type": "text"})),
+        ("store", json!(false)),
+    ] {
+        body.allow(field, &default);
+    }
+    body.finish()?;
+
+    let mut settings = replica.settings(ChatSettings { generation_params: Some(params), formatter: None })?;
+    settings.best_of = settings.best_of.max(common.n);
+    if settings.best_of > common.n {
+        replica.check_can_choose()?;
+    }
+    let (alone, mut overflow) = (replica.defaults.is_none(), settings.overflow());
+    if alone {
+        settings.top_k = common.params.top_k.map_or(0, |_| settings.top_k);
+        (settings.max_input_tokens, overflow) = (replica.engine.context(), Overflow::Refuse);
+    }
+    let (input, turns) = replica.render(conversation, &settings, overflow).await.map_err(|error| match error {
+        Error::Prompt(error @ gauntlet_prompt::Error::TooLong(_)) => Error::invalid(format!("messages: {error}")),
+        other => other,
+    })?;
+    if alone && max_tokens.is_none() {
+        settings.max_output_tokens = replica.engine.room_after(input.tokens.len(), settings.best_of).max(1);
+    }
+    let request = GenerateRequest {
+        ignore_eos: common.ignore_eos,
+        logprobs,
+        ..generate_request(input.tokens, &settings, common.seed)
+    };
+    Ok((common, Job { request, turns, after_a_colon: matches!(settings.style, Style::Formatter(_)) }))
+}
+
+struct Message {
+    index: usize,
+    /// Whether it begins its choice.
+    first: bool,
+    content: String,
+    logprobs: Option<Vec<Value>>,
+    finish: Option<Finish>,
+}
+
+impl Choice for Message {
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+
+    fn index(&self) -> usize {
+        self.index
+    }
+
+    fn finish(&self) -> Option<Finish> {
+        self.finish
+    }
+
+    fn append(&mut self, piece: Self) {
+        self.content += &piece.content;
+        self.finish = piece.finish;
+        self.logprobs.iter_mut().zip(piece.logprobs).for_each(|(all, more)| all.extend(more));
+    }
+
+    fn content(self, streamed: bool) -> Value {
+        let mut message = json!({"content": self.content});
+        if self.first {
+            message["role"] = "assistant".into();
+        }
+        json!({if streamed { "delta" } else { "message" }: message, "logprobs": self.logprobs.map(|all| json!({"content": all}))})
+    }
+}
+
+struct Writer {
+    tokenizer: Arc<Tokenizer>,
+    tokens_as_ids: bool,
+    begun: Vec<bool>,
+    /// Whether each candidate's leading space is still to be dropped.
+    trimming: Vec<bool>,
+}
+
+impl Writer {
+    fn piece(
+        &mut self,
+        index: usize,
+        token: u32,
+        mut content: String,
+        score: Option<&TokenScore>,
+        finish: Option<Finish>,
+    ) -> Result<Message, Error> {
+        if self.trimming[index] {
+            content = content.trim_start().to_owned();
+            self.trimming[index] = content.is_empty();
+        }
+        let scored = |score: &TokenScore| {
+            let mut entry = self.entry(token, score.logprob)?;
+            entry["top_logprobs"] =
+                score.top.iter().map(|&(token, logprob)| self.entry(token, logprob)).collect::<Result<_, _>>()?;
+            Ok::<_, Error>(vec![entry])
+        };
+        let logprobs = score.map(scored).transpose()?;
+        Ok(Message { index, first: !std::mem::replace(&mut self.begun[index], true), content, logprobs, finish })
+    }
+
+    /// A token that is only part of a character has no bytes here.
+    fn entry(&self, token: u32, logprob: f32) -> Result<Value, Error> {
+        let text = self.tokenizer.spell(token)?;
+        let bytes = (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| text.as_bytes());
+        Ok(json!({"token": spell(&self.tokenizer, token, self.tokens_as_ids)?, "logprob": logprob, "bytes": bytes}))
+    }
+}

@@ -1,0 +1,75 @@
+//! OpenAI's messages as a conversation.
+
+use gauntlet_chat::conversations::{DEFAULT_BOT_NAME, DEFAULT_USER_NAME, MAX_NAME_BYTES, MAX_TURNS};
+use gauntlet_chat::in_range;
+use gauntlet_prompt::{Conversation, Role, Turn};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+use super::body::Fields;
+use crate::error::Error;
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a text, or a list of text parts")]
+enum Content {
+    Text(String),
+    Parts(Vec<TextPart>),
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum TextPart {
+    Text { text: String },
+}
+
+/// The system messages that open it are the memory. The latest `name` of each side is that side's name.
+pub fn conversation(messages: Vec<Map<String, Value>>) -> Result<Conversation, Error> {
+    in_range("messages: their number", messages.len(), 1..=MAX_TURNS)?;
+    let mut conversation = Conversation {
+        bot_name: DEFAULT_BOT_NAME.into(),
+        user_name: DEFAULT_USER_NAME.into(),
+        ..Conversation::default()
+    };
+    let (mut memory, mut turns) = (Vec::new(), Vec::new());
+    for (index, message) in messages.into_iter().enumerate() {
+        let (role, name, text) = parse(Fields::new(message, format!("messages[{index}].")))?;
+        match (role, name) {
+            (Role::Bot, Some(name)) => conversation.bot_name = name,
+            (Role::User, Some(name)) => conversation.user_name = name,
+            _ => {}
+        }
+        if role == Role::System && turns.is_empty() { memory.push(text) } else { turns.push((role, text)) }
+    }
+    let turn = |(role, message)| {
+        let sender = match role {
+            Role::System => "System",
+            Role::User => &conversation.user_name,
+            Role::Bot => &conversation.bot_name,
+        };
+        Turn { role, sender: sender.to_owned(), message }
+    };
+    Ok(Conversation { memory: memory.join("\n\n"), turns: turns.into_iter().map(turn).collect(), ..conversation })
+}
+
+fn parse(mut message: Fields) -> Result<(Role, Option<String>, String), Error> {
+    let role = match message.require::<String>("role")?.as_str() {
+        "system" | "developer" => Role::System,
+        "user" => Role::User,
+        "assistant" => Role::Bot,
+        other => {
+            return Err(message.invalid("role", format!("must be system, developer, user or assistant, not {other:?}")));
+        }
+    };
+    let name = message.take::<String>("name")?.filter(|name| !name.is_empty());
+    if name.as_ref().is_some_and(|name| name.len() > MAX_NAME_BYTES) {
+        return Err(message.invalid("name", format!("must have at most {MAX_NAME_BYTES} bytes")));
+    }
+    let text = match message.require("content")? {
+        Content::Text(text) => text,
+        Content::Parts(parts) => parts.into_iter().map(|TextPart::Text { text }| text).collect::<Vec<_>>().join("\n"),
+    };
+    // A client may send an earlier reply back just as it came.
+    message.allow("tool_calls", &json!([]));
+    message.allow("annotations", &json!([]));
+    message.finish().map(|()| (role, name, text))
+}

@@ -1,0 +1,132 @@
+//! Sends pieces of choices as a stream, or joins them into one response.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::convert::Infallible;
+
+use axum::Json;
+use axum::response::sse::{self, Sse};
+use axum::response::{IntoResponse, Response};
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+use gauntlet_engine::{Finish, Timing, Usage};
+use gauntlet_spine::HttpError;
+use serde_json::{Value, json};
+
+use super::body::Common;
+use crate::error::Error;
+
+/// A choice, or a piece of one.
+pub trait Choice: Send + Sized + 'static {
+    const ID_PREFIX: &str;
+    /// What a whole response is called, and what a chunk of a stream is.
+    const OBJECTS: [&str; 2];
+
+    fn index(&self) -> usize;
+    fn finish(&self) -> Option<Finish>;
+    fn append(&mut self, piece: Self);
+    /// Its fields, apart from the index and the finish reason.
+    fn content(self, streamed: bool) -> Value;
+}
+
+pub enum Part<C> {
+    Piece(C),
+    End(Usage, Timing),
+}
+
+type Parts<C> = BoxStream<'static, Result<Part<C>, Error>>;
+
+pub async fn respond<C: Choice>(request: &Common, mut parts: Parts<C>) -> Result<Response, Error> {
+    let envelope = Envelope {
+        streamed: request.stream,
+        fields: json!({
+            "id": format!("{}-{:032x}", C::ID_PREFIX, rand::random::<u128>()),
+            "object": C::OBJECTS[usize::from(request.stream)],
+            "created": gauntlet_spine::now_millis() / 1000,
+            "model": request.model,
+        }),
+    };
+    if request.stream {
+        return Ok(stream(envelope, request.n, request.stream_usage, parts));
+    }
+    let mut choices = BTreeMap::new();
+    loop {
+        match parts.try_next().await?.ok_or(gauntlet_engine::Error::Stopped)? {
+            Part::Piece(piece) => join(&mut choices, piece),
+            Part::End(usage, timing) => {
+                return Ok(Json(envelope.with(choices.into_values(), Some(usage), Some(timing))).into_response());
+            }
+        }
+    }
+}
+
+pub fn join<C: Choice>(choices: &mut BTreeMap<usize, C>, piece: C) {
+    match choices.entry(piece.index()) {
+        Entry::Occupied(mut choice) => choice.get_mut().append(piece),
+        Entry::Vacant(place) => drop(place.insert(piece)),
+    }
+}
+
+fn stream<C: Choice>(envelope: Envelope, mut unfinished: usize, with_usage: bool, mut parts: Parts<C>) -> Response {
+    let events = async_stream::stream! {
+        // The very last piece waits for the end, which follows at once, to carry the timings.
+        let mut last = None;
+        while let Some(part) = parts.next().await {
+            match part {
+                Ok(Part::Piece(piece)) => {
+                    unfinished -= usize::from(piece.finish().is_some());
+                    if unfinished == 0 {
+                        last = Some(piece);
+                    } else {
+                        yield envelope.with([piece], None, None).to_string();
+                    }
+                }
+                Ok(Part::End(usage, timing)) => {
+                    yield envelope.with(last.take(), None, Some(timing)).to_string();
+                    if with_usage {
+                        yield envelope.with(None::<C>, Some(usage), Some(timing)).to_string();
+                    }
+                }
+                Err(error) => yield HttpError(error.into()).body().to_string(),
+            }
+        }
+        yield "[DONE]".to_owned();
+    };
+    Sse::new(events.map(|data| Ok::<_, Infallible>(sse::Event::default().data(data)))).into_response()
+}
+
+/// The fields that a response and each of its chunks repeat.
+struct Envelope {
+    fields: Value,
+    streamed: bool,
+}
+
+impl Envelope {
+    fn with<C: Choice>(
+        &self,
+        choices: impl IntoIterator<Item = C>,
+        usage: Option<Usage>,
+        timing: Option<Timing>,
+    ) -> Value {
+        let choice = |choice: C| {
+            let (index, finish) = (choice.index(), choice.finish());
+            let mut fields = choice.content(self.streamed);
+            fields["index"] = index.into();
+            fields["finish_reason"] =
+                finish.map(|finish| if finish == Finish::Stop { "stop" } else { "length" }).into();
+            fields
+        };
+        let mut body = self.fields.clone();
+        body["choices"] = choices.into_iter().map(choice).collect();
+        body["usage"] = json!(usage.map(|usage| json!({
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.output_tokens,
+            "total_tokens": usage.prompt_tokens + usage.output_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        })));
+        if let Some(Timing { queue, compute }) = timing {
+            body["timings"] = json!({"queue_seconds": queue.as_secs_f64(), "compute_seconds": compute.as_secs_f64()});
+        }
+        body
+    }
+}

@@ -1,0 +1,112 @@
+//! One replica's cache, limits and reports, and `bench`.
+
+use gauntlet_proto::v1::*;
+use gauntlet_testkit::{TinyModel, recorded_model};
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+async fn logprobs(model: &TinyModel, profile: &str) -> Vec<f64> {
+    let body = json!({"prompt": "The quick brown fox", "max_tokens": 0, "echo": true, "logprobs": 0});
+    let reply = Server::serve(&[model.name(), "--profile", profile]).await.complete(body).await;
+    reply["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap()[1..]
+        .iter()
+        .map(|value| value.as_f64().unwrap())
+        .collect()
+}
+
+#[tokio::test]
+async fn rope_theta_counts_at_the_top_or_in_rope_parameters() {
+    let with = async |field, value| {
+        let model = TinyModel::llama(1);
+        model.set("config.json", field, value);
+        logprobs(&model, "none").await
+    };
+    let top = with("rope_theta", json!(1e6)).await;
+    assert_eq!(top, with("rope_parameters", json!({"rope_type": "default", "rope_theta": 1e6})).await);
+    assert_ne!(top, with("rope_theta", json!(1e4)).await);
+}
+
+#[tokio::test]
+async fn activations_beyond_the_range_of_f16_stay_finite() {
+    let model = TinyModel::llama(1);
+    model.change_tensor("model.layers.0.input_layernorm.weight", |weights| weights.values[3] = 7e5);
+    model.change_tensor("model.layers.1.post_attention_layernorm.weight", |weights| weights.values[5] = 7e4);
+    for profile in ["none", "int8"] {
+        assert!(logprobs(&model, profile).await.iter().all(|logprob| (-50.0..0.0).contains(logprob)));
+    }
+}
+
+#[tokio::test]
+async fn cutting_history_in_steps_keeps_a_full_window_in_the_cache() {
+    let server = Server::serve(&[TinyModel::llama(1).name()]).await;
+    let warm_turns = async |truncation_step| {
+        let mut warm = 0;
+        for length in (41..73).step_by(2) {
+            let turn = |at: usize| Turn {
+                sender: ["User", "Bot"][at % 2].into(),
+                message: format!("{at} of {truncation_step} steps"),
+            };
+            let params = GenerationParams {
+                max_input_tokens: Some(900),
+                max_output_tokens: Some(1),
+                truncation_step: Some(truncation_step),
+                ..Default::default()
+            };
+            let request = ChatRequest {
+                chat_history: (0..length).map(turn).collect(),
+                generation_params: Some(params),
+                ..Default::default()
+            };
+            let usage = server.channel.inference().chat(request).await.unwrap().into_inner().usage.unwrap();
+            assert!((600..=900).contains(&usage.input_tokens), "{usage:?}");
+            warm += usize::from(usage.input_tokens - usage.cached_tokens < 70);
+        }
+        warm
+    };
+    assert_eq!([warm_turns(1).await, warm_turns(8).await], [0, 11]);
+}
+
+#[tokio::test]
+async fn a_reply_reports_its_times_and_a_replica_its_memory() {
+    let (model, reward) = (TinyModel::llama(1), recorded_model("llama-reward"));
+    let server =
+        Server::serve(&[model.name(), "--reward-model", reward.to_str().unwrap(), "--kv-cache-mib", "2"]).await;
+    let start = std::time::Instant::now();
+    let usage = server.channel.inference().chat(chat_request("")).await.unwrap().into_inner().usage.unwrap();
+    assert!(usage.queue_seconds > 0.0 && usage.queue_seconds + usage.compute_seconds < start.elapsed().as_secs_f64());
+    assert!(usage.reward_seconds() > 0.0 && usage.reward_seconds() < usage.compute_seconds, "{usage:?}");
+
+    let replica = server.channel.inference().get_replica(GetReplicaRequest::default()).await.unwrap().into_inner();
+    assert_eq!((replica.requests, replica.requests_waiting, replica.kv_blocks_used), (0, 0, 0));
+    assert!((2_000_000..=2 << 20).contains(&replica.kv_cache_bytes), "{replica:?}");
+    assert!(replica.weight_bytes < replica.memory_bytes() && replica.memory_bytes() <= replica.peak_memory_bytes());
+    assert!(replica.peak_memory_bytes() <= replica.weight_bytes + replica.kv_cache_bytes + (150 << 20), "{replica:?}");
+}
+
+#[tokio::test]
+async fn a_short_context_lowers_the_default_input_but_not_a_stated_one() {
+    let model = recorded_model("gpt2");
+    let report = json_of(&succeed(gauntlet(&["check", "--json"]).arg(&model)).await);
+    assert_eq!(report["warnings"][0], "the model's context is 400 tokens, so max_input_tokens is 336");
+    assert!(fail(gauntlet(&["check", "--max-input-tokens", "1024"]).arg(&model)).await.contains("context of 400"));
+
+    let request = ChatRequest { prompt: "word ".repeat(999), ..chat_request("") };
+    let server = Server::serve(&[model.to_str().unwrap()]).await;
+    assert!(server.channel.inference().chat(request).await.is_ok());
+}
+
+#[tokio::test]
+async fn bench_sets_each_phase_against_a_limit() {
+    let (model, reward) = (TinyModel::llama(1), TinyModel::cross_encoder(1));
+    let output =
+        succeed(&mut gauntlet(&["bench", model.name(), "--reward-model", reward.name(), "--rounds", "1", "--json"]))
+            .await;
+    let phases = json_of(&output)["phases"].as_array().unwrap().clone();
+    let names: Value = phases.iter().map(|phase| phase["name"].clone()).collect();
+    assert_eq!(names, json!(["prefill", "candidates", "next turn", "one stream", "reward"]));
+    assert!(
+        phases.iter().all(|phase| phase["limit_seconds"].as_f64() > Some(0.0) && phase["seconds"].as_f64() > Some(0.0))
+    );
+    assert!(fail(&mut gauntlet(&["bench", reward.name()])).await.contains("bench needs a chat model"));
+}
