@@ -35,13 +35,17 @@ def serving(*args):
 
 def command(client, *args):
     server = f"{client.base_url.host}:{client.base_url.port}"
-    return json.loads(subprocess.check_output([GAUNTLET, *args, "--json", "--server", server], stderr=subprocess.DEVNULL))
+    return json.loads(
+        subprocess.check_output([GAUNTLET, *args, "--json", "--server", server], stderr=subprocess.DEVNULL)
+    )
 
 
 def submit(client, name):
     formatter = ["--user-template", "{user_name}: {message}\\n", "--stop", ""]
     params = ["--best-of", "4", "--max-output-tokens", "12", "--max-input-tokens", "100", "--latency-budget", "0.001"]
-    command(client, "submit", CHAT_MODEL, "--name", name, "--reward-model", REWARD_MODEL, *formatter, *params, "--watch")
+    command(
+        client, "submit", CHAT_MODEL, "--name", name, "--reward-model", REWARD_MODEL, *formatter, *params, "--watch"
+    )
 
 
 @pytest.fixture(scope="module")
@@ -116,10 +120,13 @@ def test_a_chats_log_probabilities_are_those_of_its_templated_prompt(replica):
         model="any", prompt=prompt, seed=1, max_tokens=20, logprobs=3, extra_body={"ignore_eos": True}
     )
     assert [(entry.token, entry.logprob) for entry in entries] == list(
-        zip(raw.choices[0].logprobs.tokens, raw.choices[0].logprobs.token_logprobs)
+        zip(raw.choices[0].logprobs.tokens, raw.choices[0].logprobs.token_logprobs, strict=True)
     )
     assert all(bytes(entry.bytes).decode() == entry.token and len(entry.top_logprobs) == 3 for entry in entries)
-    assert " the" in replica.completions.create(model="any", prompt="a the", echo=True, logprobs=0).choices[0].logprobs.tokens
+    assert (
+        " the"
+        in replica.completions.create(model="any", prompt="a the", echo=True, logprobs=0).choices[0].logprobs.tokens
+    )
 
 
 def test_a_replica_alone_writes_to_the_end_of_its_context_and_refuses_to_cut(replica):
@@ -157,6 +164,7 @@ def test_a_completion_streams_and_stops(client):
         ("reasoning_effort", {"reasoning_effort": "low"}),
         ("top_logprobs", {"top_logprobs": 2}),
         ("top_logprobs", {"logprobs": True, "top_logprobs": 21}),
+        ("logprobs", {"logprobs": True, "top_logprobs": 20, "n": 64, "max_tokens": 400}),
         ("max_tokens", {"max_tokens": 0}),
         ("max_tokens", {"max_completion_tokens": 5}),
         ("temperature", {"temperature": -1}),
@@ -197,6 +205,6 @@ def test_the_gateways_models_are_its_live_submissions(gateway):
 def test_a_full_queue_is_a_rate_limit():
     with serving("serve", CHAT_MODEL, "--max-requests", "1") as client:
         # Far more than the connection's buffers hold, so it stays open for as long as it is not read.
-        held = chat(client, n=64, max_tokens=900, logprobs=True, top_logprobs=20, stream=True)
+        held = chat(client, n=64, max_tokens=380, logprobs=True, top_logprobs=20, stream=True)
         with held, pytest.raises(openai.RateLimitError):
             chat(client)

@@ -37,7 +37,7 @@ def options(question: Json) -> list[str]:
 
 
 class Reader:
-    def __init__(self, name: str, loader: Any) -> None:
+    def __init__(self, name: str, loader: type[AutoModelForCausalLM | AutoModelForSequenceClassification]) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         # Only this attention applies Gemma 2's cap on scores.
         self.model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
@@ -89,12 +89,16 @@ class LanguageModel(Reader):
             start, *wholes = self.tokenizer([text, *(f"{text} {answer}" for answer in answers)]).input_ids
 
         def likelihood(ids: list[int]) -> float:
-            return float(self.logprobs(ids)[range(len(start) - 1, len(ids) - 1), ids[len(start) :]].sum().double().exp())
+            return float(
+                self.logprobs(ids)[range(len(start) - 1, len(ids) - 1), ids[len(start) :]].sum().double().exp()
+            )
 
         totals = [likelihood(ids) for ids in wholes]
         own = torch.tensor(totals, dtype=torch.float64)
         for index, ids in enumerate(wholes):
-            own[index] -= sum(total for total, other in zip(totals, wholes) if other != ids == other[: len(ids)])
+            own[index] -= sum(
+                total for total, other in zip(totals, wholes, strict=True) if other != ids == other[: len(ids)]
+            )
         return rounded(own / own.sum())
 
 
@@ -105,7 +109,9 @@ class Classifier(Reader):
 
     def logits(self, first: str, second: str | None = None) -> torch.Tensor:
         if not self.causal:
-            return self.model(**self.tokenizer([first], None if second is None else [second], return_tensors="pt")).logits[0]
+            return self.model(
+                **self.tokenizer([first], None if second is None else [second], return_tensors="pt")
+            ).logits[0]
         ids = self.tokenizer(first).input_ids + ([] if second is None else self.bare(f"\n{second}"))
         return self.model(torch.tensor([ids])).logits[0]
 
@@ -135,7 +141,9 @@ class Classifier(Reader):
         text, config = question["text"], self.model.config
         if config.num_labels > 1:
             logits = self.logits(STATE, text or None)
-            return rounded(logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(0))
+            return rounded(
+                logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(0)
+            )
         if "yes_no" in question:
             return rounded((self.logits(STATE, text) * torch.tensor([1, -1])).sigmoid())
         return rounded(torch.cat([self.logits(STATE, f"{text} {option}") for option in options(question)]).softmax(0))

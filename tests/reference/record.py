@@ -8,10 +8,9 @@ python tests/reference/record.py
 import json
 from pathlib import Path
 
+import tiny
 import torch
 import transformers
-
-import tiny
 from outputs import Json, record, transcript
 
 ROOT = Path(__file__).parents[2]

@@ -40,7 +40,7 @@ def sentence_pieces(folder: Path, template: str | None = TEMPLATE) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({**config, "chat_template": template}))
 
 
-def byte_pairs(folder: Path, **config: Any) -> None:
+def byte_pairs(folder: Path, **config: str) -> None:
     """Only `vocab.json` and `merges.txt`, as older GPT-2 and RoBERTa checkpoints have."""
     (folder / "vocab.json").write_text(json.dumps(vocabulary("Ġ", "Ċ")))
     (folder / "merges.txt").write_text("\n".join(["#version: 0.2", *map(" ".join, merges("Ġ"))]) + "\n")

@@ -8,7 +8,7 @@ mod buffer;
 mod cache;
 mod elementwise;
 mod float_gemm;
-mod int8_gemm;
+mod int8;
 mod limits;
 mod linear;
 mod pool;

@@ -12,7 +12,7 @@ use half::{bf16, f16};
 use crate::buffer::Buffer;
 use crate::elementwise::activate;
 use crate::float_gemm::FloatPanels;
-use crate::int8_gemm::Int8Panels;
+use crate::int8::Int8Panels;
 use crate::pool::{Disjoint, Pool};
 use crate::rows::rows_per_task;
 use crate::simd::{LANES, Simd, dispatch};

@@ -9,8 +9,8 @@ use futures::{StreamExt, TryStreamExt};
 
 use crate::{Engine, Error, Event, GenerateRequest, Ticket, Usage};
 
-/// Requests in the engine at once: enough to fill its steps.
-const WINDOW: usize = 64;
+/// Requests in the engine at once: enough to fill its steps, and few enough that other clients get their turn.
+const WINDOW: usize = 32;
 
 /// A prompt and the answers to weigh after it.
 pub struct Question {

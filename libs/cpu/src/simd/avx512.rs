@@ -1,5 +1,6 @@
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -39,6 +40,17 @@ impl<const VNNI: bool> Avx512<VNNI> {
 type Floats = __m512;
 type Ints = __m512i;
 
+/// The compiler splits the intrinsic back into a multiply and an add, wherever one sum feeds the next.
+#[inline]
+#[target_feature(enable = "avx512f,avx512vnni")]
+fn fused_dot_add(mut sums: Ints, a: Ints, b: Ints) -> Ints {
+    // SAFETY: it touches only these three registers.
+    unsafe {
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack))
+    };
+    sums
+}
+
 impl<const VNNI: bool> Simd for Avx512<VNNI> {
     type Floats = Floats;
     type Ints = Ints;
@@ -75,7 +87,7 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             _mm512_mulhrs_epi16(_mm512_and_si512(cast(*bytes), _mm512_set1_epi16(!0xff)), multipliers),
         ]}
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
-            if const { VNNI } { _mm512_dpwssd_epi32(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+            if const { VNNI } { fused_dot_add(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
         }
         fn to_floats(ints: Ints) -> Floats { _mm512_cvtepi32_ps(ints) }
     }

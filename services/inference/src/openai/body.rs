@@ -1,6 +1,7 @@
 //! A request's body. Each field that is honoured is taken out, and whatever is left is refused, never ignored.
 
 use gauntlet_chat::{MAX_CANDIDATES, in_range};
+use gauntlet_engine::GenerateRequest;
 use gauntlet_proto::v1::{GenerationParams, StoppingWords};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -9,6 +10,8 @@ use serde_json::{Map, Value, json};
 use crate::error::Error;
 
 const MAX_LOGPROBS: i64 = 20;
+/// Log-probabilities in one response, alternatives included. They are most of its memory.
+const MAX_SCORES: usize = 1 << 19;
 
 pub struct Fields {
     fields: Map<String, Value>,
@@ -130,6 +133,17 @@ impl Common {
             stream_usage,
         })
     }
+}
+
+/// The most tokens of each candidate that may have log-probabilities.
+pub fn most_scored_tokens(candidates: usize, logprobs: Option<usize>) -> usize {
+    logprobs.map_or(usize::MAX, |alternatives| MAX_SCORES / candidates / (alternatives + 1))
+}
+
+pub fn check_scores(request: &GenerateRequest) -> Result<(), Error> {
+    let tokens = request.max_tokens + request.score_from.map_or(0, |_| request.prompt.len());
+    let most = most_scored_tokens(request.candidates, request.logprobs);
+    Ok(in_range("logprobs: with this many choices and alternatives, the tokens of each", tokens, 0..=most).map(drop)?)
 }
 
 /// Calls a parameter in an error what OpenAI calls it.

@@ -14,7 +14,7 @@ use gauntlet_prompt::{Overflow, Style, Tokenizer, Turn};
 use gauntlet_proto::v1::{ChatSettings, GenerationParams};
 use serde_json::{Value, json};
 
-use super::body::{Common, Fields, in_openai_terms};
+use super::body::{Common, Fields, check_scores, in_openai_terms, most_scored_tokens};
 use super::response::{Choice, Part, join, respond};
 use super::{messages, spell};
 use crate::error::Error;
@@ -106,13 +106,15 @@ async fn job(replica: &Replica, mut body: Fields) -> Result<(Common, Job), Error
         other => other,
     })?;
     if alone && max_tokens.is_none() {
-        settings.max_output_tokens = replica.engine.room_after(input.tokens.len(), settings.best_of).max(1);
+        let room = replica.engine.room_after(input.tokens.len(), settings.best_of);
+        settings.max_output_tokens = room.clamp(1, most_scored_tokens(settings.best_of, logprobs));
     }
     let request = GenerateRequest {
         ignore_eos: common.ignore_eos,
         logprobs,
         ..generate_request(input.tokens, &settings, common.seed)
     };
+    check_scores(&request)?;
     Ok((common, Job { request, turns, after_a_colon: matches!(settings.style, Style::Formatter(_)) }))
 }
 
@@ -186,7 +188,7 @@ impl Writer {
     /// A token that is only part of a character has no bytes here.
     fn entry(&self, token: u32, logprob: f32) -> Result<Value, Error> {
         let text = self.tokenizer.spell(token)?;
-        let bytes = (!text.contains(char::REPLACEMENT_CHARACTER)).then(|| text.as_bytes());
+        let bytes = (!text.contains(char::REPLACEMENT_CHARACTER)).then_some(text.as_bytes());
         Ok(json!({"token": spell(&self.tokenizer, token, self.tokens_as_ids)?, "logprob": logprob, "bytes": bytes}))
     }
 }

@@ -2,20 +2,17 @@
 
 use async_stream::try_stream;
 use axum::response::Response;
-use gauntlet_chat::{Settings, in_range};
+use gauntlet_chat::Settings;
 use gauntlet_engine::{Event, GenerateRequest};
 use gauntlet_proto::v1::{ChatSettings, GenerationParams};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::body::{Common, Fields, in_openai_terms};
+use super::body::{Common, Fields, check_scores, in_openai_terms};
 use super::choices::Writer;
 use super::response::{Part, respond};
 use crate::error::Error;
 use crate::replica::{Replica, generate_request};
-
-/// Every choice repeats the prompt's scores, so this bounds the response.
-const MAX_ECHOED_SCORES: usize = 1 << 17;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected one text, or one list of token ids")]
@@ -56,9 +53,7 @@ pub async fn complete(replica: &Replica, body: &[u8]) -> Result<Response, Error>
         score_from: (echo && logprobs.is_some()).then_some(1),
         ..generate_request(tokens, &settings, common.seed)
     };
-    if job.score_from.is_some() {
-        in_range("echo: n times the prompt's tokens", job.candidates * job.prompt.len(), 0..=MAX_ECHOED_SCORES)?;
-    }
+    check_scores(&job)?;
 
     let mut writer = Writer::new(replica.tokenizer()?, common.tokens_as_ids, echo.then_some(text), &job);
     let mut generation = replica.engine.generate(&ticket, job)?;

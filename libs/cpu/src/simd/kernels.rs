@@ -1,0 +1,91 @@
+//! Chooses the instruction set at run time.
+
+use std::fmt;
+use std::str::FromStr;
+
+#[cfg(target_arch = "x86_64")]
+use super::{avx2, avx512};
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub enum Kernels {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Vnni(avx512::Avx512<true>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(avx2::Avx2),
+    Portable,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("this processor runs auto, {}", Kernels::available().iter().map(Kernels::to_string).collect::<Vec<_>>().join(", "))]
+pub struct UnavailableKernels;
+
+impl Kernels {
+    /// Fastest first.
+    pub fn available() -> Vec<Self> {
+        let mut all = Vec::new();
+        #[cfg(target_arch = "x86_64")]
+        {
+            all.extend(avx512::Avx512::detect().map(Self::Avx512Vnni));
+            all.extend(avx512::Avx512::detect().map(Self::Avx512));
+            all.extend(avx2::Avx2::detect().map(Self::Avx2));
+        }
+        all.push(Self::Portable);
+        all
+    }
+}
+
+impl FromStr for Kernels {
+    type Err = UnavailableKernels;
+
+    fn from_str(name: &str) -> Result<Self, UnavailableKernels> {
+        Self::available()
+            .into_iter()
+            .find(|kernels| name == "auto" || name == kernels.to_string())
+            .ok_or(UnavailableKernels)
+    }
+}
+
+impl fmt::Display for Kernels {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(_) => "avx512-vnni",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable => "portable",
+        })
+    }
+}
+
+/// Compiles `$body` for each instruction set, and runs the one that `$kernels` names.
+macro_rules! dispatch {
+    ($kernels:expr, |$simd:ident| $body:expr) => {
+        match $kernels {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx512Vnni($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx512($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx2($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::Kernels::Portable => {
+                let $simd = $crate::simd::portable::Portable;
+                $body
+            }
+        }
+    };
+}
+pub(crate) use dispatch;
