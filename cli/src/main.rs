@@ -71,6 +71,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if let Some(code) = gauntlet_intake::run_if_child() {
+        return code;
+    }
     let Cli { json, command } = Cli::parse();
     let out = view::Output { json };
     gauntlet_spine::process::main(async |shutdown| match command {

@@ -172,6 +172,8 @@ def test_a_completion_streams_and_stops(client):
         ("n", {"n": 65}),
         ("best_of", {"n": 3, "extra_body": {"best_of": 2}}),
         ("stream_options.pace", {"stream": True, "stream_options": {"pace": 1}}),
+        ("stream_options", {"stream_options": {"include_usage": True}}),
+        ("messages", {"max_tokens": 5000}),
         ("messages", {"messages": []}),
         ("messages[1].role", {"messages": [*HELLO, {"role": "tool", "content": "4"}]}),
         ("messages[0].content", {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}),

@@ -114,7 +114,21 @@ async fn scoring_a_reply_gives_the_log_probabilities_that_it_was_sampled_with() 
 
     (body["prompt"], body["max_tokens"]) = (ids.collect(), json!(0));
     let scored = server.complete(body).await;
-    assert_eq!((&scored["choices"][0]["logprobs"], &scored["usage"]["completion_tokens"]), (&sampled, &json!(0)));
+    for field in ["tokens", "token_logprobs", "top_logprobs"] {
+        assert_eq!(scored["choices"][0]["logprobs"][field], sampled[field]);
+    }
+    assert_eq!(scored["usage"]["completion_tokens"], 0);
+}
+
+#[tokio::test]
+async fn text_offsets_point_into_the_text_past_an_added_bos_and_split_characters() {
+    let server = int8_replica(&TinyModel::llama(1)).await;
+    for (prompt, offsets) in
+        [(json!("歪 h</s>a"), json!([0, 0, 0, 1, 3, 7, 8])), (json!([1, 100, 101]), json!([0, 3, 4, 5]))]
+    {
+        let reply = server.complete(json!({"prompt": prompt, "max_tokens": 1, "echo": true, "logprobs": 0})).await;
+        assert_eq!(reply["choices"][0]["logprobs"]["text_offset"], offsets);
+    }
 }
 
 #[tokio::test]

@@ -92,6 +92,8 @@ async fn a_classifier_answers_in_its_own_labels_and_says_when_it_read_only_the_s
             decide(&server, json!({"state": "a ".repeat(words), "questions": [{"choice": {}}]})).await.unwrap();
         assert_eq!((response.truncated, response.usage.unwrap().input_tokens), (truncated, 400));
     }
+    let status = decide(&server, json!({"questions": [{"text": "a ".repeat(400), "choice": {}}]})).await.unwrap_err();
+    assert!(status.message().starts_with("questions: of one text"), "{status}");
     let status = decide(&server, json!({"questions": [{"choice": {"options": ["good", "bad"]}}]})).await.unwrap_err();
     assert!(status.message().ends_with("2 labels are LABEL_0, LABEL_1"), "{status}");
 }

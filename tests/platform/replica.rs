@@ -89,11 +89,53 @@ async fn a_short_context_lowers_the_default_input_but_not_a_stated_one() {
     let model = recorded_model("gpt2");
     let report = json_of(&succeed(gauntlet(&["check", "--json"]).arg(&model)).await);
     assert_eq!(report["warnings"][0], "the model's context is 400 tokens, so max_input_tokens is 336");
+    assert!(report["warnings"][1].as_str().unwrap().ends_with("so the default formatter is used"));
     assert!(fail(gauntlet(&["check", "--max-input-tokens", "1024"]).arg(&model)).await.contains("context of 400"));
 
     let request = ChatRequest { prompt: "word ".repeat(999), ..chat_request("") };
     let server = Server::serve(&[model.to_str().unwrap()]).await;
     assert!(server.channel.inference().chat(request).await.is_ok());
+}
+
+#[tokio::test]
+async fn a_template_that_drops_the_messages_is_warned_of() {
+    let model = TinyModel::llama(1);
+    let warnings =
+        async || json_of(&succeed(&mut gauntlet(&["check", "--json", model.name()])).await)["warnings"].take();
+    assert_eq!(warnings().await, json!([]));
+    model.write("chat_template.jinja", "hello");
+    assert!(warnings().await[0].as_str().unwrap().contains("left out the last message"));
+}
+
+/// Compares two values of 2⁶⁰ parts, in a few hundred steps.
+const ENDLESS: &str = "{% set n = namespace(a=[], b=[]) %}{% for _ in range(60) %}\
+    {% set n.a = [n.a, n.a] %}{% set n.b = [n.b, n.b] %}{% endfor %}{{ n.a == n.b }}";
+
+#[tokio::test]
+async fn a_template_that_never_ends_or_overflows_its_stack_fails_only_its_submission() {
+    let deep = "{% set n = namespace(a=[]) %}{% for _ in range(50000) %}{% set n.a = [n.a] %}{% endfor %}{{ n.a }}";
+    let platform = Platform::start(&[]).await;
+    for template in [ENDLESS, deep] {
+        let model = TinyModel::llama(1);
+        model.write("chat_template.jinja", template);
+        let output = platform.submit_command(model.name()).output().await.unwrap();
+        assert!(
+            !output.status.success() && stderr(&output).contains("the model's chat template"),
+            "{}",
+            stderr(&output)
+        );
+    }
+    assert_eq!(platform.deploy(TinyModel::llama(2).name()).await.status(), SubmissionStatus::Deployed);
+}
+
+#[tokio::test]
+async fn a_replica_whose_template_never_ends_says_so_and_ends() {
+    let model = TinyModel::llama(1);
+    model.write("chat_template.jinja", ENDLESS);
+    let mut server = Server::serve(&[model.name()]).await;
+    let status = server.channel.inference().chat(chat_request("")).await.unwrap_err();
+    assert!(status.message().ends_with("it ran past its limit of 5 s"), "{status}");
+    assert!(!eventually("it ended", async || server.child.try_wait().unwrap()).await.success());
 }
 
 #[tokio::test]

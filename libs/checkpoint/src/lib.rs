@@ -80,14 +80,15 @@ impl Checkpoint {
     }
 
     /// Validates from one header for each shard. The shards need not be in the folder yet.
-    pub fn assemble(listing: Listing, headers: &[Header]) -> Result<Self, Error> {
+    pub fn assemble(mut listing: Listing, headers: &[Header]) -> Result<Self, Error> {
+        if let Some(head) = untied_head(&listing, headers)
+            && let Network::Decoder(decoder) = &mut listing.architecture.network
+        {
+            decoder.head = Some(head);
+        }
         let locate = |name: &str| {
-            let found = layout::spellings(name).find_map(|name| {
-                let shard = listing.shard_of(&name)?;
-                headers.iter().find(|header| header.file() == shard)?.locate(&name)
-            });
             let place = || listing.shard_of(name).unwrap_or(WEIGHTS_INDEX);
-            found.ok_or_else(|| Error::tensor(name, format!("is missing from {}", place())))
+            find(&listing, headers, name).ok_or_else(|| Error::tensor(name, format!("is missing from {}", place())))
         };
         let mut tensors = BTreeMap::new();
         for spec in listing.architecture.network.tensors() {
@@ -151,6 +152,25 @@ impl Checkpoint {
     pub fn tensor(&self, name: &str) -> Result<Tensor, Error> {
         let location = self.tensors.get(name).ok_or_else(|| Error::tensor(name, "is not part of this architecture"))?;
         Tensor::map(self.folder(), location)
+    }
+}
+
+fn find(listing: &Listing, headers: &[Header], name: &str) -> Option<Location> {
+    layout::spellings(name).find_map(|name| {
+        let shard = listing.shard_of(&name)?;
+        headers.iter().find(|header| header.file() == shard)?.locate(&name)
+    })
+}
+
+/// A head that is stored although the config ties it to the embedding. As in `transformers` it counts, unless the
+/// files show it to be a copy. An artifact holds no such copy.
+fn untied_head(listing: &Listing, headers: &[Header]) -> Option<Dense> {
+    let Network::Decoder(Decoder { head: None, embedding, .. }) = &listing.architecture.network else { return None };
+    let head = config::own_head(embedding);
+    let stored = [find(listing, headers, &head.weight())?, find(listing, headers, &embedding.weight())?];
+    match stored.map(|location| Tensor::map(&listing.folder, &location)) {
+        [Ok(head), Ok(embedding)] if listing.manifest.is_none() && head.bytes() == embedding.bytes() => None,
+        _ => Some(head),
     }
 }
 

@@ -49,8 +49,10 @@ struct Index {
 impl Listing {
     /// `files` names every file of the checkpoint. Only the small ones need be in `folder`.
     pub fn read(folder: &Path, files: &BTreeSet<String>) -> Result<Self, Error> {
-        let require =
-            |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(folder, file, files)) };
+        let require = |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(file, files)) };
+        if files.contains(ADAPTER_CONFIG) {
+            check_is_no_adapter(folder, files)?;
+        }
         require(config::FILE)?;
         let config: Value = read_json(folder, config::FILE)?;
         let architecture = Architecture::parse(&config)?;
@@ -100,14 +102,22 @@ fn eos_tokens(config: &Value, file: &str) -> Result<BTreeSet<u32>, Error> {
     ids.iter().map(|id| u32::deserialize(id).map_err(|_| invalid(id))).collect()
 }
 
-fn explain_missing(folder: &Path, file: &str, files: &BTreeSet<String>) -> Error {
+/// A merged model may have been saved with its adapter's config, but not with its weights.
+fn check_is_no_adapter(folder: &Path, files: &BTreeSet<String>) -> Result<(), Error> {
+    let whole = files.contains(WEIGHTS_FILE) || files.contains(WEIGHTS_INDEX);
+    if whole && !files.iter().any(|file| file.starts_with("adapter_model.")) {
+        return Ok(());
+    }
+    let adapter: Value = read_json(folder, ADAPTER_CONFIG).unwrap_or_default();
+    let base = adapter["base_model_name_or_path"].as_str().map(|base| format!(" {base:?}")).unwrap_or_default();
+    let what =
+        if whole { "it holds an adapter beside the whole weights" } else { "it is an adapter, not a whole model" };
+    Err(Error::Unsupported(format!("{what}: merge it into its base model{base}, and submit only the result")))
+}
+
+fn explain_missing(file: &str, files: &BTreeSet<String>) -> Error {
     let has = |ending: &str| files.iter().any(|name| name.ends_with(ending));
     let cause = match file {
-        config::FILE | WEIGHTS_FILE if files.contains(ADAPTER_CONFIG) => {
-            let adapter: Value = read_json(folder, ADAPTER_CONFIG).unwrap_or_default();
-            let base = adapter["base_model_name_or_path"].as_str().map(|base| format!(" {base:?}")).unwrap_or_default();
-            &format!("it is an adapter, not a whole model: merge it into its base model{base}, and submit the result")
-        }
         TOKENIZER if has(".model") => {
             "its tokenizer is only a SentencePiece model: save it with transformers, which writes a tokenizer.json"
         }

@@ -127,7 +127,7 @@ pub struct Dense {
     pub rows: usize,
     pub columns: usize,
     pub bias: bool,
-    /// False for a matrix too small to be worth the loss.
+    /// False for a matrix too small, or too sensitive, to be worth the loss.
     pub quantizable: bool,
     /// Its float weights are stored column by column.
     pub transposed: bool,
@@ -142,7 +142,7 @@ impl Dense {
         Self { bias, ..self }
     }
 
-    pub(crate) fn small(self) -> Self {
+    pub(crate) fn exact(self) -> Self {
         Self { quantizable: false, ..self }
     }
 

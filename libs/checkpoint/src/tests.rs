@@ -72,6 +72,8 @@ fn a_bad_config_is_rejected_by_its_field() {
             json!({"AutoModel": "mine.Model"}),
             "needs remote code (config.json has an auto_map to \"mine.Model\")",
         ),
+        ("model_type", json!("granite"), "model_type is granite, which is not that of LlamaForCausalLM"),
+        ("is_causal", json!(false), "is_causal is false"),
         ("hidden_act", json!("mish"), "hidden_act is mish, and only"),
         ("partial_rotary_factor", json!(0.5), "partial_rotary_factor is 0.5"),
         ("vocab_size", json!(null), "vocab_size is missing"),
@@ -113,10 +115,40 @@ fn an_adapter_is_told_to_merge_into_its_base() {
     fs::rename(model.path().join(WEIGHTS_FILE), model.path().join("adapter_model.safetensors")).unwrap();
     model.set(ADAPTER_CONFIG, "base_model_name_or_path", json!("org/base"));
     let expected =
-        "it is an adapter, not a whole model: merge it into its base model \"org/base\", and submit the result";
+        "it is an adapter, not a whole model: merge it into its base model \"org/base\", and submit only the result";
     assert_eq!(rejection(&model), expected);
     fs::remove_file(model.path().join("config.json")).unwrap();
     assert_eq!(rejection(&model), expected);
+}
+
+#[test]
+fn an_adapter_beside_whole_weights_is_not_passed_over() {
+    let model = TinyModel::llama(1);
+    model.write(ADAPTER_CONFIG, "{}");
+    assert!(Checkpoint::open(model.path()).is_ok());
+    model.write("adapter_model.safetensors", "");
+    assert!(rejection(&model).starts_with("it holds an adapter beside the whole weights"));
+}
+
+#[test]
+fn a_stored_head_counts_though_the_config_ties_it_unless_it_is_a_copy() {
+    let model = TinyModel::llama(1);
+    let (has_head, mut tensors) =
+        (|| Checkpoint::open(model.path()).unwrap().tensor("lm_head.weight").is_ok(), model.tensors());
+    tensors.insert("lm_head.weight".into(), tensors["model.embed_tokens.weight"].clone());
+    model.write_tensors(WEIGHTS_FILE, &tensors);
+    assert!(!has_head());
+    model.change_tensor("lm_head.weight", |head| head.values[999] += 1.0);
+    assert!(has_head());
+}
+
+#[test]
+fn rope_scaling_may_not_silently_replace_the_theta_of_rope_parameters() {
+    let model = TinyModel::recorded("llama-3");
+    model.set("config.json", "rope_scaling", json!({"type": "linear", "factor": 8}));
+    assert!(rejection(&model).contains("rope_scaling hides the rope_theta of rope_parameters"));
+    model.set("config.json", "rope_theta", json!(500));
+    assert!(Checkpoint::open(model.path()).is_ok());
 }
 
 #[test]

@@ -63,7 +63,9 @@ fn int8_products_match_at_every_tile_height_and_odd_shape() {
     for (count, outputs, columns) in shapes {
         let (input, weights) = (random(1, count * columns, 1.0), random(2, outputs * columns, 1.0));
         let reference = int8(&weights, columns);
-        check(product(&input, columns, outputs, |row, column| reference.weight(row, column)), 1e-2, |cpu, out| {
+        // Rounding to 16 bits grows with the lengths of the input and of the weights.
+        let tolerance = 1e-4 + 2e-5 * columns as f64;
+        check(product(&input, columns, outputs, |row, column| reference.weight(row, column)), tolerance, |cpu, out| {
             let matrix = cpu.matrix(Parts::Int8(vec![int8(&weights, columns)]).into());
             cpu.linear(&rows(&input, columns), &matrix, Output::Replace, out);
         });

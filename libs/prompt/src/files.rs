@@ -13,6 +13,7 @@ use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::processors::bert::BertProcessing;
 use tokenizers::processors::roberta::RobertaProcessing;
+use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{AddedToken, Tokenizer};
 
 use crate::Error;
@@ -42,6 +43,11 @@ impl<'a> Files<'a> {
         spellings.into_iter().flatten().find_map(Value::as_str)
     }
 
+    /// A model that was trained without them saw every token as part of the first text.
+    pub fn gives_segments(&self) -> bool {
+        self.config["model_input_names"].as_array().is_none_or(|names| names.contains(&"token_type_ids".into()))
+    }
+
     pub fn chat_template(&self) -> Result<Option<String>, Error> {
         let source = match (read_optional(self.folder, "chat_template.jinja")?, &self.config["chat_template"]) {
             (Some(source), _) => Some(source),
@@ -63,7 +69,7 @@ impl<'a> Files<'a> {
             return Ok(tokenizer);
         }
         match read_json(self.folder, "config.json")?["model_type"].as_str() {
-            Some("gpt2") => self.byte_pairs(&[("eos_token", "<|endoftext|>")]).map_err(blame("vocab.json, merges.txt")),
+            Some("gpt2") => self.gpt2().map_err(blame("vocab.json, merges.txt")),
             Some("roberta") => self.roberta().map_err(blame("vocab.json, merges.txt")),
             _ if self.folder.join("vocab.txt").is_file() => self.word_pieces().map_err(blame("vocab.txt")),
             _ => {
@@ -105,6 +111,18 @@ impl<'a> Files<'a> {
         let bytes = ByteLevel::default().add_prefix_space(self.config["add_prefix_space"] == true);
         tokenizer.with_pre_tokenizer(Some(bytes)).with_decoder(Some(bytes));
         self.with_added_tokens(tokenizer, usual)
+    }
+
+    fn gpt2(&self) -> tokenizers::Result<Tokenizer> {
+        let usual = [("bos_token", "<|endoftext|>"), ("eos_token", "<|endoftext|>")];
+        let mut tokenizer = self.byte_pairs(&usual)?;
+        if self.config["add_bos_token"] == true {
+            let (spelling, id) = self.known_token(&tokenizer, usual[0])?;
+            let mut opening = TemplateProcessing::builder();
+            opening.try_single(vec![spelling.as_str(), "$A"])?.special_tokens(vec![(spelling.as_str(), id)]);
+            tokenizer.with_post_processor(Some(opening.build()?));
+        }
+        Ok(tokenizer)
     }
 
     fn roberta(&self) -> tokenizers::Result<Tokenizer> {

@@ -1,6 +1,7 @@
 //! Text to tokens and back: a conversation as a model's input, and a model's tokens as a reply.
 
 mod chat_template;
+mod deadline;
 mod files;
 mod formatter;
 mod input;
@@ -9,6 +10,7 @@ mod questions;
 mod text_stream;
 mod tokenizer;
 
+pub use deadline::template_is_overdue;
 pub use formatter::Formatter;
 pub use input::{ModelInput, Overflow, Style};
 pub use passages::{Passage, PassageTokenizer, Text};

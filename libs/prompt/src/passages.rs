@@ -30,6 +30,7 @@ impl Passage {
 
 pub struct PassageTokenizer {
     reader: Reader,
+    gives_segments: bool,
     max_tokens: usize,
     /// Tokens of the two texts together.
     room: usize,
@@ -50,12 +51,13 @@ pub struct Text {
 impl PassageTokenizer {
     /// `context` is the most that the model reads.
     pub fn load(folder: &Path, context: usize, causal: bool) -> Result<Self, Error> {
+        let files = Files::read(folder)?;
         let (reader, framing) = if causal {
             let tokenizer = Tokenizer::load(folder)?;
             let framing = tokenizer.frame(&[]).len();
             (Reader::Decoder(Box::new(tokenizer)), framing)
         } else {
-            let mut tokenizer = Files::read(folder)?.tokenizer()?;
+            let mut tokenizer = files.tokenizer()?;
             // A `[SEP]` in someone's message is text.
             tokenizer.set_encode_special_tokens(true);
             let framing = tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(true));
@@ -66,7 +68,7 @@ impl PassageTokenizer {
             let problem = "it cannot frame a pair of texts for this model".into();
             return Err(Error::File { file: "tokenizer.json", problem });
         }
-        Ok(Self { reader, max_tokens, room: max_tokens - framing })
+        Ok(Self { reader, gives_segments: files.gives_segments(), max_tokens, room: max_tokens - framing })
     }
 
     pub fn max_tokens(&self) -> usize {
@@ -107,18 +109,21 @@ impl PassageTokenizer {
         self.start_of(text, self.max_tokens)
     }
 
-    /// `first`, with `second` after it if there is one, and whether either had to lose its end. The second keeps up
-    /// to half of the room.
+    /// `first`, with `second` after it if there is one, and whether the first had to lose its end. The second may
+    /// take up to half of the room from it, and is refused if that is not enough.
     pub fn passage(&self, first: &Text, second: Option<&str>) -> Result<(Passage, bool), Error> {
         let most = self.room.saturating_sub(first.tokens.len()).max(self.room / 2);
         let second = second.map(|second| self.second(second, most)).transpose()?;
+        if second.as_ref().is_some_and(|second| second.cut) {
+            return Err(Error::TooLong(most));
+        }
         let room = match (&second, &self.reader) {
             (None, Reader::Encoder(tokenizer)) => {
                 self.max_tokens - tokenizer.get_post_processor().map_or(0, |processor| processor.added_tokens(false))
             }
             _ => self.room - second.as_ref().map_or(0, |second| second.tokens.len()),
         };
-        let cut = first.cut || first.tokens.len() > room || second.as_ref().is_some_and(|second| second.cut);
+        let cut = first.cut || first.tokens.len() > room;
         let first = &first.tokens[..first.tokens.len().min(room)];
         Ok((self.frame(first, second.as_ref().map(|second| second.tokens.as_slice()))?, cut))
     }
@@ -157,6 +162,7 @@ impl PassageTokenizer {
             Encoding::from_tokens(ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(), segment)
         };
         let framed = tokenizer.post_process(encoding(first, 0), second.map(|second| encoding(second, 1)), true)?;
-        Ok(Passage { tokens: framed.get_ids().to_vec(), segments: framed.get_type_ids().to_vec() })
+        let segments = if self.gives_segments { framed.get_type_ids().to_vec() } else { vec![0; framed.len()] };
+        Ok(Passage { tokens: framed.get_ids().to_vec(), segments })
     }
 }

@@ -163,12 +163,29 @@ fn a_template_may_ask_the_date_and_mark_what_is_generated() {
 }
 
 #[test]
+fn a_template_has_no_tools_and_writes_json_as_python_does() {
+    let template =
+        r#"{{ tools is none and documents is none and 'none' }} {{ [messages[0].content, "<é>'\\u003c"] | tojson }}"#;
+    assert_eq!(through(template).unwrap(), r#"none ["a", "<é>'\\u003c"]"#);
+}
+
+#[test]
+fn a_tokenizers_config_may_add_a_bos_or_take_the_segments_away() {
+    let (gpt2, bert) = (TinyModel::recorded("gpt2"), TinyModel::recorded("bert-reward"));
+    gpt2.set("tokenizer_config.json", "add_bos_token", json!(true));
+    assert_eq!(Tokenizer::load(gpt2.path()).unwrap().encode("the a").unwrap(), [2, 26, 78, 80]);
+    bert.set("tokenizer_config.json", "model_input_names", json!(["input_ids", "attention_mask"]));
+    let passages = PassageTokenizer::load(bert.path(), 400, false).unwrap().replies(&[], &["a".into()]).unwrap();
+    assert_eq!(passages[0].segments, [0; 4]);
+}
+
+#[test]
 fn history_is_cut_in_steps_that_lose_at_most_half_of_what_fits() {
     let messages: Vec<_> = (10..40).map(|number| number.to_string()).collect();
     let messages: Vec<_> = messages.iter().map(String::as_str).collect();
     let oldest = |length: usize, step| {
         let input =
-            formatter(true).render(&MODEL.0, &conversation("", "", &messages[..length]), 80, Overflow::Cut { step });
+            formatter(true).render(&MODEL.0, &conversation("", "", &messages[..length]), 81, Overflow::Cut { step });
         input.unwrap().text.split(": ").nth(2).unwrap()[..2].parse::<usize>().unwrap() - 10
     };
     assert_eq!([12, 13, 16, 17, 21].map(|length| oldest(length, 1)), [0, 1, 4, 5, 9]);

@@ -100,7 +100,8 @@ impl Source {
         for shard in checkpoint.listing().shards() {
             repo.download_weights(&revision, shard, on_download.clone()).await?;
         }
-        Ok(checkpoint)
+        // Only the weights tell whether a stored head is just a copy of the embedding.
+        Ok(Checkpoint::open(checkpoint.folder())?)
     }
 }
 

@@ -12,6 +12,7 @@ mod replica;
 use std::io::Read;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
@@ -23,6 +24,8 @@ pub use load::ModelArgs;
 
 /// Requests beyond the engine's queue must still reach it, to be told why they are refused.
 const SPARE_REQUESTS: usize = 256;
+/// How long a template may stay overdue, in case it is only the machine that is slow.
+const STUCK_TEMPLATE_SECONDS: u32 = 3;
 
 #[derive(clap::Args)]
 pub struct ServeArgs {
@@ -74,7 +77,18 @@ pub async fn serve(
     if json {
         println!("{}", serde_json::json!({"address": address.to_string()}));
     }
-    server(replica, max_requests).serve(listener, shutdown).await
+    tokio::select! {
+        result = server(replica, max_requests).serve(listener, shutdown) => result,
+        () = template_is_stuck() => anyhow::bail!("the chat template does not end, and only ending the replica stops it"),
+    }
+}
+
+async fn template_is_stuck() {
+    let mut seconds = 0;
+    while seconds < STUCK_TEMPLATE_SECONDS {
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        seconds = if gauntlet_prompt::template_is_overdue() { seconds + 1 } else { 0 };
+    }
 }
 
 fn server(replica: Arc<replica::Replica>, max_requests: usize) -> Server {

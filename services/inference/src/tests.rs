@@ -140,7 +140,9 @@ async fn a_client_that_leaves_while_preempted_frees_its_place_before_the_other_e
         };
         let until_preempted = async {
             while load().await.requests < 2 {}
-            while steps.recv().await != Some(2) {}
+            while steps.recv().await != Some(2) {
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
             while steps.recv().await != Some(1) {}
         };
         tokio::select! {
@@ -152,10 +154,9 @@ async fn a_client_that_leaves_while_preempted_frees_its_place_before_the_other_e
             assert_eq!(steps.recv().await, Some(1));
         }
         // Were it to run again, that would be with all its tokens in one step.
-        while let Ok(tokens) = tokio::time::timeout(Duration::from_millis(200), steps.recv()).await {
-            assert_eq!(tokens, Some(1));
+        while load().await.requests > 0 {
+            assert!(steps.try_recv().ok().is_none_or(|tokens| tokens == 1));
         }
-        let load = load().await;
-        assert_eq!((load.requests, load.kv_blocks_used), (0, 0));
+        assert_eq!(load().await.kv_blocks_used, 0);
     }
 }

@@ -7,6 +7,7 @@ pub mod spec;
 mod stages;
 mod store;
 mod timeline;
+mod trial;
 pub mod validate;
 
 use std::path::PathBuf;
@@ -19,6 +20,7 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 pub use error::StageError;
+pub use trial::run_if_child;
 
 /// With the back-off between them, about five minutes.
 pub const DEFAULT_MAX_FAULTS: u32 = 12;

@@ -25,6 +25,9 @@ struct Args {
 }
 
 fn main() -> ExitCode {
+    if let Some(code) = gauntlet_intake::run_if_child() {
+        return code;
+    }
     let args = Args::parse();
     gauntlet_spine::trace::init(None);
     gauntlet_spine::process::main(async |shutdown| {

@@ -162,5 +162,5 @@ async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<D
         (Style::Formatter(_), None) => "the default formatter",
     };
     submission.spec = Some(SubmissionSpec { generation_params, formatter, ..spec });
-    Ok(detail([("style", style.into()), ("sample_input", sample.text)]))
+    Ok(detail([("style", style.into()), ("sample_input", sample)]))
 }

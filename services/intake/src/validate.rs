@@ -1,13 +1,13 @@
 //! Whether a model can be served, from its config, tokenizer and tensor headers. No weights are read.
 
-use gauntlet_chat::{Settings, conversations};
+use gauntlet_chat::Settings;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
-use gauntlet_prompt::{ModelInput, PassageTokenizer, Tokenizer};
+use gauntlet_prompt::{PassageTokenizer, Style, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, ModelInfo};
 use gauntlet_quant::Profile;
 use gauntlet_source::{Inspected, Source};
 
-use crate::StageError;
+use crate::{StageError, trial};
 
 pub struct Report {
     pub info: ModelInfo,
@@ -20,7 +20,7 @@ pub struct Report {
 pub struct ChatReport {
     pub settings: Settings,
     /// The model's input for one of the built-in conversations.
-    pub sample: ModelInput,
+    pub sample: String,
 }
 
 /// `pinned` is a revision that an earlier check found. `settings` apply only to a chat model.
@@ -54,15 +54,13 @@ pub async fn check_reward_model(model: &str, profile: Profile) -> Result<ModelIn
     Ok(info)
 }
 
-fn sample_conversation() -> Result<gauntlet_prompt::Conversation, StageError> {
-    Ok(conversations::from_request(conversations::built_in().swap_remove(1))?)
-}
-
 fn classifier(checkpoint: &Checkpoint, info: ModelInfo) -> Result<Report, StageError> {
     let architecture = checkpoint.architecture().clone();
     let tokenizer = PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal())?;
     fits_vocabulary(tokenizer.size(), checkpoint)?;
-    tokenizer.replies(&sample_conversation()?.turns, &["Hello".into()])?;
+    if architecture.is_causal() {
+        trial::as_reward_model(checkpoint.folder(), architecture.context)?;
+    }
     Ok(Report { info, warnings: Vec::new(), architecture, chat: None })
 }
 
@@ -78,12 +76,20 @@ fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, mut given: ChatSetti
             "max_input_tokens: {input}, with max_output_tokens {output}, exceeds the model's context of {context}"
         )));
     }
-    let sample = settings.style.render(&tokenizer, &sample_conversation()?, input, settings.overflow())?;
+    let conversation = trial::sample_conversation()?;
+    let sample = match &settings.style {
+        Style::ChatTemplate => trial::as_chat_model(checkpoint.folder(), input)?,
+        formatter => formatter.render(&tokenizer, &conversation, input, settings.overflow())?.text,
+    };
 
     let mut warnings = settings.warnings();
     warnings.extend(
         lowered.map(|input| format!("the model's context is {context} tokens, so max_input_tokens is {input}")),
     );
+    let last_word = conversation.turns.last().and_then(|turn| turn.message.split(' ').next_back()).unwrap_or_default();
+    if settings.style == Style::ChatTemplate && !sample.contains(last_word) {
+        warnings.push("the model's chat template left out the last message of a sample conversation".into());
+    }
     if given.formatter.is_none() && !info.has_chat_template {
         warnings
             .push("the model has no chat template and no formatter was given, so the default formatter is used".into());

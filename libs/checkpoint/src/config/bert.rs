@@ -85,15 +85,15 @@ pub fn parse(family: Family, config: Fields<'_>, labels: usize) -> Result<(Netwo
     let segments = config.size("type_vocab_size", Some(2))?;
     let encoder = Encoder {
         embedding: table("word", config.size("vocab_size", None)?),
-        positions: table("position", positions).small(),
+        positions: table("position", positions).exact(),
         first_position,
-        segments: (family != DistilBert).then(|| table("token_type", segments).small()),
+        segments: (family != DistilBert).then(|| table("token_type", segments).exact()),
         embedding_norm: norm(format!("{}.embeddings.LayerNorm", names.base)),
         heads: config.even_heads(heads_field, hidden_field)?,
         layers: (0..config.layers(layers_field)?).map(layer).collect(),
-        pooler: Dense::new(names.pooler, hidden, hidden).biased(true).small(),
+        pooler: Dense::new(names.pooler, hidden, hidden).biased(true).exact(),
         pooler_activation: names.pooler_activation,
-        head: Dense::new(names.head, labels, hidden).biased(true).small(),
+        head: Dense::new(names.head, labels, hidden).biased(true).exact(),
     };
     Ok((Network::Encoder(encoder), positions - first_position))
 }

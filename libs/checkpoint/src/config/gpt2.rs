@@ -37,13 +37,16 @@ pub fn parse(config: Fields<'_>, labels: Option<usize>) -> Result<(Network, usiz
         }
     };
     let embedding = Dense::new("transformer.wte", config.size("vocab_size", None)?, hidden);
+    let head = decoder_head(&embedding, labels, config.flag("tie_word_embeddings", true)?);
+    // As a head it meets a few huge activations: in int8 it alone loses 40 times as much as all the layers.
+    let embedding = if head.is_none() { embedding.exact() } else { embedding };
     let decoder = Decoder {
         embedding_scale: 1.0,
-        positions: Positions::Learned(Dense::new("transformer.wpe", context, hidden).small()),
+        positions: Positions::Learned(Dense::new("transformer.wpe", context, hidden).exact()),
         heads,
         layers: (0..config.layers("n_layer")?).map(layer).collect(),
         norm: norm("transformer.ln_f".into()),
-        head: decoder_head(&embedding, labels, config.flag("tie_word_embeddings", true)?),
+        head,
         head_activation: None,
         embedding,
     };

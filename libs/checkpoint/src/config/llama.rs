@@ -9,6 +9,7 @@ use crate::{
 /// The network and its context.
 pub fn parse(family: Family, config: Fields<'_>, labels: Option<usize>) -> Result<(Network, usize), Error> {
     let (hidden, wide) = (config.size("hidden_size", None)?, config.size("intermediate_size", None)?);
+    config.only("is_causal", true)?;
     let heads = heads(family, config, hidden)?;
     let (rope, context) = rope::parse(config, heads.size, config.size("max_position_embeddings", Some(2048))?)?;
     let epsilon = config.positive("rms_norm_eps", Some(1e-6))?;

@@ -92,10 +92,16 @@ impl Architecture {
             )));
         }
         let name = class_name(config)?;
-        let family = CLASSES.iter().find_map(|&(start, language_model, family)| {
-            name.strip_prefix(start).filter(|&end| end == CLASSIFIER || Some(end) == language_model).map(|_| family)
+        let known = CLASSES.into_iter().find(|&(start, language_model, _)| {
+            name.strip_prefix(start).is_some_and(|end| end == CLASSIFIER || Some(end) == language_model)
         });
-        let family = family.ok_or_else(|| unsupported(&name))?;
+        let (start, _, family) = known.ok_or_else(|| unsupported(&name))?;
+        // `transformers` goes by the type, and other engines by the class.
+        if let Some(kind) =
+            config["model_type"].as_str().filter(|kind| !kind.replace('-', "").eq_ignore_ascii_case(start))
+        {
+            return Err(Error::malformed(FILE, format!("model_type is {kind}, which is not that of {name}")));
+        }
         if !config["quantization_config"].is_null() {
             let method = &config["quantization_config"]["quant_method"];
             return Err(Error::Unsupported(format!("it is already quantized ({method}): submit the float weights")));
@@ -159,7 +165,11 @@ fn unsupported(name: &str) -> Error {
 /// A decoder's last layer: a classifier's, or a language model's unless that is its embedding.
 fn decoder_head(embedding: &Dense, labels: Option<usize>, tied: bool) -> Option<Dense> {
     match labels {
-        Some(labels) => Some(Dense::new("score", labels, embedding.columns).small()),
-        None => (!tied).then(|| Dense::new("lm_head", embedding.rows, embedding.columns)),
+        Some(labels) => Some(Dense::new("score", labels, embedding.columns).exact()),
+        None => (!tied).then(|| own_head(embedding)),
     }
+}
+
+pub(crate) fn own_head(embedding: &Dense) -> Dense {
+    Dense::new("lm_head", embedding.rows, embedding.columns)
 }

@@ -11,12 +11,19 @@ const TRAINED_CONTEXT: &str = "original_max_position_embeddings";
 /// Also returns the context, which YaRN may make longer than the one that the config states.
 pub fn parse(config: Fields<'_>, head_size: usize, context: usize) -> Result<(Rope, usize), Error> {
     config.multiple("head_dim", head_size, 2)?;
-    // Users add `rope_scaling` by hand to a config that has `rope_parameters`, so it wins.
+
     let (scaling, parameters) = (config.child("rope_scaling")?, config.child("rope_parameters")?);
-    let mut theta = 1e4;
-    for fields in [Some(config), parameters, scaling].into_iter().flatten() {
+    let theta_of = |fields: Fields<'_>| {
         fields.only("partial_rotary_factor", 1.0)?;
-        theta = fields.positive("rope_theta", Some(theta))?;
+        fields.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))
+    };
+    let mut theta = theta_of(config)?;
+    if let Some(fields) = scaling.or(parameters) {
+        theta = theta_of(fields)?;
+    }
+    // `transformers` lets a hand-added `rope_scaling` replace the whole of `rope_parameters`, which few people mean.
+    if parameters.map(theta_of).transpose()?.is_some_and(|other| other != theta) {
+        return Err(config.invalid("rope_scaling", " hides the rope_theta of rope_parameters: move its fields there"));
     }
     let frequencies = (0..head_size / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / head_size as f32)).collect();
     let mut rope = Rope { frequencies, magnitude: 1.0 };

@@ -42,7 +42,13 @@ pub async fn answer(
         let (head, state, texts) = (head.clone(), state.clone(), places.iter().map(second_text).collect::<Vec<_>>());
         let frame =
             move |text: &String| head.tokenizer.passage(&state, Some(text.as_str()).filter(|text| !text.is_empty()));
-        let framed = spawn_blocking(move || texts.iter().map(frame).collect::<Result<Vec<_>, _>>()).await??;
+        let framed = spawn_blocking(move || texts.iter().map(frame).collect::<Result<Vec<_>, _>>()).await?;
+        let framed = framed.map_err(|error| match error {
+            gauntlet_prompt::Error::TooLong(_) => {
+                Error::invalid(format!("questions: of one text with its option, {error}"))
+            }
+            other => other.into(),
+        })?;
         answers.truncated |= framed.iter().any(|(_, cut)| *cut);
         let passages = framed.into_iter().map(|(passage, _)| passage).collect();
         logits.extend(replica.classify(ticket, passages, &mut answers.usage).await?);

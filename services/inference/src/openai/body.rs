@@ -106,6 +106,10 @@ impl Common {
         let mut options = Fields::new(body.take("stream_options")?.unwrap_or_default(), "stream_options.".into());
         let stream_usage = options.flag("include_usage")?;
         options.finish()?;
+        let stream = body.flag("stream")?;
+        if stream_usage && !stream {
+            return Err(body.invalid("stream_options", "needs stream to be true"));
+        }
         let params = GenerationParams {
             temperature: body.take("temperature")?,
             top_p: body.take("top_p")?,
@@ -129,7 +133,7 @@ impl Common {
             }),
             ignore_eos: body.flag("ignore_eos")?,
             tokens_as_ids: body.flag("return_tokens_as_token_ids")?,
-            stream: body.flag("stream")?,
+            stream,
             stream_usage,
         })
     }

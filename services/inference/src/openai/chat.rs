@@ -31,7 +31,10 @@ pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Er
         trimming: vec![after_a_colon; request.candidates],
     };
     let (choosing, n) = (request.candidates > common.n, common.n);
-    let mut generation = replica.engine.generate(&ticket, request)?;
+    let mut generation = replica.engine.generate(&ticket, request).map_err(|error| match error {
+        gauntlet_engine::Error::Invalid(problem) => Error::invalid(problem.replacen("prompt: ", "messages: ", 1)),
+        other => other.into(),
+    })?;
     let parts = try_stream! {
         let mut held = BTreeMap::new();
         let usage = loop {

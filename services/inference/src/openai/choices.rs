@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gauntlet_engine::{Event, Finish, GenerateRequest, TokenScore};
-use gauntlet_prompt::Tokenizer;
+use gauntlet_prompt::{TextStream, Tokenizer};
 use serde::Serialize;
 use serde_json::{Map, Value, json};
 
@@ -60,14 +60,26 @@ struct Echo {
     scores: Vec<TokenScore>,
 }
 
+/// Where in a choice's text the next token begins, in characters.
+struct Offset {
+    at: usize,
+    /// It has no stopping words, and so holds back only half a character.
+    text: TextStream,
+}
+
+impl Offset {
+    fn new(tokenizer: &Arc<Tokenizer>, before: &[u32]) -> Self {
+        Self { at: 0, text: TextStream::new(tokenizer.clone(), before, [].into()) }
+    }
+}
+
 pub struct Writer {
     tokenizer: Arc<Tokenizer>,
     tokens_as_ids: bool,
     with_logprobs: bool,
     /// The prompt, until it has been sent.
     echo: Option<Echo>,
-    /// Characters so far in the tokens of each choice.
-    offsets: Vec<usize>,
+    offsets: Vec<Offset>,
 }
 
 impl Writer {
@@ -79,11 +91,11 @@ impl Writer {
         job: &GenerateRequest,
     ) -> Self {
         Self {
+            offsets: (0..job.candidates).map(|_| Offset::new(&tokenizer, &job.prompt)).collect(),
             tokenizer,
             tokens_as_ids,
             with_logprobs: job.logprobs.is_some(),
             echo: echo.map(|text| Echo { text, tokens: job.prompt.clone(), scores: Vec::new() }),
-            offsets: vec![0; job.candidates],
         }
     }
 
@@ -96,7 +108,11 @@ impl Writer {
             Event::Token { candidate, token, text, score, finish } => {
                 let mut pieces = self.echoes(None)?;
                 let mut piece = self.choice(candidate, text, finish);
-                self.note(&mut piece, token, score.as_ref())?;
+                if let Some(logprobs) = &mut piece.logprobs {
+                    self.note(logprobs, token, score.as_ref(), self.offsets[candidate].at)?;
+                    let Offset { at, text } = &mut self.offsets[candidate];
+                    *at += text.push(token)?.chars().count();
+                }
                 pieces.push(piece);
                 Ok(pieces)
             }
@@ -113,17 +129,30 @@ impl Writer {
     fn echoes(&mut self, finish: Option<Finish>) -> Result<Vec<Choice>, Error> {
         let Some(Echo { text, tokens, scores }) = self.echo.take() else { return Ok(Vec::new()) };
         let mut first = self.choice(0, text.map_or_else(|| self.tokenizer.decode(&tokens), Ok)?, finish);
-        // Nothing precedes the first token, so it has no score.
-        for (&token, score) in tokens.iter().zip(std::iter::once(None).chain(scores.iter().map(Some))) {
-            self.note(&mut first, token, score)?;
+        if let Some(logprobs) = &mut first.logprobs {
+            let (mut offset, mut rest) = (Offset::new(&self.tokenizer, &[]), first.text.chars());
+            // Nothing precedes the first token, so it has no score.
+            for (&token, score) in tokens.iter().zip(std::iter::once(None).chain(scores.iter().map(Some))) {
+                self.note(logprobs, token, score, offset.at)?;
+                // A special token is in the text only if the prompt spelled it out.
+                let spelling = self.tokenizer.spell(token)?;
+                let spelled = self.tokenizer.special_token(&spelling).is_some() && rest.as_str().starts_with(&spelling);
+                let own = offset.text.push(token)? + if spelled { &spelling } else { "" };
+                offset.at += rest.by_ref().take(own.chars().count()).count();
+            }
         }
-        let offset = self.offsets[0];
-        self.offsets.fill(offset);
+        let length = first.text.chars().count();
+        self.offsets.iter_mut().for_each(|offset| offset.at = length);
         Ok((0..self.offsets.len()).map(|index| Choice { index, ..first.clone() }).collect())
     }
 
-    fn note(&mut self, choice: &mut Choice, token: u32, score: Option<&TokenScore>) -> Result<(), Error> {
-        let Some(logprobs) = &mut choice.logprobs else { return Ok(()) };
+    fn note(
+        &self,
+        logprobs: &mut Logprobs,
+        token: u32,
+        score: Option<&TokenScore>,
+        offset: usize,
+    ) -> Result<(), Error> {
         let alternatives = |score: &TokenScore| {
             let mut top = Map::new();
             for &(id, logprob) in score.top.iter().chain(&[(token, score.logprob)]) {
@@ -134,8 +163,7 @@ impl Writer {
         logprobs.top_logprobs.push(score.map(alternatives).transpose()?);
         logprobs.tokens.push(self.spell(token)?);
         logprobs.token_logprobs.push(score.map(|score| score.logprob));
-        logprobs.text_offset.push(self.offsets[choice.index]);
-        self.offsets[choice.index] += self.tokenizer.spell(token)?.chars().count();
+        logprobs.text_offset.push(offset);
         Ok(())
     }
 
