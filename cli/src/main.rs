@@ -2,6 +2,7 @@
 
 mod commands;
 mod platform;
+mod quantization_args;
 mod spec_args;
 mod view;
 
@@ -32,7 +33,7 @@ enum Command {
     /// Say whether a model can be served, without downloading its weights
     #[command(after_help = "Example:\n  gauntlet check HuggingFaceTB/SmolLM2-135M-Instruct")]
     Check(local::CheckArgs),
-    /// Write a model's quantized artifact to a folder
+    /// Quantize a model, measure what it lost, and write the artifact to a folder if it passes
     #[command(
         after_help = "Example:\n  gauntlet quantize HuggingFaceTB/SmolLM2-135M-Instruct --profile int8 --out smol-int8"
     )]
@@ -68,6 +69,9 @@ enum Command {
     /// Stop a submission for good. Its record and battles stay
     #[command(after_help = "Example:\n  gauntlet teardown smol_v1")]
     Teardown(client::SubmissionArgs),
+    /// Delete the artifacts that nothing uses
+    #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
+    Collect(client::CollectArgs),
 }
 
 fn main() -> ExitCode {
@@ -90,5 +94,6 @@ fn main() -> ExitCode {
         Command::Chat(args) => commands::until(&shutdown, chat::chat(args, out)).await,
         Command::Leaderboard(args) => commands::until(&shutdown, client::leaderboard(args, out)).await,
         Command::Teardown(args) => commands::until(&shutdown, client::teardown(args, out)).await,
+        Command::Collect(args) => commands::until(&shutdown, client::collect(args, out)).await,
     })
 }

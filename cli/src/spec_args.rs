@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use gauntlet_proto::v1::{ChatSettings, Formatter, GenerationParams, StoppingWords, SubmissionSpec};
 use gauntlet_source::Source;
 
+use crate::quantization_args::QuantizationArgs;
+
 /// Shells make a newline awkward to type.
 fn with_newlines(text: &str) -> Result<String, Infallible> {
     Ok(text.split("\\\\").map(|part| part.replace("\\n", "\n")).collect::<Vec<_>>().join("\\"))
@@ -70,7 +72,7 @@ impl From<ParamArgs> for GenerationParams {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Formatter (any of these replaces the model's chat template; \\n is a newline)")]
-struct FormatterArgs {
+pub struct FormatterArgs {
     /// [default: {bot_name}'s Persona: {memory}\n####\n]
     #[arg(long, value_name = "TEXT", value_parser = with_newlines)]
     memory_template: Option<String>,
@@ -91,7 +93,7 @@ struct FormatterArgs {
 }
 
 impl FormatterArgs {
-    fn over(self, file: Option<Formatter>) -> Option<Formatter> {
+    pub fn over(self, file: Option<Formatter>) -> Option<Formatter> {
         let under = file.clone().unwrap_or_default();
         let merged = Formatter {
             memory_template: self.memory_template.or(under.memory_template),
@@ -129,12 +131,11 @@ pub struct SpecArgs {
     /// The reward model that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
     #[arg(long, value_name = "MODEL")]
     reward_model: Option<String>,
-    /// The quantization profile: int8 or none [default: int8]
-    #[arg(long, visible_alias = "quantization")]
-    profile: Option<String>,
     /// The mean latency at which throughput is reported [default: 3.7]
     #[arg(long, value_name = "SECONDS")]
     latency_budget: Option<f64>,
+    #[command(flatten)]
+    quantization: QuantizationArgs,
     #[command(flatten)]
     params: ParamArgs,
     #[command(flatten)]
@@ -148,6 +149,7 @@ impl SpecArgs {
             self.file.as_deref().map(gauntlet_chat::files::read).transpose()?.unwrap_or_default();
         let params = |generation_params| ChatSettings { generation_params, formatter: None };
         let developer = self.developer.or(Some(file.developer).filter(|name| !name.is_empty()));
+        let (quantization, settings) = self.quantization.over(file.quantization, file.quantization_settings)?;
         let base = SubmissionSpec {
             model: file.model,
             name: self.name.unwrap_or(file.name),
@@ -162,7 +164,8 @@ impl SpecArgs {
             .generation_params,
             formatter: self.formatter.over(file.formatter),
             reward_model: Source::canonical(&self.reward_model.unwrap_or(file.reward_model)),
-            quantization: self.profile.unwrap_or(file.quantization),
+            quantization,
+            quantization_settings: Some(settings).filter(|settings| *settings != Default::default()),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
         };
         anyhow::ensure!(!models.is_empty() || !base.model.is_empty(), "model: name one, as an argument or in --file");

@@ -118,11 +118,16 @@ async fn a_model_with_no_template_takes_the_default_formatter_with_a_warning() {
 
 #[tokio::test]
 async fn a_model_that_cannot_answer_fails_its_stress_check_and_leaves_no_replica() {
-    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    let (platform, model) = (Platform::start(&[("GAUNTLET_KV_CACHE_MIB", "1")]).await, TinyModel::llama(1));
+    let submit = ["submit", model.name(), "--reward-model", platform.reward.name(), "--json", "--watch"];
+    let too_large = ["--best-of", "64", "--max-output-tokens", "512"];
+    let failure = json_of(&platform.command(&submit).args(too_large).output().await.unwrap())["failure"].take();
+    assert_eq!((&failure["stage"], &failure["fault"]), (&json!("stress_check"), &json!("submission")), "{failure}");
+
     model.change_tensor("model.norm.weight", |weights| weights.values.fill(f32::MAX));
-    let output = platform.submit_command(model.name()).arg("--watch").output().await.unwrap();
-    let cause = "a request failed: the model computed NaN or infinity";
-    assert_eq!(json_of(&output)["failure"], json!({"stage": "stress_check", "fault": "submission", "cause": cause}));
+    let cause = "the source computes NaN or infinity on ordinary text";
+    let failure = json_of(&platform.command(&submit).output().await.unwrap())["failure"].take();
+    assert_eq!(failure, json!({"stage": "quantize", "fault": "submission", "cause": cause}));
     eventually("the replica ended", async || (replicas_of(platform.data.path()) == 0).then_some(())).await;
 }
 

@@ -1,15 +1,16 @@
 //! Models from a hub that the test runs on loopback.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use axum::extract::{Request, State};
-use axum::http::StatusCode;
+use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
 use gauntlet_proto::v1::*;
 use gauntlet_testkit::TinyModel;
 use serde_json::json;
+use sha2::Digest;
 use tempfile::TempDir;
 
 use crate::support::*;
@@ -22,6 +23,18 @@ struct Hub {
     down: AtomicBool,
     endpoint: String,
     cache: TempDir,
+    weights: Mutex<Weights>,
+}
+
+/// How the weights are served.
+#[derive(Default)]
+struct Weights {
+    /// Nothing past this many bytes is sent.
+    cut_at: Option<usize>,
+    flip_last_byte: bool,
+    ignore_ranges: bool,
+    /// The start of each range that was asked for.
+    resumed_from: Vec<usize>,
 }
 
 impl Hub {
@@ -33,6 +46,7 @@ impl Hub {
             down: AtomicBool::new(false),
             endpoint,
             cache: TempDir::new().unwrap(),
+            weights: Mutex::default(),
         });
         tokio::spawn(axum::serve(listener, Router::new().fallback(answer).with_state(hub.clone())).into_future());
         hub
@@ -72,6 +86,17 @@ async fn answer(State(hub): State<Arc<Hub>>, request: Request) -> Response {
                 .map(|file| json!({"rfilename": file.unwrap().file_name().to_str()}));
             Json(json!({"id": "org/open", "sha": COMMIT, "siblings": files.collect::<Vec<_>>()})).into_response()
         }
+        ["api", "models", "org", _, "tree", COMMIT] => {
+            let bytes = std::fs::read(hub.model.path().join("model.safetensors")).unwrap();
+            let (hash, size) = (hex::encode(sha2::Sha256::digest(&bytes)), bytes.len());
+            let pointer = format!("version https://git-lfs.github.com/spec/v1\noid sha256:{hash}\nsize {size}\n");
+            let oid = hex::encode(sha1::Sha1::digest(format!("blob {}\0{pointer}", pointer.len())));
+            Json(json!([{"type": "file", "path": "model.safetensors", "oid": oid, "size": size, "lfs": {"oid": hash}}]))
+                .into_response()
+        }
+        ["org", "open", "resolve", COMMIT, "model.safetensors"] if request.method() == Method::GET => {
+            send_weights(&hub, &request)
+        }
         ["org", "gated", ..] if !has_token => {
             (StatusCode::UNAUTHORIZED, [("x-error-code", "GatedRepo")]).into_response()
         }
@@ -80,6 +105,43 @@ async fn answer(State(hub): State<Arc<Hub>>, request: Request) -> Response {
             ([("etag", blake3::hash(&bytes).to_string()), ("x-repo-commit", COMMIT.into())], bytes).into_response()
         }
         _ => StatusCode::NOT_FOUND.into_response(),
+    }
+}
+
+fn send_weights(hub: &Hub, request: &Request) -> Response {
+    let (mut bytes, mut how) =
+        (std::fs::read(hub.model.path().join("model.safetensors")).unwrap(), hub.weights.lock().unwrap());
+    *bytes.last_mut().unwrap() ^= u8::from(how.flip_last_byte);
+    let range = request
+        .headers()
+        .get("range")
+        .map(|range| range.to_str().unwrap()["bytes=".len()..].split('-').next().unwrap().parse().unwrap());
+    how.resumed_from.extend(range);
+    let start = range.filter(|_| !how.ignore_ranges).unwrap_or(0);
+    let sent = bytes[start..how.cut_at.unwrap_or(bytes.len())].to_vec();
+    // The pause lets what was sent arrive before the connection closes short of its length.
+    let body = futures::StreamExt::then(futures::stream::iter([sent, Vec::new()]), async |chunk| {
+        tokio::task::yield_now().await;
+        Ok::<_, std::io::Error>(chunk)
+    });
+    let status = if start > 0 { StatusCode::PARTIAL_CONTENT } else { StatusCode::OK };
+    (status, [("content-length", bytes.len() - start)], axum::body::Body::from_stream(body)).into_response()
+}
+
+#[tokio::test]
+async fn a_broken_download_resumes_and_a_corrupt_one_is_discarded() {
+    for ignore_ranges in [false, true] {
+        let (hub, out) = (Hub::start().await, TempDir::new().unwrap());
+        let quantize = || hub.gauntlet(&["quantize", "org/open", "--out", out.path().to_str().unwrap()]);
+        *hub.weights.lock().unwrap() = Weights { flip_last_byte: true, ..Weights::default() };
+        assert!(fail(&mut quantize()).await.contains("model.safetensors does not match its hash"));
+        *hub.weights.lock().unwrap() = Weights { cut_at: Some(50_000), ..Weights::default() };
+        assert!(fail(&mut quantize()).await.contains("cannot fetch it from the hub") && !hub.has_cached_weights());
+        *hub.weights.lock().unwrap() = Weights { ignore_ranges, ..Weights::default() };
+        succeed(&mut quantize()).await;
+        assert_eq!(hub.weights.lock().unwrap().resumed_from, [50_000]);
+        let manifest = std::fs::read_to_string(out.path().join("gauntlet.json")).unwrap();
+        assert!(manifest.contains(&format!("org/open@{COMMIT}")), "{manifest}");
     }
 }
 

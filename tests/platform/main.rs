@@ -6,6 +6,7 @@ mod completions;
 mod decide;
 mod hub;
 mod lifecycle;
+mod quantization;
 mod references;
 mod replica;
 mod run;

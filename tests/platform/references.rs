@@ -72,10 +72,14 @@ async fn matches_unquantized(model: &str, name: &str, tolerance: f64) {
 }
 
 async fn stays_close_as_an_artifact(model: &str, name: &str, tolerance: f64) {
-    let (folder, recorded) = (tempfile::tempdir().unwrap(), &RECORDED["models"][name]);
+    let folder = tempfile::tempdir().unwrap();
     let artifact = folder.path().to_str().unwrap();
     succeed(&mut gauntlet(&["quantize", model, "--out", artifact])).await;
-    let server = Server::serve(&[artifact]).await;
+    stays_close(artifact, name, tolerance).await;
+}
+
+async fn stays_close(artifact: &str, name: &str, tolerance: f64) {
+    let (server, recorded) = (Server::serve(&[artifact]).await, &RECORDED["models"][name]);
     let errors = [output_errors(&server, recorded).await, decision_errors(&server, recorded).await].concat();
     let mean = errors.iter().sum::<f64>() / errors.len() as f64;
     println!("{name}: int8 is {mean:.4} away on average");
@@ -117,6 +121,13 @@ async fn an_unquantized_artifact_keeps_gpt2s_transposed_weights() {
     let artifact = folder.path().to_str().unwrap();
     succeed(&mut gauntlet(&["quantize", source.to_str().unwrap(), "--profile", "none", "--out", artifact])).await;
     matches_unquantized(artifact, "tiny/gpt2", 1e-4).await;
+}
+
+#[tokio::test]
+async fn an_artifact_of_format_version_1_is_served_and_can_be_a_source() {
+    let old = recorded_model("../format-1");
+    stays_close(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
+    stays_close_as_an_artifact(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
 }
 
 macro_rules! real_models {

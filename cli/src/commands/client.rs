@@ -155,6 +155,26 @@ pub async fn read_leaderboard(gateway: &Channel) -> Result<Leaderboard, Status> 
     Ok(board)
 }
 
+#[derive(clap::Args)]
+pub struct CollectArgs {
+    /// Keep those that were made or asked for less than this long ago [default: 3600]
+    #[arg(long, value_name = "SECONDS")]
+    min_age: Option<u32>,
+    /// Only say what would be deleted
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub async fn collect(CollectArgs { min_age, dry_run, server }: CollectArgs, out: Output) -> anyhow::Result<()> {
+    let request = CollectArtifactsRequest { min_age_seconds: min_age, dry_run };
+    let done = server.call(async |gateway| Ok(gateway.intake().collect_artifacts(request).await?.into_inner())).await?;
+    let (verb, size) = (if dry_run { "Would delete" } else { "Deleted" }, view::units::bytes(done.freed_bytes));
+    let (count, all) = (done.keys.len(), done.keys.len() + done.kept as usize);
+    out.print(|| json::to_value(&done), || format!("{verb} {count} of {all} artifacts, which frees {size}"))
+}
+
 pub async fn teardown(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
     let cause = std::env::var("USER").map(|user| format!("teardown was requested by {user}")).unwrap_or_default();
     let request = TeardownSubmissionRequest { id, cause };

@@ -7,14 +7,15 @@ use anyhow::Context;
 use gauntlet_intake::spec;
 use gauntlet_intake::validate::{self, Report};
 use gauntlet_proto::json;
-use gauntlet_proto::v1::{Progress, QuantizeRequest, SubmissionSpec};
+use gauntlet_proto::v1::{ChatSettings, Progress, QuantizeRequest, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_quantizer::Destination;
 use gauntlet_spine::streams::Reporter;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use crate::spec_args::SpecArgs;
+use crate::quantization_args::QuantizationArgs;
+use crate::spec_args::{FormatterArgs, SpecArgs};
 use crate::view::progress::Bars;
 use crate::view::{self, Output, units};
 
@@ -30,7 +31,7 @@ pub struct CheckArgs {
 pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     let spec = args.spec.specs(args.model.as_slice())?.remove(0);
     let model = &spec.model;
-    let Report { info, warnings, architecture, .. } = match examine(&spec).await {
+    let Report { info, warnings, architecture, stored, .. } = match examine(&spec).await {
         Ok(report) => report,
         Err(error) => {
             if out.json {
@@ -48,6 +49,7 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     let labels = architecture.classes.map(|classes| classes.labels).unwrap_or_default();
     let text = || {
         let (parameters, size) = (units::count(info.parameters), units::bytes(info.size_bytes));
+        let size = if stored == Profile::None { size } else { format!("{size} as {stored}") };
         let facts = format!(
             "{}, {parameters} parameters, {size}, context of {} tokens",
             info.architecture, info.context_tokens
@@ -61,9 +63,9 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
 /// The reward model is examined only if one was named.
 async fn examine(given: &SubmissionSpec) -> anyhow::Result<Report> {
     let spec = spec::complete(given.clone())?;
-    let report = validate::check(&spec.model, None, spec.quantization.parse()?, spec::chat_settings(&spec)).await?;
+    let report = validate::check(&spec, None).await?;
     if !given.reward_model.is_empty() {
-        let reward = validate::check_reward_model(&given.reward_model, spec.quantization.parse()?).await;
+        let reward = validate::check_reward_model(&given.reward_model, spec::reward_profile(&spec)).await;
         reward.with_context(|| format!("reward model {}", given.reward_model))?;
     }
     Ok(report)
@@ -73,17 +75,24 @@ async fn examine(given: &SubmissionSpec) -> anyhow::Result<Report> {
 pub struct QuantizeArgs {
     /// A Hugging Face repo (org/name[@revision]) or a folder
     model: String,
-    /// The quantization profile: int8 or none
-    #[arg(long, default_value = "int8")]
-    profile: Profile,
     /// A new or empty folder, which `serve` and `submit` then take as a model
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
+    #[command(flatten)]
+    quantization: QuantizationArgs,
+    #[command(flatten)]
+    formatter: FormatterArgs,
 }
 
 pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
-    let request =
-        QuantizeRequest { model: args.model.clone(), quantization: args.profile.to_string(), revision: String::new() };
+    let (quantization, settings) = args.quantization.over(String::new(), None)?;
+    let request = QuantizeRequest {
+        model: args.model.clone(),
+        revision: String::new(),
+        quantization,
+        quantization_settings: Some(settings),
+        chat_settings: Some(ChatSettings { generation_params: None, formatter: args.formatter.over(None) }),
+    };
     let (reporter, mut reports) = Reporter::channel();
     let show = async {
         let bar = Bars::default().bar(&args.model);
@@ -101,7 +110,9 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
         value
     };
     out.print(as_json, || {
-        format!("{folder} holds {} as {}: {}", args.model, artifact.quantization, units::bytes(artifact.size_bytes))
+        let (profile, size) = (&artifact.quantization, units::bytes(artifact.size_bytes));
+        let report = artifact.report.as_ref().map(view::quantization::report).unwrap_or_default();
+        format!("{folder} holds {} as {profile}: {size}\n\n{report}", args.model)
     })
 }
 

@@ -6,7 +6,6 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use futures::future::try_join_all;
 use gauntlet_proto::v1::*;
-use gauntlet_quant::Profile;
 use gauntlet_source::Source;
 use gauntlet_spine::client::Channel;
 use gauntlet_spine::trace;
@@ -71,7 +70,7 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     let judge = &mut args.platform.ranking.judge;
     match judge {
         Some(judge) => drop(
-            gauntlet_intake::validate::check_reward_model(judge, Profile::Int8)
+            gauntlet_intake::validate::check_reward_model(judge, None)
                 .await
                 .with_context(|| format!("--judge {judge}"))?,
         ),

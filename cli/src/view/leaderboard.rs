@@ -21,8 +21,18 @@ fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
         return "There are no live submissions. Add one with `gauntlet submit MODEL`.".into();
     }
-    let titles =
-        [">Rank", "Submission", "Status", ">Rating (95%)", ">Battles", ">Win ratio", ">Latency", "Throughput", ">Size"];
+    let titles = [
+        ">Rank",
+        "Submission",
+        "Status",
+        ">Rating (95%)",
+        ">Battles",
+        ">Win ratio",
+        ">Latency",
+        "Throughput",
+        ">Size",
+        "Quantization",
+    ];
     let row = |row: &Standing| {
         [
             or_dash(row.rank, |rank| rank.to_string()),
@@ -34,6 +44,7 @@ fn text(board: &Leaderboard) -> String {
             or_dash(row.latency_seconds, units::seconds),
             or_dash(row.latency_profile.as_ref(), units::throughput),
             or_dash(row.size_bytes, units::bytes),
+            super::quantization::summary(&row.quantization, row.quantization_report.as_ref()),
         ]
     };
     format!("{}\n\n{}", table(titles, board.standings.iter().map(row)), notes(board).join("\n"))

@@ -3,6 +3,7 @@
 pub mod bench;
 pub mod leaderboard;
 pub mod progress;
+pub mod quantization;
 pub mod submission;
 pub mod units;
 

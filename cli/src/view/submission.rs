@@ -28,6 +28,8 @@ pub fn details(submission: &Submission, standing: &Standing) -> String {
         vec![table([&submission.id, ""], facts(submission, standing).map(|(name, value)| [name.into(), value]))];
     let stages = submission.timeline.iter();
     sections.push(table(["Stage", "State", "Started", ">Took", ">Attempts", "Detail"], stages.map(stage_row)));
+    let report = submission.artifact.as_ref().and_then(|artifact| artifact.report.as_ref());
+    sections.extend(report.map(super::quantization::report));
     sections.extend(submission.latency_profile.as_ref().map(latency_profile));
 
     let logs =

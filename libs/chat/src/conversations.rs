@@ -54,11 +54,24 @@ pub fn built_in() -> Vec<api::ChatRequest> {
     parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid").conversations
 }
 
+/// Longer, model-written conversations on many subjects, for calibrating and measuring a quantized model.
+pub fn for_calibration() -> Vec<Conversation> {
+    let set = parse(include_str!("../data/calibration.jsonl")).expect("the calibration conversations are valid");
+    set.conversations.into_iter().map(|request| from_request(request).expect("parsing has tried this")).collect()
+}
+
 #[derive(Debug, Default)]
 pub struct Set {
     pub conversations: Vec<api::ChatRequest>,
     /// Exports carry fields of their own, such as ids and times. One of these may be a misspelling.
     pub ignored_fields: BTreeSet<String>,
+}
+
+impl Set {
+    pub fn warning(&self) -> Option<String> {
+        let some: Vec<_> = self.ignored_fields.iter().take(10).map(|field| format!("{field:?}")).collect();
+        (!some.is_empty()).then(|| format!("the conversations have fields that are ignored: {}", some.join(", ")))
+    }
 }
 
 /// Reads chat requests, as JSON Lines or as one JSON array.

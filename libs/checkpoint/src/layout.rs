@@ -1,30 +1,47 @@
 //! The tensors that a network needs.
 
-use crate::{DecoderLayer, Dense, EncoderLayer, Network, Norm, Positions};
+use crate::{DecoderLayer, Dense, EncoderLayer, Mlp, Network, Norm, Positions};
 
-#[derive(Clone, Debug)]
-pub struct TensorSpec {
-    pub name: String,
-    /// Rows, then columns, however it is stored.
-    pub shape: Vec<usize>,
-    pub quantizable: bool,
-    pub(crate) transposed: bool,
+/// Matrices that read the same input. Engines stack them into one, so they are quantized alike.
+pub type Stack<'a> = Vec<&'a Dense>;
+
+/// Attention or an MLP: the way in, and the way back to the residual stream.
+pub type Block<'a> = [Stack<'a>; 2];
+
+fn blocks<'a>(qkv: &'a [Dense], attention_out: &'a Dense, mlp: &'a Mlp) -> [Block<'a>; 2] {
+    [[qkv.iter().collect(), vec![attention_out]], [mlp.gate.iter().chain([&mlp.up]).collect(), vec![&mlp.down]]]
 }
 
 impl DecoderLayer {
-    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
-        self.qkv.iter().chain([&self.attention_out]).chain(&self.mlp.gate).chain([&self.mlp.up, &self.mlp.down])
+    fn blocks(&self) -> [Block<'_>; 2] {
+        blocks(&self.qkv, &self.attention_out, &self.mlp)
     }
 }
 
 impl EncoderLayer {
-    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
-        self.qkv.iter().chain([&self.attention_out, &self.mlp.up, &self.mlp.down])
+    fn blocks(&self) -> [Block<'_>; 2] {
+        blocks(&self.qkv, &self.attention_out, &self.mlp)
     }
 }
 
 impl Network {
-    fn matrices(&self) -> Vec<&Dense> {
+    pub fn blocks(&self) -> Vec<Block<'_>> {
+        match self {
+            Self::Decoder(decoder) => decoder.layers.iter().flat_map(DecoderLayer::blocks).collect(),
+            Self::Encoder(encoder) => encoder.layers.iter().flat_map(EncoderLayer::blocks).collect(),
+        }
+    }
+
+    /// The matrix that gives the logits.
+    pub fn head(&self) -> &Dense {
+        match self {
+            Self::Decoder(decoder) => decoder.head.as_ref().unwrap_or(&decoder.embedding),
+            Self::Encoder(encoder) => &encoder.head,
+        }
+    }
+
+    /// The matrices outside the blocks.
+    pub fn outer_matrices(&self) -> Vec<&Dense> {
         let mut all = Vec::new();
         match self {
             Self::Decoder(decoder) => {
@@ -33,15 +50,17 @@ impl Network {
                 if let Positions::Learned(table) = &decoder.positions {
                     all.push(table);
                 }
-                all.extend(decoder.layers.iter().flat_map(DecoderLayer::matrices));
             }
             Self::Encoder(encoder) => {
                 all.extend([&encoder.embedding, &encoder.positions, &encoder.pooler, &encoder.head]);
                 all.extend(&encoder.segments);
-                all.extend(encoder.layers.iter().flat_map(EncoderLayer::matrices));
             }
         }
         all
+    }
+
+    pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
+        self.outer_matrices().into_iter().chain(self.blocks().into_iter().flatten().flatten())
     }
 
     fn norms(&self) -> Vec<&Norm> {
@@ -62,17 +81,13 @@ impl Network {
         all
     }
 
-    pub fn tensors(&self) -> Vec<TensorSpec> {
-        let vector = |name, size| TensorSpec { name, shape: vec![size], quantizable: false, transposed: false };
-        let mut tensors = Vec::new();
-        for dense @ &Dense { rows, columns, quantizable, transposed, .. } in self.matrices() {
-            tensors.push(TensorSpec { name: dense.weight(), shape: vec![rows, columns], quantizable, transposed });
-            tensors.extend(dense.bias().map(|name| vector(name, rows)));
-        }
+    /// The name and length of each bias, and of each norm's weight.
+    pub fn vectors(&self) -> Vec<(String, usize)> {
+        let mut all: Vec<_> = self.matrices().filter_map(|dense| Some((dense.bias()?, dense.rows))).collect();
         for norm in self.norms() {
-            tensors.extend([norm.weight()].into_iter().chain(norm.bias()).map(|name| vector(name, norm.size)));
+            all.extend([norm.weight()].into_iter().chain(norm.bias()).map(|name| (name, norm.size)));
         }
-        tensors
+        all
     }
 }
 

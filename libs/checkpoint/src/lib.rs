@@ -5,7 +5,10 @@ mod header;
 mod layout;
 mod listing;
 mod manifest;
+mod matrix;
 mod network;
+mod scheme;
+mod stored;
 mod tensor;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,12 +17,16 @@ use std::{fs, io};
 
 pub use safetensors::Dtype;
 
-pub use config::{Architecture, Classes};
+pub use config::{Architecture, Classes, FILE as CONFIG_FILE};
 pub use header::Header;
-pub use layout::TensorSpec;
+pub use layout::{Block, Stack};
 pub use listing::{ADAPTER_CONFIG, Listing, SUPPORT_FILES, WEIGHTS_FILE, WEIGHTS_INDEX};
-pub use manifest::{FORMAT_VERSION, INT8_GROUP, MANIFEST_FILE, Manifest, scale_name, scale_shape};
+pub use manifest::*;
+pub use matrix::Matrix;
 pub use network::*;
+pub use scheme::{Format, QUANTIZATION_CONFIG, QUANTIZATION_METHOD};
+pub use stored::{Coding, Storage, part};
+use stored::{FLOATS, Stored};
 pub use tensor::Tensor;
 
 #[derive(Debug, thiserror::Error)]
@@ -34,6 +41,10 @@ pub enum Error {
     Tensor { name: String, problem: String },
     #[error("{0}")]
     Unsupported(String),
+    #[error(
+        "{0} does not match its hash in {MANIFEST_FILE}: the artifact was damaged or changed after it was measured"
+    )]
+    Altered(String),
     #[error("cannot read {}: {cause}", path.display())]
     Io { path: PathBuf, cause: io::Error },
 }
@@ -64,11 +75,30 @@ struct Location {
     bytes: usize,
 }
 
+impl Location {
+    fn expect(&self, name: &str, shape: &[usize], dtypes: &[Dtype]) -> Result<(), Error> {
+        let mut shape = shape.to_vec();
+        if self.transposed {
+            shape.reverse();
+        }
+        if self.shape != shape {
+            return Err(Error::tensor(name, format!("has shape {:?}, and config.json implies {shape:?}", self.shape)));
+        }
+        if !dtypes.contains(&self.dtype) {
+            let dtypes: Vec<_> = dtypes.iter().map(Dtype::to_string).collect();
+            return Err(Error::tensor(name, format!("has type {}, not {}", self.dtype, dtypes.join(" or "))));
+        }
+        Ok(())
+    }
+}
+
 /// A checkpoint that has every tensor its architecture needs, each with the right shape and type.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     listing: Listing,
-    tensors: BTreeMap<String, Location>,
+    /// By module.
+    matrices: BTreeMap<String, Stored>,
+    vectors: BTreeMap<String, Location>,
 }
 
 impl Checkpoint {
@@ -90,28 +120,16 @@ impl Checkpoint {
             let place = || listing.shard_of(name).unwrap_or(WEIGHTS_INDEX);
             find(&listing, headers, name).ok_or_else(|| Error::tensor(name, format!("is missing from {}", place())))
         };
-        let mut tensors = BTreeMap::new();
-        for spec in listing.architecture.network.tensors() {
-            let mut weight = locate(&spec.name)?;
-            // A group's weights share one scale, so an artifact stores quantized ones row by row.
-            weight.transposed = spec.transposed && weight.dtype != Dtype::I8;
-            expect_shape(&spec.name, &weight, &spec.shape)?;
-            match weight.dtype {
-                Dtype::F32 | Dtype::F16 | Dtype::BF16 => {}
-                Dtype::I8 if spec.quantizable && listing.manifest.is_some() => {
-                    let name = scale_name(&spec.name);
-                    let scales = locate(&name)?;
-                    expect_shape(&name, &scales, &scale_shape(&spec.shape))?;
-                    if scales.dtype != Dtype::BF16 {
-                        return Err(Error::tensor(&name, format!("has type {}, not BF16", scales.dtype)));
-                    }
-                    tensors.insert(name, scales);
-                }
-                other => return Err(Error::tensor(&spec.name, format!("has type {other}, not BF16, F16 or F32"))),
-            }
-            tensors.insert(spec.name, weight);
+        let (network, mut matrices, mut vectors) = (&listing.architecture.network, BTreeMap::new(), BTreeMap::new());
+        for dense in network.matrices() {
+            matrices.insert(dense.module.clone(), Stored::locate(dense, &listing.schemes, locate)?);
         }
-        Ok(Self { listing, tensors })
+        for (name, size) in network.vectors() {
+            let location = locate(&name)?;
+            location.expect(&name, &[size], &FLOATS)?;
+            vectors.insert(name, location);
+        }
+        Ok(Self { listing, matrices, vectors })
     }
 
     pub fn listing(&self) -> &Listing {
@@ -126,32 +144,61 @@ impl Checkpoint {
         &self.listing.architecture
     }
 
+    pub fn network(&self) -> &Network {
+        &self.listing.architecture.network
+    }
+
     pub fn parameters(&self) -> u64 {
-        self.architecture().network.tensors().iter().map(|spec| spec.shape.iter().product::<usize>() as u64).sum()
+        let matrices = self.network().matrices().map(|dense| dense.rows * dense.columns);
+        matrices.chain(self.vectors.values().map(|vector| vector.shape[0])).sum::<usize>() as u64
     }
 
     /// The bytes of the tensors that the architecture reads.
     pub fn size_bytes(&self) -> u64 {
-        self.tensors.values().map(|location| location.bytes as u64).sum()
+        let parts = self.matrices.values().flat_map(|stored| stored.parts.values());
+        parts.map(|location| location.bytes as u64).sum::<u64>() + self.vector_bytes()
     }
 
-    /// What [`Self::size_bytes`] would be with every quantizable matrix in int8.
-    pub fn int8_size_bytes(&self) -> u64 {
-        let size = |spec: &TensorSpec| match spec.quantizable {
-            true => spec.shape.iter().product::<usize>() + 2 * scale_shape(&spec.shape).iter().product::<usize>(),
-            false => self.tensors[&spec.name].bytes,
-        };
-        self.architecture().network.tensors().iter().map(size).sum::<usize>() as u64
+    pub fn vector_bytes(&self) -> u64 {
+        self.vectors.values().map(|location| location.bytes as u64).sum()
     }
 
-    pub fn is_quantized(&self) -> bool {
-        self.tensors.values().any(|location| location.dtype == Dtype::I8)
+    /// The narrowest format among its matrices, unless all are floats.
+    pub fn format(&self) -> Option<Format> {
+        self.matrices.values().filter_map(|stored| Some(stored.scheme?.format)).min()
     }
 
-    /// Maps one tensor, so that only the tensors in hand count towards the process's memory.
+    /// `dense` is of this checkpoint's network.
+    pub fn storage(&self, dense: &Dense) -> Storage {
+        self.matrices[&dense.module].storage()
+    }
+
+    /// Maps some rows of one matrix, so that only the weights in hand count towards the process's memory.
+    pub fn rows(&self, dense: &Dense, rows: impl IntoIterator<Item = u32>) -> Result<Matrix, Error> {
+        Matrix::map(self.folder(), &self.matrices[&dense.module], rows.into_iter().collect())
+    }
+
+    pub fn matrix(&self, dense: &Dense) -> Result<Matrix, Error> {
+        self.rows(dense, 0..dense.rows as u32)
+    }
+
+    /// Maps a vector, or a matrix as it is stored.
     pub fn tensor(&self, name: &str) -> Result<Tensor, Error> {
-        let location = self.tensors.get(name).ok_or_else(|| Error::tensor(name, "is not part of this architecture"))?;
-        Tensor::map(self.folder(), location)
+        let of_matrix = || name.rsplit_once('.').and_then(|(module, part)| self.matrices.get(module)?.parts.get(part));
+        let location = self.vectors.get(name).or_else(of_matrix);
+        Tensor::map(self.folder(), location.ok_or_else(|| Error::tensor(name, "is not part of this architecture"))?)
+    }
+
+    /// Reads every file that decides what the model computes. Those of an artifact must be as its manifest says.
+    pub fn hashes(&self) -> Result<Hashes, Error> {
+        let hashes = hash_files(self.folder(), &self.listing.content_files())?;
+        self.listing.manifest.iter().try_for_each(|manifest| manifest.verify(&hashes))?;
+        Ok(hashes)
+    }
+
+    /// Checks an artifact's files. Any other checkpoint has nothing to be checked against.
+    pub fn verify(&self) -> Result<(), Error> {
+        self.listing.manifest.as_ref().map_or(Ok(()), |_| self.hashes().map(drop))
     }
 }
 
@@ -167,22 +214,14 @@ fn find(listing: &Listing, headers: &[Header], name: &str) -> Option<Location> {
 fn untied_head(listing: &Listing, headers: &[Header]) -> Option<Dense> {
     let Network::Decoder(Decoder { head: None, embedding, .. }) = &listing.architecture.network else { return None };
     let head = config::own_head(embedding);
+    if find(listing, headers, &format!("{}.{}", head.module, part::PACKED)).is_some() {
+        return Some(head);
+    }
     let stored = [find(listing, headers, &head.weight())?, find(listing, headers, &embedding.weight())?];
     match stored.map(|location| Tensor::map(&listing.folder, &location)) {
         [Ok(head), Ok(embedding)] if listing.manifest.is_none() && head.bytes() == embedding.bytes() => None,
         _ => Some(head),
     }
-}
-
-fn expect_shape(name: &str, location: &Location, shape: &[usize]) -> Result<(), Error> {
-    let mut shape = shape.to_vec();
-    if location.transposed {
-        shape.reverse();
-    }
-    if location.shape == shape {
-        return Ok(());
-    }
-    Err(Error::tensor(name, format!("has shape {:?}, and config.json implies {shape:?}", location.shape)))
 }
 
 /// The files directly in `folder`. A link that leads nowhere is no file.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::scheme::{self, Scheme};
 use crate::{Architecture, Error, MANIFEST_FILE, Manifest, config, read_json};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
@@ -38,6 +39,7 @@ pub struct Listing {
     pub eos_tokens: BTreeSet<u32>,
     /// Present in an artifact.
     pub manifest: Option<Manifest>,
+    pub(crate) schemes: Vec<Scheme>,
     weight_map: Option<BTreeMap<String, String>>,
 }
 
@@ -61,16 +63,24 @@ impl Listing {
             eos_tokens.extend(self::eos_tokens(&read_json(folder, GENERATION_CONFIG)?, GENERATION_CONFIG)?);
         }
         let manifest = files.contains(MANIFEST_FILE).then(|| Manifest::read(folder)).transpose()?;
+        let mut schemes = scheme::declared(&config)?;
+        if manifest.as_ref().is_some_and(|manifest| manifest.format_version == 1) {
+            schemes.push(Scheme::OF_FORMAT_1);
+        }
         let index = files.contains(WEIGHTS_INDEX).then(|| read_json::<Index>(folder, WEIGHTS_INDEX)).transpose()?;
         let weight_map = index.map(|index| index.weight_map);
 
-        let listing = Self { folder: folder.to_owned(), architecture, eos_tokens, manifest, weight_map };
+        let listing = Self { folder: folder.to_owned(), architecture, eos_tokens, manifest, schemes, weight_map };
         // This also keeps an index from naming a file outside the checkpoint.
         listing.shards().into_iter().try_for_each(require)?;
         if !VOCABULARIES.iter().any(|file| files.contains(*file)) {
             require(TOKENIZER)?;
         }
         Ok(listing)
+    }
+
+    pub fn config(&self) -> Result<Value, Error> {
+        read_json(&self.folder, config::FILE)
     }
 
     pub fn shards(&self) -> BTreeSet<&str> {

@@ -1,5 +1,6 @@
-//! What marks a checkpoint as an artifact, and how an artifact stores int8 weights.
+//! What marks a checkpoint as an artifact: where it came from, what it holds, and what it lost.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -8,17 +9,80 @@ use serde_json::Value;
 use crate::{Error, read_json};
 
 pub const MANIFEST_FILE: &str = "gauntlet.json";
-pub const FORMAT_VERSION: u64 = 1;
-/// Consecutive weights of a row that share one scale. A row's last group may be shorter.
-pub const INT8_GROUP: usize = 64;
+pub const FORMAT_VERSION: u64 = 2;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// Each file's BLAKE3 hash, by its name.
+pub type Hashes = BTreeMap<String, String>;
+
+/// Format version 1 has only the first four fields.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Manifest {
     pub format_version: u64,
     pub quantizer_version: u32,
     pub quantization: String,
     /// BLAKE3 of the source's files.
     pub source_digest: String,
+    /// `org/name@commit`, for a source on the hub.
+    #[serde(default)]
+    pub source_revision: Option<String>,
+    #[serde(default)]
+    pub settings: Settings,
+    #[serde(default)]
+    pub files: Hashes,
+    #[serde(default)]
+    pub report: Option<Report>,
+}
+
+/// What decides an artifact's bytes, beside its source and profile.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub group_size: Option<usize>,
+    pub layer_bits: Option<f64>,
+    /// BLAKE3 of the tokens that it was calibrated and measured on.
+    pub text_digest: String,
+    /// BLAKE3 of the files of the model that it was measured against, where that is not its source.
+    pub reference_digest: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// Absent when there are no unquantized weights to compare with.
+    pub divergence: Option<Divergence>,
+    /// Absent for a classifier.
+    pub perplexity: Option<f64>,
+    pub bits_per_weight: f64,
+    pub tokens: usize,
+    pub calibration_tokens: usize,
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Divergence {
+    pub mean_kl: f64,
+    pub p99_kl: f64,
+    pub top1_agreement: f64,
+    /// As a share of the source's.
+    pub perplexity_change: Option<f64>,
+    pub worst_layers: Vec<LayerError>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LayerError {
+    pub name: String,
+    /// The length of the error in its outputs, as a share of theirs.
+    pub error: f64,
+}
+
+/// All but the mean.
+impl std::fmt::Display for Divergence {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "p99 KL {}, top-1 agreement {:.1}%", self.p99_kl, 100.0 * self.top1_agreement)?;
+        self.perplexity_change.iter().try_for_each(|change| write!(f, ", perplexity {:+.1}%", 100.0 * change))?;
+        let worst = self.worst_layers.first();
+        worst.iter().try_for_each(|layer| {
+            write!(f, ", worst layer {} with an error of {:.1}%", layer.name, 100.0 * layer.error)
+        })
+    }
 }
 
 impl Manifest {
@@ -31,12 +95,21 @@ impl Manifest {
             _ => serde_json::from_value(manifest).map_err(|error| Error::malformed(MANIFEST_FILE, error)),
         }
     }
+
+    pub(crate) fn verify(&self, found: &Hashes) -> Result<(), Error> {
+        let mut files = self.files.keys().chain(found.keys());
+        match files.find(|file| self.format_version > 1 && self.files.get(*file) != found.get(*file)) {
+            Some(file) => Err(Error::Altered(file.clone())),
+            None => Ok(()),
+        }
+    }
 }
 
-pub fn scale_name(weight: &str) -> String {
-    format!("{weight}_scale")
-}
-
-pub fn scale_shape(weight: &[usize]) -> Vec<usize> {
-    vec![weight[0], weight[1].div_ceil(INT8_GROUP)]
+pub fn hash_files(folder: &Path, files: &[&str]) -> Result<Hashes, Error> {
+    let hash = |file: &&str| {
+        let (path, mut hasher) = (folder.join(file), blake3::Hasher::new());
+        hasher.update_mmap_rayon(&path).map_err(Error::io(&path))?;
+        Ok(((*file).to_owned(), hasher.finalize().to_string()))
+    };
+    files.iter().map(hash).collect()
 }

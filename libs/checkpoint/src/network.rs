@@ -1,6 +1,9 @@
 //! What a model computes, and with which tensors. A model family is only a way to fill these in, so validation,
 //! the quantizer and the engine know no family.
 
+/// A language model's head, whether or not it has weights of its own.
+pub const HEAD_MODULE: &str = "lm_head";
+
 #[derive(Clone, Debug)]
 pub enum Network {
     Decoder(Decoder),

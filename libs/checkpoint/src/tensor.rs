@@ -37,17 +37,13 @@ impl Tensor {
         self.dtype
     }
 
-    pub fn is_int8(&self) -> bool {
-        self.dtype == Dtype::I8
-    }
-
     /// The shape of [`Self::bytes`].
     pub fn stored_shape(&self) -> &[usize] {
         &self.shape
     }
 
     /// A matrix's rows and columns, however it is stored.
-    pub fn size(&self) -> (usize, usize) {
+    fn size(&self) -> (usize, usize) {
         if self.transposed { (self.shape[1], self.shape[0]) } else { (self.shape[0], self.shape[1]) }
     }
 
@@ -56,7 +52,7 @@ impl Tensor {
     }
 
     /// Fills `out` with one row of a matrix.
-    pub fn read_row(&self, row: usize, out: &mut [f32]) {
+    pub(crate) fn read_row(&self, row: usize, out: &mut [f32]) {
         let (rows, columns) = self.size();
         if self.transposed { self.read(row, rows, out) } else { self.read(row * columns, 1, out) }
     }
@@ -68,7 +64,17 @@ impl Tensor {
         values
     }
 
-    fn read(&self, start: usize, stride: usize, out: &mut [f32]) {
+    pub fn is_finite(&self) -> bool {
+        const PIECE: usize = 4096;
+        let (count, mut values) = (self.shape.iter().product(), [0.0; PIECE]);
+        (0..count).step_by(PIECE).all(|start| {
+            let values = &mut values[..PIECE.min(count - start)];
+            self.read(start, 1, values);
+            values.iter().all(|value| value.is_finite())
+        })
+    }
+
+    pub(crate) fn read(&self, start: usize, stride: usize, out: &mut [f32]) {
         fn convert<const N: usize>(bytes: &[u8], stride: usize, out: &mut [f32], decode: impl Fn([u8; N]) -> f32) {
             let elements = bytes.as_chunks::<N>().0;
             // Apart from the general case, so that it vectorises.
@@ -83,8 +89,7 @@ impl Tensor {
             Dtype::F32 => convert(bytes, stride, out, f32::from_le_bytes),
             Dtype::F16 => convert(bytes, stride, out, |bytes| f16::from_le_bytes(bytes).to_f32()),
             Dtype::BF16 => convert(bytes, stride, out, |bytes| bf16::from_le_bytes(bytes).to_f32()),
-            Dtype::I8 => convert(bytes, stride, out, |bytes| f32::from(i8::from_le_bytes(bytes))),
-            other => unreachable!("validation lets no {other} tensor through"),
+            other => unreachable!("{other} is read as codes"),
         }
     }
 }

@@ -7,6 +7,10 @@ fn rejection(model: &TinyModel) -> String {
     Checkpoint::open(model.path()).unwrap_err().to_string()
 }
 
+fn compressed(weights: serde_json::Value) -> serde_json::Value {
+    json!({"quant_method": "compressed-tensors", "config_groups": {"group_0": {"weights": weights}}})
+}
+
 #[test]
 fn tied_embeddings_need_no_head_and_untied_ones_do() {
     let model = TinyModel::llama(1);
@@ -88,7 +92,9 @@ fn a_bad_config_is_rejected_by_its_field() {
         ("rope_scaling", json!({"rope_type": "spiral"}), "rope_type is spiral"),
         ("rope_parameters", json!({"rope_type": "spiral"}), "rope_type is spiral"),
         ("eos_token_id", json!("</s>"), "eos_token_id: \"</s>\" is not a token id"),
-        ("quantization_config", json!({"quant_method": "awq"}), "already quantized (\"awq\")"),
+        ("quantization_config", json!({"quant_method": "awq"}), "already quantized, by \"awq\""),
+        ("quantization_config", compressed(json!({"type": "float", "num_bits": 4})), "to a 4-bit float"),
+        ("quantization_config", compressed(json!({"strategy": "group", "group_size": 0})), "group_0: its strategy"),
     ] {
         let model = TinyModel::llama(1);
         model.set("config.json", field, value);
@@ -168,5 +174,5 @@ fn older_spellings_of_a_tensors_name_are_read() {
 fn an_artifact_from_a_later_release_is_refused() {
     let model = TinyModel::llama(1);
     model.write(MANIFEST_FILE, json!({"format_version": FORMAT_VERSION + 1}).to_string());
-    assert!(rejection(&model).contains("format version 2"));
+    assert!(rejection(&model).contains("format version 3"));
 }

@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use gauntlet_checkpoint::Tensor;
+use gauntlet_checkpoint::Matrix;
+use gauntlet_quant::Quantized;
 
 use crate::buffer::Buffer;
-use crate::linear::{Band, Finish, Panels, SET_PANELS, Sums};
+use crate::linear::{Band, Finish, Panels, SET_PANELS, SET_ROWS, Sums};
 use crate::pool::Pool;
-use crate::simd::{Element, LANES, Simd, tiles, with_rows};
+use crate::simd::portable::Portable;
+use crate::simd::{Element, FP8_DIVISOR, LANES, Simd, tiles, with_rows};
 
 pub type Square<E> = [[E; LANES]; LANES];
 
@@ -46,29 +48,49 @@ pub fn pair<S: Simd>(first: usize, end: usize) -> [usize; 2] {
 pub struct FloatPanels<E> {
     squares: Buffer<Square<E>>,
     segments: usize,
+    /// One for each row. Only those of fp8 weights are not 1.
+    scales: Vec<f32>,
+}
+
+impl FloatPanels<i8> {
+    pub fn pack_fp8(pool: &Pool, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
+        let scale =
+            |row: &Option<(&Quantized, usize)>| row.map_or(0.0, |(matrix, row)| matrix.scales[row] * FP8_DIVISOR);
+        let read = |(matrix, row): (&Quantized, usize), out: &mut [i8]| {
+            out.copy_from_slice(&matrix.codes[row * columns..][..columns]);
+        };
+        Self { scales: rows.iter().map(scale).collect(), ..Self::fill(pool, rows, columns, read, |code| code) }
+    }
 }
 
 impl<E: Element> FloatPanels<E> {
     pub fn pack(
         pool: &Pool,
-        rows: &[Option<(&Tensor, usize)>],
+        rows: &[Option<(&Matrix, usize)>],
         columns: usize,
         convert: impl Fn(f32) -> E + Sync,
     ) -> Self {
+        Self::fill(pool, rows, columns, |(matrix, row), out| matrix.read_row(row, out), convert)
+    }
+
+    fn fill<Row: Copy + Sync, T: Copy + Default>(
+        pool: &Pool,
+        rows: &[Option<Row>],
+        columns: usize,
+        read: impl Fn(Row, &mut [T]) + Sync,
+        convert: impl Fn(T) -> E + Sync,
+    ) -> Self {
         let (mut squares, segments) = (Buffer::<Square<E>>::default(), columns.div_ceil(LANES));
         pool.each_chunk(squares.take(rows.len() / LANES * segments), segments, |panel, squares| {
-            let mut weights = vec![0.0; columns];
+            let mut weights = vec![T::default(); columns];
             for (lane, row) in rows[panel * LANES..][..LANES].iter().enumerate() {
-                let Some((tensor, row)) = row else { continue };
-                tensor.read_row(*row, &mut weights);
-                squares
-                    .as_flattened_mut()
-                    .iter_mut()
-                    .zip(&weights)
-                    .for_each(|(vector, &weight)| vector[lane] = convert(weight));
+                let Some(row) = row else { continue };
+                read(*row, &mut weights);
+                let vectors = squares.as_flattened_mut().iter_mut();
+                vectors.zip(&weights).for_each(|(vector, &weight)| vector[lane] = convert(weight));
             }
         });
-        Self { squares, segments }
+        Self { squares, segments, scales: vec![1.0; rows.len()] }
     }
 
     #[inline(always)]
@@ -77,7 +99,7 @@ impl<E: Element> FloatPanels<E> {
     }
 }
 
-impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
+impl<E: Element> Panels for FloatPanels<E> {
     type Segment = [f32; LANES];
     const SEGMENT: usize = LANES;
 
@@ -101,6 +123,7 @@ impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
         finish: Finish<'_>,
     ) {
         let sums: &mut [Sums] = bytemuck::cast_slice_mut(scratch.take(band.rows() * size_of::<Sums>()));
+        let scales = &self.scales[set * SET_ROWS..].as_chunks().0[..SET_PANELS];
         for first in (0..SET_PANELS).step_by(S::FLOAT_TILE.panels) {
             let [left, right] = pair::<S>(first, SET_PANELS).map(|panel| self.panel(set * SET_PANELS + panel));
             for rows in tiles(sums.len(), S::FLOAT_TILE.rows) {
@@ -111,7 +134,8 @@ impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
                     }
                     for (sums, vectors) in sums[rows.start..][..R].iter_mut().zip(tile) {
                         for panel in 0..S::FLOAT_TILE.panels {
-                            sums[first + panel] = simd.to_array(vectors[panel]);
+                            sums[first + panel] =
+                                simd.to_array(simd.mul(vectors[panel], simd.load(&scales[first + panel])));
                         }
                     }
                 });
@@ -121,6 +145,7 @@ impl<E: Element + Into<f32>> Panels for FloatPanels<E> {
     }
 
     fn weight(&self, row: usize, column: usize) -> f32 {
-        self.panel(row / LANES)[column / LANES][column % LANES][row % LANES].into()
+        let weight = self.panel(row / LANES)[column / LANES][column % LANES][row % LANES];
+        E::load(Portable, &[weight; LANES])[0] * self.scales[row]
     }
 }

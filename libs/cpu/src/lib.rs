@@ -3,12 +3,13 @@
 //! Kernels are written once over 16-lane vectors ([`simd`]). Every float sum is taken in one fixed order, so
 //! results are bit-identical for any batch, thread count and instruction set.
 
+mod algebra;
 mod attention;
 mod buffer;
 mod cache;
 mod elementwise;
 mod float_gemm;
-mod int8;
+mod integer;
 mod limits;
 mod linear;
 mod pool;
@@ -18,8 +19,9 @@ mod simd;
 use std::io;
 use std::num::NonZeroUsize;
 
-use gauntlet_engine::{Backend, Batch, CacheLayout, Lookup, Norm, Output, Weights};
+use gauntlet_engine::{Backend, Batch, CacheLayout, Linear, Lookup, Norm, Output, Weights};
 
+pub use algebra::{Product, Strided};
 pub use cache::Cache;
 pub use limits::Limits;
 pub use linear::Matrix;
@@ -38,6 +40,19 @@ impl Cpu {
         Ok(Self { kernels, pool: Pool::new(threads.get())? })
     }
 
+    pub fn kernels(&self) -> Kernels {
+        self.kernels
+    }
+
+    pub fn pack(&self, weights: Weights) -> Matrix {
+        Matrix::pack(&self.pool, weights)
+    }
+
+    /// The fastest kernels, on every core.
+    pub fn whole_machine() -> io::Result<Self> {
+        Self::new(Kernels::available()[0], std::thread::available_parallelism()?)
+    }
+
     /// The processor's name, where the system tells it.
     pub fn name() -> String {
         let info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -51,8 +66,8 @@ impl Backend for Cpu {
     type Rows = Rows;
     type Cache = Cache;
 
-    fn matrix(&self, weights: Weights) -> Matrix {
-        Matrix::pack(&self.pool, weights)
+    fn matrix(&self, linear: Linear) -> Result<Matrix, gauntlet_quant::Error> {
+        Ok(self.pack(linear.weights()?))
     }
 
     fn upload(&self, values: &[f32], width: usize, out: &mut Rows) {

@@ -5,14 +5,14 @@
 use std::cell::RefCell;
 
 use bytemuck::Pod;
-use gauntlet_checkpoint::{Activation, Dtype};
+use gauntlet_checkpoint::{Activation, Dtype, Format, Storage};
 use gauntlet_engine::{Output, Parts, Weights};
 use half::{bf16, f16};
 
 use crate::buffer::Buffer;
 use crate::elementwise::activate;
 use crate::float_gemm::FloatPanels;
-use crate::int8::Int8Panels;
+use crate::integer::{Int4Panels, Int8Panels};
 use crate::pool::{Disjoint, Pool};
 use crate::rows::rows_per_task;
 use crate::simd::{LANES, Simd, dispatch};
@@ -78,7 +78,7 @@ pub struct Matrix {
     outputs: usize,
     columns: usize,
     sets: usize,
-    format: Format,
+    packed: Packed,
     /// In the panels' order.
     bias: Option<Vec<f32>>,
     activation: Option<Activation>,
@@ -86,8 +86,10 @@ pub struct Matrix {
     gated: bool,
 }
 
-enum Format {
+enum Packed {
     Int8(Int8Panels),
+    Int4(Int4Panels),
+    Fp8(FloatPanels<i8>),
     Bf16(FloatPanels<bf16>),
     F16(FloatPanels<f16>),
     F32(FloatPanels<f32>),
@@ -95,11 +97,13 @@ enum Format {
 
 macro_rules! with_panels {
     ($matrix:expr, |$panels:ident| $body:expr) => {
-        match &$matrix.format {
-            Format::Int8($panels) => $body,
-            Format::Bf16($panels) => $body,
-            Format::F16($panels) => $body,
-            Format::F32($panels) => $body,
+        match &$matrix.packed {
+            Packed::Int8($panels) => $body,
+            Packed::Int4($panels) => $body,
+            Packed::Fp8($panels) => $body,
+            Packed::Bf16($panels) => $body,
+            Packed::F16($panels) => $body,
+            Packed::F32($panels) => $body,
         }
     };
 }
@@ -121,27 +125,36 @@ fn stacked<T>(parts: &[T], rows: impl Fn(&T) -> usize) -> Vec<(&T, usize)> {
 
 impl Matrix {
     pub(crate) fn pack(pool: &Pool, Weights { parts, bias, activation, gated }: Weights) -> Self {
-        let (rows, columns, format) = match &parts {
-            Parts::Int8(parts) => {
+        let (rows, columns, packed) = match &parts {
+            Parts::Quantized(parts) => {
                 let (rows, columns) = (stacked(parts, |part| part.rows), parts[0].columns);
-                (rows.len(), columns, Format::Int8(Int8Panels::pack(pool, &arrange(&rows, gated), columns)))
+                let arranged = arrange(&rows, gated);
+                let packed = match parts[0].coding.format {
+                    Format::Int8 => Packed::Int8(Int8Panels::pack(pool, &arranged, columns)),
+                    Format::Int4 => Packed::Int4(Int4Panels::pack(pool, &arranged, columns)),
+                    Format::Fp8 => Packed::Fp8(FloatPanels::pack_fp8(pool, &arranged, columns)),
+                };
+                (rows.len(), columns, packed)
             }
             Parts::Float(parts) => {
-                let (rows, columns) = (stacked(parts, |part| part.size().0), parts[0].size().1);
-                let (arranged, all) = (arrange(&rows, gated), |dtype| parts.iter().all(|part| part.dtype() == dtype));
-                let format = if all(Dtype::BF16) {
-                    Format::Bf16(FloatPanels::pack(pool, &arranged, columns, bf16::from_f32))
+                let (rows, columns) = (stacked(parts, |part| part.rows()), parts[0].columns());
+                let arranged = arrange(&rows, gated);
+                let all = |dtype| parts.iter().all(|part| part.storage() == Storage::Float(dtype));
+                let packed = if all(Dtype::BF16) {
+                    // They are bf16 already, so there is nothing to round.
+                    let narrow = |weight: f32| bf16::from_bits((weight.to_bits() >> 16) as u16);
+                    Packed::Bf16(FloatPanels::pack(pool, &arranged, columns, narrow))
                 } else if all(Dtype::F16) {
-                    Format::F16(FloatPanels::pack(pool, &arranged, columns, f16::from_f32))
+                    Packed::F16(FloatPanels::pack(pool, &arranged, columns, f16::from_f32))
                 } else {
-                    Format::F32(FloatPanels::pack(pool, &arranged, columns, |weight| weight))
+                    Packed::F32(FloatPanels::pack(pool, &arranged, columns, |weight| weight))
                 };
-                (rows.len(), columns, format)
+                (rows.len(), columns, packed)
             }
         };
         let bias = bias.map(|bias| arrange(&bias, gated).into_iter().map(Option::unwrap_or_default).collect());
         let outputs = if gated { rows / 2 } else { rows };
-        Self { outputs, columns, sets: rows.div_ceil(SET_ROWS), format, bias, activation, gated }
+        Self { outputs, columns, sets: rows.div_ceil(SET_ROWS), packed, bias, activation, gated }
     }
 
     pub(crate) fn columns(&self) -> usize {

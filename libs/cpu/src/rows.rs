@@ -13,21 +13,21 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub(crate) fn count(&self) -> usize {
+    pub fn count(&self) -> usize {
         self.count
     }
 
-    pub(crate) fn width(&self) -> usize {
+    pub fn width(&self) -> usize {
         self.width
     }
 
     #[inline(always)]
-    pub(crate) fn values(&self) -> &[f32] {
+    pub fn values(&self) -> &[f32] {
         self.buffer.get(self.count * self.width)
     }
 
     #[inline(always)]
-    pub(crate) fn row(&self, index: usize) -> &[f32] {
+    pub fn row(&self, index: usize) -> &[f32] {
         &self.values()[index * self.width..][..self.width]
     }
 

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use gauntlet_checkpoint::{Activation, Attention, Checkpoint, Heads};
+use gauntlet_checkpoint::{Activation, Attention, Checkpoint, Coding, Dtype, Format, Heads};
 use gauntlet_engine::{BLOCK_TOKENS, BlockCopy, Parts, View};
-use gauntlet_quant::Int8Matrix;
+use gauntlet_quant::Quantized;
 use gauntlet_testkit::TinyModel;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -50,24 +50,54 @@ fn product(input: &[f32], columns: usize, outputs: usize, weight: impl Fn(usize,
     input.chunks(columns).flat_map(|row| (0..outputs).map(|output| dot(row, output)).collect::<Vec<f64>>()).collect()
 }
 
-fn int8(weights: &[f32], columns: usize) -> Int8Matrix {
-    Int8Matrix::quantize(weights.len() / columns, columns, |row, out| {
-        out.copy_from_slice(&weights[row * columns..][..columns])
-    })
-    .unwrap()
+const FORMATS: [Format; 3] = [Format::Int8, Format::Int4, Format::Fp8];
+
+/// A row's last group may be short. Every other group's scale is negative, as calibration leaves them.
+fn quantized(format: Format, weights: &[f32], columns: usize) -> Quantized {
+    let coding = Coding { format, group: format.least_group().min(columns), scales: Dtype::BF16 };
+    let read = |row: usize, out: &mut [f32]| out.copy_from_slice(&weights[row * columns..][..columns]);
+    let mut matrix = Quantized::round(coding, weights.len() / columns, columns, read).unwrap();
+    if format == Format::Int4 {
+        matrix.scales.iter_mut().step_by(2).for_each(|scale| *scale = -*scale);
+        matrix.codes.iter_mut().filter(|code| **code == -7).for_each(|code| *code = -8);
+    }
+    matrix
+}
+
+fn int8(weights: &[f32], columns: usize) -> Quantized {
+    quantized(Format::Int8, weights, columns)
 }
 
 #[test]
-fn int8_products_match_at_every_tile_height_and_odd_shape() {
+fn quantized_products_match_at_every_tile_height_and_odd_shape() {
     let shapes = (1..=23).map(|count| (count, 37, 131)).chain([(1, 1, 1), (8, 64, 128), (150, 70, 1300)]);
-    for (count, outputs, columns) in shapes {
+    for ((count, outputs, columns), format) in shapes.flat_map(|shape| FORMATS.map(|format| (shape, format))) {
         let (input, weights) = (random(1, count * columns, 1.0), random(2, outputs * columns, 1.0));
-        let reference = int8(&weights, columns);
+        let reference = quantized(format, &weights, columns);
         // Rounding to 16 bits grows with the lengths of the input and of the weights.
         let tolerance = 1e-4 + 2e-5 * columns as f64;
         check(product(&input, columns, outputs, |row, column| reference.weight(row, column)), tolerance, |cpu, out| {
-            let matrix = cpu.matrix(Parts::Int8(vec![int8(&weights, columns)]).into());
+            let matrix = cpu.pack(Parts::Quantized(vec![quantized(format, &weights, columns)]).into());
             cpu.linear(&rows(&input, columns), &matrix, Output::Replace, out);
+        });
+    }
+}
+
+#[test]
+fn a_strided_product_adds_to_its_part_of_the_output_alone() {
+    for size @ [count, terms, columns] in [[1, 1, 1], [13, 300, 41], [7, 16, 150]] {
+        let (left, right) = (random(1, terms * count, 1.0), random(2, terms * (columns + 3), 1.0));
+        let before = random(3, count * (columns + 2), 1.0);
+        let expected = before.iter().enumerate().map(|(at, &old)| {
+            let (row, column) = (at / (columns + 2), at % (columns + 2));
+            let term = |term: usize| f64::from(left[term * count + row] * right[term * (columns + 3) + column]);
+            f64::from(old) - if column < columns { 2.0 * (0..terms).map(term).sum::<f64>() } else { 0.0 }
+        });
+        check(expected, 2e-5, |cpu, out| {
+            let left = Strided { values: &left, strides: [1, count] };
+            let product = Product { factor: -2.0, left, right: (&right, columns + 3), size };
+            cpu.upload(&before, columns + 2, out);
+            cpu.kernels.add_product(&product, (out.reshape(count, columns + 2), columns + 2));
         });
     }
 }
@@ -76,20 +106,22 @@ fn int8_products_match_at_every_tile_height_and_odd_shape() {
 fn int8_sums_neither_saturate_nor_overflow() {
     check([-7e4 * 127.0 * 256.0, 0.0], 5e-4, |cpu, out| {
         let input = [[7e4; 256], [0.0; 256]];
-        let matrix = cpu.matrix(Parts::Int8(vec![int8(&[-127.0; 256], 256)]).into());
+        let matrix = cpu.pack(Parts::Quantized(vec![int8(&[-127.0; 256], 256)]).into());
         cpu.linear(&rows(input.as_flattened(), 256), &matrix, Output::Replace, out);
     });
 }
 
 #[test]
 fn an_input_along_the_weights_is_the_largest_sum_and_still_fits() {
-    for columns in [1, 2, 64, 577, 30_000] {
+    for (columns, format) in
+        [1, 2, 64, 577, 30_000].into_iter().flat_map(|columns| FORMATS.map(|format| (columns, format)))
+    {
         // Long tails, as real activations have.
         let weights: Vec<_> = random(1, columns, 1.0).iter().map(|weight| weight.powi(9)).collect();
-        let reference = int8(&weights, columns);
+        let reference = quantized(format, &weights, columns);
         let input: Vec<_> = (0..columns).map(|column| 1e6 * reference.weight(0, column)).collect();
         check(product(&input, columns, 1, |_, column| reference.weight(0, column)), 1e-3, |cpu, out| {
-            let matrix = cpu.matrix(Parts::Int8(vec![int8(&weights, columns)]).into());
+            let matrix = cpu.pack(Parts::Quantized(vec![quantized(format, &weights, columns)]).into());
             cpu.linear(&rows(&input, columns), &matrix, Output::Replace, out);
         });
     }
@@ -99,7 +131,7 @@ fn an_input_along_the_weights_is_the_largest_sum_and_still_fits() {
 fn nan_and_infinity_reach_the_output_of_their_row_alone() {
     for kernels in Kernels::available() {
         let (cpu, mut out) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default());
-        let matrix = cpu.matrix(Parts::Int8(vec![int8(&[1.0, 0.0], 2)]).into());
+        let matrix = cpu.pack(Parts::Quantized(vec![int8(&[1.0, 0.0], 2)]).into());
         cpu.linear(&rows(&[1.0, f32::NAN, 1.0, f32::INFINITY, 1e-30, 1e-30], 2), &matrix, Output::Replace, &mut out);
         assert_eq!(Vec::from_iter(out.values().iter().map(|value| value.is_finite())), [false, false, true]);
     }
@@ -118,8 +150,9 @@ fn stacked_float_products_add_their_bias_and_the_residual() {
             plain.iter().enumerate().map(|(at, sum)| sum + f64::from(bias[at % 104] + residual[at])),
             1e-5,
             |cpu, out| {
-                let parts = Parts::Float(names.map(|name| checkpoint.tensor(name).unwrap()).into());
-                let matrix = cpu.matrix(Weights { bias: Some(bias.clone()), ..parts.into() });
+                let dense = |name| checkpoint.network().matrices().find(|dense| dense.weight() == name).unwrap();
+                let parts = Parts::Float(names.map(|name| checkpoint.matrix(dense(name)).unwrap()).into());
+                let matrix = cpu.pack(Weights { bias: Some(bias.clone()), ..parts.into() });
                 cpu.upload(&residual, 104, out);
                 cpu.linear(&rows(&input, 40), &matrix, Output::Add, out);
             },
@@ -130,11 +163,14 @@ fn stacked_float_products_add_their_bias_and_the_residual() {
 #[test]
 fn embedding_reads_the_rows_of_a_packed_matrix() {
     let weights = random(1, 20 * 67, 1.0);
-    let reference = int8(&weights, 67);
-    let expected = [19, 0, 16].into_iter().flat_map(|row| (0..67).map(move |column| (row, column)));
-    check(expected.map(|(row, column)| reference.weight(row, column).into()), 1e-4, |cpu, out| {
-        cpu.embed(&cpu.matrix(Parts::Int8(vec![int8(&weights, 67)]).into()), &[19, 0, 16], 1.0, Output::Replace, out);
-    });
+    for format in FORMATS {
+        let reference = quantized(format, &weights, 67);
+        let expected = [19, 0, 16].into_iter().flat_map(|row| (0..67).map(move |column| (row, column)));
+        check(expected.map(|(row, column)| reference.weight(row, column).into()), 1e-4, |cpu, out| {
+            let table = cpu.pack(Parts::Quantized(vec![quantized(format, &weights, 67)]).into());
+            cpu.embed(&table, &[19, 0, 16], 1.0, Output::Replace, out);
+        });
+    }
 }
 
 #[test]
@@ -176,8 +212,8 @@ fn activations_match() {
     let activated = |activation, gated| {
         let bias = input.clone();
         move |cpu: &Cpu, out: &mut Rows| {
-            let parts = Parts::Int8(vec![int8(&[0.0; 102], 1)]);
-            let matrix = cpu.matrix(Weights { parts, bias: Some(bias.clone()), activation: Some(activation), gated });
+            let parts = Parts::Quantized(vec![int8(&[0.0; 102], 1)]);
+            let matrix = cpu.pack(Weights { parts, bias: Some(bias.clone()), activation: Some(activation), gated });
             cpu.linear(&rows(&[1.0], 1), &matrix, Output::Replace, out);
         }
     };

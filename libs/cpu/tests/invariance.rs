@@ -113,7 +113,7 @@ fn alone_or_in_any_batch_with_any_chunks_threads_and_kernels_preempted_or_cached
         |(kernels, threads, step_tokens, spare_blocks)| Conditions { kernels, threads, step_tokens, spare_blocks },
     );
     let models = prop::sample::select(vec!["llama-3", "mistral", "qwen3", "gemma2", "gpt2"]);
-    let profiles = prop::sample::select(vec![Profile::Int8, Profile::None]);
+    let profiles = prop::sample::select(vec![Profile::Int8, Profile::Int4, Profile::Fp8, Profile::None]);
     let alone = Conditions { kernels: Kernels::available()[0], threads: 1, step_tokens: 256, spare_blocks: 0 };
     let (from_cache, preempted) = (Cell::new(0), Cell::new(0));
 

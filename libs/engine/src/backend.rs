@@ -5,31 +5,9 @@
 
 use std::io;
 
-use gauntlet_checkpoint::{Activation, Attention, Heads, Tensor};
-use gauntlet_quant::Int8Matrix;
+use gauntlet_checkpoint::{Attention, Heads};
 
-use crate::{Batch, BlockId, View};
-
-/// Matrices with the same columns, to be stacked into one so that their input is prepared once.
-pub enum Parts {
-    Float(Vec<Tensor>),
-    Int8(Vec<Int8Matrix>),
-}
-
-/// A linear layer, with all that a device may fuse into it: activation(input × partsᵀ + bias).
-pub struct Weights {
-    pub parts: Parts,
-    pub bias: Option<Vec<f32>>,
-    pub activation: Option<Activation>,
-    /// Whether the result is the activated first half of the outputs times the second half.
-    pub gated: bool,
-}
-
-impl From<Parts> for Weights {
-    fn from(parts: Parts) -> Self {
-        Self { parts, bias: None, activation: None, gated: false }
-    }
-}
+use crate::{Batch, BlockId, Linear, View};
 
 /// With a bias it is a layer norm, and without one an RMS norm.
 pub struct Norm<Rows> {
@@ -60,14 +38,14 @@ pub struct Lookup<'a> {
     pub tables: &'a [BlockId],
 }
 
-pub trait Backend: Send + Sync + 'static {
+pub trait Backend: Send + Sync {
     type Matrix: Send;
     /// Activations, one row for each token. An operation sizes its output, and reuses the memory.
     type Rows: Default + Send;
     /// Keys and values, in blocks of [`crate::BLOCK_TOKENS`].
     type Cache: Send;
 
-    fn matrix(&self, weights: Weights) -> Self::Matrix;
+    fn matrix(&self, linear: Linear) -> Result<Self::Matrix, gauntlet_quant::Error>;
     fn upload(&self, values: &[f32], width: usize, out: &mut Self::Rows);
     fn download<'a>(&self, rows: &'a mut Self::Rows) -> &'a [f32];
     fn gather(&self, input: &Self::Rows, rows: &[u32], out: &mut Self::Rows);

@@ -7,10 +7,9 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use gauntlet_checkpoint::{ADAPTER_CONFIG, Checkpoint, Header, Listing, MANIFEST_FILE, SUPPORT_FILES, WEIGHTS_INDEX};
-use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, split_id};
 
-use crate::{Error, Inspected, OnDownload};
+use crate::{Error, Inspected};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// The longest silence within a response.
@@ -24,9 +23,9 @@ pub fn is_small_file(file: &str) -> bool {
 }
 
 pub struct Repo {
-    api: HFRepository<RepoTypeModel>,
+    pub(crate) api: HFRepository<RepoTypeModel>,
     /// The repo's folder in the hub's cache.
-    cache: PathBuf,
+    pub(crate) cache: PathBuf,
 }
 
 impl Repo {
@@ -60,7 +59,7 @@ impl Repo {
         Some(Inspected { revision: commit.trim().to_owned(), checkpoint })
     }
 
-    fn snapshot(&self, commit: &str) -> PathBuf {
+    pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
         self.cache.join("snapshots").join(commit)
     }
 
@@ -116,36 +115,11 @@ impl Repo {
             }
         }
     }
-
-    pub async fn download_weights(&self, commit: &str, shard: &str, on_download: OnDownload) -> Result<(), Error> {
-        let progress = ShardProgress { shard: shard.to_owned(), on_download };
-        self.api.download_file().filename(shard).revision(commit).progress(progress).send().await?;
-        Ok(())
-    }
 }
 
 async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
     let late = |_| Error::HubFailed(format!("no answer within {} s", limit.as_secs()));
     tokio::time::timeout(limit, work).await.map_err(late)?
-}
-
-struct ShardProgress {
-    shard: String,
-    on_download: OnDownload,
-}
-
-impl ProgressHandler for ShardProgress {
-    fn on_progress(&self, event: &ProgressEvent) {
-        match event {
-            ProgressEvent::Download(DownloadEvent::Progress { files }) => {
-                files.iter().for_each(|file| (self.on_download)(&self.shard, file.bytes_completed, file.total_bytes));
-            }
-            ProgressEvent::Download(DownloadEvent::AggregateProgress { bytes_completed, total_bytes, .. }) => {
-                (self.on_download)(&self.shard, *bytes_completed, *total_bytes);
-            }
-            _ => {}
-        }
-    }
 }
 
 impl From<HFError> for Error {

@@ -1,5 +1,6 @@
 //! Finds a model on the Hugging Face hub or in a folder, and pins it to one revision.
 
+mod download;
 mod hub;
 
 use std::path::{Path, PathBuf};
@@ -23,6 +24,8 @@ pub enum Error {
     Refused(String),
     #[error("cannot fetch it from the hub: {0}")]
     HubFailed(String),
+    #[error("cannot write to {}: {cause}", folder.display())]
+    Cache { folder: PathBuf, cause: std::io::Error },
     #[error(transparent)]
     Checkpoint(#[from] gauntlet_checkpoint::Error),
 }
@@ -30,7 +33,10 @@ pub enum Error {
 impl Error {
     /// Whether this says nothing of the model, so that another try may succeed.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::HubFailed(_) | Self::Checkpoint(gauntlet_checkpoint::Error::Io { .. }))
+        matches!(
+            self,
+            Self::HubFailed(_) | Self::Cache { .. } | Self::Checkpoint(gauntlet_checkpoint::Error::Io { .. })
+        )
     }
 }
 
@@ -93,15 +99,17 @@ impl Source {
     }
 
     /// Validates the model, then brings its weights to this machine.
-    pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Checkpoint, Error> {
-        let Inspected { revision, checkpoint } = self.inspect(pinned).await?;
-        let Self::Hub { repo, .. } = self else { return Ok(checkpoint) };
-        let repo = Repo::new(repo)?;
-        for shard in checkpoint.listing().shards() {
-            repo.download_weights(&revision, shard, on_download.clone()).await?;
+    pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Inspected, Error> {
+        let found = self.inspect(pinned).await?;
+        let Self::Hub { repo, .. } = self else { return Ok(found) };
+        let (Inspected { revision, checkpoint }, folder) = (&found, found.checkpoint.folder());
+        let absent: Vec<_> =
+            checkpoint.listing().shards().into_iter().filter(|shard| !folder.join(shard).is_file()).collect();
+        if !absent.is_empty() {
+            Repo::new(repo)?.download(revision, &absent, &on_download).await?;
         }
         // Only the weights tell whether a stored head is just a copy of the embedding.
-        Ok(Checkpoint::open(checkpoint.folder())?)
+        Ok(Inspected { checkpoint: Checkpoint::open(folder)?, ..found })
     }
 }
 

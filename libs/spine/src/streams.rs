@@ -21,6 +21,11 @@ impl Reporter {
         self.0.send_replace(progress);
     }
 
+    /// Whether the reader has gone, so that work which cannot be dropped should end itself.
+    pub fn is_abandoned(&self) -> bool {
+        self.0.is_closed()
+    }
+
     /// Passes on the progress of another service's stream, and returns its result. `read` tells the two apart,
     /// and gives nothing for an event that it does not know.
     pub async fn follow<M, T>(

@@ -6,6 +6,7 @@ mod error;
 mod grpc;
 mod load;
 mod memory;
+mod model;
 mod openai;
 mod replica;
 
@@ -16,6 +17,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
+use gauntlet_quant::Profile;
 use gauntlet_spine::{Server, trace};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
@@ -64,8 +66,9 @@ pub async fn serve(
     let defaults = args.settings.as_deref().map(gauntlet_chat::files::read).transpose()?;
     gauntlet_chat::Settings::resolve(&defaults.clone().unwrap_or_default(), true)?;
     let max_requests = args.max_requests as usize;
-    let loading =
-        async { args.model.load(Arc::new(args.model.fetch(on_download).await?), defaults, max_requests).await };
+    let loading = async {
+        args.model.load(Arc::new(args.model.fetch(Profile::None, on_download).await?), defaults, max_requests).await
+    };
     let loading = loading.instrument(span.clone());
     let replica = Arc::new(shutdown.run_until_cancelled(loading).await.context("interrupted while loading")??);
 

@@ -6,22 +6,21 @@ use std::thread;
 
 use anyhow::{Context, anyhow, ensure};
 use gauntlet_chat::{Settings, in_range};
-use gauntlet_checkpoint::Checkpoint;
 use gauntlet_cpu::{Cpu, Kernels};
 use gauntlet_engine::models::{CacheSize, Classifier, load_classifier, load_decoder};
 use gauntlet_engine::{BLOCK_TOKENS, Engine, Generator, Limits, blocks_needed};
 use gauntlet_prompt::{PassageTokenizer, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, Hardware};
 use gauntlet_quant::Profile;
-use gauntlet_source::{OnDownload, Source};
 
+use crate::model::Model;
 use crate::replica::{Head, Replica};
 
 #[derive(Clone, clap::Args)]
 pub struct ModelArgs {
     /// A Hugging Face repo, a folder, or the output of `quantize`. A classifier alone serves Score and Decide
     pub model: String,
-    /// Quantize while loading: int8 or none [default: as the model is stored]
+    /// Quantize while loading: int8, fp8, none, or with calibration int4 or auto [default: as the model is stored]
     #[arg(long)]
     pub profile: Option<Profile>,
     /// The reward model that picks the best of N in a chat. Without one, a chat has one candidate
@@ -51,35 +50,20 @@ impl ModelArgs {
         Ok(threads)
     }
 
-    /// The model, and then the reward model if there is one.
-    pub(crate) async fn fetch(&self, on_download: OnDownload) -> anyhow::Result<Vec<Checkpoint>> {
-        let mut checkpoints = Vec::new();
-        for model in std::iter::once(&self.model).chain(&self.reward_model) {
-            let fetched = async { Source::parse(model)?.fetch(None, on_download.clone()).await };
-            checkpoints.push(fetched.await.with_context(|| model.clone())?);
-        }
-        Ok(checkpoints)
-    }
-
     pub(crate) async fn load(
         &self,
-        checkpoints: Arc<Vec<Checkpoint>>,
+        models: Arc<Vec<Model>>,
         defaults: Option<ChatSettings>,
         requests: usize,
     ) -> anyhow::Result<Replica> {
         let args = self.clone();
-        tokio::task::spawn_blocking(move || args.start(&checkpoints, defaults, requests)).await?
+        tokio::task::spawn_blocking(move || args.start(&models, defaults, requests)).await?
     }
 
-    fn start(
-        &self,
-        checkpoints: &[Checkpoint],
-        defaults: Option<ChatSettings>,
-        requests: usize,
-    ) -> anyhow::Result<Replica> {
-        let (chat, reward) = match checkpoints {
-            [only] if only.architecture().classes.is_some() => (None, Some(only)),
-            _ => (checkpoints.first(), checkpoints.get(1)),
+    fn start(&self, models: &[Model], defaults: Option<ChatSettings>, requests: usize) -> anyhow::Result<Replica> {
+        let (chat, reward) = match models {
+            [only] if only.checkpoint.architecture().classes.is_some() => (None, Some(only)),
+            _ => (models.first(), models.get(1)),
         };
         let (threads, reward_name) = (self.threads()?, self.reward_model.as_ref().unwrap_or(&self.model));
         let cpu = Arc::new(Cpu::new(self.kernels, threads)?);
@@ -102,14 +86,10 @@ impl ModelArgs {
                 kernels: self.kernels.to_string(),
                 threads: threads.get() as u32,
             },
-            weight_bytes: checkpoints.iter().map(|checkpoint| self.profile(checkpoint).size_of(checkpoint)).sum(),
+            weight_bytes: models.iter().map(Model::weight_bytes).sum(),
             cache_bytes: (chat_cache + reward_cache) as u64,
             engine: Engine::start(generator, classifier, Limits { requests, ..Limits::default() })?,
         })
-    }
-
-    fn profile(&self, checkpoint: &Checkpoint) -> Profile {
-        self.profile.unwrap_or(if checkpoint.is_quantized() { Profile::Int8 } else { Profile::None })
     }
 
     /// What is left for the chat model, once the reward model has `taken` its part.
@@ -126,11 +106,14 @@ impl ModelArgs {
         Ok(CacheSize { bytes: bytes.ok_or_else(too_small)?, blocks: 0 })
     }
 
-    fn generator(&self, cpu: &Arc<Cpu>, checkpoint: &Checkpoint, cache: CacheSize) -> anyhow::Result<Generator> {
-        let (decoder, tokenizer) = together(
-            || load_decoder(cpu, checkpoint, self.profile(checkpoint), cache),
-            || Tokenizer::load(checkpoint.folder()),
-        )?;
+    fn generator(
+        &self,
+        cpu: &Arc<Cpu>,
+        Model { checkpoint, profile, .. }: &Model,
+        cache: CacheSize,
+    ) -> anyhow::Result<Generator> {
+        let (decoder, tokenizer) =
+            together(|| load_decoder(cpu, checkpoint, *profile, cache), || Tokenizer::load(checkpoint.folder()))?;
         Ok(Generator {
             decoder: decoder?,
             tokenizer: Arc::new(tokenizer?),
@@ -141,7 +124,7 @@ impl ModelArgs {
     fn classifier(
         &self,
         cpu: &Arc<Cpu>,
-        checkpoint: &Checkpoint,
+        Model { checkpoint, profile, .. }: &Model,
         as_reward: bool,
     ) -> anyhow::Result<(Box<dyn Classifier>, Head)> {
         let architecture = checkpoint.architecture();
@@ -149,7 +132,7 @@ impl ModelArgs {
             architecture.check_gives_reward()?;
         }
         let (classifier, tokenizer) = together(
-            || load_classifier(cpu, checkpoint, self.profile(checkpoint)),
+            || load_classifier(cpu, checkpoint, *profile),
             || PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal()),
         )?;
         let (classifier, tokenizer) = (classifier?, tokenizer?);

@@ -34,10 +34,11 @@ pub enum StageError {
 }
 
 impl StageError {
-    pub(crate) fn of_reward_model(self, model: &str) -> Self {
+    /// Says that the fault is in another of the submission's models.
+    pub(crate) fn of(self, role: &str, model: &str) -> Self {
         match self {
-            Self::Submission(cause) => Self::Submission(format!("reward model {model}: {cause}")),
-            Self::Platform(cause) => Self::Platform(format!("reward model {model}: {cause}")),
+            Self::Submission(cause) => Self::Submission(format!("{role} {model}: {cause}")),
+            Self::Platform(cause) => Self::Platform(format!("{role} {model}: {cause}")),
         }
     }
 }

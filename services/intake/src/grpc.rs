@@ -75,7 +75,9 @@ impl IntakeService for Intake {
         let mut page =
             self.pipeline.store.list(after, &request.statuses, size as u64 + 1).await.map_err(Error::from)?;
         let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
-        let submissions = page.into_iter().map(|(_, submission)| submission).collect();
+        let mut submissions: Vec<_> = page.into_iter().map(|(_, submission)| submission).collect();
+        let settings = submissions.iter_mut().filter_map(|one| one.spec.as_mut()?.quantization_settings.as_mut());
+        settings.for_each(|settings| settings.conversations.clear());
         Ok(Response::new(ListSubmissionsResponse { submissions, next_page_token }))
     }
 
@@ -105,5 +107,12 @@ impl IntakeService for Intake {
         request: Request<TeardownSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
         Ok(Response::new(self.teardown(request.into_inner()).await?))
+    }
+
+    async fn collect_artifacts(
+        &self,
+        request: Request<CollectArtifactsRequest>,
+    ) -> Result<Response<CollectedArtifacts>, Status> {
+        crate::collect::artifacts(&self.pipeline, request.into_inner()).await
     }
 }

@@ -1,5 +1,6 @@
 //! Submissions, validation, and the pipeline with its timeline.
 
+mod collect;
 mod error;
 mod grpc;
 mod pipeline;

@@ -31,7 +31,7 @@ const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
 
 pub struct Pipeline {
     pub store: Store,
-    stages: Stages,
+    pub stages: Stages,
     max_faults: u32,
     ended: Signal,
     /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in

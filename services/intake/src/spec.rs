@@ -1,6 +1,7 @@
 //! What can be checked and filled in without looking at the model.
 
 use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, Settings, in_range, latency_budget};
+use gauntlet_compress::Options;
 use gauntlet_proto::v1::{ChatSettings, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_source::Source;
@@ -10,6 +11,11 @@ const MAX_TEXT_BYTES: usize = 4096;
 
 pub fn chat_settings(spec: &SubmissionSpec) -> ChatSettings {
     ChatSettings { generation_params: spec.generation_params.clone(), formatter: spec.formatter.clone() }
+}
+
+/// A reward model is small, so less than int8 would save little. It stays unquantized only beside such a model.
+pub fn reward_profile(spec: &SubmissionSpec) -> Option<Profile> {
+    spec.quantization.parse().ok().filter(|&profile| profile == Profile::None)
 }
 
 pub fn one_line(field: &str, text: &str) -> Result<(), Invalid> {
@@ -40,8 +46,12 @@ pub fn complete(mut spec: SubmissionSpec) -> Result<SubmissionSpec, Invalid> {
         )));
     }
     Settings::resolve(&chat_settings(&spec), true)?;
-    let profile = spec.quantization.parse::<Profile>().map_err(|error| Invalid(format!("quantization: {error}")))?;
-    spec.quantization = profile.to_string();
+    let settings = spec.quantization_settings.get_or_insert_default();
+    one_line("reference_model", &settings.reference_model)?;
+    settings.reference_model = Source::canonical(&settings.reference_model);
+    // An absent profile is left for the validate stage, since a model that is already quantized keeps its own.
+    let profile = Options::resolve(&spec.quantization, settings, ChatSettings::default())?.profile;
+    spec.quantization = profile.map(|profile| profile.to_string()).unwrap_or_default();
     spec.latency_budget_seconds = Some(latency_budget("latency_budget_seconds", spec.latency_budget_seconds)?);
 
     // A model that cannot be found is left for the validate stage to report, with a record.
@@ -86,10 +96,7 @@ mod tests {
     #[test]
     fn names_come_from_the_model() {
         let done = complete(spec("Org/My-Model@v2")).unwrap();
-        assert_eq!(
-            [done.name, done.display_name, done.model_group, done.quantization],
-            ["my-model", "My-Model", "Org/My-Model", "int8"]
-        );
+        assert_eq!([done.name, done.display_name, done.model_group], ["my-model", "My-Model", "Org/My-Model"]);
         assert_eq!(complete(spec("/no/such/run 7 (best)/")).unwrap().name, "run-7--best");
         assert_eq!(complete(spec("/no/such/模型")).unwrap().name, "model");
     }

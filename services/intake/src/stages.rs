@@ -9,7 +9,7 @@ use gauntlet_spine::client::{self, Quantizer, Stress};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
 
-use crate::spec::chat_settings;
+use crate::spec::{chat_settings, reward_profile};
 use crate::validate::{self, ChatReport, Report};
 use crate::{StageError, Upstreams};
 
@@ -22,7 +22,7 @@ fn detail<const N: usize>(entries: [(&str, String); N]) -> Detail {
 }
 
 pub struct Stages {
-    quantizer: Quantizer,
+    pub quantizer: Quantizer,
     stress: Stress,
     pub replicas: Replicas,
 }
@@ -63,14 +63,25 @@ impl Stages {
         submission: &mut Submission,
         reporter: &Reporter,
     ) -> Result<Detail, StageError> {
-        let artifact = async |model: &str, info: &Option<ModelInfo>| {
-            let revision = info.as_ref().map(|info| info.revision.clone()).unwrap_or_default();
-            let request = QuantizeRequest { model: model.into(), revision, quantization: spec.quantization.clone() };
-            Ok::<_, StageError>(client::quantize(&self.quantizer, request, reporter).await?)
+        let revision = |info: &Option<ModelInfo>| info.as_ref().map(|info| info.revision.clone()).unwrap_or_default();
+        let max_mean_kl = spec.quantization_settings.as_ref().and_then(|settings| settings.max_mean_kl);
+        let model = QuantizeRequest {
+            model: spec.model.clone(),
+            revision: revision(&submission.model_info),
+            quantization: spec.quantization.clone(),
+            quantization_settings: spec.quantization_settings.clone(),
+            chat_settings: Some(chat_settings(spec)),
         };
-        let model = artifact(&spec.model, &submission.model_info).await?;
-        let reward = artifact(&spec.reward_model, &submission.reward_model_info).await;
-        submission.reward_artifact = Some(reward.map_err(|error| error.of_reward_model(&spec.reward_model))?);
+        let reward = QuantizeRequest {
+            model: spec.reward_model.clone(),
+            revision: revision(&submission.reward_model_info),
+            quantization: reward_profile(spec).map(|profile| profile.to_string()).unwrap_or_default(),
+            quantization_settings: Some(QuantizationSettings { max_mean_kl, ..QuantizationSettings::default() }),
+            chat_settings: None,
+        };
+        let model = client::quantize(&self.quantizer, model, reporter).await?;
+        let reward = client::quantize(&self.quantizer, reward, reporter).await.map_err(StageError::from);
+        submission.reward_artifact = Some(reward.map_err(|error| error.of("reward model", &spec.reward_model))?);
         let detail = detail([("quantization", model.quantization.clone()), ("reused", model.reused.to_string())]);
         submission.artifact = Some(model);
         Ok(detail)
@@ -129,23 +140,16 @@ impl Stages {
     }
 }
 
-async fn check_chat_model(
-    spec: &SubmissionSpec,
-    pinned: Option<&str>,
-) -> Result<(ModelInfo, Vec<String>, ChatReport), StageError> {
-    let Report { info, warnings, chat, .. } =
-        validate::check(&spec.model, pinned, spec.quantization.parse()?, chat_settings(spec)).await?;
-    Ok((
-        info,
-        warnings,
-        chat.ok_or_else(|| StageError::Submission("it is a reward model or classifier, not a chat model".into()))?,
-    ))
+fn as_chat_model(report: Option<ChatReport>) -> Result<ChatReport, StageError> {
+    report.ok_or_else(|| StageError::Submission("it is a reward model or classifier, not a chat model".into()))
 }
 
 async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
-    let (info, warnings, _) = check_chat_model(spec, None).await?;
-    let reward = validate::check_reward_model(&spec.reward_model, spec.quantization.parse()?).await;
-    submission.reward_model_info = Some(reward.map_err(|error| error.of_reward_model(&spec.reward_model))?);
+    let Report { info, warnings, profile, chat, .. } = validate::check(spec, None).await?;
+    as_chat_model(chat)?;
+    let reward = validate::check_reward_model(&spec.reward_model, reward_profile(spec)).await;
+    submission.reward_model_info = Some(reward.map_err(|error| error.of("reward model", &spec.reward_model))?);
+    submission.spec = Some(SubmissionSpec { quantization: profile.to_string(), ..spec.clone() });
     submission.warnings = warnings;
     let info = submission.model_info.insert(info);
     Ok(detail([("architecture", info.architecture.clone()), ("revision", info.revision.clone())]))
@@ -154,7 +158,8 @@ async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<
 /// Writes every default into the spec, so that the submission behaves the same under later defaults.
 async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
     let pinned = submission.model_info.as_ref().map(|info| info.revision.as_str());
-    let (_, _, ChatReport { settings, sample }) = check_chat_model(&spec, pinned).await?;
+    let model = SubmissionSpec { quantization_settings: None, ..spec.clone() };
+    let ChatReport { settings, sample } = as_chat_model(validate::check(&model, pinned).await?.chat)?;
     let ChatSettings { generation_params, formatter } = settings.to_api();
     let style = match (&settings.style, &spec.formatter) {
         (Style::ChatTemplate, _) => "the model's chat template",

@@ -3,16 +3,20 @@
 use gauntlet_chat::Settings;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
 use gauntlet_prompt::{PassageTokenizer, Style, Tokenizer};
-use gauntlet_proto::v1::{ChatSettings, ModelInfo};
+use gauntlet_proto::v1::{ChatSettings, ModelInfo, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_source::{Inspected, Source};
 
-use crate::{StageError, trial};
+use crate::{StageError, spec, trial};
 
 pub struct Report {
     pub info: ModelInfo,
     pub warnings: Vec<String>,
     pub architecture: Architecture,
+    /// What its weights are stored as.
+    pub stored: Profile,
+    /// The profile that was asked for, or else its default.
+    pub profile: Profile,
     /// Absent for a reward model or classifier.
     pub chat: Option<ChatReport>,
 }
@@ -23,15 +27,30 @@ pub struct ChatReport {
     pub sample: String,
 }
 
-/// `pinned` is a revision that an earlier check found. `settings` apply only to a chat model.
-pub async fn check(
-    model: &str,
-    pinned: Option<&str>,
-    profile: Profile,
-    settings: ChatSettings,
-) -> Result<Report, StageError> {
-    let Inspected { revision, checkpoint } = Source::parse(model)?.inspect(pinned).await?;
-    profile.check(&checkpoint)?;
+/// Checks a submission's own model. `pinned` is a revision that an earlier check found.
+pub async fn check(spec: &SubmissionSpec, pinned: Option<&str>) -> Result<Report, StageError> {
+    let found = Source::parse(&spec.model)?.inspect(pinned).await?;
+    let reference = spec.quantization_settings.as_ref().map_or("", |settings| &settings.reference_model);
+    if !reference.is_empty() {
+        let inspect = async { Source::parse(reference)?.inspect(None).await };
+        let reference = inspect.await.map_err(|error| StageError::from(error).of("reference model", reference))?;
+        gauntlet_compress::check_reference(&found.checkpoint, &reference.checkpoint)?;
+    }
+    let unmeasured =
+        reference.is_empty() && found.checkpoint.listing().manifest.as_ref().is_none_or(|it| it.report.is_none());
+    let mut report = examine(found, Profile::parse_optional(&spec.quantization)?, spec::chat_settings(spec)).await?;
+    if unmeasured && report.stored != Profile::None {
+        report
+            .warnings
+            .push("it is already quantized, so the gate cannot tell what it lost without a reference_model".into());
+    }
+    Ok(report)
+}
+
+/// `settings` apply only to a chat model.
+async fn examine(found: Inspected, profile: Option<Profile>, settings: ChatSettings) -> Result<Report, StageError> {
+    let Inspected { revision, checkpoint } = found;
+    let (stored, profile) = (Profile::stored_in(&checkpoint), Profile::resolve(profile, &checkpoint)?);
     let architecture = checkpoint.architecture();
     let info = ModelInfo {
         revision,
@@ -41,30 +60,41 @@ pub async fn check(
         context_tokens: architecture.context as u32,
         has_chat_template: false,
     };
-    let examine = move || match checkpoint.architecture().classes {
-        None => chat_model(&checkpoint, info, settings),
-        Some(_) => classifier(&checkpoint, info),
+    let mut report =
+        Report { info, warnings: Vec::new(), architecture: architecture.clone(), stored, profile, chat: None };
+    let read_tokenizer = move || {
+        match checkpoint.architecture().classes {
+            None => report.chat = Some(chat_model(&checkpoint, &mut report.info, &mut report.warnings, settings)?),
+            Some(_) => classifier(&checkpoint)?,
+        }
+        Ok(report)
     };
-    tokio::task::spawn_blocking(examine).await?
+    tokio::task::spawn_blocking(read_tokenizer).await?
 }
 
-pub async fn check_reward_model(model: &str, profile: Profile) -> Result<ModelInfo, StageError> {
-    let Report { info, architecture, .. } = check(model, None, profile, ChatSettings::default()).await?;
+pub async fn check_reward_model(model: &str, profile: Option<Profile>) -> Result<ModelInfo, StageError> {
+    let found = Source::parse(model)?.inspect(None).await?;
+    let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default()).await?;
     architecture.check_gives_reward().map_err(|error| StageError::Submission(error.to_string()))?;
     Ok(info)
 }
 
-fn classifier(checkpoint: &Checkpoint, info: ModelInfo) -> Result<Report, StageError> {
-    let architecture = checkpoint.architecture().clone();
+fn classifier(checkpoint: &Checkpoint) -> Result<(), StageError> {
+    let architecture = checkpoint.architecture();
     let tokenizer = PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal())?;
     fits_vocabulary(tokenizer.size(), checkpoint)?;
     if architecture.is_causal() {
         trial::as_reward_model(checkpoint.folder(), architecture.context)?;
     }
-    Ok(Report { info, warnings: Vec::new(), architecture, chat: None })
+    Ok(())
 }
 
-fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, mut given: ChatSettings) -> Result<Report, StageError> {
+fn chat_model(
+    checkpoint: &Checkpoint,
+    info: &mut ModelInfo,
+    warnings: &mut Vec<String>,
+    mut given: ChatSettings,
+) -> Result<ChatReport, StageError> {
     let tokenizer = Tokenizer::load(checkpoint.folder())?;
     fits_vocabulary(tokenizer.size(), checkpoint)?;
     info.has_chat_template = tokenizer.has_chat_template();
@@ -82,7 +112,7 @@ fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, mut given: ChatSetti
         formatter => formatter.render(&tokenizer, &conversation, input, settings.overflow())?.text,
     };
 
-    let mut warnings = settings.warnings();
+    warnings.extend(settings.warnings());
     warnings.extend(
         lowered.map(|input| format!("the model's context is {context} tokens, so max_input_tokens is {input}")),
     );
@@ -94,12 +124,7 @@ fn chat_model(checkpoint: &Checkpoint, mut info: ModelInfo, mut given: ChatSetti
         warnings
             .push("the model has no chat template and no formatter was given, so the default formatter is used".into());
     }
-    Ok(Report {
-        info,
-        warnings,
-        architecture: checkpoint.architecture().clone(),
-        chat: Some(ChatReport { settings, sample }),
-    })
+    Ok(ChatReport { settings, sample })
 }
 
 fn fits_vocabulary(tokens: usize, checkpoint: &Checkpoint) -> Result<(), StageError> {

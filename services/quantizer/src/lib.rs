@@ -1,97 +1,87 @@
 //! Checkpoint in, content-addressed artifact out. It keeps no records: an artifact's presence is the record.
 
-use std::path::PathBuf;
+mod grpc;
+
 use std::sync::Arc;
 
-use gauntlet_artifacts::{Published, Store};
-use gauntlet_proto::v1::quantize_response::Event;
-use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerServiceServer};
-use gauntlet_proto::v1::{Artifact, Progress, QuantizeRequest, QuantizeResponse};
-use gauntlet_quant::Recipe;
-use gauntlet_source::Source;
-use gauntlet_spine::Server;
-use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
-use tonic::{Request, Response, Status};
+pub use gauntlet_compress::Destination;
+use gauntlet_compress::{Job, Made, Options};
+use gauntlet_cpu::Cpu;
+use gauntlet_proto::v1::{Artifact, LayerError, Progress, QuantizationReport, QuantizeRequest};
+use gauntlet_source::{OnDownload, Source};
+use gauntlet_spine::streams::Reporter;
+pub use grpc::server;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
     Source(#[from] gauntlet_source::Error),
+    #[error("reference model {0}: {1}")]
+    Reference(String, gauntlet_source::Error),
     #[error(transparent)]
-    Quantize(#[from] gauntlet_quant::Error),
-    #[error("{} already holds something other than this artifact", .0.display())]
-    Occupied(PathBuf),
+    Compress(#[from] gauntlet_compress::Error),
     #[error("the quantizer's task failed: {0}")]
     Task(#[from] tokio::task::JoinError),
 }
 
-impl From<Error> for Status {
-    fn from(error: Error) -> Self {
-        let transient = match &error {
-            Error::Source(error) => error.is_transient(),
-            Error::Quantize(error) => error.is_transient(),
-            Error::Occupied(_) | Error::Task(_) => true,
-        };
-        if transient { Self::unavailable(error.to_string()) } else { Self::invalid_argument(error.to_string()) }
-    }
-}
-
-#[derive(Clone)]
-pub enum Destination {
-    Store(Store),
-    Folder(PathBuf),
-}
-
-/// Fetches and quantizes a model, unless the destination already has its artifact.
+/// Fetches, quantizes and measures a model, unless the destination already has its artifact.
 pub async fn quantize(
     request: QuantizeRequest,
     destination: Destination,
     reporter: Reporter,
 ) -> Result<Artifact, Error> {
-    let profile = request.quantization.parse()?;
-    let downloads = reporter.clone();
-    let on_download = move |file: &str, done, total| downloads.report(Progress::download(file, done, total));
-    let pinned = Some(request.revision.as_str()).filter(|revision| !revision.is_empty());
-    let checkpoint = Source::parse(&request.model)?.fetch(pinned, Arc::new(on_download)).await?;
-
-    let write = move || {
-        reporter.report(Progress::items("hashing", 0, 0));
-        let recipe = Recipe::new(checkpoint, profile)?;
-        let folder = match destination {
-            Destination::Store(store) => store.path(&recipe.key().parse().expect("a BLAKE3 hash is a key")),
-            Destination::Folder(folder) => folder,
-        };
-        let progress = |done, total| reporter.report(Progress::items("quantizing", done, total));
-        let published = gauntlet_artifacts::publish(&folder, |staging| recipe.write(staging, progress))?;
-        let size_bytes = recipe.size_in(&folder).ok_or(Error::Occupied(folder))?;
-        Ok(Artifact {
-            key: recipe.key(),
-            quantization: profile.to_string(),
-            size_bytes,
-            reused: published == Published::Existed,
-        })
+    let job = fetch(request, reporter.clone()).await?;
+    let progress = move |activity: &str, done, total| {
+        reporter.report(Progress::items(activity, done, total));
+        if reporter.is_abandoned() { Err(gauntlet_compress::Error::Abandoned) } else { Ok(()) }
     };
-    tokio::task::spawn_blocking(write).await?
+    let made = tokio::task::spawn_blocking(move || job.run(&Cpu::whole_machine()?, &destination, &progress));
+    Ok(to_api(made.await??))
 }
 
-pub fn server(store: Store) -> Server {
-    Server::new("quantizer").grpc(QuantizerServiceServer::new(Quantizer(store)))
+async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Job, Error> {
+    let settings = request.quantization_settings.unwrap_or_default();
+    let options = Options::resolve(&request.quantization, &settings, request.chat_settings.unwrap_or_default());
+    let options = options.map_err(gauntlet_compress::Error::from)?;
+    let on_download: OnDownload =
+        Arc::new(move |file, done, total| reporter.report(Progress::download(file, done, total)));
+
+    let (source, pinned) = (Source::parse(&request.model)?, Some(request.revision).filter(|pinned| !pinned.is_empty()));
+    let found = source.fetch(pinned.as_deref(), on_download.clone()).await?;
+    let mut reference = None;
+    if !settings.reference_model.is_empty() {
+        let fetch = async { Source::parse(&settings.reference_model)?.fetch(None, on_download).await };
+        reference = Some(fetch.await.map_err(|error| Error::Reference(settings.reference_model, error))?.checkpoint);
+    }
+    // A folder's revision follows its files' times, so it would give the same content other bytes.
+    let source_revision =
+        if let Source::Hub { repo, .. } = source { Some(format!("{repo}@{}", found.revision)) } else { None };
+    Ok(Job { source: found.checkpoint, source_revision, reference, options })
 }
 
-struct Quantizer(Store);
-
-#[tonic::async_trait]
-impl QuantizerService for Quantizer {
-    type QuantizeStream = ResponseStream<QuantizeResponse>;
-
-    async fn quantize(&self, request: Request<QuantizeRequest>) -> Result<Response<Self::QuantizeStream>, Status> {
-        let destination = Destination::Store(self.0.clone());
-        Ok(Response::new(with_progress(
-            |progress| QuantizeResponse { event: Some(Event::Progress(progress)) },
-            async |reporter| {
-                let artifact = quantize(request.into_inner(), destination, reporter).await?;
-                Ok(QuantizeResponse { event: Some(Event::Artifact(artifact)) })
-            },
-        )))
+fn to_api(Made { key, profile, size_bytes, reused, report, limit, passed_over, seconds }: Made) -> Artifact {
+    let found = report.divergence.as_ref();
+    let worst = found.iter().flat_map(|found| &found.worst_layers);
+    let report = QuantizationReport {
+        mean_kl: found.map(|found| found.mean_kl),
+        p99_kl: found.map(|found| found.p99_kl),
+        top1_agreement: found.map(|found| found.top1_agreement),
+        perplexity: report.perplexity,
+        perplexity_change: found.and_then(|found| found.perplexity_change),
+        bits_per_weight: report.bits_per_weight,
+        worst_layers: worst.map(|layer| LayerError { name: layer.name.clone(), error: layer.error }).collect(),
+        max_mean_kl: limit,
+        tokens: report.tokens as u32,
+        calibration_tokens: report.calibration_tokens as u32,
+        notes: [passed_over, report.notes].concat(),
+    };
+    let seconds = seconds.into_iter().map(|(part, seconds)| (part.to_owned(), seconds)).collect();
+    Artifact {
+        key: key.to_string(),
+        quantization: profile.to_string(),
+        size_bytes,
+        reused,
+        report: Some(report),
+        seconds,
     }
 }

@@ -68,8 +68,9 @@ fn unrated(submission: Submission) -> Standing {
         throughput_3p7s: throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS),
         latency_profile: submission.latency_profile,
         parameters: submission.model_info.map(|info| info.parameters),
-        size_bytes: submission.artifact.map(|artifact| artifact.size_bytes),
-        quantization: spec.quantization,
+        size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
+        quantization: submission.artifact.as_ref().map_or(spec.quantization, |artifact| artifact.quantization.clone()),
+        quantization_report: submission.artifact.and_then(|artifact| artifact.report),
         failure: submission.failure,
         ..Standing::default()
     }

@@ -1,13 +1,13 @@
 //! The judge: a reward model in a deployment of its own. It is shown the conversation and the replies, and
 //! nothing of who wrote them.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Inference, Quantizer};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
-use tokio::sync::OnceCell;
+use tokio::sync::Mutex;
 use tonic::Status;
 
 /// Each use renews it, so the judge holds no memory for long once the battles are over.
@@ -18,12 +18,13 @@ pub struct Judge {
     pub model: String,
     quantizer: Quantizer,
     replicas: Replicas,
-    artifact: OnceCell<Artifact>,
+    /// Its artifact's key, and when it was last used. Once the deployment has lapsed, the artifact may be collected.
+    artifact: Mutex<Option<(String, Instant)>>,
 }
 
 impl Judge {
     pub fn new(model: String, quantizer: Quantizer, replicas: Replicas) -> Self {
-        Self { model, quantizer, replicas, artifact: OnceCell::new() }
+        Self { model, quantizer, replicas, artifact: Mutex::default() }
     }
 
     pub async fn score(&self, chat_history: Vec<Turn>, replies: [String; 2]) -> Result<[f64; 2], Status> {
@@ -35,18 +36,27 @@ impl Judge {
 
     pub async fn ready(&self) -> Result<Inference, Status> {
         let deploy = async {
-            let request = QuantizeRequest { model: self.model.clone(), ..QuantizeRequest::default() };
-            let reporter = Reporter::channel().0;
-            let key =
-                &self.artifact.get_or_try_init(|| client::quantize(&self.quantizer, request, &reporter)).await?.key;
+            let key = self.key().await?;
             let id = format!("judge-{key:.16}");
-            let spec = DeploymentSpec { reward_artifact: key.clone(), ..DeploymentSpec::default() };
+            let spec = DeploymentSpec { reward_artifact: key, ..DeploymentSpec::default() };
             let request =
                 CreateDeploymentRequest { id: id.clone(), spec: Some(spec), lifetime_seconds: LIFETIME_SECONDS };
             self.replicas.deployer().create_deployment(request).await?;
             Ok(self.replicas.ready(&id, START_TIMEOUT).await?.inference())
         };
         deploy.await.map_err(|status| self.blame(&status))
+    }
+
+    async fn key(&self) -> Result<String, Status> {
+        let mut known = self.artifact.lock().await;
+        let key = match known.take().filter(|(_, used)| used.elapsed().as_secs() < LIFETIME_SECONDS.into()) {
+            Some((key, _)) => key,
+            None => {
+                let request = QuantizeRequest { model: self.model.clone(), ..QuantizeRequest::default() };
+                client::quantize(&self.quantizer, request, &Reporter::channel().0).await?.key
+            }
+        };
+        Ok(known.insert((key, Instant::now())).0.clone())
     }
 
     fn blame(&self, status: &Status) -> Status {

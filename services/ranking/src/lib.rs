@@ -43,11 +43,7 @@ pub struct Rules {
 impl Args {
     pub fn rules(&self) -> Result<Rules, Invalid> {
         let set = self.conversations.as_deref().map(conversations::read).transpose()?;
-        let mut warnings = Vec::new();
-        if let Some(ignored) = set.as_ref().map(|set| &set.ignored_fields).filter(|ignored| !ignored.is_empty()) {
-            let some: Vec<_> = ignored.iter().take(10).map(|field| format!("{field:?}")).collect();
-            warnings.push(format!("the conversations have fields that are ignored: {}", some.join(", ")));
-        }
+        let mut warnings = Vec::from_iter(set.as_ref().and_then(conversations::Set::warning));
         let (battles, conversations) =
             (self.battles, set.map_or_else(conversations::built_in, |set| set.conversations));
         if conversations.len() < battles as usize {

@@ -46,24 +46,35 @@ impl TinyModel {
     }
     /// No size is a multiple of a kernel's tile, and `head_dim` is not `hidden_size / heads`.
     pub fn llama(seed: u64) -> Self {
+        Self::llama_of(seed, 40, 72)
+    }
+
+    /// Its rows divide into groups of 32, which int4 needs.
+    pub fn wide_llama(seed: u64) -> Self {
+        Self::llama_of(seed, 64, 96)
+    }
+
+    fn llama_of(seed: u64, hidden: usize, wide: usize) -> Self {
         let config = json!({
-            "architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": 40,
-            "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
+            "architectures": ["LlamaForCausalLM"], "vocab_size": VOCABULARY, "hidden_size": hidden,
+            "intermediate_size": wide, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
             "head_dim": 16, "max_position_embeddings": 2048, "tie_word_embeddings": true, "eos_token_id": EOS,
         });
-        let mut shapes =
-            vec![("model.embed_tokens.weight".into(), vec![VOCABULARY, 40]), ("model.norm.weight".into(), vec![40])];
+        let mut shapes = vec![
+            ("model.embed_tokens.weight".into(), vec![VOCABULARY, hidden]),
+            ("model.norm.weight".into(), vec![hidden]),
+        ];
         for layer in 0..2 {
             let modules = [
-                ("input_layernorm", vec![40]),
-                ("post_attention_layernorm", vec![40]),
-                ("self_attn.q_proj", vec![64, 40]),
-                ("self_attn.k_proj", vec![32, 40]),
-                ("self_attn.v_proj", vec![32, 40]),
-                ("self_attn.o_proj", vec![40, 64]),
-                ("mlp.gate_proj", vec![72, 40]),
-                ("mlp.up_proj", vec![72, 40]),
-                ("mlp.down_proj", vec![40, 72]),
+                ("input_layernorm", vec![hidden]),
+                ("post_attention_layernorm", vec![hidden]),
+                ("self_attn.q_proj", vec![64, hidden]),
+                ("self_attn.k_proj", vec![32, hidden]),
+                ("self_attn.v_proj", vec![32, hidden]),
+                ("self_attn.o_proj", vec![hidden, 64]),
+                ("mlp.gate_proj", vec![wide, hidden]),
+                ("mlp.up_proj", vec![wide, hidden]),
+                ("mlp.down_proj", vec![hidden, wide]),
             ];
             shapes.extend(modules.map(|(module, shape)| (format!("model.layers.{layer}.{module}.weight"), shape)));
         }
@@ -185,4 +196,16 @@ pub fn shard(folder: &Path) -> [&'static str; 2] {
     fs::write(folder.join("model.safetensors.index.json"), json!({"weight_map": map}).to_string()).unwrap();
     fs::remove_file(folder.join(WEIGHTS)).unwrap();
     names
+}
+
+/// Multiplies one bf16 tensor of a folder's weights file, in place.
+pub fn scale_tensor(folder: &Path, name: &str, factor: f32) {
+    let mut bytes = fs::read(folder.join(WEIGHTS)).unwrap();
+    let (header, metadata) = SafeTensors::read_metadata(&bytes).unwrap();
+    let (start, end) = metadata.info(name).unwrap().data_offsets;
+    for element in bytes[8 + header..][start..end].as_chunks_mut().0 {
+        let scaled = f32::from_bits(u32::from(u16::from_le_bytes(*element)) << 16) * factor;
+        *element = ((scaled.to_bits() >> 16) as u16).to_le_bytes();
+    }
+    fs::write(folder.join(WEIGHTS), bytes).unwrap();
 }

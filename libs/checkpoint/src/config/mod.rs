@@ -11,9 +11,9 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use self::fields::Fields;
-use crate::{Dense, Error, Network};
+use crate::{Dense, Error, HEAD_MODULE, Network};
 
-pub(crate) const FILE: &str = "config.json";
+pub const FILE: &str = "config.json";
 const CLASSIFIER: &str = "ForSequenceClassification";
 const MAX_LABELS: usize = 4096;
 
@@ -102,10 +102,6 @@ impl Architecture {
         {
             return Err(Error::malformed(FILE, format!("model_type is {kind}, which is not that of {name}")));
         }
-        if !config["quantization_config"].is_null() {
-            let method = &config["quantization_config"]["quant_method"];
-            return Err(Error::Unsupported(format!("it is already quantized ({method}): submit the float weights")));
-        }
         let config = Fields::new(config);
         let classes = name.ends_with(CLASSIFIER).then(|| Classes::parse(config)).transpose()?;
         let labels = classes.as_ref().map(|classes| classes.labels.len());
@@ -171,5 +167,5 @@ fn decoder_head(embedding: &Dense, labels: Option<usize>, tied: bool) -> Option<
 }
 
 pub(crate) fn own_head(embedding: &Dense) -> Dense {
-    Dense::new("lm_head", embedding.rows, embedding.columns)
+    Dense::new(HEAD_MODULE, embedding.rows, embedding.columns)
 }

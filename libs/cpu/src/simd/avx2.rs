@@ -49,11 +49,6 @@ fn halves<T: bytemuck::Pod>(values: &T) -> [__m128i; 2] {
     cast(*values)
 }
 
-#[inline(always)]
-fn registers(bytes: &[[i8; 4]; LANES]) -> Ints {
-    cast(*bytes)
-}
-
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
@@ -91,12 +86,12 @@ impl Simd for Avx2 {
                 _mm256_or_si256(once, _mm256_slli_epi32::<16>(once))
             })
         }
-        fn unpack(bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {[
-            both!(|h| _mm256_mulhrs_epi16(_mm256_slli_epi16::<8>(registers(bytes)[h]), multipliers[h])),
+        fn scale_field(pairs: Ints, shift: i32, mask: i16, multipliers: Ints) -> Ints {
             both!(|h| {
-                _mm256_mulhrs_epi16(_mm256_and_si256(registers(bytes)[h], _mm256_set1_epi16(!0xff)), multipliers[h])
-            }),
-        ]}
+                let shifted = _mm256_sll_epi16(pairs[h], _mm_cvtsi32_si128(shift));
+                _mm256_mulhrs_epi16(_mm256_and_si256(shifted, _mm256_set1_epi16(mask)), multipliers[h])
+            })
+        }
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
             both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(a[h], b[h])))
         }

@@ -82,10 +82,10 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
             let once = _mm512_cvtepu16_epi32(cast(*values));
             _mm512_or_si512(once, _mm512_slli_epi32::<16>(once))
         }}
-        fn unpack(bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {[
-            _mm512_mulhrs_epi16(_mm512_slli_epi16::<8>(cast(*bytes)), multipliers),
-            _mm512_mulhrs_epi16(_mm512_and_si512(cast(*bytes), _mm512_set1_epi16(!0xff)), multipliers),
-        ]}
+        fn scale_field(pairs: Ints, shift: i32, mask: i16, multipliers: Ints) -> Ints {{
+            let shifted = _mm512_sll_epi16(pairs, _mm_cvtsi32_si128(shift));
+            _mm512_mulhrs_epi16(_mm512_and_si512(shifted, _mm512_set1_epi16(mask)), multipliers)
+        }}
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
             if const { VNNI } { fused_dot_add(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
         }

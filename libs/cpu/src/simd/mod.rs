@@ -19,6 +19,8 @@ pub(crate) use self::kernels::dispatch;
 pub use self::kernels::{Kernels, UnavailableKernels};
 
 pub const LANES: usize = 16;
+/// An E4M3 number's bits are read as an f16's, whose exponent has a bias that is 8 higher.
+pub const FP8_DIVISOR: f32 = 256.0;
 /// A block of sums that fits the registers, beside its operands. It has at most 12 rows.
 pub struct Tile {
     pub rows: usize,
@@ -30,7 +32,7 @@ pub trait Simd: Copy + Sync {
     /// One 32-bit integer in each lane, or a pair of 16-bit ones.
     type Ints: Copy;
     const FLOAT_TILE: Tile;
-    /// For int8 weights that are unpacked in registers, and for those that were unpacked before.
+    /// For integer weights that are unpacked in registers, and for those that were unpacked before.
     const PACKED_TILE: Tile;
     const UNPACKED_TILE: Tile;
 
@@ -38,6 +40,8 @@ pub trait Simd: Copy + Sync {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    /// Each E4M3 number, divided by [`FP8_DIVISOR`].
+    fn load_fp8(self, codes: &[i8; LANES]) -> Self::Floats;
     fn to_array(self, vector: Self::Floats) -> [f32; LANES];
     fn to_f16(self, vector: Self::Floats) -> [f16; LANES];
 
@@ -60,8 +64,8 @@ pub trait Simd: Copy + Sync {
     /// Makes a pair of each value.
     fn load_twice(self, values: &[i16; LANES]) -> Self::Ints;
     fn ints_to_array(self, ints: Self::Ints) -> [i32; LANES];
-    /// Pairs of each lane's even bytes, and of its odd ones: byte × multiplier / 128, with halves rounded up.
-    fn unpack(self, bytes: &[[i8; 4]; LANES], multipliers: Self::Ints) -> [Self::Ints; 2];
+    /// For each 16-bit integer, ((it << shift) & mask) × multiplier / 2¹⁵, with halves rounded up.
+    fn scale_field(self, pairs: Self::Ints, shift: i32, mask: i16, multipliers: Self::Ints) -> Self::Ints;
     /// Adds to each lane the dot product of its two pairs, wrapping on overflow.
     fn dot_add(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
@@ -176,6 +180,14 @@ impl Element for bf16 {
     }
 }
 
+/// The codes of fp8 weights.
+impl Element for i8 {
+    #[inline(always)]
+    fn load<S: Simd>(simd: S, values: &[Self; LANES]) -> S::Floats {
+        simd.load_fp8(values)
+    }
+}
+
 /// Defines the methods that are the same on every x86 processor, and those given, whose bodies are intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
@@ -188,6 +200,16 @@ macro_rules! intrinsics {
         #[inline(always)]
         fn to_array(self, vector: Floats) -> [f32; LANES] {
             cast(vector)
+        }
+
+        #[inline(always)]
+        fn load_fp8(self, codes: &[i8; LANES]) -> Floats {
+            // SAFETY: `self` came from `detect`, and every path has AVX2.
+            let bits = unsafe {
+                let shifted = _mm256_slli_epi16::<7>(_mm256_cvtepi8_epi16(cast(*codes)));
+                _mm256_and_si256(shifted, _mm256_set1_epi16(!0x4000))
+            };
+            self.load_f16(&cast(bits))
         }
 
         #[inline(always)]

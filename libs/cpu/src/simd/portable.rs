@@ -3,9 +3,10 @@
 use std::array::from_fn;
 
 use bytemuck::cast;
+use gauntlet_checkpoint::Format;
 use half::{bf16, f16};
 
-use super::{LANES, Simd, Tile};
+use super::{FP8_DIVISOR, LANES, Simd, Tile};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Portable;
@@ -35,6 +36,10 @@ impl Simd for Portable {
 
     fn load_bf16(self, values: &[bf16; LANES]) -> Floats {
         values.map(bf16::to_f32)
+    }
+
+    fn load_fp8(self, codes: &[i8; LANES]) -> Floats {
+        codes.map(|code| Format::Fp8.decode(code) / FP8_DIVISOR)
     }
 
     fn to_array(self, vector: Floats) -> Floats {
@@ -97,12 +102,10 @@ impl Simd for Portable {
         ints
     }
 
-    fn unpack(self, bytes: &[[i8; 4]; LANES], multipliers: Ints) -> [Ints; 2] {
-        let multipliers: Pairs = cast(multipliers);
-        let scaled = |lane: usize, byte: usize| {
-            ((i32::from(bytes[lane][byte]) * i32::from(multipliers[lane][0]) + 64) >> 7) as i16
-        };
-        from_fn(|first| cast::<Pairs, _>(from_fn(|lane| [scaled(lane, first), scaled(lane, first + 2)])))
+    fn scale_field(self, pairs: Ints, shift: i32, mask: i16, multipliers: Ints) -> Ints {
+        let (pairs, multipliers): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(pairs), cast(multipliers));
+        let scaled = |at: usize| (i32::from(pairs[at] << shift & mask) * i32::from(multipliers[at]) + (1 << 14)) >> 15;
+        cast::<[i16; 2 * LANES], _>(from_fn(|at| scaled(at) as i16))
     }
 
     fn dot_add(self, sums: Ints, a: Ints, b: Ints) -> Ints {

@@ -52,12 +52,13 @@ impl<B: Backend> DecoderGraph<B> {
     ) -> Result<Self, LoadError> {
         let optional = |norm: &Option<_>| norm.as_ref().map(|norm| loader.norm(norm)).transpose();
         let layer = |layer: &checkpoint::DecoderLayer| {
+            let [qkv, attention_out] = loader.attention(&layer.qkv, &layer.attention_out)?;
             Ok(Layer {
                 before_attention: loader.norm(&layer.before_attention)?,
-                qkv: loader.stacked(&layer.qkv)?,
+                qkv,
                 head_norm: layer.head_norms.as_ref().map(|norms| loader.head_norm(norms, network.heads)).transpose()?,
                 attention: layer.attention,
-                attention_out: loader.matrix(&layer.attention_out, None)?,
+                attention_out,
                 after_attention: optional(&layer.after_attention)?,
                 before_mlp: loader.norm(&layer.before_mlp)?,
                 mlp: loader.mlp(&layer.mlp)?,

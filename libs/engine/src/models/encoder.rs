@@ -37,9 +37,10 @@ struct Layer<B: Backend> {
 impl<B: Backend> EncoderGraph<B> {
     pub fn load(loader: &Loader<'_, B>, network: &checkpoint::Encoder, tokens: usize) -> Result<Self, LoadError> {
         let layer = |layer: &checkpoint::EncoderLayer| {
+            let [qkv, attention_out] = loader.attention(&layer.qkv, &layer.attention_out)?;
             Ok(Layer {
-                qkv: loader.stacked(&layer.qkv)?,
-                attention_out: loader.matrix(&layer.attention_out, None)?,
+                qkv,
+                attention_out,
                 after_attention: loader.norm(&layer.after_attention)?,
                 mlp: loader.mlp(&layer.mlp)?,
                 after_mlp: loader.norm(&layer.after_mlp)?,

@@ -3,40 +3,48 @@
 use std::sync::Arc;
 
 use gauntlet_checkpoint::{self as checkpoint, Activation, Checkpoint, Dense, Heads, NormKind};
-use gauntlet_quant::{Int8Matrix, Profile};
+use gauntlet_quant::Profile;
 
 use super::LoadError;
-use crate::{Backend, CacheLayout, Norm, Parts, Weights};
+use crate::{Backend, CacheLayout, Linear, Norm};
 
 pub struct Loader<'a, B> {
     pub backend: &'a Arc<B>,
-    checkpoint: &'a Checkpoint,
-    int8: bool,
+    checkpoint: Arc<Checkpoint>,
+    profile: Profile,
 }
 
 impl<'a, B: Backend> Loader<'a, B> {
-    pub fn new(backend: &'a Arc<B>, checkpoint: &'a Checkpoint, profile: Profile) -> Result<Self, LoadError> {
-        profile.check(checkpoint)?;
-        Ok(Self { backend, checkpoint, int8: profile == Profile::Int8 })
+    pub fn new(backend: &'a Arc<B>, checkpoint: &Checkpoint, profile: Profile) -> Result<Self, LoadError> {
+        Ok(Self {
+            backend,
+            checkpoint: Arc::new(checkpoint.clone()),
+            profile: Profile::resolve(Some(profile), checkpoint)?,
+        })
     }
 
     pub fn cache_layout(&self, layers: usize, heads: Heads) -> CacheLayout {
-        CacheLayout { layers, heads, narrow: self.int8 }
+        CacheLayout { layers, heads, narrow: self.profile != Profile::None }
     }
 
+    /// A matrix outside the blocks.
     pub fn matrix(&self, dense: &Dense, activation: Option<Activation>) -> Result<B::Matrix, LoadError> {
-        Ok(self.backend.matrix(Weights { activation, ..self.weights(&[dense])? }))
+        Ok(self.backend.matrix(Linear { activation, ..self.linear(&[dense], false) })?)
     }
 
-    pub fn stacked(&self, parts: &[Dense]) -> Result<B::Matrix, LoadError> {
-        Ok(self.backend.matrix(self.weights(&parts.iter().collect::<Vec<_>>())?))
+    /// Attention's way in, and its way out.
+    pub fn attention(&self, qkv: &[Dense], out: &Dense) -> Result<[B::Matrix; 2], LoadError> {
+        self.block(self.linear(&qkv.iter().collect::<Vec<_>>(), true), out)
     }
 
     /// The MLP's way up, with its gate and activation, and its way down.
     pub fn mlp(&self, mlp: &checkpoint::Mlp) -> Result<[B::Matrix; 2], LoadError> {
-        let up = self.weights(&mlp.gate.iter().chain([&mlp.up]).collect::<Vec<_>>())?;
-        let up = self.backend.matrix(Weights { activation: Some(mlp.activation), gated: mlp.gate.is_some(), ..up });
-        Ok([up, self.matrix(&mlp.down, None)?])
+        let up = self.linear(&mlp.gate.iter().chain([&mlp.up]).collect::<Vec<_>>(), true);
+        self.block(Linear { activation: Some(mlp.activation), gated: mlp.gate.is_some(), ..up }, &mlp.down)
+    }
+
+    fn block(&self, first: Linear, second: &Dense) -> Result<[B::Matrix; 2], LoadError> {
+        Ok([self.backend.matrix(first)?, self.backend.matrix(self.linear(&[second], true))?])
     }
 
     pub fn norm(&self, norm: &checkpoint::Norm) -> Result<Norm<B::Rows>, LoadError> {
@@ -68,17 +76,13 @@ impl<'a, B: Backend> Loader<'a, B> {
         rows
     }
 
-    fn weights(&self, parts: &[&Dense]) -> Result<Weights, LoadError> {
-        let names = parts.iter().map(|dense| dense.weight());
-        let matrices = if self.int8 && parts.iter().all(|dense| dense.quantizable) {
-            Parts::Int8(names.map(|name| Int8Matrix::load(self.checkpoint, &name)).collect::<Result<_, _>>()?)
-        } else {
-            Parts::Float(names.map(|name| self.checkpoint.tensor(&name)).collect::<Result<_, _>>()?)
-        };
-        let mut bias = Vec::new();
-        for name in parts.iter().filter_map(|dense| dense.bias()) {
-            bias.extend(self.checkpoint.tensor(&name)?.to_vec());
+    fn linear(&self, stack: &[&Dense], in_block: bool) -> Linear {
+        Linear {
+            checkpoint: self.checkpoint.clone(),
+            stack: stack.iter().copied().cloned().collect(),
+            codings: self.profile.codings(&self.checkpoint, stack, in_block),
+            activation: None,
+            gated: false,
         }
-        Ok(Weights { bias: Some(bias).filter(|bias| !bias.is_empty()), ..matrices.into() })
     }
 }

@@ -71,7 +71,7 @@ pub enum LoadError {
     NotAClassifier,
 }
 
-pub fn load_decoder<B: Backend>(
+pub fn load_decoder<B: Backend + 'static>(
     backend: &Arc<B>,
     checkpoint: &Checkpoint,
     profile: Profile,
@@ -84,7 +84,7 @@ pub fn load_decoder<B: Backend>(
     Ok(Box::new(DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, architecture.context, cache)?))
 }
 
-pub fn load_classifier<B: Backend>(
+pub fn load_classifier<B: Backend + 'static>(
     backend: &Arc<B>,
     checkpoint: &Checkpoint,
     profile: Profile,
@@ -100,6 +100,31 @@ pub fn load_classifier<B: Backend>(
             Box::new(CausalClassifier::new(Box::new(decoder), classes.pad_token))
         }
     })
+}
+
+/// Takes all the passages through the network as one batch, so that each matrix is used once. This is for a back end
+/// that studies the operations: no result comes back. A language model's head reads every token.
+pub fn run_once<B: Backend>(backend: &Arc<B>, checkpoint: &Checkpoint, passages: &[Passage]) -> Result<(), LoadError> {
+    let (loader, architecture) =
+        (Loader::new(backend, checkpoint, Profile::stored_in(checkpoint))?, checkpoint.architecture());
+    let blocks_of = |passage: &Passage| passage.tokens.len().div_ceil(BLOCK_TOKENS);
+    let blocks = passages.iter().map(blocks_of).sum();
+    match &architecture.network {
+        Network::Encoder(network) => {
+            drop(EncoderGraph::load(&loader, network, blocks * BLOCK_TOKENS)?.classify_some(passages))
+        }
+        Network::Decoder(network) => {
+            let mut batch = Batch::default();
+            for passage in passages {
+                let table: Vec<_> = (batch.tables.len() as u32..).take(blocks_of(passage)).collect();
+                let (first, end) = (batch.push(&passage.tokens, 0, &table) as u32, batch.tokens.len() as u32);
+                batch.outputs.extend(if architecture.classes.is_some() { end - 1..end } else { first..end });
+            }
+            let cache = CacheSize { bytes: 0, blocks };
+            DecoderGraph::load(&loader, network, architecture.context, cache)?.forward(&batch, &mut |_| {});
+        }
+    }
+    Ok(())
 }
 
 /// Keeps only `rows` of each buffer. The last layer does this, since other rows lead to no result.

@@ -1,27 +1,30 @@
 //! The bytes and multiply-adds that a phase cannot do without. Norms, activations and sampling count for nothing.
 
-use gauntlet_checkpoint::{Architecture, Dense, Heads, INT8_GROUP, Network};
+use gauntlet_checkpoint::{Dense, Heads, Network};
 use gauntlet_cpu::Limits;
+use gauntlet_quant::Profile;
+
+use crate::model::Model;
 
 #[derive(Clone, Copy)]
 pub struct Cost {
     bytes: f64,
     with_weights: f64,
     in_attention: f64,
-    int8: bool,
+    in_integers: bool,
 }
 
 impl Cost {
     /// Its least time in seconds, and what sets it.
     pub fn least_time(self, limits: Limits) -> (f64, &'static str) {
-        let rate = if self.int8 { limits.integer_multiply_adds } else { limits.float_multiply_adds };
+        let rate = if self.in_integers { limits.integer_multiply_adds } else { limits.float_multiply_adds };
         let arithmetic = self.with_weights / rate + self.in_attention / limits.float_multiply_adds;
         let memory = self.bytes / limits.bytes_read;
         if memory > arithmetic { (memory, "memory") } else { (arithmetic, "arithmetic") }
     }
 }
 
-pub struct Model {
+pub struct Costs {
     causal: bool,
     layers: f64,
     heads: Heads,
@@ -29,30 +32,33 @@ pub struct Model {
     window: f64,
     weights_per_layer: f64,
     head_weights: f64,
-    int8: bool,
+    bytes_per_weight: f64,
+    profile: Profile,
 }
 
-impl Model {
-    pub fn new(architecture: &Architecture, int8: bool) -> Self {
-        let size = |dense: &Dense| (dense.rows * dense.columns) as f64;
-        let (causal, layers, heads, windows, head, weights_per_layer) = match &architecture.network {
+impl Costs {
+    pub fn new(model: &Model) -> Self {
+        let (architecture, size) =
+            (model.checkpoint.architecture(), |dense: &Dense| (dense.rows * dense.columns) as f64);
+        let (layers, heads, windows) = match &architecture.network {
             Network::Decoder(decoder) => {
                 let windows = decoder.layers.iter().filter_map(|layer| layer.attention.window).collect();
-                let head = decoder.head.as_ref().unwrap_or(&decoder.embedding);
-                (true, decoder.layers.len(), decoder.heads, windows, head, decoder.layers[0].matrices().map(size).sum())
+                (decoder.layers.len(), decoder.heads, windows)
             }
-            Network::Encoder(encoder) => (
-                false,
-                encoder.layers.len(),
-                encoder.heads,
-                Vec::new(),
-                &encoder.head,
-                encoder.layers[0].matrices().map(size).sum(),
-            ),
+            Network::Encoder(encoder) => (encoder.layers.len(), encoder.heads, Vec::new()),
         };
-        let window =
-            (windows.iter().sum::<usize>() + (layers - windows.len()) * architecture.context) as f64 / layers as f64;
-        Self { causal, layers: layers as f64, heads, window, weights_per_layer, head_weights: size(head), int8 }
+        let seen = windows.iter().sum::<usize>() + (layers - windows.len()) * architecture.context;
+        Self {
+            causal: architecture.is_causal(),
+            layers: layers as f64,
+            heads,
+            window: seen as f64 / layers as f64,
+            weights_per_layer: architecture.network.blocks().into_iter().flatten().flatten().map(size).sum::<f64>()
+                / layers as f64,
+            head_weights: size(architecture.network.head()),
+            bytes_per_weight: model.weight_bytes() as f64 / model.checkpoint.parameters() as f64,
+            profile: model.profile,
+        }
     }
 
     /// Only the last token needs the last layer.
@@ -76,16 +82,16 @@ impl Model {
     }
 
     fn cost(&self, passes: usize, token_layers: f64, seen: usize, outputs: usize, keys_read: usize) -> Cost {
-        let (weight_bytes, key_bytes) = if self.int8 { (1.0 + 2.0 / INT8_GROUP as f64, 2.0) } else { (2.0, 4.0) };
+        let key_bytes = if self.profile == Profile::None { 4.0 } else { 2.0 };
         let of_heads =
             |heads: usize, positions: usize| (2 * heads * self.heads.size) as f64 * self.window.min(positions as f64);
         let weights = self.layers * self.weights_per_layer + self.head_weights;
         Cost {
             bytes: passes as f64
-                * (weights * weight_bytes + self.layers * of_heads(self.heads.keys, keys_read) * key_bytes),
+                * (weights * self.bytes_per_weight + self.layers * of_heads(self.heads.keys, keys_read) * key_bytes),
             with_weights: token_layers * self.weights_per_layer + outputs as f64 * self.head_weights,
             in_attention: token_layers * of_heads(self.heads.queries, seen),
-            int8: self.int8,
+            in_integers: matches!(self.profile, Profile::Int8 | Profile::Int4),
         }
     }
 }

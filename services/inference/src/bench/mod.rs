@@ -15,7 +15,7 @@ use gauntlet_source::OnDownload;
 use rand::RngExt;
 use serde::Serialize;
 
-use self::cost::{Cost, Model};
+use self::cost::{Cost, Costs};
 use crate::load::ModelArgs;
 use crate::replica::Replica;
 
@@ -29,7 +29,7 @@ const STREAM: usize = 128;
 const PASSAGE: [usize; 2] = [256, REPLY];
 
 #[derive(clap::Args)]
-#[command(mut_arg("profile", |profile| profile.default_value("int8").help("The quantization profile: int8 or none")))]
+#[command(mut_arg("profile", |profile| profile.help("The quantization profile [default: int8, or that of a quantized model]")))]
 pub struct BenchArgs {
     #[command(flatten)]
     pub model: ModelArgs,
@@ -67,11 +67,11 @@ pub async fn bench(
     on_download: OnDownload,
     on_round: impl Fn(usize, usize),
 ) -> anyhow::Result<Report> {
-    let (BenchArgs { model, rounds }, int8) = (&args, args.model.profile == Some(Profile::Int8));
-    let checkpoints = Arc::new(model.fetch(on_download).await?);
+    let BenchArgs { model, rounds } = &args;
+    let models = Arc::new(model.fetch(Profile::Int8, on_download).await?);
     let limits = Cpu::new(model.kernels, model.threads()?)?.measure_limits();
     let start = Instant::now();
-    let replica = model.load(checkpoints.clone(), None, 1).await?;
+    let replica = model.load(models.clone(), None, 1).await?;
     let load_seconds = start.elapsed().as_secs_f64();
 
     let vocabulary = replica.tokenizer().context("bench needs a chat model")?.size() as u32;
@@ -84,7 +84,7 @@ pub async fn bench(
         times.push(self::round(&replica, vocabulary, prompt).await?);
     }
 
-    let chat = Model::new(checkpoints[0].architecture(), int8);
+    let chat = Costs::new(&models[0]);
     let (prefill, candidates) = (chat.prefill(0, prompt), chat.decode(prompt, CANDIDATES, REPLY - 1));
     let mut phases = vec![
         ("prefill", format!("{prompt} tokens"), prompt, prefill),
@@ -92,9 +92,9 @@ pub async fn bench(
         ("next turn", format!("{NEXT_TURN} tokens after {prompt} cached"), NEXT_TURN, chat.prefill(prompt, NEXT_TURN)),
         ("one stream", format!("{STREAM} tokens after {STREAM}"), STREAM - 1, chat.decode(STREAM, 1, STREAM - 1)),
     ];
-    if let Some(reward) = checkpoints.get(1) {
-        let [context, reply] = passage_lengths(reward.architecture().context);
-        let cost = Model::new(reward.architecture(), int8).classify(context, reply, CANDIDATES);
+    if let Some(reward) = models.get(1) {
+        let [context, reply] = passage_lengths(reward.checkpoint.architecture().context);
+        let cost = Costs::new(reward).classify(context, reply, CANDIDATES);
         phases.push((
             "reward",
             format!("{CANDIDATES} x {} tokens", context + reply),

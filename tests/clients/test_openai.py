@@ -1,36 +1,20 @@
 """The official `openai` client against a replica, and against a submission through the gateway.
 
-cargo build && pytest tests/openai
+cargo build && pytest tests/clients/test_openai.py
 """
 
 import json
-import os
 import subprocess
 import time
-from contextlib import contextmanager
-from pathlib import Path
 
 import openai
 import pytest
+from replica import GAUNTLET, ROOT, serving
 
-ROOT = Path(__file__).parents[2]
-GAUNTLET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/gauntlet"
 CHAT_MODEL = str(ROOT / "tests/data/tiny/llama-3")
 REWARD_MODEL = str(ROOT / "tests/data/tiny/bert-reward")
 HELLO = [{"role": "user", "content": "Hello"}]
 SUBMISSION = "tiny_v1"
-
-
-@contextmanager
-def serving(*args):
-    command = [GAUNTLET, *args, "--json", "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
-        try:
-            address = json.loads(process.stdout.readline())["address"]
-            direct = openai.DefaultHttpxClient(trust_env=False)
-            yield openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", max_retries=0, http_client=direct)
-        finally:
-            process.terminate()
 
 
 def command(client, *args):

@@ -2,23 +2,25 @@
 
 use std::ops::Range;
 
-use super::{Inputs, Int8Panels, PAIRS, QUADS, SLAB_PANELS, Slab};
+use super::{Inputs, IntegerPanels, PAIRS, SLAB_PANELS, Slab};
 use crate::buffer::{Buffer, CACHE_LINE};
 use crate::linear::{Band, Finish, SET_PANELS, SET_ROWS};
 use crate::simd::{LANES, Simd, tiles, with_rows};
 
 /// Up to this many tiles of rows, each unpacks the weights for itself, in registers.
 const FEW_TILES: usize = 2;
-/// With more, this many groups are unpacked at a time, to memory that stays in the cache.
-const CHUNK_GROUPS: usize = 3;
+/// With more, this many slabs are unpacked at a time, to memory that stays in the cache.
+const CHUNK_SLABS: usize = 3;
 /// How far ahead of the kernel weights are fetched. The hardware's own prefetcher stops at each page.
-const PREFETCH_BYTES: usize = 2 * size_of::<Slab>();
+const PREFETCH_BYTES: usize = 66 * CACHE_LINE;
+/// What one tile fetches of the next chunk while it goes through one unpacked slab.
+const LINES_PER_SLAB: usize = PAIRS / 2;
 
-/// One group of columns for a set, as pairs of 16-bit weights.
+/// One slab's columns for a set, as pairs of 16-bit weights.
 type Unpacked = [[[i32; LANES]; SET_PANELS]; PAIRS];
 type IntSums = [[i32; LANES]; SET_PANELS];
 
-impl Int8Panels {
+impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
     #[inline(always)]
     pub(super) fn product<S: Simd>(
         &self,
@@ -28,7 +30,7 @@ impl Int8Panels {
         scratch: &mut Buffer<u8>,
         finish: Finish<'_>,
     ) {
-        let chunk_bytes = CHUNK_GROUPS * size_of::<Unpacked>();
+        let chunk_bytes = CHUNK_SLABS * size_of::<Unpacked>();
         let (chunk, sums) = scratch.take(chunk_bytes + band.rows() * size_of::<IntSums>()).split_at_mut(chunk_bytes);
         let sums = bytemuck::cast_slice_mut(sums);
         if band.rows() <= FEW_TILES * S::PACKED_TILE.rows {
@@ -42,12 +44,21 @@ impl Int8Panels {
     /// For decoding, where the time goes to reading the weights.
     #[inline(always)]
     fn multiply_packed<S: Simd>(&self, simd: S, set: usize, band: &Band<'_, Inputs>, sums: &mut [IntSums]) {
-        for panel in (0..SET_PANELS).step_by(S::PACKED_TILE.panels) {
-            let stream = self.stream(set * SET_PANELS + panel);
-            for rows in tiles(sums.len(), S::PACKED_TILE.rows) {
+        let (tile_count, rows) = (sums.len().div_ceil(S::PACKED_TILE.rows), sums.len());
+        let passes = tile_count * SLAB_PANELS / packed_panels::<S>(rows.div_ceil(tile_count));
+        for first_panel in (0..SET_PANELS).step_by(SLAB_PANELS) {
+            let stream = self.stream(set * SET_PANELS + first_panel);
+            // Several passes over one stream share out fetching the next, so that memory is never idle.
+            let distance = if passes == 1 { PREFETCH_BYTES } else { size_of_val(stream) };
+            let mut fetch = Fetch { next: stream.as_ptr().cast::<u8>().wrapping_add(distance), passes };
+            for rows in tiles(rows, S::PACKED_TILE.rows) {
                 with_rows!(S::PACKED_TILE.rows, rows.len(), |R| {
-                    let tile = packed_tile::<S, R>(simd, stream, panel % SLAB_PANELS, band, rows.start);
-                    store(simd, &tile, panel..panel + S::PACKED_TILE.panels, &mut sums[rows]);
+                    for panel in (0..SLAB_PANELS).step_by(packed_panels::<S>(R)) {
+                        let tile =
+                            packed_tile::<S, R, RUNS, VECTORS>(simd, stream, panel, band, rows.start, &mut fetch);
+                        let first = first_panel + panel;
+                        store(simd, &tile, first..first + packed_panels::<S>(R), &mut sums[rows.clone()]);
+                    }
                 });
             }
         }
@@ -64,43 +75,43 @@ impl Int8Panels {
         scratch: &mut [Unpacked],
         finish: Finish<'_>,
     ) {
-        for first_group in (0..self.groups).step_by(CHUNK_GROUPS) {
-            let chunk = &mut scratch[..CHUNK_GROUPS.min(self.groups - first_group)];
+        for first_slab in (0..self.length).step_by(CHUNK_SLABS) {
+            let chunk = &mut scratch[..CHUNK_SLABS.min(self.length - first_slab)];
             for panel in (0..SET_PANELS).step_by(SLAB_PANELS) {
-                unpack(simd, &self.stream(set * SET_PANELS + panel)[first_group..], panel, chunk);
+                unpack(simd, &self.stream(set * SET_PANELS + panel)[first_slab..], panel, chunk);
             }
             // The first tiles share out fetching the two streams of the next chunk.
-            let next = first_group + chunk.len();
-            let next = self.stream(set * SET_PANELS).as_ptr().wrapping_add(if next < self.groups {
+            let next = first_slab + chunk.len();
+            let next = self.stream(set * SET_PANELS).as_ptr().wrapping_add(if next < self.length {
                 next
             } else {
-                next + self.groups
+                next + self.length
             });
             for (index, rows) in tiles(sums.len(), S::UNPACKED_TILE.rows).enumerate() {
-                let ahead = next.wrapping_add(index % 2 * self.groups).cast::<u8>();
-                let ahead = ahead.wrapping_add((index / 2).min(2) * chunk.len() * QUADS * CACHE_LINE);
+                let ahead = next.wrapping_add(index % 2 * self.length).cast::<u8>();
+                let ahead = ahead.wrapping_add((index / 2).min(2) * chunk.len() * LINES_PER_SLAB * CACHE_LINE);
                 for panel in (0..SET_PANELS).step_by(S::UNPACKED_TILE.panels) {
                     let (panels, sums) = (panel..panel + S::UNPACKED_TILE.panels, &mut sums[rows.clone()]);
                     with_rows!(S::UNPACKED_TILE.rows, rows.len(), |R| {
                         let mut tile = [[simd.zero_ints(); SET_PANELS]; R];
-                        if first_group > 0 {
+                        if first_slab > 0 {
                             resume(simd, &mut tile, panels.clone(), sums);
                         }
-                        for (group, weights) in chunk.iter().enumerate() {
-                            let ahead = ahead.wrapping_add(group * QUADS * CACHE_LINE);
-                            unpacked_group(
+                        for (slab, weights) in chunk.iter().enumerate() {
+                            let ahead = ahead.wrapping_add(slab * LINES_PER_SLAB * CACHE_LINE);
+                            unpacked_slab(
                                 simd,
                                 &mut tile,
                                 weights,
                                 panel,
-                                band.tile(first_group + group, rows.start),
+                                band.tile(first_slab + slab, rows.start),
                                 ahead,
                             );
                         }
                         store(simd, &tile, panels, sums);
                     });
                 }
-                if first_group + chunk.len() == self.groups {
+                if first_slab + chunk.len() == self.length {
                     self.conclude(simd, set, band, rows.start, &mut sums[rows], finish);
                 }
             }
@@ -131,6 +142,29 @@ impl Int8Panels {
     }
 }
 
+/// A loop that is always unrolled, so that each field's shift is a constant.
+macro_rules! each_field {
+    ($fields:expr, |$field:ident| $body:block) => {
+        each_field!($fields, |$field| $body, 0 1 2 3)
+    };
+    ($fields:expr, |$field:ident| $body:block, $($index:literal)*) => {{$(
+        let $field = $index;
+        if $field < $fields $body
+    )*}};
+}
+
+/// A low tile has registers to spare for both panels of a slab.
+#[inline(always)]
+const fn packed_panels<S: Simd>(rows: usize) -> usize {
+    if 2 * rows <= S::PACKED_TILE.rows { SLAB_PANELS } else { S::PACKED_TILE.panels }
+}
+
+/// Runs ahead of the kernel, by one stream's length in all its `passes` over a stream.
+struct Fetch {
+    next: *const u8,
+    passes: usize,
+}
+
 /// Sums in registers. Only the first few vectors of a row are used, as many as the tile has panels.
 type Tile<S, const R: usize> = [[<S as Simd>::Ints; SET_PANELS]; R];
 
@@ -153,43 +187,65 @@ fn step<S: Simd, const R: usize>(
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-fn packed_tile<S: Simd, const R: usize>(
+fn packed_tile<S: Simd, const R: usize, const RUNS: usize, const VECTORS: usize>(
     simd: S,
-    stream: &[Slab],
+    stream: &[Slab<RUNS, VECTORS>],
     first: usize,
     band: &Band<'_, Inputs>,
     row: usize,
+    fetch: &mut Fetch,
 ) -> Tile<S, R> {
-    let (mut tile, panels) = ([[simd.zero_ints(); SET_PANELS]; R], S::PACKED_TILE.panels);
+    let (mut tile, panels) = ([[simd.zero_ints(); SET_PANELS]; R], packed_panels::<S>(R));
+    let stride = size_of::<Slab<RUNS, VECTORS>>().div_ceil(RUNS * (1 + VECTORS * panels) * fetch.passes);
+    let mut ahead = fetch.next;
+    fetch.next = ahead.wrapping_add(size_of_val(stream) / fetch.passes);
+    let mut prefetch = || {
+        simd.prefetch(ahead);
+        ahead = ahead.wrapping_add(stride);
+    };
     let first = if panels == SLAB_PANELS { 0 } else { first };
-    for (group, slab) in stream.iter().enumerate() {
-        let (inputs, mut multipliers) = (band.tile::<R>(group, row), [simd.zero_ints(); SLAB_PANELS]);
-        simd.prefetch((&raw const slab.multipliers).cast::<u8>().wrapping_add(PREFETCH_BYTES));
-        for panel in 0..panels {
-            multipliers[panel] = simd.load_twice(&slab.multipliers[first + panel]);
-        }
-        for (quad, vectors) in slab.quads.iter().enumerate() {
-            let (mut low, mut high) = (multipliers, multipliers);
+    let fields = Slab::<RUNS, VECTORS>::FIELDS;
+    for (segment, slab) in stream.iter().enumerate() {
+        let (inputs, mut multipliers) = (band.tile::<R>(segment, row), [simd.zero_ints(); SLAB_PANELS]);
+        for run in 0..RUNS {
+            prefetch();
             for panel in 0..panels {
-                simd.prefetch((&raw const vectors[first + panel]).cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                [low[panel], high[panel]] = simd.unpack(&vectors[first + panel], multipliers[panel]);
+                multipliers[panel] = simd.load_twice(&slab.multipliers[run][first + panel]);
             }
-            step(simd, &mut tile, &low[..panels], inputs, 2 * quad);
-            step(simd, &mut tile, &high[..panels], inputs, 2 * quad + 1);
+            for (index, vectors) in slab.vectors[run].iter().enumerate() {
+                (0..panels).for_each(|_| prefetch());
+                each_field!(fields, |field| {
+                    let mut weights = multipliers;
+                    for panel in 0..panels {
+                        weights[panel] =
+                            Slab::<RUNS, VECTORS>::unpack(simd, &vectors[first + panel], field, multipliers[panel]);
+                    }
+                    step(simd, &mut tile, &weights[..panels], inputs, (run * VECTORS + index) * fields + field);
+                });
+            }
         }
     }
     tile
 }
 
 #[inline(always)]
-fn unpack<S: Simd>(simd: S, stream: &[Slab], first_panel: usize, chunk: &mut [Unpacked]) {
+fn unpack<S: Simd, const RUNS: usize, const VECTORS: usize>(
+    simd: S,
+    stream: &[Slab<RUNS, VECTORS>],
+    first_panel: usize,
+    chunk: &mut [Unpacked],
+) {
+    let fields = Slab::<RUNS, VECTORS>::FIELDS;
     for (slab, out) in stream.iter().zip(chunk) {
-        for panel in 0..SLAB_PANELS {
-            let multipliers = simd.load_twice(&slab.multipliers[panel]);
-            for (vectors, out) in slab.quads.iter().zip(out.as_chunks_mut::<2>().0) {
-                let [low, high] = simd.unpack(&vectors[panel], multipliers);
-                out[0][first_panel + panel] = simd.ints_to_array(low);
-                out[1][first_panel + panel] = simd.ints_to_array(high);
+        for (run, out) in out.chunks_exact_mut(PAIRS / RUNS).enumerate() {
+            for panel in 0..SLAB_PANELS {
+                let multipliers = simd.load_twice(&slab.multipliers[run][panel]);
+                for (vectors, out) in slab.vectors[run].iter().zip(out.chunks_exact_mut(fields)) {
+                    each_field!(fields, |field| {
+                        let weights = Slab::<RUNS, VECTORS>::unpack(simd, &vectors[panel], field, multipliers);
+                        out[field][first_panel + panel] = simd.ints_to_array(weights);
+                    });
+                }
             }
         }
     }
@@ -197,7 +253,7 @@ fn unpack<S: Simd>(simd: S, stream: &[Slab], first_panel: usize, chunk: &mut [Un
 
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-fn unpacked_group<S: Simd, const R: usize>(
+fn unpacked_slab<S: Simd, const R: usize>(
     simd: S,
     tile: &mut Tile<S, R>,
     weights: &Unpacked,

@@ -1,0 +1,65 @@
+//! The flags that `quantize` shares with a submission.
+
+use std::path::{Path, PathBuf};
+
+use gauntlet_chat::conversations;
+use gauntlet_proto::v1::{ChatRequest, QuantizationSettings};
+use gauntlet_source::Source;
+use prost::Message;
+
+/// Twice the text that calibration and the gate read, or more.
+const SAMPLE_BYTES: usize = 256 << 10;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Quantization", allow_negative_numbers = true)]
+pub struct QuantizationArgs {
+    /// int8, int4, fp8, none, or auto for the smallest that passes the gate [default: int8, or that of a quantized model]
+    #[arg(long, visible_alias = "quantization")]
+    profile: Option<String>,
+    /// The most mean KL divergence from the source that passes [default: int8 0.01, fp8 0.05, int4 0.2, auto 0.05]
+    #[arg(long, value_name = "X")]
+    max_mean_kl: Option<f64>,
+    /// For int4, the layers' bits a weight, up to 8.25. More keep the most sensitive matrices in int8 [default: 4.5]
+    #[arg(long, value_name = "X")]
+    layer_bits: Option<f64>,
+    /// For int4, the weights that share a scale: 32, 64 or 128 [default: 32]
+    #[arg(long, value_name = "N")]
+    group_size: Option<u32>,
+    /// Conversations to calibrate and measure on, as JSON Lines of chat requests [default: built-in ones]
+    #[arg(long, value_name = "FILE")]
+    calibration: Option<PathBuf>,
+    /// For a model that is already quantized, the unquantized one to measure it against
+    #[arg(long, value_name = "MODEL")]
+    reference_model: Option<String>,
+}
+
+impl QuantizationArgs {
+    /// The profile and its settings, with these flags over those of a file.
+    pub fn over(
+        self,
+        profile: String,
+        file: Option<QuantizationSettings>,
+    ) -> anyhow::Result<(String, QuantizationSettings)> {
+        let file = file.unwrap_or_default();
+        let settings = QuantizationSettings {
+            max_mean_kl: self.max_mean_kl.or(file.max_mean_kl),
+            layer_bits: self.layer_bits.or(file.layer_bits),
+            group_size: self.group_size.or(file.group_size),
+            conversations: self.calibration.as_deref().map(sample).transpose()?.unwrap_or(file.conversations),
+            reference_model: Source::canonical(&self.reference_model.unwrap_or(file.reference_model)),
+        };
+        Ok((self.profile.unwrap_or(profile), settings))
+    }
+}
+
+/// Draws from the whole file, in an order that depends only on the conversations themselves.
+fn sample(path: &Path) -> anyhow::Result<Vec<ChatRequest>> {
+    let set = conversations::read(path)?;
+    set.warning().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    let (mut all, mut room) = (set.conversations, SAMPLE_BYTES);
+    all.sort_by_cached_key(|conversation| *blake3::hash(&conversation.encode_to_vec()).as_bytes());
+    all.dedup();
+    all.retain(|conversation| room.checked_sub(conversation.encoded_len()).map(|left| room = left).is_some());
+    anyhow::ensure!(!all.is_empty(), "{}: each conversation has more than {SAMPLE_BYTES} bytes", path.display());
+    Ok(all)
+}

@@ -1,0 +1,116 @@
+//! Makes a folder appear whole or not at all.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use crate::store::unless_absent;
+
+pub(crate) const STAGING_SUFFIX: &str = ".partial";
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Published {
+    Created,
+    Existed,
+}
+
+/// Makes the folder `target` with `fill`, unless it already holds something. Concurrent callers, in any
+/// process, do the work once, and what a killed one left behind is cleared by the next.
+pub fn publish<E: From<io::Error>>(target: &Path, fill: impl FnOnce(&Path) -> Result<(), E>) -> Result<Published, E> {
+    let target = std::path::absolute(target)?;
+    let (Some(parent), Some(name)) = (target.parent(), target.file_name()) else {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "the path does not name a folder").into());
+    };
+    let is_filled = || fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_some());
+    let staging = parent.join(format!(".{}{STAGING_SUFFIX}", name.display()));
+    // The staging folder is its own lock. Whoever held it before may have renamed or removed it.
+    let lock = loop {
+        if is_filled() {
+            return Ok(Published::Existed);
+        }
+        fs::create_dir_all(&staging)?;
+        if let Some(lock) = lock_staging(&staging, true)? {
+            break lock;
+        }
+    };
+    if is_filled() {
+        fs::remove_dir_all(&staging)?;
+        return Ok(Published::Existed);
+    }
+
+    let result = (|| -> Result<(), E> {
+        for entry in fs::read_dir(&staging)? {
+            fs::remove_file(entry?.path())?;
+        }
+        fill(&staging)?;
+        for entry in fs::read_dir(&staging)? {
+            File::open(entry?.path())?.sync_all()?;
+        }
+        lock.sync_all()?;
+        Ok(fs::rename(&staging, &target)?)
+    })();
+    if result.is_err() {
+        fs::remove_dir_all(&staging)?;
+    }
+    result?;
+    File::open(parent)?.sync_all()?;
+    Ok(Published::Created)
+}
+
+/// Gives nothing if the folder has moved meanwhile, or if another holds it and there is to be no `wait`.
+pub(crate) fn lock_staging(folder: &Path, wait: bool) -> io::Result<Option<File>> {
+    let locked = File::open(folder).and_then(|lock| {
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) if wait => lock.lock()?,
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            other => other?,
+        }
+        Ok((lock.metadata()?.ino() == fs::metadata(folder)?.ino()).then_some(lock))
+    });
+    Ok(unless_absent(locked)?.flatten())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn write_one(folder: &Path) -> io::Result<()> {
+        fs::write(folder.join("weights"), "whole")
+    }
+
+    fn names(folder: &Path) -> Vec<std::ffi::OsString> {
+        fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name()).collect()
+    }
+
+    #[test]
+    fn a_failed_write_leaves_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        let result =
+            publish(&root.path().join("a"), |folder| write_one(folder).and(Err(io::Error::other("disk full"))));
+        assert_eq!(result.unwrap_err().to_string(), "disk full");
+        assert!(names(root.path()).is_empty());
+    }
+
+    #[test]
+    fn clears_what_a_killed_writer_left() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir(root.path().join(".a.partial")).unwrap();
+        fs::write(root.path().join(".a.partial/stale"), "half").unwrap();
+        assert_eq!(publish(&root.path().join("a"), write_one).unwrap(), Published::Created);
+        assert_eq!(names(root.path()), ["a"]);
+        assert_eq!(names(&root.path().join("a")), ["weights"]);
+    }
+
+    #[test]
+    fn concurrent_callers_do_the_work_once() {
+        let root = tempfile::tempdir().unwrap();
+        let target = root.path().join("a");
+        let created = std::thread::scope(|scope| {
+            let callers: Vec<_> = (0..8).map(|_| scope.spawn(|| publish(&target, write_one).unwrap())).collect();
+            callers.into_iter().map(|caller| caller.join().unwrap()).filter(|done| *done == Published::Created).count()
+        });
+        assert_eq!(created, 1);
+        assert_eq!(names(root.path()), ["a"]);
+    }
+}

@@ -1,0 +1,148 @@
+//! The artifacts of a data folder, by key.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+use std::{fmt, io};
+
+use crate::publish::{STAGING_SUFFIX, lock_staging};
+
+/// 64 hexadecimal digits, and so never a way out of the store.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Key(String);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not an artifact's key")]
+pub struct InvalidKey(String);
+
+impl std::str::FromStr for Key {
+    type Err = InvalidKey;
+
+    fn from_str(text: &str) -> Result<Self, InvalidKey> {
+        let valid = text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'));
+        if valid { Ok(Self(text.to_owned())) } else { Err(InvalidKey(text.to_owned())) }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+#[derive(Clone)]
+pub struct Store {
+    root: PathBuf,
+}
+
+#[derive(Debug, Default)]
+pub struct Collected {
+    pub keys: Vec<Key>,
+    pub bytes: u64,
+    pub kept: usize,
+}
+
+impl Store {
+    /// The store inside a data folder.
+    pub fn new(data: &Path) -> Self {
+        Self { root: data.join("artifacts") }
+    }
+
+    pub fn path(&self, key: &Key) -> PathBuf {
+        self.root.join(&key.0)
+    }
+
+    /// Records that an artifact is wanted now, and says whether it exists.
+    pub fn touch(&self, key: &Key) -> io::Result<bool> {
+        Ok(unless_absent(File::open(self.path(key)).and_then(|folder| folder.set_modified(SystemTime::now())))?
+            .is_some())
+    }
+
+    /// It goes whole, as it came: first to the place of an unfinished one.
+    pub fn remove(&self, key: &Key) -> io::Result<()> {
+        let grave = self.root.join(format!(".{key}.removed{STAGING_SUFFIX}"));
+        unless_absent(fs::remove_dir_all(&grave))?;
+        unless_absent(fs::rename(self.path(key), &grave).and_then(|()| fs::remove_dir_all(&grave))).map(drop)
+    }
+
+    /// Removes each artifact that is `unused`, given when it was last wanted, and what dead writers have left.
+    pub fn collect(&self, dry_run: bool, unused: impl Fn(&Key, SystemTime) -> bool) -> io::Result<Collected> {
+        let mut collected = Collected::default();
+        for entry in unless_absent(fs::read_dir(&self.root))?.into_iter().flatten() {
+            let path = entry?.path();
+            unless_absent(self.collect_one(&path, dry_run, &unused, &mut collected))?;
+        }
+        Ok(collected)
+    }
+
+    fn collect_one(
+        &self,
+        path: &Path,
+        dry_run: bool,
+        unused: impl Fn(&Key, SystemTime) -> bool,
+        collected: &mut Collected,
+    ) -> io::Result<()> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let size = || fs::read_dir(path)?.map(|file| Ok(file?.metadata()?.len())).sum::<io::Result<u64>>();
+        if let Ok(key) = name.parse() {
+            if !unused(&key, fs::metadata(path)?.modified()?) {
+                collected.kept += 1;
+                return Ok(());
+            }
+            collected.bytes += size()?;
+            if !dry_run {
+                self.remove(&key)?;
+            }
+            collected.keys.push(key);
+        } else if name.ends_with(STAGING_SUFFIX)
+            && let Some(_lock) = lock_staging(path, false)?
+        {
+            collected.bytes += size()?;
+            if !dry_run {
+                fs::remove_dir_all(path)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(crate) fn unless_absent<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::publish;
+
+    #[test]
+    fn a_key_cannot_be_a_path() {
+        assert!("../secrets".parse::<Key>().is_err());
+        assert!("0f".repeat(32).parse::<Key>().is_ok());
+    }
+
+    #[test]
+    fn collects_unused_artifacts_and_dead_writers_leavings_but_not_work_in_hand() {
+        let data = tempfile::tempdir().unwrap();
+        let store = Store::new(data.path());
+        let [used, unused, busy] = ["a", "b", "c"].map(|digit| digit.repeat(64).parse::<Key>().unwrap());
+        let write = |folder: &Path| fs::write(folder.join("weights"), "12345");
+        for path in [store.path(&used), store.path(&unused), store.root.join(".dead.partial")] {
+            publish(&path, write).unwrap();
+        }
+        let while_writing = |folder: &Path| {
+            write(folder)?;
+            for dry_run in [true, false] {
+                let Collected { keys, bytes, kept } = store.collect(dry_run, |key, _| *key != used)?;
+                assert_eq!((keys, bytes, kept), (vec![unused.clone()], 10, 1));
+            }
+            Ok::<_, io::Error>(())
+        };
+        publish(&store.path(&busy), while_writing).unwrap();
+        assert_eq!([used, unused, busy].map(|key| store.touch(&key).unwrap()), [true, false, true]);
+        assert_eq!(fs::read_dir(&store.root).unwrap().count(), 2);
+    }
+}

@@ -1,0 +1,133 @@
+//! Int8 or int4 weights times 16-bit activations, summed exactly in 32-bit integers over a whole row.
+//!
+//! Each group's scale becomes a multiplier, which turns its weights into 16-bit integers on one scale for the
+//! row. The weights and the inputs are each scaled to a fixed Euclidean length, so by the Cauchy-Schwarz
+//! inequality no sum can overflow, whatever the outliers. The inner loop is then nothing but multiply-adds, and
+//! since integer sums have no order, every way of tiling them gives the same bits.
+//!
+//! The rounding that this adds is about √columns / 700 of an int8 weight's own.
+
+mod kernels;
+mod slab;
+
+use gauntlet_quant::{Quantized, ROUNDER};
+
+use self::slab::{COLUMNS, PAIRS, SLAB_PANELS, SLAB_ROWS, Slab};
+use crate::buffer::Buffer;
+use crate::elementwise::sum_of_squares;
+use crate::linear::{Band, Finish, Panels, SET_ROWS};
+use crate::pool::Pool;
+use crate::simd::{LANES, Simd};
+
+/// Their product is below 2³¹. Rounding adds up to √columns to each, which is taken off first.
+const WEIGHT_LENGTH: f64 = 65_000.0;
+const INPUT_LENGTH: f32 = 32_500.0;
+
+type Inputs = [[i16; 2]; PAIRS];
+
+pub type Int8Panels = IntegerPanels<1, 16>;
+pub type Int4Panels = IntegerPanels<2, 4>;
+
+pub struct IntegerPanels<const RUNS: usize, const VECTORS: usize> {
+    /// For each two panels, each 64 columns: a kernel reads one stream.
+    slabs: Vec<Slab<RUNS, VECTORS>>,
+    /// What 1 stands for in each row's 16-bit weights.
+    scales: Vec<f32>,
+    /// Slabs in a stream.
+    length: usize,
+}
+
+impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
+    const UNIT: f64 = Slab::<RUNS, VECTORS>::MULTIPLIER_UNIT as f64;
+
+    pub fn pack(pool: &Pool, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
+        let length = columns.div_ceil(COLUMNS);
+        let runs_of = |index: usize| rows[index].into_iter().flat_map(|(matrix, row)| matrix.runs(row, COLUMNS / RUNS));
+        let mut scales = vec![0.0; rows.len()];
+        pool.each_chunk(&mut scales, SET_ROWS, |set, scales| {
+            (set * SET_ROWS..).zip(scales).for_each(|(index, scale)| *scale = Self::row_scale(runs_of(index), columns));
+        });
+
+        let mut slabs = vec![Slab::BLANK; rows.len() / SLAB_ROWS * length];
+        pool.each_chunk(&mut slabs, length, |stream, slabs| {
+            for (index, &row_scale) in scales.iter().enumerate().skip(stream * SLAB_ROWS).take(SLAB_ROWS) {
+                let factor = Self::UNIT / f64::from(row_scale);
+                runs_of(index).enumerate().for_each(|(run, (codes, scale))| {
+                    let multiplier = f64::from(scale) * factor;
+                    let multiplier = (multiplier + 0.5f64.copysign(multiplier)) as i16;
+                    slabs[run / RUNS].set(index % SLAB_ROWS, run % RUNS, codes, multiplier);
+                });
+            }
+        });
+        Self { slabs, scales, length }
+    }
+
+    /// The finest scale that keeps a row within its length, and its multipliers within 16 bits.
+    fn row_scale<'a>(runs: impl Iterator<Item = (&'a [i8], f32)>, columns: usize) -> f32 {
+        let (mut squares, mut largest) = (0.0, 0.0f64);
+        runs.for_each(|(codes, scale)| {
+            let own: i32 = codes.iter().map(|&code| i32::from(i16::from(code) * i16::from(code))).sum();
+            squares += f64::from(own) * f64::from(scale).powi(2);
+            largest = largest.max(f64::from(scale).abs());
+        });
+        let by_length = squares.sqrt() / (WEIGHT_LENGTH - (columns as f64).sqrt());
+        at_least(by_length as f32, ((largest * Self::UNIT / f64::from(i16::MAX)) as f32).max(f32::MIN_POSITIVE))
+    }
+
+    #[inline(always)]
+    fn stream(&self, panel: usize) -> &[Slab<RUNS, VECTORS>] {
+        &self.slabs[panel / SLAB_PANELS * self.length..][..self.length]
+    }
+}
+
+/// Unlike `max` it keeps a NaN, which must reach the output.
+#[inline(always)]
+fn at_least(value: f32, floor: f32) -> f32 {
+    if value < floor { floor } else { value }
+}
+
+impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VECTORS> {
+    type Segment = Inputs;
+    const SEGMENT: usize = COLUMNS;
+
+    #[inline(always)]
+    fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32 {
+        // Below the floor, the squares may have underflowed.
+        at_least(sum_of_squares(simd, row).sqrt() / (INPUT_LENGTH - (row.len() as f32).sqrt()), 1e-18)
+    }
+
+    #[inline(always)]
+    fn prepare<S: Simd>(_: S, inputs: &[f32], inverse_scale: f32, out: &mut Inputs) {
+        match inputs.first_chunk() {
+            Some(whole) => round(whole, inverse_scale, out),
+            None => {
+                let mut padded = [0.0; COLUMNS];
+                padded[..inputs.len()].copy_from_slice(inputs);
+                round(&padded, inverse_scale, out);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn multiply<S: Simd>(
+        &self,
+        simd: S,
+        set: usize,
+        band: &Band<'_, Inputs>,
+        scratch: &mut Buffer<u8>,
+        finish: Finish<'_>,
+    ) {
+        self.product(simd, set, band, scratch, finish);
+    }
+
+    fn weight(&self, row: usize, column: usize) -> f32 {
+        self.stream(row / LANES)[column / COLUMNS].weight(row % SLAB_ROWS, column % COLUMNS) * self.scales[row]
+    }
+}
+
+#[inline(always)]
+fn round(inputs: &[f32; COLUMNS], factor: f32, out: &mut Inputs) {
+    for (value, input) in out.as_flattened_mut().iter_mut().zip(inputs) {
+        *value = (input * factor + ROUNDER).to_bits() as i16;
+    }
+}

@@ -1,0 +1,60 @@
+//! From a model's name to a checkpoint on this machine, with the profile to load it under.
+
+use anyhow::Context;
+use gauntlet_checkpoint::Checkpoint;
+use gauntlet_compress::{Destination, Job, Options};
+use gauntlet_cpu::Cpu;
+use gauntlet_quant::Profile;
+use gauntlet_source::{OnDownload, Source};
+use tempfile::TempDir;
+
+use crate::ModelArgs;
+
+pub struct Model {
+    pub checkpoint: Checkpoint,
+    pub profile: Profile,
+    /// Holds an artifact that was made only to be loaded.
+    _folder: Option<TempDir>,
+}
+
+impl Model {
+    pub fn weight_bytes(&self) -> u64 {
+        self.profile.size_of(&self.checkpoint)
+    }
+}
+
+impl ModelArgs {
+    /// The model, and then the reward model if there is one. `usual` is for float weights with no `--profile`.
+    pub(crate) async fn fetch(&self, usual: Profile, on_download: OnDownload) -> anyhow::Result<Vec<Model>> {
+        // As in a submission, the reward model gets int8 beside any quantized model.
+        let for_reward = if self.profile.unwrap_or(usual) == Profile::None { Profile::None } else { Profile::Int8 };
+        let reward = self.reward_model.iter().map(|name| (name, None, for_reward));
+        let mut models = Vec::new();
+        for (name, wanted, usual) in [(&self.model, self.profile, usual)].into_iter().chain(reward) {
+            let fetch = async {
+                let (checkpoint, args) =
+                    (Source::parse(name)?.fetch(None, on_download.clone()).await?.checkpoint, self.clone());
+                let wanted = wanted.or(checkpoint.format().is_none().then_some(usual));
+                tokio::task::spawn_blocking(move || args.prepare(checkpoint, wanted)).await?
+            };
+            models.push(fetch.await.with_context(|| name.clone())?);
+        }
+        Ok(models)
+    }
+
+    fn prepare(&self, source: Checkpoint, wanted: Option<Profile>) -> anyhow::Result<Model> {
+        let profile = Profile::resolve(wanted, &source)?;
+        if source.format().is_some() || !matches!(profile, Profile::Int4 | Profile::Auto) {
+            source.verify()?;
+            return Ok(Model { checkpoint: source, profile, _folder: None });
+        }
+        tracing::info!("calibrating takes minutes: `gauntlet quantize` does it once for every start");
+        let (options, folder) =
+            (Options::resolve(&profile.to_string(), &Default::default(), Default::default())?, TempDir::new()?);
+        let (job, path) =
+            (Job { source, source_revision: None, reference: None, options }, folder.path().join("artifact"));
+        let made =
+            job.run(&Cpu::new(self.kernels, self.threads()?)?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
+        Ok(Model { checkpoint: Checkpoint::open(&path)?, profile: made.profile, _folder: Some(folder) })
+    }
+}

@@ -1,0 +1,61 @@
+use std::collections::HashSet;
+use std::time::SystemTime;
+
+use gauntlet_artifacts::{Key, Store};
+use gauntlet_proto::v1::quantize_response::Event;
+use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerServiceServer};
+use gauntlet_proto::v1::{CollectedArtifacts, QuantizeRequest, QuantizeResponse, SweepArtifactsRequest};
+use gauntlet_spine::Server;
+use gauntlet_spine::streams::{ResponseStream, with_progress};
+use tonic::{Code, Request, Response, Status};
+
+use crate::{Destination, Error, quantize};
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match &error {
+            Error::Compress(gauntlet_compress::Error::Rejected { .. }) => Code::FailedPrecondition,
+            Error::Source(error) | Error::Reference(_, error) if !error.is_transient() => Code::InvalidArgument,
+            Error::Compress(error) if !error.is_transient() => Code::InvalidArgument,
+            _ => Code::Unavailable,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+pub fn server(store: Store) -> Server {
+    Server::new("quantizer").grpc(QuantizerServiceServer::new(Quantizer(store)))
+}
+
+struct Quantizer(Store);
+
+#[tonic::async_trait]
+impl QuantizerService for Quantizer {
+    type QuantizeStream = ResponseStream<QuantizeResponse>;
+
+    async fn quantize(&self, request: Request<QuantizeRequest>) -> Result<Response<Self::QuantizeStream>, Status> {
+        let destination = Destination::Store(self.0.clone());
+        Ok(Response::new(with_progress(
+            |progress| QuantizeResponse { event: Some(Event::Progress(progress)) },
+            async |reporter| {
+                let artifact = quantize(request.into_inner(), destination, reporter).await?;
+                Ok(QuantizeResponse { event: Some(Event::Artifact(artifact)) })
+            },
+        )))
+    }
+
+    async fn sweep_artifacts(
+        &self,
+        request: Request<SweepArtifactsRequest>,
+    ) -> Result<Response<CollectedArtifacts>, Status> {
+        let (SweepArtifactsRequest { keep, keep_since, dry_run }, store) = (request.into_inner(), self.0.clone());
+        let since = keep_since.and_then(|since| SystemTime::try_from(since).ok());
+        let since = since.ok_or_else(|| Status::invalid_argument("keep_since: must be a time"))?;
+        let keep: HashSet<_> = keep.into_iter().collect();
+        let sweep = move || store.collect(dry_run, |key, wanted| wanted < since && !keep.contains(&key.to_string()));
+        let collected = tokio::task::spawn_blocking(sweep).await.map_err(Error::from)?;
+        let collected = collected.map_err(|error| Status::unavailable(format!("cannot delete artifacts: {error}")))?;
+        let keys = collected.keys.iter().map(Key::to_string).collect();
+        Ok(Response::new(CollectedArtifacts { keys, freed_bytes: collected.bytes, kept: collected.kept as u32 }))
+    }
+}

@@ -1,0 +1,145 @@
+"""`transformers` with `compressed-tensors` reads our artifacts, and we read its checkpoints.
+
+cargo build && pytest -s tests/clients/test_compressed_tensors.py
+"""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import torch
+from compressed_tensors.compressors import ModelCompressor
+from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
+from compressed_tensors.quantization.utils import calculate_qparams
+from replica import GAUNTLET, ROOT, serving
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+
+TINY = ROOT / "tests/data/tiny"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "The lighthouse keeper read the letter twice, then climbed the stairs and lit the lamp as he had for 30 years."
+torch.set_grad_enabled(False)
+
+
+def write_wide(folder, like, loader=AutoModelForCausalLM, wide=160, **changes):
+    """A tiny model whose rows divide into groups."""
+    config = AutoConfig.from_pretrained(TINY / like, hidden_size=128, intermediate_size=wide, **changes)
+    config.head_dim = 64
+    torch.manual_seed(1)
+    model = loader.from_config(config, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.normal_(float((parameter == 1).all()), 0.1)
+    shutil.copytree(TINY / like, folder, ignore=shutil.ignore_patterns("model*"))
+    model.save_pretrained(folder)
+    return model
+
+
+def quantize(model, out, *flags):
+    return json.loads(subprocess.check_output([GAUNTLET, "quantize", model, "--out", out, "--json", *flags]))
+
+
+def their_logprobs(model, ids):
+    return AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32)(ids[None]).logits[0, :-1].log_softmax(-1)
+
+
+def distance(folder, ids, expected):
+    """The mean difference in the log-probabilities of the text's tokens."""
+    with serving("serve", folder) as client:
+        reply = client.completions.create(model="any", prompt=ids.tolist(), max_tokens=0, echo=True, logprobs=1)
+    ours = torch.tensor(reply.choices[0].logprobs.token_logprobs[1:])
+    return float((ours - expected[range(len(ids) - 1), ids[1:]]).abs().mean())
+
+
+def tokens(model):
+    return torch.tensor(AutoTokenizer.from_pretrained(model)(TEXT).input_ids)
+
+
+@pytest.mark.parametrize("flags", ["int8", "fp8", "int4", "int4 --layer-bits 6 --group-size 64"])
+@pytest.mark.parametrize("tied", [True, False])
+def test_transformers_agrees_on_a_tiny_artifact(tmp_path, flags, tied):
+    source, artifact = tmp_path / "source", tmp_path / "artifact"
+    write_wide(source, "llama-3", tie_word_embeddings=tied)
+    quantize(source, artifact, "--profile", *flags.split())
+    ids = tokens(source)
+    apart = distance(artifact, ids, their_logprobs(artifact, ids))
+    assert apart < 0.002 < distance(artifact, ids, their_logprobs(source, ids))
+
+
+@pytest.mark.parametrize("profile", ["int8", "fp8", "int4"])
+def test_transformers_agrees_on_a_real_artifact(tmp_path, profile):
+    quantize(SMOL, tmp_path, "--profile", profile)
+    ids = tokens(tmp_path)
+    apart, from_source = (distance(tmp_path, ids, their_logprobs(model, ids)) for model in [tmp_path, SMOL])
+    print(f"{profile}: {apart:.4f} from transformers on the artifact, and {from_source:.4f} on the source")
+    assert apart < min(0.01, from_source / 3)
+
+
+def test_transformers_loads_a_reward_models_artifact(tmp_path):
+    source, artifact = tmp_path / "source", tmp_path / "artifact"
+    model = write_wide(source, "bert-reward", AutoModelForSequenceClassification).eval()
+    assert quantize(source, artifact, "--profile", "int4")["report"]["calibration_tokens"] > 0
+    ids = tokens(source)[None]
+    loaded = AutoModelForSequenceClassification.from_pretrained(artifact, dtype=torch.float32)
+    assert 0 < float((loaded(ids).logits - model(ids).logits).abs()) < 0.2
+
+
+def compress(model, folder, weights):
+    """Rounds every linear layer but the head, and saves it as `llm-compressor` does."""
+    config = QuantizationConfig(
+        config_groups={"group_0": {"targets": ["Linear"], "weights": weights}}, ignore=["lm_head"]
+    )
+    apply_quantization_config(model, config)
+    for module in model.modules():
+        if scheme := getattr(module, "quantization_scheme", None):
+            rows, groups = module.weight_scale.shape if module.weight_scale.ndim == 2 else (1, 1)
+            blocks = module.weight.view(rows, module.weight.shape[0] // rows, groups, -1)
+            scale, zero_point = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+            module.weight_scale.copy_(scale.view_as(module.weight_scale))
+            module.weight_zero_point.copy_(zero_point.view_as(module.weight_zero_point))
+    compressor = ModelCompressor.from_pretrained_model(model)
+    compressor.compress_model(model)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+KEPT = {
+    "int4 in groups": {"num_bits": 4, "strategy": "group", "group_size": 128},
+    "int4 by row": {"num_bits": 4, "strategy": "channel"},
+    "int8 by row": {"num_bits": 8, "strategy": "channel"},
+    "fp8 by row": {"num_bits": 8, "type": "float", "strategy": "channel"},
+    "fp8 by tensor": {"num_bits": 8, "type": "float", "strategy": "tensor"},
+}
+ROUNDED_AGAIN = {
+    "int4 with zero points": {"num_bits": 4, "strategy": "group", "group_size": 64, "symmetric": False},
+    "int8 in small groups": {"num_bits": 8, "strategy": "group", "group_size": 32},
+    "fp8 in blocks": {"num_bits": 8, "type": "float", "strategy": "block", "block_structure": [64, 64]},
+}
+
+
+@pytest.mark.parametrize("name", KEPT | ROUNDED_AGAIN)
+def test_we_agree_on_a_checkpoint_that_it_wrote(tmp_path, name):
+    source, theirs, artifact = tmp_path / "source", tmp_path / "theirs", tmp_path / "artifact"
+    model = write_wide(source, "llama-3", wide=256)
+    shutil.copytree(source, theirs)
+    compress(model, theirs, (KEPT | ROUNDED_AGAIN)[name])
+    report = quantize(theirs, artifact, "--reference-model", source, "--max-mean-kl", "1")["report"]
+    assert report["mean_kl"] > 0 and bool(report["notes"]) == (name in ROUNDED_AGAIN)
+    ids = tokens(source)
+    expected = their_logprobs(theirs, ids)
+    assert torch.allclose(their_logprobs(artifact, ids), expected, atol=1e-5 if name in KEPT else 0.4)
+    for folder in [theirs, artifact]:
+        assert distance(folder, ids, expected) < (0.002 if name in KEPT else 0.04)
+
+
+def test_groups_in_activation_order_are_followed(tmp_path):
+    folder = tmp_path / "model"
+    compress(write_wide(folder, "llama-3", wide=256), folder, {"num_bits": 4, "strategy": "group", "group_size": 32})
+    ids = tokens(folder)
+    expected, tensors = their_logprobs(folder, ids), load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("weight_scale")]:
+        tensors[name] = tensors[name].flip(1)
+        groups = torch.arange(tensors[name].shape[1], dtype=torch.int32)
+        tensors[name.replace("scale", "g_idx")] = groups.flip(0).repeat_interleave(32)
+    save_file(tensors, folder / "model.safetensors")
+    assert distance(folder, ids, expected) < 0.04
