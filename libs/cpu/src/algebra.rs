@@ -68,7 +68,7 @@ impl Product<'_> {
                                 let squares =
                                     [&right[own[0] * segments + segment], &right[own[1] * segments + segment]];
                                 let scalars = &left[segment * rows + tile_rows.start..];
-                                accumulate(simd, &mut tile, scalars, squares, 0..depth - segment * LANES);
+                                accumulate(simd, &mut tile, scalars, squares, depth - segment * LANES);
                             }
                             for (row, sums) in (tile_rows.start..).zip(tile) {
                                 let out = &mut out[row * stride + first_column..][..width];

@@ -1,13 +1,12 @@
 //! Float weights, and the float kernel that attention uses too.
 
-use std::ops::Range;
-
 use gauntlet_checkpoint::Matrix;
 use gauntlet_quant::Quantized;
 
+use crate::Cpu;
+use crate::arena::Array;
 use crate::buffer::Buffer;
-use crate::linear::{Band, Finish, Panels, SET_PANELS, SET_ROWS, Sums};
-use crate::pool::Pool;
+use crate::linear::{Band, Finish, Panels, RowTerms, SET_PANELS, SET_ROWS, Sums};
 use crate::simd::portable::Portable;
 use crate::simd::{Element, FP8_DIVISOR, LANES, Simd, tiles, with_rows};
 
@@ -16,7 +15,7 @@ pub type Square<E> = [[E; LANES]; LANES];
 /// Sums in registers. Only as many vectors of a row are used as the tile has panels.
 pub type Tile<S, const R: usize> = [[<S as Simd>::Floats; 2]; R];
 
-/// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × squares\[p\]\[k\], for each k of `steps` in order.
+/// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × squares\[p\]\[k\], for each k below `steps` in order.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
 pub fn accumulate<S: Simd, E: Element, const R: usize>(
@@ -24,10 +23,10 @@ pub fn accumulate<S: Simd, E: Element, const R: usize>(
     tile: &mut Tile<S, R>,
     scalars: &[[f32; LANES]],
     squares: [&Square<E>; 2],
-    steps: Range<usize>,
+    steps: usize,
 ) {
     let scalars: &[_; R] = scalars.first_chunk().expect("a row of scalars for each sum");
-    for step in steps.start..steps.end.min(LANES) {
+    for step in 0..steps.min(LANES) {
         let vectors = [E::load(simd, &squares[0][step]), E::load(simd, &squares[1][step])];
         for row in 0..R {
             for panel in 0..S::FLOAT_TILE.panels {
@@ -46,42 +45,43 @@ pub fn pair<S: Simd>(first: usize, end: usize) -> [usize; 2] {
 
 /// For each panel and each 16 columns, one vector for each column.
 pub struct FloatPanels<E> {
-    squares: Buffer<Square<E>>,
+    squares: Array<Square<E>>,
     segments: usize,
     /// One for each row. Only those of fp8 weights are not 1.
     scales: Vec<f32>,
 }
 
 impl FloatPanels<i8> {
-    pub fn pack_fp8(pool: &Pool, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
+    pub fn pack_fp8(cpu: &Cpu, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
         let scale =
             |row: &Option<(&Quantized, usize)>| row.map_or(0.0, |(matrix, row)| matrix.scales[row] * FP8_DIVISOR);
         let read = |(matrix, row): (&Quantized, usize), out: &mut [i8]| {
             out.copy_from_slice(&matrix.codes[row * columns..][..columns]);
         };
-        Self { scales: rows.iter().map(scale).collect(), ..Self::fill(pool, rows, columns, read, |code| code) }
+        Self { scales: rows.iter().map(scale).collect(), ..Self::fill(cpu, rows, columns, read, |code| code) }
     }
 }
 
 impl<E: Element> FloatPanels<E> {
     pub fn pack(
-        pool: &Pool,
+        cpu: &Cpu,
         rows: &[Option<(&Matrix, usize)>],
         columns: usize,
         convert: impl Fn(f32) -> E + Sync,
     ) -> Self {
-        Self::fill(pool, rows, columns, |(matrix, row), out| matrix.read_row(row, out), convert)
+        Self::fill(cpu, rows, columns, |(matrix, row), out| matrix.read_row(row, out), convert)
     }
 
     fn fill<Row: Copy + Sync, T: Copy + Default>(
-        pool: &Pool,
+        cpu: &Cpu,
         rows: &[Option<Row>],
         columns: usize,
         read: impl Fn(Row, &mut [T]) + Sync,
         convert: impl Fn(T) -> E + Sync,
     ) -> Self {
-        let (mut squares, segments) = (Buffer::<Square<E>>::default(), columns.div_ceil(LANES));
-        pool.each_chunk(squares.take(rows.len() / LANES * segments), segments, |panel, squares| {
+        let segments = columns.div_ceil(LANES);
+        let mut squares = cpu.arena.zeros::<Square<E>>(rows.len() / LANES * segments);
+        cpu.pool.each_chunk(&mut squares, segments, |panel, squares| {
             let mut weights = vec![T::default(); columns];
             for (lane, row) in rows[panel * LANES..][..LANES].iter().enumerate() {
                 let Some(row) = row else { continue };
@@ -95,7 +95,7 @@ impl<E: Element> FloatPanels<E> {
 
     #[inline(always)]
     fn panel(&self, panel: usize) -> &[Square<E>] {
-        &self.squares.get((panel + 1) * self.segments)[panel * self.segments..]
+        &self.squares[panel * self.segments..][..self.segments]
     }
 }
 
@@ -104,13 +104,11 @@ impl<E: Element> Panels for FloatPanels<E> {
     const SEGMENT: usize = LANES;
 
     #[inline(always)]
-    fn input_scale<S: Simd>(_: S, _: &[f32]) -> f32 {
-        1.0
-    }
-
-    #[inline(always)]
-    fn prepare<S: Simd>(simd: S, inputs: &[f32], _: f32, out: &mut Self::Segment) {
-        *out = simd.to_array(simd.read(inputs));
+    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Self::Segment)) -> RowTerms {
+        for (segment, inputs) in row.chunks(LANES).enumerate() {
+            put(segment, simd.to_array(simd.read(inputs)));
+        }
+        RowTerms::default()
     }
 
     #[inline(always)]
@@ -130,7 +128,7 @@ impl<E: Element> Panels for FloatPanels<E> {
                 with_rows!(S::FLOAT_TILE.rows, rows.len(), |R| {
                     let mut tile = [[simd.splat(0.0); 2]; R];
                     for (segment, (left, right)) in left.iter().zip(right).enumerate() {
-                        accumulate(simd, &mut tile, band.tile::<R>(segment, rows.start), [left, right], 0..LANES);
+                        accumulate(simd, &mut tile, band.tile::<R>(segment, rows.start), [left, right], LANES);
                     }
                     for (sums, vectors) in sums[rows.start..][..R].iter_mut().zip(tile) {
                         for panel in 0..S::FLOAT_TILE.panels {

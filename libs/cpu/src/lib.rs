@@ -4,9 +4,10 @@
 //! results are bit-identical for any batch, thread count and instruction set.
 
 mod algebra;
+mod arena;
 mod attention;
 mod buffer;
-mod cache;
+
 mod elementwise;
 mod float_gemm;
 mod integer;
@@ -22,7 +23,8 @@ use std::num::NonZeroUsize;
 use gauntlet_engine::{Backend, Batch, CacheLayout, Linear, Lookup, Norm, Output, Weights};
 
 pub use algebra::{Product, Strided};
-pub use cache::Cache;
+use arena::Arena;
+pub use attention::Cache;
 pub use limits::Limits;
 pub use linear::Matrix;
 use pool::Pool;
@@ -33,11 +35,12 @@ pub use simd::{Kernels, UnavailableKernels};
 pub struct Cpu {
     kernels: Kernels,
     pool: Pool,
+    arena: Arena,
 }
 
 impl Cpu {
     pub fn new(kernels: Kernels, threads: NonZeroUsize) -> io::Result<Self> {
-        Ok(Self { kernels, pool: Pool::new(threads.get())? })
+        Ok(Self { kernels, pool: Pool::new(threads.get())?, arena: Arena::default() })
     }
 
     pub fn kernels(&self) -> Kernels {
@@ -45,7 +48,7 @@ impl Cpu {
     }
 
     pub fn pack(&self, weights: Weights) -> Matrix {
-        Matrix::pack(&self.pool, weights)
+        Matrix::pack(self, weights)
     }
 
     /// The fastest kernels, on every core.

@@ -18,7 +18,7 @@ const TRIALS: usize = 7;
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
     pub bytes_read: f64,
-    /// Multiply-adds of 16-bit integers, which is what int8 weights become.
+    /// Multiply-adds of 16-bit integers, which is what int8 weights become. Winograd's form counts for two.
     pub integer_multiply_adds: f64,
     pub float_multiply_adds: f64,
 }
@@ -65,14 +65,20 @@ fn read<S: Simd>(simd: S, memory: &[[f32; LANES]]) -> usize {
 #[inline(always)]
 fn multiply_integers<S: Simd>(simd: S) -> usize {
     let (mut sums, factor) = (black_box([simd.splat_pair([1, 2]); CHAINS]), simd.splat_pair(black_box([3, 4])));
+    let (other, is_winograd) =
+        (simd.splat_pair(black_box([5, 6])), |chain: usize| S::SPARE_ADDERS && chain.is_multiple_of(2));
 
     for _ in 0..STEPS {
-        for sum in &mut sums[..S::FLOAT_TILE.rows] {
-            *sum = simd.dot_add(*sum, *sum, factor);
+        for (chain, sum) in sums[..S::FLOAT_TILE.rows].iter_mut().enumerate() {
+            *sum = if is_winograd(chain) {
+                simd.dot_add(*sum, simd.add_pairs(*sum, factor), simd.add_pairs(*sum, other))
+            } else {
+                simd.dot_add(*sum, *sum, factor)
+            };
         }
     }
     black_box(sums);
-    STEPS * S::FLOAT_TILE.rows * 2 * LANES
+    STEPS * (0..S::FLOAT_TILE.rows).map(|chain| if is_winograd(chain) { 4 } else { 2 }).sum::<usize>() * LANES
 }
 
 #[inline(always)]

@@ -13,7 +13,7 @@ use crate::buffer::Buffer;
 use crate::elementwise::activate;
 use crate::float_gemm::FloatPanels;
 use crate::integer::{Int4Panels, Int8Panels};
-use crate::pool::{Disjoint, Pool};
+use crate::pool::Disjoint;
 use crate::rows::rows_per_task;
 use crate::simd::{LANES, Simd, dispatch};
 use crate::{Cpu, Rows};
@@ -37,14 +37,22 @@ pub struct Band<'a, Segment> {
     segments: &'a [Segment],
     all_rows: usize,
     first_row: usize,
-    /// What each row of the band was divided by.
-    pub scales: &'a [f32],
+    pub terms: &'a [RowTerms],
+}
+
+/// What the integer kernels need to know of a whole row of inputs.
+#[derive(Clone, Copy, Default)]
+pub struct RowTerms {
+    /// What it was divided by.
+    pub scale: f32,
+    /// What Winograd's form adds to each of its sums.
+    pub excess: i32,
 }
 
 impl<Segment> Band<'_, Segment> {
     #[inline(always)]
     pub fn rows(&self) -> usize {
-        self.scales.len()
+        self.terms.len()
     }
     #[inline(always)]
     pub fn tile<const R: usize>(&self, segment: usize, row: usize) -> &[Segment; R] {
@@ -58,10 +66,8 @@ pub trait Panels: Sync {
     type Segment: Pod + Send + Sync;
     const SEGMENT: usize;
 
-    /// What to divide a row of inputs by.
-    fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32;
-    /// `inputs` may be short, at the end of a row.
-    fn prepare<S: Simd>(simd: S, inputs: &[f32], inverse_scale: f32, out: &mut Self::Segment);
+    /// Gives `put` each segment of a row of inputs, by its number.
+    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Self::Segment)) -> RowTerms;
 
     fn multiply<S: Simd>(
         &self,
@@ -124,15 +130,15 @@ fn stacked<T>(parts: &[T], rows: impl Fn(&T) -> usize) -> Vec<(&T, usize)> {
 }
 
 impl Matrix {
-    pub(crate) fn pack(pool: &Pool, Weights { parts, bias, activation, gated }: Weights) -> Self {
+    pub(crate) fn pack(cpu: &Cpu, Weights { parts, bias, activation, gated }: Weights) -> Self {
         let (rows, columns, packed) = match &parts {
             Parts::Quantized(parts) => {
                 let (rows, columns) = (stacked(parts, |part| part.rows), parts[0].columns);
                 let arranged = arrange(&rows, gated);
                 let packed = match parts[0].coding.format {
-                    Format::Int8 => Packed::Int8(Int8Panels::pack(pool, &arranged, columns)),
-                    Format::Int4 => Packed::Int4(Int4Panels::pack(pool, &arranged, columns)),
-                    Format::Fp8 => Packed::Fp8(FloatPanels::pack_fp8(pool, &arranged, columns)),
+                    Format::Int8 => Packed::Int8(Int8Panels::pack(cpu, &arranged, columns)),
+                    Format::Int4 => Packed::Int4(Int4Panels::pack(cpu, &arranged, columns)),
+                    Format::Fp8 => Packed::Fp8(FloatPanels::pack_fp8(cpu, &arranged, columns)),
                 };
                 (rows.len(), columns, packed)
             }
@@ -143,11 +149,11 @@ impl Matrix {
                 let packed = if all(Dtype::BF16) {
                     // They are bf16 already, so there is nothing to round.
                     let narrow = |weight: f32| bf16::from_bits((weight.to_bits() >> 16) as u16);
-                    Packed::Bf16(FloatPanels::pack(pool, &arranged, columns, narrow))
+                    Packed::Bf16(FloatPanels::pack(cpu, &arranged, columns, narrow))
                 } else if all(Dtype::F16) {
-                    Packed::F16(FloatPanels::pack(pool, &arranged, columns, f16::from_f32))
+                    Packed::F16(FloatPanels::pack(cpu, &arranged, columns, f16::from_f32))
                 } else {
-                    Packed::F32(FloatPanels::pack(pool, &arranged, columns, |weight| weight))
+                    Packed::F32(FloatPanels::pack(cpu, &arranged, columns, |weight| weight))
                 };
                 (rows.len(), columns, packed)
             }
@@ -172,15 +178,16 @@ impl Matrix {
 }
 
 thread_local! {
-    static INPUTS: RefCell<(Buffer<u8>, Buffer<f32>)> = RefCell::default();
+    static INPUTS: RefCell<(Buffer<u8>, Vec<RowTerms>)> = RefCell::default();
     static TASK: RefCell<Buffer<u8>> = RefCell::default();
 }
 
 pub fn apply(cpu: &Cpu, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
     assert_eq!(input.width(), matrix.columns);
     let target = Target { matrix, mode, out: Disjoint::new(out.reshape(input.count(), matrix.outputs)) };
-    INPUTS.with_borrow_mut(|(bytes, scales)| {
-        with_panels!(matrix, |panels| multiply(cpu, input, panels, &target, bytes, scales.take(input.count())));
+    INPUTS.with_borrow_mut(|(bytes, terms)| {
+        terms.resize(input.count(), RowTerms::default());
+        with_panels!(matrix, |panels| multiply(cpu, input, panels, &target, bytes, terms));
     });
 }
 
@@ -190,14 +197,14 @@ fn multiply<P: Panels>(
     panels: &P,
     target: &Target<'_>,
     bytes: &mut Buffer<u8>,
-    scales: &mut [f32],
+    terms: &mut [RowTerms],
 ) {
     let (rows, sets) = (input.count(), target.matrix.sets);
     let segments =
         bytemuck::cast_slice_mut(bytes.take(rows * input.width().div_ceil(P::SEGMENT) * size_of::<P::Segment>()));
     let (places, per_task) = (Disjoint::new(segments), rows_per_task(input.width()));
-    cpu.pool.each_chunk(scales, per_task, |task, scales| {
-        dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, scales, &places));
+    cpu.pool.each_chunk(terms, per_task, |task, terms| {
+        dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, terms, &places));
     });
 
     let bands = rows.div_ceil(BAND_ROWS);
@@ -205,7 +212,7 @@ fn multiply<P: Panels>(
     let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
     cpu.pool.run(bands * stripes, |task| {
         let (own_rows, stripe) = (share(task / stripes, bands, rows), share(task % stripes, stripes, sets));
-        let band = Band { segments, all_rows: rows, first_row: own_rows.start, scales: &scales[own_rows.clone()] };
+        let band = Band { segments, all_rows: rows, first_row: own_rows.start, terms: &terms[own_rows.clone()] };
         TASK.with_borrow_mut(|scratch| {
             for set in stripe {
                 let finish = |row, sums: &mut [Sums]| target.finish(cpu, set, own_rows.start + row, sums);
@@ -220,18 +227,17 @@ fn prepare<S: Simd, P: Panels>(
     simd: S,
     input: &Rows,
     first_row: usize,
-    scales: &mut [f32],
+    terms: &mut [RowTerms],
     places: &Disjoint<'_, P::Segment>,
 ) {
-    for (row, scale) in (first_row..).zip(scales) {
-        *scale = P::input_scale(simd, input.row(row));
-        for (segment, inputs) in input.row(row).chunks(P::SEGMENT).enumerate() {
+    for (row, terms) in (first_row..).zip(terms) {
+        *terms = P::prepare(simd, input.row(row), |segment, inputs| {
             let place = segment * input.count() + row;
             // SAFETY: no other task has this row.
             #[allow(unsafe_code)]
             let out = unsafe { places.part(place..place + 1) };
-            P::prepare(simd, inputs, 1.0 / *scale, &mut out[0]);
-        }
+            out[0] = inputs;
+        });
     }
 }
 

@@ -128,6 +128,19 @@ fn an_input_along_the_weights_is_the_largest_sum_and_still_fits() {
 }
 
 #[test]
+fn a_lone_weight_and_a_lone_input_are_the_largest_and_still_add_up() {
+    for format in FORMATS {
+        // Winograd's form adds the first weight to the third input.
+        let (weights, input) = ([1.0, 0.0, 1e-2, 0.0], [1e-2, 0.0, 1.0, 0.0].repeat(3));
+        let reference = quantized(format, &weights, 4);
+        check(product(&input, 4, 1, |_, column| reference.weight(0, column)), 1e-4, |cpu, out| {
+            let matrix = cpu.pack(Parts::Quantized(vec![quantized(format, &weights, 4)]).into());
+            cpu.linear(&rows(&input, 4), &matrix, Output::Replace, out);
+        });
+    }
+}
+
+#[test]
 fn nan_and_infinity_reach_the_output_of_their_row_alone() {
     for kernels in Kernels::available() {
         let (cpu, mut out) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default());
@@ -281,16 +294,18 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
     batch.push(&[0; 18], 32, &[5, 2, 3, 0]);
     let encoder = batch.push(&[0; 19], 0, &[6, 4]);
     batch.views[encoder..].iter_mut().for_each(|view| view.visible = 19);
+    // Past the end of a span.
+    batch.push(&[0; 270], 0, &Vec::from_iter(8..25));
 
     for (queries, keys, size, narrow) in [(9, 3, 64, true), (2, 2, 12, false), (14, 1, 40, false)] {
         let (heads, width) = (Heads { queries, keys, size }, (queries + 2 * keys) * size);
         let qkv = rows(&random(1, batch.tokens.len() * width, 2.0), width);
         for (window, cap) in [(None, None), (Some(1), None), (Some(13), Some(2.0)), (Some(32), None)] {
             let attention = Attention { window, cap, ..Attention::plain(heads) };
-            check(plain_attention(heads, attention, &qkv, &batch), if narrow { 3e-3 } else { 1e-5 }, |cpu, out| {
-                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 8).unwrap();
-                let every_slot = Batch { slots: (0..128).collect(), ..Batch::default() };
-                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 128 * width], width), &every_slot);
+            check(plain_attention(heads, attention, &qkv, &batch), if narrow { 2e-3 } else { 1e-5 }, |cpu, out| {
+                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 25).unwrap();
+                let every_slot = Batch { slots: (0..400).collect(), ..Batch::default() };
+                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 400 * width], width), &every_slot);
                 cpu.store(&mut cache, 1, &qkv, &batch);
                 cpu.attend(&cache, 1, &qkv, Lookup { attention, views: &batch.views, tables: &batch.tables }, out);
             });
@@ -299,12 +314,45 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
 }
 
 #[test]
-fn a_copy_takes_only_its_tokens_and_a_narrow_cache_saturates() {
+fn a_long_context_keeps_the_many_small_weights_behind_a_large_one() {
+    let (heads, tokens) = (Heads { queries: 1, keys: 1, size: 1 }, 30_000);
+    // Each later token weighs a 100,000th of the first, which is less than one step of 16 bits.
+    let qkv = rows(&[vec![1.0, 1e5f32.ln(), -1.0], [1.0, 0.0, 1.0].repeat(tokens - 1)].concat(), 3);
+    let (tables, rest) = (Vec::from_iter(0..tokens.div_ceil(BLOCK_TOKENS) as u32), (tokens - 1) as f64 / 1e5);
+    for narrow in [false, true] {
+        check([(rest - 1.0) / (rest + 1.0)], 3e-3, |cpu, out| {
+            let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
+            cpu.store(&mut cache, 0, &qkv, &Batch { slots: (0..tokens as u32).collect(), ..Batch::default() });
+            let views = &[View { table: 0, visible: tokens }];
+            cpu.attend(&cache, 0, &qkv, Lookup { attention: Attention::plain(heads), views, tables: &tables }, out);
+        });
+    }
+}
+
+#[test]
+fn nan_in_a_query_key_or_value_reaches_only_those_who_see_it() {
+    let (heads, mut batch) = (Heads { queries: 1, keys: 1, size: 1 }, Batch::default());
+    batch.push(&[0; 3], 0, &[0]);
+    for (kernels, narrow) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, false), (kernels, true)]) {
+        for (place, finite) in [(3, [true, false, true]), (4, [true, false, false]), (5, [true, false, false])] {
+            let (cpu, mut out, mut qkv) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default(), [1.0; 9]);
+            qkv[place] = f32::NAN;
+            let (mut cache, qkv) = (cpu.cache(CacheLayout { layers: 1, heads, narrow }, 1).unwrap(), rows(&qkv, 3));
+            cpu.store(&mut cache, 0, &qkv, &batch);
+            let lookup = Lookup { attention: Attention::plain(heads), views: &batch.views, tables: &batch.tables };
+            cpu.attend(&cache, 0, &qkv, lookup, &mut out);
+            assert_eq!(Vec::from_iter(out.values().iter().map(|value| value.is_finite())), finite, "{kernels} {place}");
+        }
+    }
+}
+
+#[test]
+fn a_copy_takes_only_its_tokens_and_a_narrow_cache_holds_large_values() {
     let heads = Heads { queries: 1, keys: 1, size: 2 };
-    let qkv = rows([[0.0, 0.0, 7e4, 1.0, 7e4, 3.0], [9.0; 6], [0.0; 6]].as_flattened(), 6);
+    let qkv = rows([[0.0, 0.0, 7e4, 1.0, 7e4, 3e4], [9.0; 6], [0.0; 6]].as_flattened(), 6);
     let batch =
         Batch { slots: vec![0, 1, 17], copies: vec![BlockCopy { from: 0, to: 1, tokens: 1 }], ..Batch::default() };
-    check([65504.0 / 2.0, 1.5], 1e-6, |cpu, out| {
+    check([3.5e4, 1.5e4], 1e-4, |cpu, out| {
         let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow: true }, 2).unwrap();
         cpu.store(&mut cache, 1, &qkv, &batch);
         let lookup =

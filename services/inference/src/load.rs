@@ -32,7 +32,7 @@ pub struct ModelArgs {
     /// What to compute on
     #[arg(long, default_value = "auto", value_parser = ["auto", "cpu"])]
     pub device: String,
-    /// The instruction set: auto, avx512-vnni, avx512, avx2 or portable
+    /// The instruction set: auto, avx512-zen, avx512-vnni, avx512, avx2 or portable
     #[arg(long, env = "GAUNTLET_KERNELS", default_value = "auto")]
     pub kernels: Kernels,
     /// The most memory that the KV caches may take [default: 512, or what one full-length chat needs]

@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Inputs, IntegerPanels, PAIRS, SLAB_PANELS, Slab};
+use super::{Inputs, IntegerPanels, PAIRS, SLAB_PANELS, Slab, winograd};
 use crate::buffer::{Buffer, CACHE_LINE};
-use crate::linear::{Band, Finish, SET_PANELS, SET_ROWS};
+use crate::linear::{Band, Finish, RowTerms, SET_PANELS, SET_ROWS};
 use crate::simd::{LANES, Simd, tiles, with_rows};
 
 /// Up to this many tiles of rows, each unpacks the weights for itself, in registers.
@@ -15,6 +15,19 @@ const CHUNK_SLABS: usize = 3;
 const PREFETCH_BYTES: usize = 66 * CACHE_LINE;
 /// What one tile fetches of the next chunk while it goes through one unpacked slab.
 const LINES_PER_SLAB: usize = PAIRS / 2;
+
+/// A loop of up to 12 turns that is always unrolled, so that shifts are constants and sums are registers.
+macro_rules! unrolled {
+    ($turns:expr, |$turn:ident| $body:block) => {
+        unrolled!($turns, |$turn| $body, 0 1 2 3 4 5 6 7 8 9 10 11)
+    };
+    ($turns:expr, |$turn:ident| $body:block, $($index:literal)*) => {{$(
+        if const { $index < $turns } {
+            let $turn: usize = $index;
+            $body
+        }
+    )*}};
+}
 
 /// One slab's columns for a set, as pairs of 16-bit weights.
 type Unpacked = [[[i32; LANES]; SET_PANELS]; PAIRS];
@@ -33,6 +46,10 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         let chunk_bytes = CHUNK_SLABS * size_of::<Unpacked>();
         let (chunk, sums) = scratch.take(chunk_bytes + band.rows() * size_of::<IntSums>()).split_at_mut(chunk_bytes);
         let sums = bytemuck::cast_slice_mut(sums);
+        for panel in (set + 1) * SET_PANELS..(set + 2) * SET_PANELS {
+            simd.prefetch(self.scales.as_ptr().wrapping_add(panel * LANES).cast());
+            simd.prefetch(self.excess.as_ptr().wrapping_add(panel).cast());
+        }
         if band.rows() <= FEW_TILES * S::PACKED_TILE.rows {
             self.multiply_packed(simd, set, band, sums);
             self.conclude(simd, set, band, 0, sums, finish);
@@ -54,10 +71,16 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
             for rows in tiles(rows, S::PACKED_TILE.rows) {
                 with_rows!(S::PACKED_TILE.rows, rows.len(), |R| {
                     for panel in (0..SLAB_PANELS).step_by(packed_panels::<S>(R)) {
-                        let tile =
-                            packed_tile::<S, R, RUNS, VECTORS>(simd, stream, panel, band, rows.start, &mut fetch);
-                        let first = first_panel + panel;
-                        store(simd, &tile, first..first + packed_panels::<S>(R), &mut sums[rows.clone()]);
+                        let panels = first_panel + panel..first_panel + panel + packed_panels::<S>(R);
+                        let mut tile = self.begin::<S, R>(
+                            simd,
+                            set,
+                            panels.start,
+                            packed_panels::<S>(R),
+                            &band.terms[rows.start..],
+                        );
+                        packed_tile(simd, &mut tile, stream, panel, band, rows.start, &mut fetch);
+                        store(simd, &tile, panels, &mut sums[rows.clone()]);
                     }
                 });
             }
@@ -94,7 +117,9 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
                     let (panels, sums) = (panel..panel + S::UNPACKED_TILE.panels, &mut sums[rows.clone()]);
                     with_rows!(S::UNPACKED_TILE.rows, rows.len(), |R| {
                         let mut tile = [[simd.zero_ints(); SET_PANELS]; R];
-                        if first_slab > 0 {
+                        if first_slab == 0 {
+                            tile = self.begin(simd, set, panel, S::UNPACKED_TILE.panels, &band.terms[rows.start..]);
+                        } else {
                             resume(simd, &mut tile, panels.clone(), sums);
                         }
                         for (slab, weights) in chunk.iter().enumerate() {
@@ -118,6 +143,29 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         }
     }
 
+    /// Sums that will come to the products.
+    #[inline(always)]
+    fn begin<S: Simd, const R: usize>(
+        &self,
+        simd: S,
+        set: usize,
+        first: usize,
+        panels: usize,
+        terms: &[RowTerms],
+    ) -> Tile<S, R> {
+        let mut tile = [[simd.zero_ints(); SET_PANELS]; R];
+        let (excess, terms) = (&self.excess[set * SET_PANELS + first..][..panels], &terms[..R]);
+        unrolled!(R, |row| {
+            for (sum, excess) in tile[row].iter_mut().zip(excess).filter(|_| winograd::is_paired::<S>(R, row)) {
+                *sum = simd.sub_ints(
+                    simd.sub_ints(*sum, simd.load_ints(excess)),
+                    simd.splat_pair(bytemuck::cast(terms[row].excess)),
+                );
+            }
+        });
+        tile
+    }
+
     /// Scales whole sums back to floats, in place, and hands them on.
     #[inline(always)]
     fn conclude<S: Simd>(
@@ -130,27 +178,16 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         finish: Finish<'_>,
     ) {
         let scales = &self.scales[set * SET_ROWS..].as_chunks().0[..SET_PANELS];
-        for (sums, &input_scale) in sums.iter_mut().zip(&band.scales[first_row..]) {
+        for (sums, terms) in sums.iter_mut().zip(&band.terms[first_row..]) {
             for (sum, scales) in sums.iter_mut().zip(scales) {
                 let whole = simd.to_floats(simd.load_ints(sum));
                 *sum = bytemuck::cast(
-                    simd.to_array(simd.mul(simd.mul(whole, simd.load(scales)), simd.splat(input_scale))),
+                    simd.to_array(simd.mul(simd.mul(whole, simd.load(scales)), simd.splat(terms.scale))),
                 );
             }
         }
         finish(first_row, bytemuck::cast_slice_mut(sums));
     }
-}
-
-/// A loop that is always unrolled, so that each field's shift is a constant.
-macro_rules! each_field {
-    ($fields:expr, |$field:ident| $body:block) => {
-        each_field!($fields, |$field| $body, 0 1 2 3)
-    };
-    ($fields:expr, |$field:ident| $body:block, $($index:literal)*) => {{$(
-        let $field = $index;
-        if $field < $fields $body
-    )*}};
 }
 
 /// A low tile has registers to spare for both panels of a slab.
@@ -168,20 +205,38 @@ struct Fetch {
 /// Sums in registers. Only the first few vectors of a row are used, as many as the tile has panels.
 type Tile<S, const R: usize> = [[<S as Simd>::Ints; SET_PANELS]; R];
 
+/// Adds one pair of columns, which must come in order. Rows in Winograd's form wait for every second one, so
+/// `weights` has those of the latest even and odd pairs.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
 fn step<S: Simd, const R: usize>(
     simd: S,
     tile: &mut Tile<S, R>,
-    weights: &[S::Ints],
+    weights: &[[S::Ints; SET_PANELS]; 2],
+    panels: usize,
     inputs: &[Inputs; R],
     pair: usize,
 ) {
-    for row in 0..R {
-        let input = simd.splat_pair(inputs[row][pair]);
-        for panel in 0..weights.len() {
-            tile[row][panel] = simd.dot_add(tile[row][panel], weights[panel], input);
+    let [even, odd] = weights;
+    if !winograd::is_paired::<S>(R, 0) {
+        for row in 0..R {
+            let input = simd.splat_pair(inputs[row][pair]);
+            for panel in 0..panels {
+                tile[row][panel] = simd.dot_add(tile[row][panel], weights[pair % 2][panel], input);
+            }
         }
+    } else if pair % 2 == 1 {
+        unrolled!(R, |row| {
+            let (first, second) = (simd.splat_pair(inputs[row][pair - 1]), simd.splat_pair(inputs[row][pair]));
+            for panel in 0..panels {
+                let sum = tile[row][panel];
+                tile[row][panel] = if winograd::is_paired::<S>(R, row) {
+                    simd.dot_add(sum, simd.add_pairs(even[panel], second), simd.add_pairs(odd[panel], first))
+                } else {
+                    simd.dot_add(simd.dot_add(sum, even[panel], first), odd[panel], second)
+                };
+            }
+        });
     }
 }
 
@@ -189,13 +244,14 @@ fn step<S: Simd, const R: usize>(
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
 fn packed_tile<S: Simd, const R: usize, const RUNS: usize, const VECTORS: usize>(
     simd: S,
+    tile: &mut Tile<S, R>,
     stream: &[Slab<RUNS, VECTORS>],
     first: usize,
     band: &Band<'_, Inputs>,
     row: usize,
     fetch: &mut Fetch,
-) -> Tile<S, R> {
-    let (mut tile, panels) = ([[simd.zero_ints(); SET_PANELS]; R], packed_panels::<S>(R));
+) {
+    let panels = packed_panels::<S>(R);
     let stride = size_of::<Slab<RUNS, VECTORS>>().div_ceil(RUNS * (1 + VECTORS * panels) * fetch.passes);
     let mut ahead = fetch.next;
     fetch.next = ahead.wrapping_add(size_of_val(stream) / fetch.passes);
@@ -214,18 +270,17 @@ fn packed_tile<S: Simd, const R: usize, const RUNS: usize, const VECTORS: usize>
             }
             for (index, vectors) in slab.vectors[run].iter().enumerate() {
                 (0..panels).for_each(|_| prefetch());
-                each_field!(fields, |field| {
-                    let mut weights = multipliers;
+                let mut weights = [[simd.zero_ints(); SET_PANELS]; 2];
+                unrolled!(Slab::<RUNS, VECTORS>::FIELDS, |field| {
                     for panel in 0..panels {
-                        weights[panel] =
+                        weights[field % 2][panel] =
                             Slab::<RUNS, VECTORS>::unpack(simd, &vectors[first + panel], field, multipliers[panel]);
                     }
-                    step(simd, &mut tile, &weights[..panels], inputs, (run * VECTORS + index) * fields + field);
+                    step(simd, tile, &weights, panels, inputs, (run * VECTORS + index) * fields + field);
                 });
             }
         }
     }
-    tile
 }
 
 #[inline(always)]
@@ -241,7 +296,7 @@ fn unpack<S: Simd, const RUNS: usize, const VECTORS: usize>(
             for panel in 0..SLAB_PANELS {
                 let multipliers = simd.load_twice(&slab.multipliers[run][panel]);
                 for (vectors, out) in slab.vectors[run].iter().zip(out.chunks_exact_mut(fields)) {
-                    each_field!(fields, |field| {
+                    unrolled!(Slab::<RUNS, VECTORS>::FIELDS, |field| {
                         let weights = Slab::<RUNS, VECTORS>::unpack(simd, &vectors[panel], field, multipliers);
                         out[field][first_panel + panel] = simd.ints_to_array(weights);
                     });
@@ -263,13 +318,16 @@ fn unpacked_slab<S: Simd, const R: usize>(
 ) {
     let panels = S::UNPACKED_TILE.panels;
     let first = if panels == SET_PANELS { 0 } else { first };
-    for pair in 0..PAIRS {
-        simd.prefetch_far(ahead.wrapping_add(pair * CACHE_LINE / 2));
-        let mut vectors = [simd.zero_ints(); SET_PANELS];
-        for panel in 0..panels {
-            vectors[panel] = simd.load_ints(&weights[pair][first + panel]);
+    for both in 0..PAIRS / 2 {
+        simd.prefetch_far(ahead.wrapping_add(both * CACHE_LINE));
+        let mut vectors = [[simd.zero_ints(); SET_PANELS]; 2];
+        for (vectors, weights) in vectors.iter_mut().zip(&weights[2 * both..][..2]) {
+            for panel in 0..panels {
+                vectors[panel] = simd.load_ints(&weights[first + panel]);
+            }
         }
-        step(simd, tile, &vectors[..panels], inputs, pair);
+        step(simd, tile, &vectors, panels, inputs, 2 * both);
+        step(simd, tile, &vectors, panels, inputs, 2 * both + 1);
     }
 }
 

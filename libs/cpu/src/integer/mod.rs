@@ -9,19 +9,22 @@
 
 mod kernels;
 mod slab;
+mod winograd;
 
 use gauntlet_quant::{Quantized, ROUNDER};
 
 use self::slab::{COLUMNS, PAIRS, SLAB_PANELS, SLAB_ROWS, Slab};
+use crate::Cpu;
+use crate::arena::Array;
 use crate::buffer::Buffer;
-use crate::elementwise::sum_of_squares;
-use crate::linear::{Band, Finish, Panels, SET_ROWS};
-use crate::pool::Pool;
-use crate::simd::{LANES, Simd};
+use crate::linear::{Band, Finish, Panels, RowTerms, SET_ROWS};
+use crate::simd::{LANES, Simd, dispatch};
 
 /// Their product is below 2³¹. Rounding adds up to √columns to each, which is taken off first.
 const WEIGHT_LENGTH: f64 = 65_000.0;
 const INPUT_LENGTH: f32 = 32_500.0;
+/// No weight or input is larger, so that [`winograd`] can add them in 16 bits.
+const LARGEST: f32 = 16_380.0;
 
 type Inputs = [[i16; 2]; PAIRS];
 
@@ -30,9 +33,11 @@ pub type Int4Panels = IntegerPanels<2, 4>;
 
 pub struct IntegerPanels<const RUNS: usize, const VECTORS: usize> {
     /// For each two panels, each 64 columns: a kernel reads one stream.
-    slabs: Vec<Slab<RUNS, VECTORS>>,
+    slabs: Array<Slab<RUNS, VECTORS>>,
     /// What 1 stands for in each row's 16-bit weights.
     scales: Vec<f32>,
+    /// What Winograd's form adds to each row's sums.
+    excess: Vec<[i32; LANES]>,
     /// Slabs in a stream.
     length: usize,
 }
@@ -40,7 +45,7 @@ pub struct IntegerPanels<const RUNS: usize, const VECTORS: usize> {
 impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
     const UNIT: f64 = Slab::<RUNS, VECTORS>::MULTIPLIER_UNIT as f64;
 
-    pub fn pack(pool: &Pool, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
+    pub fn pack(Cpu { pool, kernels, arena }: &Cpu, rows: &[Option<(&Quantized, usize)>], columns: usize) -> Self {
         let length = columns.div_ceil(COLUMNS);
         let runs_of = |index: usize| rows[index].into_iter().flat_map(|(matrix, row)| matrix.runs(row, COLUMNS / RUNS));
         let mut scales = vec![0.0; rows.len()];
@@ -48,7 +53,7 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
             (set * SET_ROWS..).zip(scales).for_each(|(index, scale)| *scale = Self::row_scale(runs_of(index), columns));
         });
 
-        let mut slabs = vec![Slab::BLANK; rows.len() / SLAB_ROWS * length];
+        let mut slabs = arena.zeros::<Slab<RUNS, VECTORS>>(rows.len() / SLAB_ROWS * length);
         pool.each_chunk(&mut slabs, length, |stream, slabs| {
             for (index, &row_scale) in scales.iter().enumerate().skip(stream * SLAB_ROWS).take(SLAB_ROWS) {
                 let factor = Self::UNIT / f64::from(row_scale);
@@ -59,10 +64,14 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
                 });
             }
         });
-        Self { slabs, scales, length }
+        let mut excess = vec![[0; LANES]; rows.len() / LANES];
+        pool.each_chunk(&mut excess, SLAB_PANELS, |stream, excess| {
+            dispatch!(*kernels, |simd| winograd::weight_excess(simd, &slabs[stream * length..][..length], excess));
+        });
+        Self { slabs, scales, excess, length }
     }
 
-    /// The finest scale that keeps a row within its length, and its multipliers within 16 bits.
+    /// The finest scale that keeps a row within its length, and its multipliers within [`LARGEST`].
     fn row_scale<'a>(runs: impl Iterator<Item = (&'a [i8], f32)>, columns: usize) -> f32 {
         let (mut squares, mut largest) = (0.0, 0.0f64);
         runs.for_each(|(codes, scale)| {
@@ -71,7 +80,7 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
             largest = largest.max(f64::from(scale).abs());
         });
         let by_length = squares.sqrt() / (WEIGHT_LENGTH - (columns as f64).sqrt());
-        at_least(by_length as f32, ((largest * Self::UNIT / f64::from(i16::MAX)) as f32).max(f32::MIN_POSITIVE))
+        at_least(by_length as f32, ((largest * Self::UNIT / f64::from(LARGEST)) as f32).max(f32::MIN_POSITIVE))
     }
 
     #[inline(always)]
@@ -82,7 +91,7 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
 
 /// Unlike `max` it keeps a NaN, which must reach the output.
 #[inline(always)]
-fn at_least(value: f32, floor: f32) -> f32 {
+pub fn at_least(value: f32, floor: f32) -> f32 {
     if value < floor { floor } else { value }
 }
 
@@ -91,21 +100,22 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
     const SEGMENT: usize = COLUMNS;
 
     #[inline(always)]
-    fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32 {
-        // Below the floor, the squares may have underflowed.
-        at_least(sum_of_squares(simd, row).sqrt() / (INPUT_LENGTH - (row.len() as f32).sqrt()), 1e-18)
-    }
-
-    #[inline(always)]
-    fn prepare<S: Simd>(_: S, inputs: &[f32], inverse_scale: f32, out: &mut Inputs) {
-        match inputs.first_chunk() {
-            Some(whole) => round(whole, inverse_scale, out),
-            None => {
-                let mut padded = [0.0; COLUMNS];
-                padded[..inputs.len()].copy_from_slice(inputs);
-                round(&padded, inverse_scale, out);
-            }
+    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Inputs)) -> RowTerms {
+        let ((whole, rest), scale) = (row.as_chunks(), input_scale(simd, row));
+        let (mut excess, inverse) = (simd.zero_ints(), 1.0 / scale);
+        for (segment, inputs) in whole.iter().enumerate() {
+            let rounded = round(inputs, inverse);
+            excess = winograd::add_input_excess(simd, excess, &rounded);
+            put(segment, rounded);
         }
+        if !rest.is_empty() {
+            let mut padded = [0.0; COLUMNS];
+            padded[..rest.len()].copy_from_slice(rest);
+            let rounded = round(&padded, inverse);
+            excess = winograd::add_input_excess(simd, excess, &rounded);
+            put(whole.len(), rounded);
+        }
+        RowTerms { scale, excess: simd.ints_to_array(excess).into_iter().fold(0, i32::wrapping_add) }
     }
 
     #[inline(always)]
@@ -126,8 +136,22 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
 }
 
 #[inline(always)]
-fn round(inputs: &[f32; COLUMNS], factor: f32, out: &mut Inputs) {
+fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32 {
+    let (mut sums, mut peaks) = (simd.splat(0.0), simd.splat(0.0));
+    for chunk in row.chunks(LANES) {
+        let squares = simd.mul(simd.read(chunk), simd.read(chunk));
+        (sums, peaks) = (simd.add(sums, squares), simd.max(peaks, squares));
+    }
+    let by_length = simd.sum(sums).sqrt() / (INPUT_LENGTH - (row.len() as f32).sqrt());
+    // Below the floor, the squares may have underflowed.
+    at_least(by_length, (simd.highest(peaks).sqrt() / LARGEST).max(1e-18))
+}
+
+#[inline(always)]
+fn round(inputs: &[f32; COLUMNS], factor: f32) -> Inputs {
+    let mut out = [[0; 2]; PAIRS];
     for (value, input) in out.as_flattened_mut().iter_mut().zip(inputs) {
         *value = (input * factor + ROUNDER).to_bits() as i16;
     }
+    out
 }

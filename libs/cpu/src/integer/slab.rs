@@ -1,5 +1,7 @@
 //! How integer weights lie in memory.
 
+use bytemuck::{Pod, Zeroable};
+
 use crate::simd::{LANES, Simd};
 
 pub const COLUMNS: usize = 64;
@@ -18,13 +20,18 @@ pub struct Slab<const RUNS: usize, const VECTORS: usize> {
     pub vectors: [[[[i32; LANES]; SLAB_PANELS]; VECTORS]; RUNS],
 }
 
+// SAFETY: it holds only integers, in arrays of whole cache lines, so there is no padding.
+#[allow(unsafe_code)]
+unsafe impl<const RUNS: usize, const VECTORS: usize> Pod for Slab<RUNS, VECTORS> {}
+// SAFETY: as above.
+#[allow(unsafe_code)]
+unsafe impl<const RUNS: usize, const VECTORS: usize> Zeroable for Slab<RUNS, VECTORS> {}
+
 impl<const RUNS: usize, const VECTORS: usize> Slab<RUNS, VECTORS> {
     pub const FIELDS: usize = PAIRS / (RUNS * VECTORS);
     const BITS: usize = 16 / Self::FIELDS;
     /// A weight becomes code × multiplier / this.
     pub const MULTIPLIER_UNIT: i32 = 1 << (Self::BITS - 1);
-    pub const BLANK: Self =
-        Self { multipliers: [[[0; LANES]; SLAB_PANELS]; RUNS], vectors: [[[[0; LANES]; SLAB_PANELS]; VECTORS]; RUNS] };
 
     /// Where a column of a vector lies in its lane.
     #[inline(always)]

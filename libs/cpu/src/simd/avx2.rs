@@ -65,9 +65,6 @@ impl Simd for Avx2 {
         fn load_bf16(values: &[bf16; LANES]) -> Floats {
             both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves(values)[h]))))
         }
-        fn to_f16(vector: Floats) -> [f16; LANES] {
-            cast(both!(|h| _mm256_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector[h])))
-        }
         fn add(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_add_ps(a[h], b[h])) }
         fn sub(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_sub_ps(a[h], b[h])) }
         fn mul(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_mul_ps(a[h], b[h])) }
@@ -95,6 +92,9 @@ impl Simd for Avx2 {
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
             both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(a[h], b[h])))
         }
+        fn sub_ints(a: Ints, b: Ints) -> Ints { both!(|h| _mm256_sub_epi32(a[h], b[h])) }
+        fn odd_lanes_down(ints: Ints) -> Ints { both!(|h| _mm256_srli_epi64::<32>(ints[h])) }
+        fn add_pairs(a: Ints, b: Ints) -> Ints { both!(|h| _mm256_add_epi16(a[h], b[h])) }
         fn to_floats(ints: Ints) -> Floats { both!(|h| _mm256_cvtepi32_ps(ints[h])) }
     }
 }

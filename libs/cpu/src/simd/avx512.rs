@@ -10,9 +10,9 @@ use super::{LANES, Simd, Tile, intrinsics};
 
 /// Exists only on a processor that has these instructions. VNNI makes [`Simd::dot_add`] one of them, not two.
 #[derive(Clone, Copy, Debug)]
-pub struct Avx512<const VNNI: bool>(());
+pub struct Avx512<const VNNI: bool, const SPARE_ADDERS: bool>(());
 
-impl<const VNNI: bool> Avx512<VNNI> {
+impl<const VNNI: bool, const SPARE_ADDERS: bool> Avx512<VNNI, SPARE_ADDERS> {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx512f")
             && is_x86_feature_detected!("avx512bw")
@@ -51,12 +51,13 @@ fn fused_dot_add(mut sums: Ints, a: Ints, b: Ints) -> Ints {
     sums
 }
 
-impl<const VNNI: bool> Simd for Avx512<VNNI> {
+impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADDERS> {
     type Floats = Floats;
     type Ints = Ints;
     const FLOAT_TILE: Tile = Tile { rows: 12, panels: 2 };
     const PACKED_TILE: Tile = Tile { rows: 8, panels: 2 };
-    const UNPACKED_TILE: Tile = Tile { rows: 6, panels: 4 };
+    const UNPACKED_TILE: Tile = if SPARE_ADDERS { Tile { rows: 12, panels: 2 } } else { Tile { rows: 6, panels: 4 } };
+    const SPARE_ADDERS: bool = SPARE_ADDERS;
 
     intrinsics! {
         fn splat(value: f32) -> Floats { _mm512_set1_ps(value) }
@@ -65,7 +66,6 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn load_bf16(values: &[bf16; LANES]) -> Floats {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values))))
         }
-        fn to_f16(vector: Floats) -> [f16; LANES] { cast(_mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(vector)) }
         fn add(a: Floats, b: Floats) -> Floats { _mm512_add_ps(a, b) }
         fn sub(a: Floats, b: Floats) -> Floats { _mm512_sub_ps(a, b) }
         fn mul(a: Floats, b: Floats) -> Floats { _mm512_mul_ps(a, b) }
@@ -89,6 +89,9 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
             if const { VNNI } { fused_dot_add(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
         }
+        fn sub_ints(a: Ints, b: Ints) -> Ints { _mm512_sub_epi32(a, b) }
+        fn odd_lanes_down(ints: Ints) -> Ints { _mm512_srli_epi64::<32>(ints) }
+        fn add_pairs(a: Ints, b: Ints) -> Ints { _mm512_add_epi16(a, b) }
         fn to_floats(ints: Ints) -> Floats { _mm512_cvtepi32_ps(ints) }
     }
 }

@@ -10,9 +10,11 @@ use super::{avx2, avx512};
 #[derive(Clone, Copy, Debug)]
 pub enum Kernels {
     #[cfg(target_arch = "x86_64")]
-    Avx512Vnni(avx512::Avx512<true>),
+    Avx512Zen(avx512::Avx512<true, true>),
     #[cfg(target_arch = "x86_64")]
-    Avx512(avx512::Avx512<false>),
+    Avx512Vnni(avx512::Avx512<true, false>),
+    #[cfg(target_arch = "x86_64")]
+    Avx512(avx512::Avx512<false, false>),
     #[cfg(target_arch = "x86_64")]
     Avx2(avx2::Avx2),
     Portable,
@@ -28,6 +30,8 @@ impl Kernels {
         let mut all = Vec::new();
         #[cfg(target_arch = "x86_64")]
         {
+            // Only AMD has SSE4a. It has four vector pipes, of which two multiply; Intel has two in all.
+            all.extend(avx512::Avx512::detect().filter(|_| is_x86_feature_detected!("sse4a")).map(Self::Avx512Zen));
             all.extend(avx512::Avx512::detect().map(Self::Avx512Vnni));
             all.extend(avx512::Avx512::detect().map(Self::Avx512));
             all.extend(avx2::Avx2::detect().map(Self::Avx2));
@@ -52,6 +56,8 @@ impl fmt::Display for Kernels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             #[cfg(target_arch = "x86_64")]
+            Self::Avx512Zen(_) => "avx512-zen",
+            #[cfg(target_arch = "x86_64")]
             Self::Avx512Vnni(_) => "avx512-vnni",
             #[cfg(target_arch = "x86_64")]
             Self::Avx512(_) => "avx512",
@@ -66,6 +72,11 @@ impl fmt::Display for Kernels {
 macro_rules! dispatch {
     ($kernels:expr, |$simd:ident| $body:expr) => {
         match $kernels {
+            #[cfg(target_arch = "x86_64")]
+            $crate::Kernels::Avx512Zen($simd) => $simd.enabled(
+                #[inline(always)]
+                || $body,
+            ),
             #[cfg(target_arch = "x86_64")]
             $crate::Kernels::Avx512Vnni($simd) => $simd.enabled(
                 #[inline(always)]

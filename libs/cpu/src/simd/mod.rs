@@ -35,6 +35,8 @@ pub trait Simd: Copy + Sync {
     /// For integer weights that are unpacked in registers, and for those that were unpacked before.
     const PACKED_TILE: Tile;
     const UNPACKED_TILE: Tile;
+    /// Whether the processor can add vectors while all its multipliers are busy.
+    const SPARE_ADDERS: bool = false;
 
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
@@ -43,7 +45,6 @@ pub trait Simd: Copy + Sync {
     /// Each E4M3 number, divided by [`FP8_DIVISOR`].
     fn load_fp8(self, codes: &[i8; LANES]) -> Self::Floats;
     fn to_array(self, vector: Self::Floats) -> [f32; LANES];
-    fn to_f16(self, vector: Self::Floats) -> [f16; LANES];
 
     fn add(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
     fn sub(self, a: Self::Floats, b: Self::Floats) -> Self::Floats;
@@ -68,6 +69,10 @@ pub trait Simd: Copy + Sync {
     fn scale_field(self, pairs: Self::Ints, shift: i32, mask: i16, multipliers: Self::Ints) -> Self::Ints;
     /// Adds to each lane the dot product of its two pairs, wrapping on overflow.
     fn dot_add(self, sums: Self::Ints, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    fn sub_ints(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
+    /// Each even lane gets what the next had, and each odd one zero.
+    fn odd_lanes_down(self, ints: Self::Ints) -> Self::Ints;
+    fn add_pairs(self, a: Self::Ints, b: Self::Ints) -> Self::Ints;
     fn to_floats(self, ints: Self::Ints) -> Self::Floats;
 
     /// A hint, which may point anywhere.
@@ -267,6 +272,6 @@ pub(crate) use with_rows;
 #[inline(always)]
 pub fn tiles(rows: usize, most: usize) -> impl Iterator<Item = Range<usize>> {
     let count = rows.div_ceil(most);
-    let height = if count == 1 { rows } else { rows.div_ceil(count) };
+    let height = if count <= 1 { rows } else { rows.div_ceil(count) };
     (0..count).map(move |tile| tile * height..rows.min((tile + 1) * height))
 }

@@ -46,10 +46,6 @@ impl Simd for Portable {
         vector
     }
 
-    fn to_f16(self, vector: Floats) -> [f16; LANES] {
-        vector.map(f16::from_f32)
-    }
-
     fn add(self, a: Floats, b: Floats) -> Floats {
         from_fn(|lane| a[lane] + b[lane])
     }
@@ -112,6 +108,19 @@ impl Simd for Portable {
         let (a, b): (Pairs, Pairs) = (cast(a), cast(b));
         let product = |lane: usize, half: usize| i32::from(a[lane][half]) * i32::from(b[lane][half]);
         from_fn(|lane| sums[lane].wrapping_add(product(lane, 0)).wrapping_add(product(lane, 1)))
+    }
+
+    fn sub_ints(self, a: Ints, b: Ints) -> Ints {
+        from_fn(|lane| a[lane].wrapping_sub(b[lane]))
+    }
+
+    fn odd_lanes_down(self, ints: Ints) -> Ints {
+        from_fn(|lane| if lane % 2 == 0 { ints[lane + 1] } else { 0 })
+    }
+
+    fn add_pairs(self, a: Ints, b: Ints) -> Ints {
+        let (a, b): ([i16; 2 * LANES], [i16; 2 * LANES]) = (cast(a), cast(b));
+        cast::<[i16; 2 * LANES], _>(from_fn(|at| a[at].wrapping_add(b[at])))
     }
 
     fn to_floats(self, ints: Ints) -> Floats {

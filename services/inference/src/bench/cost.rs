@@ -11,14 +11,15 @@ pub struct Cost {
     bytes: f64,
     with_weights: f64,
     in_attention: f64,
-    in_integers: bool,
+    profile: Profile,
 }
 
 impl Cost {
     /// Its least time in seconds, and what sets it.
     pub fn least_time(self, limits: Limits) -> (f64, &'static str) {
-        let rate = if self.in_integers { limits.integer_multiply_adds } else { limits.float_multiply_adds };
-        let arithmetic = self.with_weights / rate + self.in_attention / limits.float_multiply_adds;
+        let rate = |in_integers| if in_integers { limits.integer_multiply_adds } else { limits.float_multiply_adds };
+        let arithmetic = self.with_weights / rate(matches!(self.profile, Profile::Int8 | Profile::Int4))
+            + self.in_attention / rate(self.profile != Profile::None);
         let memory = self.bytes / limits.bytes_read;
         if memory > arithmetic { (memory, "memory") } else { (arithmetic, "arithmetic") }
     }
@@ -91,7 +92,7 @@ impl Costs {
                 * (weights * self.bytes_per_weight + self.layers * of_heads(self.heads.keys, keys_read) * key_bytes),
             with_weights: token_layers * self.weights_per_layer + outputs as f64 * self.head_weights,
             in_attention: token_layers * of_heads(self.heads.queries, seen),
-            in_integers: matches!(self.profile, Profile::Int8 | Profile::Int4),
+            profile: self.profile,
         }
     }
 }

@@ -1,0 +1,136 @@
+//! The paged KV cache, laid out for the attention kernel.
+//!
+//! A head's block is one 16 × 16 square for each 16 of its dimensions. In a square of keys a lane is a token; in a
+//! square of values it is a dimension. Each key and each value has a scale.
+
+use std::io;
+
+use bytemuck::{cast_slice, cast_slice_mut};
+use gauntlet_checkpoint::Heads;
+use gauntlet_engine::{BLOCK_TOKENS, Batch, BlockCopy, CacheLayout};
+use memmap2::MmapMut;
+
+use super::Vector;
+use super::number::Number;
+use crate::elementwise::sum_of_squares;
+use crate::float_gemm::Square;
+use crate::simd::{LANES, Simd, dispatch};
+use crate::{Cpu, Rows};
+
+const _: () = assert!(BLOCK_TOKENS == LANES);
+
+pub struct Cache {
+    pub(super) layout: CacheLayout,
+    blocks: usize,
+    /// By layer, head, keys or values, squares or scales, and block. The system backs a page only once it is written.
+    memory: MmapMut,
+}
+
+/// The keys, or the values, of one head of one layer.
+pub struct Side<'a, N> {
+    pub squares: &'a [Square<N>],
+    pub scales: &'a [Vector],
+}
+
+impl Cache {
+    pub(crate) fn new(layout: CacheLayout, blocks: usize) -> io::Result<Self> {
+        Ok(Self { layout, blocks, memory: MmapMut::map_anon(Self::block_bytes(layout) * blocks)? })
+    }
+
+    pub(crate) fn block_bytes(layout: CacheLayout) -> usize {
+        layout.layers * layout.heads.keys * 2 * (Self::square_bytes(layout) + size_of::<Vector>())
+    }
+
+    /// The squares of one side in one block.
+    fn square_bytes(layout: CacheLayout) -> usize {
+        layout.heads.size.div_ceil(LANES)
+            * if layout.narrow { size_of::<Square<i16>>() } else { size_of::<Square<f32>>() }
+    }
+
+    fn side_bytes(&self) -> usize {
+        self.blocks * (Self::square_bytes(self.layout) + size_of::<Vector>())
+    }
+
+    /// Its keys and its values.
+    pub(super) fn head<N: Number>(&self, layer: usize, head: usize) -> [Side<'_, N>; 2] {
+        [0, 1].map(|side| {
+            let start = (2 * (layer * self.layout.heads.keys + head) + side) * self.side_bytes();
+            let (squares, scales) =
+                self.memory[start..][..self.side_bytes()].split_at(self.blocks * Self::square_bytes(self.layout));
+            Side { squares: cast_slice(squares), scales: cast_slice(scales) }
+        })
+    }
+
+    pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, batch: &Batch) {
+        let (CacheLayout { heads, narrow, .. }, side_bytes) = (self.layout, self.side_bytes());
+        let all_squares = self.blocks * Self::square_bytes(self.layout);
+        let sides = &mut self.memory[layer * 2 * heads.keys * side_bytes..][..2 * heads.keys * side_bytes];
+        cpu.pool.each_chunk(sides, side_bytes, |index, bytes| {
+            let (squares, scales) = bytes.split_at_mut(all_squares);
+            let task = Store { heads, head: index / 2, is_keys: index % 2 == 0, qkv, batch };
+            if narrow {
+                dispatch!(cpu.kernels, |simd| task.run::<_, i16>(
+                    simd,
+                    cast_slice_mut(squares),
+                    cast_slice_mut(scales)
+                ));
+            } else {
+                dispatch!(cpu.kernels, |simd| task.run::<_, f32>(
+                    simd,
+                    cast_slice_mut(squares),
+                    cast_slice_mut(scales)
+                ));
+            }
+        });
+    }
+}
+
+/// Writes one side.
+struct Store<'a> {
+    heads: Heads,
+    head: usize,
+    is_keys: bool,
+    qkv: &'a Rows,
+    batch: &'a Batch,
+}
+
+impl Store<'_> {
+    #[inline(always)]
+    fn run<S: Simd, N: Number>(&self, simd: S, squares: &mut [Square<N>], scales: &mut [Vector]) {
+        let Heads { queries, keys, size } = self.heads;
+        let (column, per_block) =
+            ((queries + self.head + if self.is_keys { 0 } else { keys }) * size, size.div_ceil(LANES));
+        for (row, &slot) in self.batch.slots.iter().enumerate() {
+            let (block, token) = (slot as usize / BLOCK_TOKENS, slot as usize % BLOCK_TOKENS);
+            let floats = &self.qkv.row(row)[column..][..size];
+            let scale = N::scale(sum_of_squares(simd, floats).sqrt());
+            scales[block][token] = scale;
+            for (square, floats) in squares[block * per_block..].iter_mut().zip(floats.chunks(LANES)) {
+                self.put(square, token, N::from_floats(simd, simd.mul(simd.read(floats), simd.splat(1.0 / scale))));
+            }
+        }
+        for &BlockCopy { from, to, tokens } in &self.batch.copies {
+            let (from, to) = (from as usize, to as usize);
+            for token in 0..tokens {
+                scales[to][token] = scales[from][token];
+                for square in 0..per_block {
+                    let source = squares[from * per_block + square].as_flattened();
+                    let numbers = std::array::from_fn(|dimension| source[self.place::<N>(token, dimension)]);
+                    self.put(&mut squares[to * per_block + square], token, numbers);
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn place<N: Number>(&self, token: usize, dimension: usize) -> usize {
+        if self.is_keys { N::place(dimension, token) } else { N::place(token, dimension) }
+    }
+
+    #[inline(always)]
+    fn put<N: Number>(&self, square: &mut Square<N>, token: usize, numbers: [N; LANES]) {
+        for (dimension, number) in numbers.into_iter().enumerate() {
+            square.as_flattened_mut()[self.place::<N>(token, dimension)] = number;
+        }
+    }
+}

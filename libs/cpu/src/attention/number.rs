@@ -1,0 +1,138 @@
+//! What attention computes in: floats, or for a quantized model 16-bit integers, which multiply twice as fast.
+//!
+//! A query, key or value is scaled to a fixed Euclidean length, and a span of weights to a fixed sum, so no
+//! integer sum can overflow.
+
+use bytemuck::{Pod, cast, cast_ref};
+use gauntlet_quant::ROUNDER;
+
+use crate::float_gemm::{self, Square};
+use crate::integer::at_least;
+use crate::simd::{LANES, Simd};
+
+/// Leaves room in 16 bits for rounding.
+const LENGTH: f32 = 32_500.0;
+
+/// The bits of [`Number::Sums`].
+pub type StoredSums = [i32; LANES];
+pub type Tile<S, N, const R: usize> = [[<N as Number>::Sums<S>; 2]; R];
+
+pub trait Number: Pod + Send + Sync {
+    type Sums<S: Simd>: Copy;
+    /// Steps of a sum that lie side by side in a lane.
+    const PER_LANE: usize = size_of::<f32>() / size_of::<Self>();
+
+    /// What to divide numbers of this size by. It is not finite if they are not.
+    fn scale(size: f32) -> f32;
+    /// Always finite, so that a weight of zero hides whatever a block held before.
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [Self; LANES];
+    fn resume<S: Simd>(simd: S, sums: &StoredSums) -> Self::Sums<S>;
+    fn keep<S: Simd>(simd: S, sums: Self::Sums<S>) -> StoredSums;
+    fn to_floats<S: Simd>(simd: S, sums: Self::Sums<S>) -> S::Floats;
+    /// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × step k of squares\[p\].
+    fn accumulate<S: Simd, const R: usize>(
+        simd: S,
+        tile: &mut Tile<S, Self, R>,
+        scalars: &[[Self; LANES]; R],
+        squares: [&Square<Self>; 2],
+    );
+
+    /// Where a lane's number for a step lies in a square.
+    #[inline(always)]
+    fn place(step: usize, lane: usize) -> usize {
+        (step / Self::PER_LANE * LANES + lane) * Self::PER_LANE + step % Self::PER_LANE
+    }
+}
+
+impl Number for f32 {
+    type Sums<S: Simd> = S::Floats;
+
+    #[inline(always)]
+    fn scale(size: f32) -> f32 {
+        if size.is_finite() { 1.0 } else { f32::NAN }
+    }
+
+    #[inline(always)]
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [f32; LANES] {
+        simd.to_array(simd.max(vector, simd.splat(f32::MIN)))
+    }
+
+    #[inline(always)]
+    fn resume<S: Simd>(simd: S, sums: &StoredSums) -> S::Floats {
+        simd.load(cast_ref(sums))
+    }
+
+    #[inline(always)]
+    fn keep<S: Simd>(simd: S, sums: S::Floats) -> StoredSums {
+        cast(simd.to_array(sums))
+    }
+
+    #[inline(always)]
+    fn to_floats<S: Simd>(_: S, sums: S::Floats) -> S::Floats {
+        sums
+    }
+
+    #[inline(always)]
+    fn accumulate<S: Simd, const R: usize>(
+        simd: S,
+        tile: &mut Tile<S, f32, R>,
+        scalars: &[[f32; LANES]; R],
+        squares: [&Square<f32>; 2],
+    ) {
+        float_gemm::accumulate(simd, tile, scalars, squares, LANES);
+    }
+}
+
+impl Number for i16 {
+    type Sums<S: Simd> = S::Ints;
+
+    #[inline(always)]
+    fn scale(size: f32) -> f32 {
+        // The floor keeps products of scales and weights clear of the slow subnormal range.
+        at_least(size, 1e-7) * (1.0 / LENGTH)
+    }
+
+    #[inline(always)]
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [i16; LANES] {
+        let (rounded, mut out) = (simd.to_array(simd.add(vector, simd.splat(ROUNDER))), [0; LANES]);
+        for (out, value) in out.iter_mut().zip(rounded) {
+            *out = value.to_bits() as i16;
+        }
+        out
+    }
+
+    #[inline(always)]
+    fn resume<S: Simd>(simd: S, sums: &StoredSums) -> S::Ints {
+        simd.load_ints(sums)
+    }
+
+    #[inline(always)]
+    fn keep<S: Simd>(simd: S, sums: S::Ints) -> StoredSums {
+        simd.ints_to_array(sums)
+    }
+
+    #[inline(always)]
+    fn to_floats<S: Simd>(simd: S, sums: S::Ints) -> S::Floats {
+        simd.to_floats(sums)
+    }
+
+    #[inline(always)]
+    #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
+    fn accumulate<S: Simd, const R: usize>(
+        simd: S,
+        tile: &mut Tile<S, i16, R>,
+        scalars: &[[i16; LANES]; R],
+        squares: [&Square<i16>; 2],
+    ) {
+        for pair in 0..LANES / 2 {
+            let load = |panel: usize| cast([squares[panel][2 * pair], squares[panel][2 * pair + 1]]);
+            let vectors = [simd.load_ints(&load(0)), simd.load_ints(&load(1))];
+            for row in 0..R {
+                let scalar = simd.splat_pair(scalars[row].as_chunks().0[pair]);
+                for panel in 0..S::FLOAT_TILE.panels {
+                    tile[row][panel] = simd.dot_add(tile[row][panel], vectors[panel], scalar);
+                }
+            }
+        }
+    }
+}
