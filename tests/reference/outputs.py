@@ -42,6 +42,10 @@ class Reader:
         # Only this attention applies Gemma 2's cap on scores.
         self.model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
 
+    def run(self, **batch_of_one: list[list[int]]) -> torch.Tensor:
+        logits: torch.Tensor = self.model(**{name: torch.tensor(rows) for name, rows in batch_of_one.items()}).logits
+        return logits[0]
+
     def bare(self, text: str) -> list[int]:
         return list(self.tokenizer(text, add_special_tokens=False).input_ids)
 
@@ -53,7 +57,7 @@ class Reader:
 class LanguageModel(Reader):
     def logprobs(self, ids: list[int]) -> torch.Tensor:
         """After each token but the last. Ids that only pad the vocabulary are left out."""
-        return self.model(torch.tensor([ids])).logits[0, :-1, : len(self.tokenizer)].log_softmax(-1)
+        return self.run(input_ids=[ids])[:-1, : len(self.tokenizer)].log_softmax(-1)
 
     def prompt(self, text: str) -> Json:
         ids = self.tokenizer(text).input_ids
@@ -71,7 +75,7 @@ class LanguageModel(Reader):
         padding = list(range(len(self.tokenizer), self.model.config.vocab_size)) or None
         greedy = self.model.generate(ids, do_sample=False, max_new_tokens=32, suppress_tokens=padding)
         reply = self.tokenizer.decode(greedy[0, ids.shape[1] :], skip_special_tokens=True)
-        return {"model_input": text, "reply": reply.strip()}
+        return {"model_input": text, "reply": str(reply).strip()}
 
     def decide(self, question: Json) -> list[float]:
         answers = options(question)
@@ -109,11 +113,9 @@ class Classifier(Reader):
 
     def logits(self, first: str, second: str | None = None) -> torch.Tensor:
         if not self.causal:
-            return self.model(
-                **self.tokenizer([first], None if second is None else [second], return_tensors="pt")
-            ).logits[0]
+            return self.run(**self.tokenizer([first], None if second is None else [second]))
         ids = self.tokenizer(first).input_ids + ([] if second is None else self.bare(f"\n{second}"))
-        return self.model(torch.tensor([ids])).logits[0]
+        return self.run(input_ids=[ids])
 
     def reward(self, history: list[Json], candidate: str) -> torch.Tensor:
         if self.causal and self.tokenizer.chat_template:
@@ -122,7 +124,7 @@ class Classifier(Reader):
                 for turn in history
             ]
             ids = self.bare(self.templated([*turns, ("assistant", candidate)], ask=False))
-            logits = self.model(torch.tensor([ids])).logits[0]
+            logits = self.run(input_ids=[ids])
         else:
             logits = self.after_context(self.bare(transcript(history))[-REWARD_CONTEXT_TOKENS:], candidate)
         return logits[0] if len(logits) == 1 else logits[1] - logits[0]
@@ -130,16 +132,16 @@ class Classifier(Reader):
     def after_context(self, context: list[int], candidate: str) -> torch.Tensor:
         if self.causal:
             ids = self.tokenizer("").input_ids + context + self.bare(f"\n{candidate}")
-            return self.model(torch.tensor([ids])).logits[0]
+            return self.run(input_ids=[ids])
         # The context takes the place of a first text of one token.
         framed = self.tokenizer(["a"], [candidate])
         inputs = {name: rows[0][:1] + rows[0][1:2] * len(context) + rows[0][2:] for name, rows in framed.items()}
         inputs["input_ids"][1 : 1 + len(context)] = context
-        return self.model(**{name: torch.tensor([row]) for name, row in inputs.items()}).logits[0]
+        return self.run(**{name: [row] for name, row in inputs.items()})
 
     def decide(self, question: Json) -> list[float]:
         text, config = question["text"], self.model.config
-        if config.num_labels > 1:
+        if (config.num_labels or 1) > 1:
             logits = self.logits(STATE, text or None)
             return rounded(
                 logits.sigmoid() if config.problem_type == "multi_label_classification" else logits.softmax(0)
@@ -156,7 +158,7 @@ def record(name: str, texts: list[str], chat: Json, histories: list[list[Json]])
     questions = QUESTIONS
     if config.architectures[0].endswith("ForSequenceClassification"):
         model = Classifier(name, AutoModelForSequenceClassification)
-        if config.num_labels > 1:
+        if (config.num_labels or 1) > 1:
             questions = [{"text": text, "choice": {}} for text in ["", "It was late."]]
         if config.num_labels <= 2:
             # Through a chat template, a long history is cut by characters, which has tests of its own.
