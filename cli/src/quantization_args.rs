@@ -19,13 +19,13 @@ pub struct QuantizationArgs {
     /// The most mean KL divergence from the source that passes [default: int8 0.01, fp8 0.05, int4 0.2, auto 0.05]
     #[arg(long, value_name = "X")]
     max_mean_kl: Option<f64>,
-    /// For int4, the layers' bits a weight, up to 8.25. More keep the most sensitive matrices in int8 [default: 4.5]
+    /// For int4, the layers' bits a weight, up to 8.25. More keep the most sensitive matrices in int8 [default: the least, 4.5 for groups of 32]
     #[arg(long, value_name = "X")]
     layer_bits: Option<f64>,
     /// For int4, the weights that share a scale: 32, 64 or 128 [default: 32]
     #[arg(long, value_name = "N")]
     group_size: Option<u32>,
-    /// Conversations to calibrate and measure on, as JSON Lines of chat requests [default: built-in ones]
+    /// Conversations to calibrate and measure on, as JSON Lines with a chat_history in each [default: built-in ones]
     #[arg(long, value_name = "FILE")]
     calibration: Option<PathBuf>,
     /// For a model that is already quantized, the unquantized one to measure it against
@@ -59,6 +59,10 @@ fn sample(path: &Path) -> anyhow::Result<Vec<ChatRequest>> {
     let (mut all, mut room) = (set.conversations, SAMPLE_BYTES);
     all.sort_by_cached_key(|conversation| *blake3::hash(&conversation.encode_to_vec()).as_bytes());
     all.dedup();
+    let too_long = all.iter().filter(|conversation| conversation.encoded_len() > SAMPLE_BYTES).count();
+    if too_long > 0 && too_long < all.len() {
+        eprintln!("warning: {}: left out {too_long} of more than {SAMPLE_BYTES} bytes", path.display());
+    }
     all.retain(|conversation| room.checked_sub(conversation.encoded_len()).map(|left| room = left).is_some());
     anyhow::ensure!(!all.is_empty(), "{}: each conversation has more than {SAMPLE_BYTES} bytes", path.display());
     Ok(all)

@@ -18,11 +18,14 @@ pub enum Published {
 /// Makes the folder `target` with `fill`, unless it already holds something. Concurrent callers, in any
 /// process, do the work once, and what a killed one left behind is cleared by the next.
 pub fn publish<E: From<io::Error>>(target: &Path, fill: impl FnOnce(&Path) -> Result<(), E>) -> Result<Published, E> {
-    let target = std::path::absolute(target)?;
+    let target = target.canonicalize().or_else(|_| std::path::absolute(target))?;
     let (Some(parent), Some(name)) = (target.parent(), target.file_name()) else {
         return Err(io::Error::new(io::ErrorKind::InvalidInput, "the path does not name a folder").into());
     };
     let is_filled = || fs::read_dir(&target).is_ok_and(|mut entries| entries.next().is_some());
+    if let Some(obstacle) = obstacle(&target, parent).filter(|_| !is_filled()) {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, format!("{} is {obstacle}", target.display())).into());
+    }
     let staging = parent.join(format!(".{}{STAGING_SUFFIX}", name.display()));
     // The staging folder is its own lock. Whoever held it before may have renamed or removed it.
     let lock = loop {
@@ -58,6 +61,20 @@ pub fn publish<E: From<io::Error>>(target: &Path, fill: impl FnOnce(&Path) -> Re
     Ok(Published::Created)
 }
 
+/// Why a rename cannot take the place of `target`. It is better said before the work than after.
+fn obstacle(target: &Path, parent: &Path) -> Option<&'static str> {
+    let found = fs::symlink_metadata(target).ok()?;
+    if !found.is_dir() {
+        Some("not a folder")
+    } else if fs::metadata(parent).is_ok_and(|parent| parent.dev() != found.dev()) {
+        Some("a mount point, which cannot be replaced whole: name a new folder inside it")
+    } else if std::env::current_dir().is_ok_and(|current| current == target) {
+        Some("the current folder, which cannot be replaced whole: name a new folder inside it")
+    } else {
+        None
+    }
+}
+
 /// Gives nothing if the folder has moved meanwhile, or if another holds it and there is to be no `wait`.
 pub(crate) fn lock_staging(folder: &Path, wait: bool) -> io::Result<Option<File>> {
     let locked = File::open(folder).and_then(|lock| {
@@ -90,6 +107,22 @@ mod tests {
             publish(&root.path().join("a"), |folder| write_one(folder).and(Err(io::Error::other("disk full"))));
         assert_eq!(result.unwrap_err().to_string(), "disk full");
         assert!(names(root.path()).is_empty());
+    }
+
+    #[test]
+    fn follows_a_link_and_refuses_before_the_work_what_it_cannot_replace() {
+        let root = tempfile::tempdir().unwrap();
+        let [folder, link] = ["folder", "link"].map(|name| root.path().join(name));
+        fs::create_dir(&folder).unwrap();
+        std::os::unix::fs::symlink(&folder, &link).unwrap();
+        assert_eq!(publish(&link, write_one).unwrap(), Published::Created);
+        assert_eq!(names(&folder), ["weights"]);
+
+        let refusal = publish::<io::Error>(&folder.join("weights"), |_| panic!("it began the work")).unwrap_err();
+        assert!(refusal.to_string().ends_with("folder/weights is not a folder"), "{refusal}");
+        let current = std::env::current_dir().unwrap();
+        assert!(obstacle(&current, &current).unwrap().starts_with("the current folder"));
+        assert!(obstacle(Path::new("/proc"), Path::new("/")).unwrap().starts_with("a mount point"));
     }
 
     #[test]

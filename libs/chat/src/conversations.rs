@@ -87,7 +87,11 @@ fn parse(text: &str) -> Result<Set, String> {
         let start = text.len() - text[values.byte_offset()..].trim_start().len();
         line += text[counted..start].matches('\n').count();
         counted = start;
-        match values.next().transpose().map_err(|error| format!("not JSON Lines or a JSON array: {error}"))? {
+        match values
+            .next()
+            .transpose()
+            .map_err(|error| format!("line {line} begins what is not JSON Lines or a JSON array: {error}"))?
+        {
             Some(Value::Array(items)) => {
                 for (index, item) in items.into_iter().enumerate() {
                     conversations.push(one(item).map_err(|problem| format!("conversation {}: {problem}", index + 1))?);

@@ -42,6 +42,8 @@ pub struct Settings {
     pub text_digest: String,
     /// BLAKE3 of the files of the model that it was measured against, where that is not its source.
     pub reference_digest: Option<String>,
+    /// BLAKE3 of the report that its source came with, where that stands in for a measurement.
+    pub brought_report_digest: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

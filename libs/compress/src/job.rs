@@ -28,6 +28,11 @@ const QUANTIZER_VERSION: u32 = 3;
 /// What `auto` tries, smallest first.
 const BY_SIZE: [Profile; 3] = [Profile::Int4, Profile::Fp8, Profile::Int8];
 
+const UNKNOWN: &str =
+    "it came quantized, so what it lost is unknown and no limit was checked: name its source as reference_model";
+const BROUGHT: &str =
+    "these figures came with the model, and no text was run here: to check them, name its source as reference_model";
+
 #[derive(Clone)]
 pub enum Destination {
     /// It also keeps an artifact that fails the gate, so that a looser limit does not repeat the work.
@@ -61,7 +66,7 @@ impl Job {
     pub fn run(&self, cpu: &Cpu, destination: &Destination, progress: OnProgress<'_>) -> Result<Made, Error> {
         let profile = Profile::resolve(self.options.profile, &self.source)?;
         self.reference.iter().try_for_each(|reference| check_reference(&self.source, reference))?;
-        let (clock, limit) = (Clock::default(), self.options.limit(profile));
+        let (clock, limit) = (Clock::default(), self.options.limit(self.options.profile.unwrap_or(profile)));
         progress("hashing", 0, 0)?;
         let source_digest = clock.time("hash", || self.source.hashes().map(digest))?;
         let reference_digest =
@@ -82,6 +87,9 @@ impl Job {
                     layer_bits: calibrated.then_some(self.options.layer_bits),
                     text_digest: texts.digest(calibrated),
                     reference_digest: reference_digest.clone(),
+                    brought_report_digest: self
+                        .brought_report()
+                        .map(|report| blake3::hash(serde_json::json!(report).to_string().as_bytes()).to_string()),
                 },
                 files: Hashes::new(),
                 report: None,
@@ -106,6 +114,12 @@ impl Job {
             }
         }
         Err(failures.pop().expect("a profile was tried"))
+    }
+
+    /// What one of our own artifacts says that it lost, if there is no source to measure it against.
+    fn brought_report(&self) -> Option<&Report> {
+        let report = self.source.listing().manifest.as_ref()?.report.as_ref()?;
+        (self.source.format().is_some() && self.reference.is_none() && report.divergence.is_some()).then_some(report)
     }
 }
 
@@ -237,13 +251,14 @@ impl Recipe<'_> {
     fn report(&self, artifact: &Checkpoint, mut notes: Vec<String>) -> Result<Report, Error> {
         let (Job { source, reference, options, .. }, Texts { calibration, gate }) = (self.job, self.texts);
         let unquantized = reference.as_ref().or(Some(source).filter(|source| source.format().is_none()));
-        let carried = source.listing().manifest.as_ref().and_then(|manifest| manifest.report.clone());
-        if let (None, Some(report)) = (unquantized, carried) {
-            // Its hashes have shown that these are the weights that were measured.
+        if let Some(mut report) = self.job.brought_report().cloned() {
+            if !report.notes.iter().any(|note| note == BROUGHT) {
+                report.notes.push(BROUGHT.into());
+            }
             return Ok(report);
         }
         if unquantized.is_none() {
-            notes.push("it came quantized, so what it lost is unknown: name its source as reference_model".into());
+            notes.push(UNKNOWN.into());
         }
         let used = [("gate", gate), ("calibration", calibration)].into_iter().take(1 + usize::from(self.calibrated));
         for (name, text) in used.filter(|_| !options.conversations.is_empty()) {

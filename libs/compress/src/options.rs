@@ -10,7 +10,6 @@ use prost::Message;
 /// Several times the text that calibration reads. It is kept with the submission.
 pub const MAX_CALIBRATION_BYTES: usize = 1 << 20;
 const GROUP_SIZES: [usize; 3] = [32, 64, 128];
-const DEFAULT_LAYER_BITS: f64 = 4.5;
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -37,7 +36,7 @@ impl Options {
             return Err(Invalid(format!("group_size: must be 32, 64 or 128, not {group_size}")));
         }
         let least_bits = 4.0 + 16.0 / group_size as f64;
-        let layer_bits = in_range("layer_bits", settings.layer_bits.unwrap_or(DEFAULT_LAYER_BITS), least_bits..=8.25)?;
+        let layer_bits = in_range("layer_bits", settings.layer_bits.unwrap_or(least_bits), least_bits..=8.25)?;
 
         let given = &settings.conversations;
         in_range(

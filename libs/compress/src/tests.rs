@@ -248,6 +248,29 @@ fn a_checkpoint_that_came_quantized_keeps_its_bytes_and_its_profile() {
 }
 
 #[test]
+fn a_report_that_came_with_a_model_is_marked_and_judges_that_model_alone() {
+    let ((made, artifact), data) = (make(TinyModel::wide_llama(1).path(), "int4"), TempDir::new().unwrap());
+    let submit = |profile, settings| {
+        let store = Destination::Store(Store::new(data.path()));
+        job(artifact.path(), profile, settings).run(&cpu(), &store, &|_, _, _| Ok(()))
+    };
+    let brought = submit("", limit(9.0)).unwrap().report;
+    assert_eq!(brought.divergence, made.report.divergence);
+    assert!(brought.notes.last().unwrap().starts_with("these figures came with the model"));
+
+    let path = artifact.path().join(MANIFEST_FILE);
+    let mut manifest: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    manifest["report"]["divergence"]["mean_kl"] = 0.1.into();
+    fs::write(&path, manifest.to_string()).unwrap();
+    assert_eq!(mean_kl(&submit("int4", QuantizationSettings::default()).unwrap()), 0.1);
+    assert!(matches!(submit("auto", QuantizationSettings::default()), Err(Error::Rejected { limit: 0.05, .. })));
+
+    fs::remove_file(path).unwrap();
+    let unknown = submit("", limit(0.0)).unwrap().report;
+    assert!(unknown.divergence.is_none() && unknown.notes.last().unwrap().contains("no limit was checked"));
+}
+
+#[test]
 fn every_family_goes_through_the_gate_and_a_classifier_is_calibrated_too() {
     for name in ["gemma2", "gpt2", "qwen3", "bert", "llama-reward"] {
         let report = make(&recorded_model(name), "fp8").0.report;
