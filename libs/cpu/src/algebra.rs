@@ -29,7 +29,8 @@ pub struct Product<'a> {
 
 impl Kernels {
     pub fn add_product(self, product: &Product<'_>, out: (&mut [f32], usize)) {
-        thread_local!(static PACKED: RefCell<(Buffer<[f32; LANES]>, Buffer<Square<f32>>)> = RefCell::default());
+        type Packed = (Buffer<[f32; LANES]>, Buffer<Square<f32>>);
+        thread_local!(static PACKED: RefCell<Packed> = RefCell::default());
         PACKED.with_borrow_mut(|(left, right)| dispatch!(self, |simd| product.add(simd, left, right, out)));
     }
 }
