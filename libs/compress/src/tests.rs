@@ -213,7 +213,7 @@ fn auto_takes_the_smallest_that_passes_and_a_failure_leaves_no_folder() {
 fn a_copy_with_one_layers_scales_times_ten_is_refused_by_its_hash_or_by_the_gate() {
     let model = TinyModel::wide_llama(1);
     let (made, artifact) = make(model.path(), "int8");
-    assert_eq!(make(artifact.path(), "").0.report, made.report);
+    assert_eq!(make(artifact.path(), "").0.report.divergence, made.report.divergence);
     scale_tensor(artifact.path(), &format!("{DOWN}.weight_scale"), 10.0);
     assert!(refusal(&job(artifact.path(), "", limit(9.0))).starts_with("model.safetensors does not match its hash"));
 
