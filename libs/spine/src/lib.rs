@@ -1,6 +1,7 @@
 //! What every service shares: the server and client stacks, one trace across them, metrics and shutdown.
 
 pub mod client;
+mod connections;
 mod http_error;
 mod layers;
 mod metrics;

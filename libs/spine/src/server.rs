@@ -10,7 +10,7 @@ use axum::extract::{DefaultBodyLimit, Request};
 use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use axum::serve::ListenerExt;
+
 use http::StatusCode;
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
@@ -25,6 +25,8 @@ use crate::layers::{self, deadline, limit, observe};
 use crate::{MAX_REQUEST_BYTES, metrics};
 
 const MAX_OPEN_REQUESTS: usize = 1024;
+/// A client may open this many before it has heard the server's settings.
+const LEAST_STREAMS: u32 = 100;
 /// How long open requests have to finish at shutdown.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const HEALTH_SERVICE: &str = "grpc.health.v1.Health";
@@ -142,9 +144,9 @@ impl Server {
         let router =
             self.router.layer(stack).merge(about).fallback(unknown_route).method_not_allowed_fallback(wrong_method);
 
-        // Tokens are small writes, which must not wait for the peer's acknowledgements.
-        let listener = listener.tap_io(|stream| drop(stream.set_nodelay(true)));
-        let serving = axum::serve(listener, router).with_graceful_shutdown(shutdown.clone().cancelled_owned());
+        // More than the limit, so that it is the limit which refuses.
+        let streams = u32::try_from(self.max_open_requests).unwrap_or(u32::MAX).saturating_mul(2).max(LEAST_STREAMS);
+        let serving = crate::connections::serve(listener, router, streams, shutdown.clone());
         let draining = async {
             shutdown.run_until_cancelled(self.failed.cancelled()).await;
             report(ServingStatus::NotServing).await;
@@ -152,7 +154,7 @@ impl Server {
             tokio::time::sleep(DRAIN_TIMEOUT).await;
         };
         tokio::select! {
-            result = serving => Ok(result?),
+            () = serving => Ok(()),
             () = draining => Ok(()),
         }
     }

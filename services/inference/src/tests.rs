@@ -89,6 +89,16 @@ async fn of_ten_held_requests_with_room_for_four_six_are_exhausted() {
 }
 
 #[tokio::test]
+async fn one_connection_can_fill_the_whole_queue_and_be_refused() {
+    let (channel, _held) = broken_replica(Limits::default()).await;
+    let call = async |_| channel.inference().generate(request()).await;
+    let calls = futures::future::join_all((0..Limits::default().requests + 3).map(call));
+    let calls = tokio::time::timeout(Duration::from_secs(120), calls).await.expect("calls waited for a stream");
+    let refusals: Vec<_> = calls.iter().filter_map(|call| Some(call.as_ref().err()?.code())).collect();
+    assert_eq!(refusals, [Code::ResourceExhausted; 3]);
+}
+
+#[tokio::test]
 async fn an_open_stream_keeps_its_place_in_the_servers_limit_and_health_still_answers() {
     let (server, _held) = broken_server(Limits::default());
     let channel = start(server.max_open_requests(1)).await;
