@@ -46,6 +46,9 @@ enum Command {
         after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct --reward-model cross-encoder/ms-marco-MiniLM-L6-v2"
     )]
     Bench(gauntlet_inference::bench::BenchArgs),
+    /// Compare a device's results with the CPU's, for every operation and architecture
+    #[command(after_help = "Example:\n  gauntlet selftest --device cuda")]
+    Selftest(gauntlet_inference::selftest::SelftestArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
@@ -85,6 +88,7 @@ fn main() -> ExitCode {
         Command::Up(args) => run::up(args, out, &shutdown).await,
         Command::Serve(args) => local::serve(args, out, &shutdown).await,
         Command::Bench(args) => commands::until(&shutdown, local::bench(args, out)).await,
+        Command::Selftest(args) => commands::until(&shutdown, local::selftest(args, out)).await,
         Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,
         Command::Quantize(args) => commands::until(&shutdown, local::quantize(args, out)).await,
         Command::Submit(args) => commands::until(&shutdown, client::submit(args, out)).await,

@@ -25,6 +25,8 @@ pub struct PlatformArgs {
     pub ranking: gauntlet_ranking::Args,
     #[command(flatten)]
     stress: gauntlet_stress::Config,
+    #[command(flatten)]
+    device: gauntlet_deployer::DeviceArgs,
 }
 
 /// A data folder that no other platform is using.
@@ -76,7 +78,7 @@ impl Platform {
         listen: &str,
         max_faults: u32,
     ) -> anyhow::Result<Self> {
-        let public = bind(listen).await?;
+        let (public, gpus) = (bind(listen).await?, args.device.gpus()?);
         let (intake_port, intake) = private_port().await?;
         let (quantizer_port, quantizer) = private_port().await?;
         let (deployer_port, deployer) = private_port().await?;
@@ -88,7 +90,7 @@ impl Platform {
         services.spawn(gauntlet_stress::server(&args.stress, &deployer).serve(stress_port, stop.clone()));
 
         let replica_command = vec![std::env::current_exe()?.into(), "serve".into()];
-        let config = gauntlet_deployer::Config { data: data.path.clone(), replica_command };
+        let config = gauntlet_deployer::Config { gpus, data: data.path.clone(), replica_command };
         services.spawn(gauntlet_deployer::serve(config, deployer_port, stop.clone()));
 
         let upstreams = gauntlet_intake::Upstreams {

@@ -4,6 +4,7 @@ mod api;
 mod cancellation;
 mod completions;
 mod decide;
+mod gpu;
 mod hub;
 mod lifecycle;
 mod quantization;

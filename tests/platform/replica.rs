@@ -146,7 +146,7 @@ async fn bench_sets_each_phase_against_a_limit() {
             .await;
     let phases = json_of(&output)["phases"].as_array().unwrap().clone();
     let names: Value = phases.iter().map(|phase| phase["name"].clone()).collect();
-    assert_eq!(names, json!(["prefill", "candidates", "next turn", "one stream", "reward"]));
+    assert_eq!(names, json!(["prefill", "candidates", "next turn", "one stream", "reward", "best-of-8"]));
     assert!(
         phases.iter().all(|phase| phase["limit_seconds"].as_f64() > Some(0.0) && phase["seconds"].as_f64() > Some(0.0))
     );

@@ -21,6 +21,7 @@ pub fn gauntlet(args: &[&str]) -> Command {
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GAUNTLET_")) {
         command.env_remove(name);
     }
+    command.env("GAUNTLET_DEVICE", "cpu");
     command
 }
 

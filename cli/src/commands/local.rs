@@ -117,6 +117,7 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
 }
 
 pub async fn bench(args: gauntlet_inference::bench::BenchArgs, out: Output) -> anyhow::Result<()> {
+    gauntlet_spine::trace::init(None);
     let (model, bar) = (args.model.model.clone(), Arc::new(Bars::default().bar(&args.model.model)));
     let downloads = bar.clone();
     let on_download = move |file: &str, done, total| downloads.show("", Some(&Progress::download(file, done, total)));
@@ -128,6 +129,26 @@ pub async fn bench(args: gauntlet_inference::bench::BenchArgs, out: Output) -> a
         value
     };
     out.print(as_json, || view::bench::text(&report))
+}
+
+pub async fn selftest(args: gauntlet_inference::selftest::SelftestArgs, out: Output) -> anyhow::Result<()> {
+    gauntlet_spine::trace::init(None);
+    let run = move || {
+        let bar = Bars::default().bar("selftest");
+        gauntlet_inference::selftest::selftest(&args, |done, total| {
+            bar.show("", Some(&Progress::items("checks", done, total)))
+        })
+    };
+    let Some(report) = tokio::task::spawn_blocking(run).await?? else { return Ok(()) };
+    let as_json = || {
+        let mut value = json!(report);
+        value["hardware"] = json::to_value(&report.hardware);
+        value
+    };
+    out.print(as_json, || view::selftest::text(&report))?;
+    let failed = report.checks.iter().filter(|check| !check.passed).count();
+    anyhow::ensure!(failed == 0, "{failed} of {} checks failed", report.checks.len());
+    Ok(())
 }
 
 pub async fn serve(

@@ -1,10 +1,9 @@
 use gauntlet_inference::bench::Report;
 
-use super::table;
+use super::{table, units};
 
-pub fn text(report: &Report) -> String {
-    let Report { hardware, load_seconds, .. } = report;
-    let rows = report.phases.iter().map(|phase| {
+pub fn text(Report { hardware, limits, load_seconds, phases, levels }: &Report) -> String {
+    let rows = phases.iter().map(|phase| {
         [
             phase.name.to_owned(),
             phase.workload.clone(),
@@ -15,16 +14,27 @@ pub fn text(report: &Report) -> String {
             phase.limited_by.to_owned(),
         ]
     });
+    let rates = [
+        ("integer", limits.integer_multiply_adds_per_second),
+        ("fp8", limits.fp8_multiply_adds_per_second),
+        ("float", limits.float_multiply_adds_per_second),
+    ];
+    let rates = Vec::from_iter(rates.iter().filter_map(|(kind, rate)| Some(format!("{:.0} G {kind}", (*rate)? / 1e9))));
+    let arithmetic =
+        if rates.is_empty() { String::new() } else { format!(", and do {} multiply-adds", rates.join(" or ")) };
+    let under_load = levels.iter().map(|level| {
+        [
+            level.concurrency.to_string(),
+            format!("{:.2}", level.requests_per_second),
+            format!("{:.3} s", level.mean_seconds),
+        ]
+    });
+    let under_load = format!("\n\n{}", table([">Best-of-8 at once", ">Requests/s", ">Mean latency"], under_load));
     format!(
-        "{}, {} kernels on {} threads\n\
-         Each second it can read {:.1} GB, and do {:.0} G integer or {:.0} G float multiply-adds.\n\
-         Loading took {load_seconds:.2} s.\n\n{}",
-        hardware.device,
-        hardware.kernels,
-        hardware.threads,
-        report.read_bytes_per_second / 1e9,
-        report.integer_multiply_adds_per_second / 1e9,
-        report.float_multiply_adds_per_second / 1e9,
+        "{}\nEach second it can read {:.1} GB{arithmetic}.\nLoading took {load_seconds:.2} s.\n\n{}{}",
+        units::hardware(hardware),
+        limits.read_bytes_per_second / 1e9,
         table(["Phase", "Workload", ">Time", ">Tokens/s", ">Limit", ">Reached", "Limited by"], rows),
+        if levels.is_empty() { "" } else { &under_load },
     )
 }

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod leaderboard;
 pub mod progress;
 pub mod quantization;
+pub mod selftest;
 pub mod submission;
 pub mod units;
 

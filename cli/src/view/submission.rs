@@ -75,12 +75,7 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
         ),
         ("Generation", params.chunks(5).map(|line| line.join(", ")).collect::<Vec<_>>().join("\n")),
         ("Reward model", spec.reward_model),
-        (
-            "Hardware",
-            or_dash(submission.hardware.as_ref(), |on| {
-                format!("{}, {} threads, {}", on.device, on.threads, on.kernels)
-            }),
-        ),
+        ("Hardware", or_dash(submission.hardware.as_ref(), units::hardware)),
         ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
         ("Battles", standing.num_battles.to_string()),
         ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),

@@ -1,4 +1,4 @@
-use gauntlet_proto::v1::{LatencyProfile, Stage, Standing};
+use gauntlet_proto::v1::{Hardware, LatencyProfile, Stage, Standing};
 
 fn scaled(value: u64, units: [&str; 4]) -> String {
     let step = (value.max(1).ilog10() / 3).min(3);
@@ -32,5 +32,12 @@ pub fn throughput(profile: &LatencyProfile) -> String {
         Some(throughput) => format!("{throughput:.2}/s at {} s", profile.budget_seconds),
         None if profile.over_budget => format!("over budget, peak {:.2}/s", profile.peak_throughput),
         None => format!("under budget, peak {:.2}/s", profile.peak_throughput),
+    }
+}
+
+pub fn hardware(on: &Hardware) -> String {
+    match on.gpu_count {
+        0 => format!("{}, {} threads, {}", on.device, on.threads, on.kernels),
+        count => format!("{count} x {} with {}, {}", on.gpu_name, bytes(on.gpu_memory_bytes), on.kernels),
     }
 }

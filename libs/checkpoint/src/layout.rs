@@ -1,6 +1,6 @@
 //! The tensors that a network needs.
 
-use crate::{DecoderLayer, Dense, EncoderLayer, Mlp, Network, Norm, Positions};
+use crate::{DecoderLayer, Dense, EncoderLayer, Heads, Mlp, Network, Norm, Positions};
 
 /// Matrices that read the same input. Engines stack them into one, so they are quantized alike.
 pub type Stack<'a> = Vec<&'a Dense>;
@@ -57,6 +57,19 @@ impl Network {
             }
         }
         all
+    }
+
+    /// Every stack, and whether it is in a block.
+    pub fn stacks(&self) -> impl Iterator<Item = (Stack<'_>, bool)> {
+        let outer = self.outer_matrices().into_iter().map(|dense| (vec![dense], false));
+        outer.chain(self.blocks().into_iter().flatten().map(|stack| (stack, true)))
+    }
+
+    pub fn heads(&self) -> Heads {
+        match self {
+            Self::Decoder(decoder) => decoder.heads,
+            Self::Encoder(encoder) => encoder.heads,
+        }
     }
 
     pub fn matrices(&self) -> impl Iterator<Item = &Dense> {

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gauntlet_checkpoint::Checkpoint;
 use gauntlet_cpu::{Cache, Cpu, Rows};
-use gauntlet_engine::models::run_once;
-use gauntlet_engine::{Backend, Batch, CacheLayout, Linear, Lookup, Norm, Output, Weights};
+use gauntlet_engine::models::{LoadError, run_once};
+use gauntlet_engine::{Backend, Batch, CacheLayout, Fault, Linear, Lookup, Norm, Output, Weights};
 use gauntlet_prompt::Passage;
 
 use crate::{Error, OnProgress};
@@ -126,7 +126,7 @@ impl<const N: usize> Backend for Streamed<'_, N> {
     /// One layer for each stream, since no later batch comes back to it.
     type Cache = Cache;
 
-    fn matrix(&self, linear: Linear) -> Result<Linear, gauntlet_quant::Error> {
+    fn matrix(&self, linear: Linear) -> Result<Linear, LoadError> {
         Ok(linear)
     }
 
@@ -134,8 +134,8 @@ impl<const N: usize> Backend for Streamed<'_, N> {
         self.each(|stream| self.cpu.upload(values, width, &mut out.0[stream]));
     }
 
-    fn download<'a>(&self, _: &'a mut Streams<N>) -> &'a [f32] {
-        &[]
+    fn download<'a>(&self, _: &'a mut Streams<N>) -> Result<&'a [f32], Fault> {
+        Ok(&[])
     }
 
     fn gather(&self, input: &Streams<N>, rows: &[u32], out: &mut Streams<N>) {

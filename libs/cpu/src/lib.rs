@@ -20,7 +20,8 @@ mod simd;
 use std::io;
 use std::num::NonZeroUsize;
 
-use gauntlet_engine::{Backend, Batch, CacheLayout, Linear, Lookup, Norm, Output, Weights};
+use gauntlet_engine::models::LoadError;
+use gauntlet_engine::{Backend, Batch, CacheLayout, Fault, Linear, Lookup, Norm, Output, Weights};
 
 pub use algebra::{Product, Strided};
 use arena::Arena;
@@ -47,6 +48,10 @@ impl Cpu {
         self.kernels
     }
 
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
+    }
+
     pub fn pack(&self, weights: Weights) -> Matrix {
         Matrix::pack(self, weights)
     }
@@ -69,7 +74,7 @@ impl Backend for Cpu {
     type Rows = Rows;
     type Cache = Cache;
 
-    fn matrix(&self, linear: Linear) -> Result<Matrix, gauntlet_quant::Error> {
+    fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
         Ok(self.pack(linear.weights()?))
     }
 
@@ -77,8 +82,8 @@ impl Backend for Cpu {
         out.reshape(values.len() / width, width).copy_from_slice(values);
     }
 
-    fn download<'a>(&self, rows: &'a mut Rows) -> &'a [f32] {
-        rows.values()
+    fn download<'a>(&self, rows: &'a mut Rows) -> Result<&'a [f32], Fault> {
+        Ok(rows.values())
     }
 
     fn gather(&self, input: &Rows, rows: &[u32], out: &mut Rows) {

@@ -36,10 +36,10 @@ impl Decoder for Watched {
         self.model.shape()
     }
 
-    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         self.gate.recv().unwrap_err();
         self.tokens.fetch_add(batch.tokens.len(), Ordering::Relaxed);
-        self.model.forward(batch, take);
+        self.model.forward(batch, take)
     }
 }
 

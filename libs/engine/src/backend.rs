@@ -1,13 +1,25 @@
 //! The operations that a device provides.
 //!
-//! Each output row must depend on its own inputs alone, never on the other rows of the batch. That is what
-//! gives a seeded request the same tokens under any load.
+//! Each output row must depend on its own inputs alone, never on the other rows of the batch. On the CPU that holds
+//! to the bit, which gives a seeded request the same tokens under any load.
+//!
+//! A device may put an operation off until a result is asked for, and reports any [`Fault`] then.
 
 use std::io;
 
-use gauntlet_checkpoint::{Attention, Heads};
+use gauntlet_checkpoint::Heads;
 
-use crate::{Batch, BlockId, Linear, View};
+use crate::models::LoadError;
+use crate::{Batch, Draw, Linear, Lookup};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// The step is lost, and the device still works.
+    #[error("the device ran out of memory")]
+    OutOfMemory,
+    #[error("the device failed: {0}")]
+    Lost(String),
+}
 
 /// With a bias it is a layer norm, and without one an RMS norm.
 pub struct Norm<Rows> {
@@ -30,12 +42,13 @@ pub struct CacheLayout {
     pub narrow: bool,
 }
 
-/// Which keys each row of queries is compared with, and how.
-#[derive(Clone, Copy)]
-pub struct Lookup<'a> {
-    pub attention: Attention,
-    pub views: &'a [View],
-    pub tables: &'a [BlockId],
+/// A device that picks tokens itself, while the host goes on. Until the next start, the id [`crate::PENDING`] + i
+/// stands for the token of draw i, in a batch or a history.
+pub trait Drawing<Rows> {
+    /// Only the first `vocabulary` logits of a row count. The logits do not outlast this.
+    fn start_draws(&self, logits: &mut Rows, vocabulary: usize, draws: &[Draw]) -> Result<(), Fault>;
+    /// Waits for the earliest draws that were started. A draw from logits that are not finite has no token.
+    fn finish_draws(&self) -> Result<Vec<Option<u32>>, Fault>;
 }
 
 pub trait Backend: Send + Sync {
@@ -45,9 +58,9 @@ pub trait Backend: Send + Sync {
     /// Keys and values, in blocks of [`crate::BLOCK_TOKENS`].
     type Cache: Send;
 
-    fn matrix(&self, linear: Linear) -> Result<Self::Matrix, gauntlet_quant::Error>;
+    fn matrix(&self, linear: Linear) -> Result<Self::Matrix, LoadError>;
     fn upload(&self, values: &[f32], width: usize, out: &mut Self::Rows);
-    fn download<'a>(&self, rows: &'a mut Self::Rows) -> &'a [f32];
+    fn download<'a>(&self, rows: &'a mut Self::Rows) -> Result<&'a [f32], Fault>;
     fn gather(&self, input: &Self::Rows, rows: &[u32], out: &mut Self::Rows);
 
     /// Looks up rows of `table`, and multiplies them by `scale`.
@@ -66,4 +79,13 @@ pub trait Backend: Send + Sync {
     fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, batch: &Batch);
     /// Attention of each row's queries over what its view shows.
     fn attend(&self, cache: &Self::Cache, layer: usize, qkv: &Self::Rows, lookup: Lookup<'_>, out: &mut Self::Rows);
+
+    /// Starts the operations that were put off.
+    fn flush(&self) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn drawing(&self) -> Option<&dyn Drawing<Self::Rows>> {
+        None
+    }
 }

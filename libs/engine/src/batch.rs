@@ -2,10 +2,13 @@
 
 pub const BLOCK_TOKENS: usize = 16;
 
+/// Ids from this one up stand for tokens that a device is still drawing: see [`crate::Drawing`].
+pub const PENDING: u32 = 1 << 31;
+
 pub type BlockId = u32;
 
 /// What one token attends to: the first `visible` positions of the block table that starts at `table`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct View {
     pub table: usize,
     pub visible: usize,
@@ -25,7 +28,7 @@ pub struct BlockCopy {
     pub tokens: usize,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Batch {
     pub tokens: Vec<u32>,
     pub positions: Vec<u32>,
@@ -63,6 +66,13 @@ impl Batch {
             self.views.push(View { table, visible: position + 1 });
         }
         first_row
+    }
+
+    /// Puts the tokens that were drawn in their places. A draw that failed has ended its request, so any will do.
+    pub(crate) fn resolve(&mut self, drawn: &[Option<u32>]) {
+        for token in self.tokens.iter_mut().filter(|token| **token >= PENDING) {
+            *token = drawn[(*token - PENDING) as usize].unwrap_or_default();
+        }
     }
 
     pub fn output_views(&self) -> Vec<View> {

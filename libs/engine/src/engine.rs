@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use crate::job::Job;
 use crate::models::{Classifier, Decoder, DecoderShape, Verdict};
 use crate::scheduler::{Scheduler, blocks_needed};
+use crate::stepper::Stepper;
 use crate::ticket::{Queue, Ticket};
 use crate::watchdog::Pulse;
 use crate::worker::{Classification, Command, Worker};
@@ -93,10 +94,10 @@ impl Engine {
             stopped: CancellationToken::new(),
         };
         let pulse = Pulse::default();
+        let real_tokens = engine.chat_model.as_ref().map_or(0, Vocabulary::real_tokens);
         let worker = Worker {
-            decoder,
+            stepper: decoder.map(|decoder| Stepper::new(decoder, real_tokens)),
             classifier,
-            real_tokens: engine.chat_model.as_ref().map_or(0, Vocabulary::real_tokens),
             scheduler: Scheduler::new(engine.load().blocks, limits.step_tokens),
             pulse: pulse.clone(),
             blocks_in_use: engine.blocks_in_use.clone(),
@@ -104,13 +105,15 @@ impl Engine {
         let (on_exit, stopped) = (engine.stopped.clone().drop_guard(), engine.stopped.clone());
         thread::Builder::new().name("engine".into()).spawn(move || {
             let _also_on_a_panic = on_exit;
-            worker.run(&inbox);
+            if let Err(fault) = worker.run(&inbox) {
+                tracing::error!("the engine has stopped: {fault}");
+            }
         })?;
         thread::Builder::new().name("watchdog".into()).spawn(move || pulse.watch(limits.stall_timeout, &stopped))?;
         Ok(engine)
     }
 
-    /// Is cancelled when the engine has panicked or stalled.
+    /// Is cancelled when the engine has panicked, stalled or lost its device.
     pub fn stopped(&self) -> CancellationToken {
         self.stopped.child_token()
     }

@@ -1,26 +1,34 @@
 //! Turns a request's logits into tokens, text and events.
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use gauntlet_prompt::{TextStream, Tokenizer};
-use rand::SeedableRng;
 use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
 use tokio::sync::mpsc;
 
-use crate::sampler::{self, Sampler};
 use crate::scheduler::{Purpose, Request};
-use crate::{Error, Event, Finish, GenerateRequest, Ticket, Usage};
+use crate::{Draw, Error, Event, Finish, GenerateRequest, Sampling, Ticket, TokenScore, Usage, sampler};
 
 pub struct Job {
     events: mpsc::Sender<Result<Event, Error>>,
-    writers: Vec<(Sampler, TextStream)>,
+    sampling: Sampling,
+    writers: Vec<(Xoshiro256PlusPlus, TextStream)>,
     stop_tokens: BTreeSet<u32>,
     max_tokens: usize,
     logprobs: Option<usize>,
     next_tokens: Vec<u32>,
     failed: bool,
     pub ticket: Ticket,
+}
+
+/// Where in a request a token belongs.
+#[derive(Clone, Copy)]
+pub struct Place {
+    candidate: usize,
+    position: usize,
 }
 
 impl Job {
@@ -37,15 +45,13 @@ impl Job {
         let stopping_words: Arc<[String]> = request.stopping_words.into();
         let mut seeds = Xoshiro256PlusPlus::seed_from_u64(request.seed);
         let writers = (0..request.candidates).map(|_| {
-            let sampler = Sampler::new(
-                request.sampling.clone(),
-                Xoshiro256PlusPlus::seed_from_u64(rand::Rng::next_u64(&mut seeds)),
-            );
-            (sampler, TextStream::new(tokenizer.clone(), &request.prompt, stopping_words.clone()))
+            let rng = Xoshiro256PlusPlus::seed_from_u64(rand::Rng::next_u64(&mut seeds));
+            (rng, TextStream::new(tokenizer.clone(), &request.prompt, stopping_words.clone()))
         });
         let job = Self {
             events,
             writers: writers.collect(),
+            sampling: request.sampling,
             stop_tokens,
             max_tokens: request.max_tokens,
             logprobs: request.logprobs,
@@ -68,11 +74,42 @@ impl Job {
 
 impl Request<Job> {
     pub fn take_logits(&mut self, purpose: Purpose, logits: &[f32]) {
-        if !self.job.failed
-            && let Err(error) = self.use_logits(purpose, logits)
-        {
-            self.job.failed = true;
-            self.job.send(Err(error));
+        self.attempt(|request| request.use_logits(purpose, logits));
+    }
+
+    pub fn fail(&mut self, error: Error) {
+        self.attempt(|_| Err(error));
+    }
+
+    /// Whether tokens are all that it wants of these logits.
+    pub fn only_draws(&self, purpose: Purpose) -> bool {
+        let Job { logprobs, next_tokens, max_tokens, .. } = &self.job;
+        !matches!(purpose, Purpose::Score(_)) && logprobs.is_none() && next_tokens.is_empty() && *max_tokens > 0
+    }
+
+    /// The candidates that get a token from a row of logits.
+    pub fn extended_by(&self, purpose: Purpose) -> Range<usize> {
+        match purpose {
+            Purpose::Score(_) => 0..0,
+            Purpose::First => 0..self.candidates.len(),
+            Purpose::Next(candidate) => candidate..candidate + 1,
+        }
+    }
+
+    /// Lengthens a candidate by `stand_in`, and returns how to draw the token for that place.
+    pub fn extend(&mut self, index: usize, row: usize, stand_in: u32) -> (Draw, Place) {
+        let (job, candidate) = (&mut self.job, &mut self.candidates[index]);
+        let draw = Draw::new(row, &job.sampling, job.writers[index].0.random(), &candidate.tokens);
+        let place = Place { candidate: index, position: candidate.tokens.len() };
+        candidate.tokens.push(stand_in);
+        candidate.finished = candidate.tokens.len() == job.max_tokens;
+        (draw, place)
+    }
+
+    pub fn take_token(&mut self, place: Place, token: Option<u32>) {
+        // Otherwise it stopped at an earlier token, when this one was already under way.
+        if place.position < self.candidates[place.candidate].tokens.len() {
+            self.attempt(|request| request.write(place, token.ok_or(Error::NotFinite)?, None));
         }
     }
 
@@ -87,6 +124,15 @@ impl Request<Job> {
         };
         if !failed {
             let _ = events.try_send(Ok(Event::Done(usage)));
+        }
+    }
+
+    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) {
+        if !self.job.failed
+            && let Err(error) = work(self)
+        {
+            self.job.failed = true;
+            self.job.send(Err(error));
         }
     }
 
@@ -107,17 +153,21 @@ impl Request<Job> {
             Purpose::First if self.job.max_tokens == 0 => {
                 self.candidates.iter_mut().for_each(|candidate| candidate.finished = true)
             }
-            Purpose::First => (0..self.candidates.len()).try_for_each(|candidate| self.extend(candidate, logits))?,
-            Purpose::Next(candidate) => self.extend(candidate, logits)?,
+            // As in `take_token`, it stopped once this step had been planned.
+            Purpose::Next(candidate) if self.candidates[candidate].finished => {}
+            _ => self.extended_by(purpose).try_for_each(|candidate| {
+                let (draw, place) = self.extend(candidate, 0, 0);
+                let token = draw.token(logits);
+                self.write(place, token, self.job.logprobs.map(|others| sampler::score(logits, token, others)))
+            })?,
         }
         Ok(())
     }
 
-    fn extend(&mut self, index: usize, logits: &[f32]) -> Result<(), Error> {
-        let (job, candidate) = (&mut self.job, &mut self.candidates[index]);
-        let (sampler, stream) = &mut job.writers[index];
-        let token = sampler.sample(logits);
-        candidate.tokens.push(token);
+    fn write(&mut self, place: Place, token: u32, score: Option<TokenScore>) -> Result<(), Error> {
+        let (job, candidate) = (&mut self.job, &mut self.candidates[place.candidate]);
+        let stream = &mut job.writers[place.candidate].1;
+        candidate.tokens[place.position] = token;
 
         let is_stop_token = job.stop_tokens.contains(&token);
         let mut text = if is_stop_token {
@@ -128,14 +178,14 @@ impl Request<Job> {
         let finish = if is_stop_token || stream.stopped() {
             Some(Finish::Stop)
         } else {
-            (candidate.tokens.len() == job.max_tokens).then_some(Finish::Length)
+            (place.position + 1 == job.max_tokens).then_some(Finish::Length)
         };
         if finish.is_some() {
             candidate.finished = true;
+            candidate.tokens.truncate(place.position + 1);
             text += &stream.flush();
         }
-        let score = job.logprobs.map(|alternatives| sampler::score(logits, token, alternatives));
-        job.send(Ok(Event::Token { candidate: index, token, text, score, finish }));
+        job.send(Ok(Event::Token { candidate: place.candidate, token, text, score, finish }));
         Ok(())
     }
 }

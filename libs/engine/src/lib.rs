@@ -10,21 +10,25 @@ mod engine;
 mod job;
 mod likelihood;
 mod linear;
+mod lookup;
 pub mod models;
 mod request;
 mod sampler;
 mod scheduler;
+mod stepper;
 mod ticket;
 mod watchdog;
 mod worker;
 
-pub use backend::{Backend, CacheLayout, Lookup, Norm, Output};
-pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, View};
+pub use backend::{Backend, CacheLayout, Drawing, Fault, Norm, Output};
+pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, PENDING, View};
 pub use engine::{Engine, Generation, Generator, Limits, Load};
 pub use likelihood::Question;
 pub use linear::{Linear, Parts, Weights};
+pub use lookup::{Lookup, Team};
 pub use request::{Event, Finish, GenerateRequest, Sampling, TokenScore, Usage};
-pub use scheduler::blocks_needed;
+pub use sampler::Draw;
+pub use scheduler::{blocks_for_any_prompt, blocks_needed};
 pub use ticket::{Ticket, Timing};
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
@@ -38,6 +42,8 @@ pub enum Error {
     QueueFull(usize),
     #[error("the model computed NaN or infinity")]
     NotFinite,
+    #[error("the device ran out of memory; try again later")]
+    OutOfMemory,
     #[error("{0}")]
     Decoding(String),
     #[error("the engine has stopped")]

@@ -1,43 +1,43 @@
 //! From logits to a token: penalties, temperature, then top-k, min-p and top-p.
 
-use std::collections::BTreeMap;
-
-use rand::RngExt;
-use rand::rngs::Xoshiro256PlusPlus;
-
 use crate::{Sampling, TokenScore};
 
 /// Logits are tested against a threshold this many at a time, which vectorises.
 const SCAN: usize = 32;
 
-pub struct Sampler {
-    sampling: Sampling,
-    rng: Xoshiro256PlusPlus,
-    /// How often each token was generated. The prompt is not penalised.
-    counts: BTreeMap<u32, u32>,
+/// All that decides one token, but for the logits.
+#[derive(Clone, Debug)]
+pub struct Draw {
+    /// Which of a step's rows of logits it is from. Draws that share one have no history.
+    pub row: usize,
+    pub sampling: Sampling,
+    /// From 0 up to 1.
+    pub uniform: f64,
+    /// The tokens to penalise: those generated so far, not the prompt's. Empty where there is no penalty.
+    pub history: Vec<u32>,
 }
 
-impl Sampler {
-    pub fn new(sampling: Sampling, rng: Xoshiro256PlusPlus) -> Self {
-        Self { sampling, rng, counts: BTreeMap::new() }
+impl Draw {
+    pub fn new(row: usize, sampling: &Sampling, uniform: f64, generated: &[u32]) -> Self {
+        let is_penalised = sampling.presence_penalty != 0.0 || sampling.frequency_penalty != 0.0;
+        Self { row, sampling: sampling.clone(), uniform, history: if is_penalised { generated.into() } else { vec![] } }
     }
 
     /// `logits` must be finite.
-    pub fn sample(&mut self, logits: &[f32]) -> u32 {
+    pub fn token(&self, logits: &[f32]) -> u32 {
+        if self.history.is_empty() {
+            return self.pick(logits);
+        }
         let Sampling { presence_penalty, frequency_penalty, .. } = self.sampling;
-        if presence_penalty == 0.0 && frequency_penalty == 0.0 {
-            return self.draw(logits);
+        let (mut penalised, mut history) = (logits.to_vec(), self.history.clone());
+        history.sort_unstable();
+        for same in history.chunk_by(u32::eq) {
+            penalised[same[0] as usize] -= presence_penalty + frequency_penalty * same.len() as f32;
         }
-        let mut penalised = logits.to_vec();
-        for (&token, &count) in &self.counts {
-            penalised[token as usize] -= presence_penalty + frequency_penalty * count as f32;
-        }
-        let token = self.draw(&penalised);
-        *self.counts.entry(token).or_default() += 1;
-        token
+        self.pick(&penalised)
     }
 
-    fn draw(&mut self, logits: &[f32]) -> u32 {
+    fn pick(&self, logits: &[f32]) -> u32 {
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.sampling;
         if temperature == 0.0 {
             return highest(logits, 1)[0].0;
@@ -56,7 +56,7 @@ impl Sampler {
             choices.sort_unstable_by(likeliest_first);
             choices.truncate(reach(&choices, all * f64::from(top_p)) + 1);
         }
-        choices[reach(&choices, total(&choices) * self.rng.random::<f64>())].0
+        choices[reach(&choices, total(&choices) * self.uniform)].0
     }
 }
 
@@ -114,23 +114,20 @@ pub fn score(logits: &[f32], token: u32, alternatives: usize) -> TokenScore {
 
 #[cfg(test)]
 mod tests {
+    use super::*;
     use proptest::prelude::*;
     use proptest::test_runner::RngSeed;
-    use rand::SeedableRng;
-
-    use super::*;
 
     const PROBABILITIES: [f32; 4] = [0.15, 0.5, 0.05, 0.3];
 
-    fn sampler(sampling: Sampling) -> Sampler {
-        Sampler::new(sampling, Xoshiro256PlusPlus::seed_from_u64(1))
-    }
-
     fn assert_shares(sampling: Sampling, expected: [f32; 4]) {
-        let (mut sampler, mut shares) = (sampler(sampling), [0.0; 4]);
-        (0..20_000).for_each(|_| shares[sampler.sample(&PROBABILITIES.map(f32::ln)) as usize] += 1.0 / 20_000.0);
+        let mut shares = [0.0; 4];
+        for step in 0..1000 {
+            let draw = Draw::new(0, &sampling, f64::from(step) / 1000.0, &[]);
+            shares[draw.token(&PROBABILITIES.map(f32::ln)) as usize] += 0.001;
+        }
         for (share, expected) in shares.into_iter().zip(expected) {
-            assert!(if expected == 0.0 { share == 0.0 } else { (share - expected).abs() < 0.015 }, "{shares:?}");
+            assert!(if expected == 0.0 { share == 0.0 } else { (share - expected).abs() < 0.002 }, "{shares:?}");
         }
     }
 
@@ -150,9 +147,10 @@ mod tests {
     #[test]
     fn presence_is_penalised_once_and_frequency_each_time() {
         let run = |presence_penalty, frequency_penalty| {
-            let mut sampler =
-                sampler(Sampling { temperature: 0.0, presence_penalty, frequency_penalty, ..Sampling::default() });
-            [(); 5].map(|()| sampler.sample(&[2.5, 0.0, 1.0]))
+            let sampling = Sampling { temperature: 0.0, presence_penalty, frequency_penalty, ..Sampling::default() };
+            let mut tokens = Vec::new();
+            (0..5).for_each(|_| tokens.push(Draw::new(0, &sampling, 0.5, &tokens).token(&[2.5, 0.0, 1.0])));
+            tokens
         };
         assert_eq!(run(2.0, 0.0), [0, 2, 0, 0, 0]);
         assert_eq!(run(0.0, 1.0), [0, 0, 2, 0, 1]);

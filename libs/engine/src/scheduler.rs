@@ -19,7 +19,7 @@
 use std::collections::VecDeque;
 
 use crate::blocks::{BlockPool, Prefix};
-use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId};
+use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, PENDING};
 
 /// The most blocks that a request can come to hold. The last token of a candidate is never computed.
 pub fn blocks_needed(prompt: usize, candidates: usize, max_tokens: usize) -> usize {
@@ -27,6 +27,11 @@ pub fn blocks_needed(prompt: usize, candidates: usize, max_tokens: usize) -> usi
         0 | 1 => prompt.div_ceil(BLOCK_TOKENS),
         _ => prompt / BLOCK_TOKENS + candidates * (prompt % BLOCK_TOKENS + max_tokens - 1).div_ceil(BLOCK_TOKENS),
     }
+}
+
+/// Enough for any prompt up to `longest`. One that ends just short of a block leaves each candidate the most to copy.
+pub fn blocks_for_any_prompt(longest: usize, candidates: usize, max_tokens: usize) -> usize {
+    blocks_needed(longest | (BLOCK_TOKENS - 1), candidates, max_tokens)
 }
 
 /// What a row of logits is for.
@@ -42,7 +47,9 @@ pub enum Purpose {
 
 #[derive(Clone, Default)]
 pub struct Candidate {
+    /// The last may be [`PENDING`].
     pub tokens: Vec<u32>,
+    /// It needs no more steps.
     pub finished: bool,
     /// Its whole block table, the prompt's blocks included.
     blocks: Vec<BlockId>,
@@ -55,6 +62,8 @@ pub struct Request<T> {
     /// Prompt tokens that were found in the cache on first admission.
     pub cached_tokens: Option<usize>,
     pub job: T,
+    /// Counts up in the order of arrival.
+    pub number: u64,
     /// The first position whose logits are still wanted.
     next_output: usize,
     /// The prompt's blocks, until the candidates take them over.
@@ -72,10 +81,16 @@ impl<T> Request<T> {
             candidates: vec![Candidate::default(); candidates],
             cached_tokens: None,
             job,
+            number: 0,
             blocks: Vec::new(),
             computed: 0,
             prefix: Prefix::default(),
         }
+    }
+
+    pub fn is_done(&self) -> bool {
+        let is_whole = |candidate: &Candidate| candidate.tokens.last().is_none_or(|&token| token < PENDING);
+        self.candidates.iter().all(|candidate| candidate.finished && is_whole(candidate))
     }
 
     fn is_prefilling(&self) -> bool {
@@ -185,6 +200,8 @@ impl Candidate {
 pub struct Scheduler<T> {
     pool: BlockPool,
     step_tokens: usize,
+    arrivals: u64,
+    /// Oldest first, and newer than all that run.
     waiting: VecDeque<Request<T>>,
     /// Oldest first.
     running: Vec<Request<T>>,
@@ -197,6 +214,7 @@ impl<T> Scheduler<T> {
         Self {
             pool: BlockPool::new(blocks),
             step_tokens,
+            arrivals: 0,
             waiting: VecDeque::new(),
             running: Vec::new(),
             lent: Vec::new(),
@@ -205,7 +223,25 @@ impl<T> Scheduler<T> {
 
     /// The caller has checked it against [`blocks_needed`].
     pub fn add(&mut self, request: Request<T>) {
-        self.waiting.push_back(request);
+        self.arrivals += 1;
+        self.waiting.push_back(Request { number: self.arrivals, ..request });
+    }
+
+    /// Nothing, once it has been swept.
+    pub fn find(&mut self, number: u64) -> Option<&mut Request<T>> {
+        if let Ok(index) = self.running.binary_search_by_key(&number, |request| request.number) {
+            return self.running.get_mut(index);
+        }
+        let index = self.waiting.binary_search_by_key(&number, |request| request.number).ok()?;
+        self.waiting.get_mut(index)
+    }
+
+    /// For when a step did not run, so that the blocks do not hold what they are remembered for. Returns the
+    /// requests that were running.
+    pub fn start_over(&mut self) -> Vec<Request<T>> {
+        self.pool = BlockPool::new(self.pool.available() + self.pool.in_use());
+        self.lent.clear();
+        std::mem::take(&mut self.running)
     }
 
     pub fn is_idle(&self) -> bool {
@@ -247,16 +283,16 @@ impl<T> Scheduler<T> {
     /// Frees what finished candidates hold, and removes and returns the requests that are done or `abandoned`.
     pub fn sweep(&mut self, abandoned: impl Fn(&T) -> bool) -> Vec<Request<T>> {
         self.pool.release(&std::mem::take(&mut self.lent));
-        self.waiting.retain(|request| !abandoned(&request.job));
+
         for candidate in
             self.running.iter_mut().flat_map(|request| &mut request.candidates).filter(|candidate| candidate.finished)
         {
             self.pool.release(&std::mem::take(&mut candidate.blocks));
         }
-        let is_over = |request: &mut Request<T>| {
-            abandoned(&request.job) || request.candidates.iter().all(|candidate| candidate.finished)
-        };
-        let mut over: Vec<_> = self.running.extract_if(.., is_over).collect();
+        let is_over = |request: &mut Request<T>| abandoned(&request.job) || request.is_done();
+        let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
+        let mut over: Vec<_> = self.running.extract_if(.., is_over).chain(waiting.extract_if(.., is_over)).collect();
+        self.waiting = waiting.into();
         over.iter_mut().for_each(|request| request.release(&mut self.pool));
         over
     }

@@ -9,10 +9,11 @@ use gauntlet_prompt::Passage;
 use tokio::sync::oneshot;
 
 use crate::job::Job;
-use crate::models::{Classifier, Decoder, Verdict};
+use crate::models::{Classifier, Verdict};
 use crate::scheduler::{Request, Scheduler};
+use crate::stepper::Stepper;
 use crate::watchdog::Pulse;
-use crate::{Batch, Error, Ticket};
+use crate::{Batch, Error, Fault, Ticket};
 
 pub enum Command {
     Generate(Box<Request<Job>>),
@@ -26,22 +27,21 @@ pub struct Classification {
 }
 
 pub struct Worker {
-    pub decoder: Option<Box<dyn Decoder>>,
+    pub stepper: Option<Stepper>,
     pub classifier: Option<Box<dyn Classifier>>,
-    /// Logits past this belong to padding, which no text has.
-    pub real_tokens: usize,
+
     pub scheduler: Scheduler<Job>,
     pub pulse: Pulse,
     pub blocks_in_use: Arc<AtomicUsize>,
 }
 
 impl Worker {
-    /// Returns when every handle to the engine is gone.
-    pub fn run(mut self, commands: &Receiver<Command>) {
+    /// Returns when every handle to the engine is gone, or the device is.
+    pub fn run(mut self, commands: &Receiver<Command>) -> Result<(), Fault> {
         let (mut batch, mut classifications) = (Batch::default(), VecDeque::new());
         loop {
             let idle = self.scheduler.is_idle() && classifications.is_empty();
-            let Ok(awaited) = idle.then(|| commands.recv()).transpose() else { return };
+            let Ok(awaited) = idle.then(|| commands.recv()).transpose() else { return Ok(()) };
             for command in awaited.into_iter().chain(commands.try_iter()) {
                 match command {
                     Command::Generate(request) => self.scheduler.add(*request),
@@ -49,38 +49,48 @@ impl Worker {
                 }
             }
             if let Some(classification) = classifications.pop_front() {
-                self.classify(classification);
+                self.classify(classification)?;
             }
-            self.step(&mut batch);
-            let over = self.scheduler.sweep(Job::is_abandoned);
+            let over = self.step(&mut batch)?;
             self.blocks_in_use.store(self.scheduler.blocks_in_use(), Ordering::Relaxed);
             over.into_iter().for_each(Request::conclude);
         }
     }
 
-    fn step(&mut self, batch: &mut Batch) {
-        let mut purposes = self.scheduler.plan(batch).into_iter();
-        let Some(decoder) = self.decoder.as_mut().filter(|_| !batch.tokens.is_empty()) else { return };
+    /// Returns the requests that are over.
+    fn step(&mut self, batch: &mut Batch) -> Result<Vec<Request<Job>>, Fault> {
+        let Some(stepper) = &mut self.stepper else { return Ok(Vec::new()) };
+        let outputs = self.scheduler.plan(batch);
         self.blocks_in_use.store(self.scheduler.blocks_in_use(), Ordering::Relaxed);
-        let running = self.scheduler.running();
-        running.iter().for_each(|request| request.job.ticket.start());
-        self.pulse.during(|| {
-            decoder.forward(batch, &mut |logits| {
-                let (request, purpose) = purposes.next().expect("a purpose for each output");
-                running[request].take_logits(purpose, &logits[..self.real_tokens]);
-            });
-        });
+        self.scheduler.running().iter().for_each(|request| request.job.ticket.start());
+        match self.pulse.during(|| stepper.run(&mut self.scheduler, batch, &outputs)) {
+            Ok(()) => Ok(self.scheduler.sweep(Job::is_abandoned)),
+            Err(Fault::OutOfMemory) => {
+                let mut over = self.scheduler.start_over();
+                tracing::warn!(requests = over.len(), "a step ran out of memory");
+                over.iter_mut().filter(|request| !request.is_done()).for_each(|it| it.fail(Error::OutOfMemory));
+                Ok(over)
+            }
+            Err(lost) => Err(lost),
+        }
     }
 
-    fn classify(&mut self, Classification { passages, reply, ticket }: Classification) {
-        let Some(classifier) = &mut self.classifier else { return };
+    fn classify(&mut self, Classification { passages, reply, ticket }: Classification) -> Result<(), Fault> {
+        let Some(classifier) = &mut self.classifier else { return Ok(()) };
         ticket.start();
-        let mut verdicts = Vec::with_capacity(passages.len());
-        while verdicts.len() < passages.len() && !reply.is_closed() {
-            verdicts.extend(self.pulse.during(|| classifier.classify_some(&passages[verdicts.len()..])));
+        let (mut verdicts, mut outcome) = (Vec::with_capacity(passages.len()), Ok(()));
+        while verdicts.len() < passages.len() && outcome.is_ok() && !reply.is_closed() {
+            let some = self.pulse.during(|| classifier.classify_some(&passages[verdicts.len()..]));
+            outcome = some.map(|some| verdicts.extend(some));
         }
         drop(ticket);
         let finite = verdicts.iter().flat_map(|verdict| &verdict.logits).all(|logit| logit.is_finite());
-        let _ = reply.send(if finite { Ok(verdicts) } else { Err(Error::NotFinite) });
+        let _ = reply.send(match outcome {
+            Ok(()) if finite => Ok(verdicts),
+            Ok(()) => Err(Error::NotFinite),
+            Err(Fault::OutOfMemory) => Err(Error::OutOfMemory),
+            Err(lost) => return Err(lost),
+        });
+        Ok(())
     }
 }

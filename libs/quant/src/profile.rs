@@ -66,11 +66,8 @@ impl Profile {
 
     /// The bytes of a checkpoint's weights when it is loaded under this profile.
     pub fn size_of(self, checkpoint: &Checkpoint) -> u64 {
-        let network = checkpoint.network();
-        let outer = network.outer_matrices().into_iter().map(|dense| (vec![dense], false));
-        let stacks = outer.chain(network.blocks().into_iter().flatten().map(|stack| (stack, true)));
         let mut bytes = 0;
-        for (stack, in_block) in stacks {
+        for (stack, in_block) in checkpoint.network().stacks() {
             let codings = self.codings(checkpoint, &stack, in_block);
             for (index, dense) in stack.iter().enumerate() {
                 bytes += match (&codings, checkpoint.storage(dense)) {

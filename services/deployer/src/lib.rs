@@ -5,18 +5,36 @@
 
 mod fleet;
 mod grpc;
+mod placement;
 mod replica;
 mod store;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use anyhow::Context;
+use gauntlet_cuda::Gpu;
 use gauntlet_proto::v1::deployer_service_server::DeployerServiceServer;
 use gauntlet_spine::Server;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+#[derive(Clone, Copy, clap::Args)]
+pub struct DeviceArgs {
+    /// Where replicas run: auto, cpu, cuda for all the GPUs, or cuda:N for only GPU number N
+    #[arg(long, env = "GAUNTLET_DEVICE", default_value = "auto")]
+    pub device: gauntlet_cuda::DeviceChoice,
+}
+
+impl DeviceArgs {
+    pub fn gpus(self) -> anyhow::Result<Vec<Gpu>> {
+        self.device.gpus().context("--device")
+    }
+}
+
 pub struct Config {
+    /// With none, replicas run on the CPU.
+    pub gpus: Vec<Gpu>,
     pub data: PathBuf,
     /// The program that serves a replica, and its first arguments.
     pub replica_command: Vec<std::ffi::OsString>,

@@ -15,13 +15,16 @@ struct Args {
     /// The program that serves a replica
     #[arg(long, env = "GAUNTLET_REPLICA_PROGRAM", default_value = "gauntlet-inference", value_name = "PATH")]
     replica_program: PathBuf,
+    #[command(flatten)]
+    device: gauntlet_deployer::DeviceArgs,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::trace::init(None);
     gauntlet_spine::process::main(async |shutdown| {
-        let config = gauntlet_deployer::Config { data: args.data, replica_command: vec![args.replica_program.into()] };
+        let (gpus, replica_command) = (args.device.gpus()?, vec![args.replica_program.into()]);
+        let config = gauntlet_deployer::Config { gpus, data: args.data, replica_command };
         gauntlet_deployer::serve(config, args.listen.bind().await?, shutdown).await
     })
 }

@@ -11,6 +11,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::Store;
+use gauntlet_checkpoint::Checkpoint;
 use gauntlet_spine::client::Channel;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::{back_off, trace};
@@ -24,6 +25,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::Config;
+use crate::placement::{Gpus, Need, Place};
 use crate::store::Desired;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
@@ -53,6 +55,7 @@ impl Observed {
 pub struct Launcher {
     command: Vec<std::ffi::OsString>,
     artifacts: Store,
+    gpus: Option<Gpus>,
     /// Each deployment's log and settings.
     folder: PathBuf,
 }
@@ -63,7 +66,8 @@ impl Launcher {
         let data = std::path::absolute(&config.data)?;
         let folder = data.join("replicas");
         fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
-        Ok(Self { command: config.replica_command, artifacts: Store::new(&data), folder })
+        let gpus = (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus));
+        Ok(Self { command: config.replica_command, artifacts: Store::new(&data), gpus, folder })
     }
 
     /// Keeps a replica running until `stop`, and returns when the last one has ended.
@@ -91,7 +95,9 @@ impl Launcher {
     ) -> anyhow::Result<()> {
         let log = self.folder.join(format!("{}.log", desired.id));
         let earlier_bytes = fs::metadata(&log).map_or(0, |metadata| metadata.len());
-        let mut child = self.spawn(desired, &log)?;
+        let artifacts = self.artifacts_of(desired)?;
+        let place = self.gpus.as_ref().map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
+        let mut child = self.spawn(desired, &artifacts, place.as_ref(), &log)?;
         report.send_modify(|observed| observed.process_id = child.id());
         let (lifeline, stdout) =
             (child.stdin.take(), child.stdout.take().context("the replica has no standard output")?);
@@ -108,16 +114,34 @@ impl Launcher {
         failure.map_or(Ok(()), Err)
     }
 
-    fn spawn(&self, Desired { id, spec, .. }: &Desired, log: &Path) -> anyhow::Result<Child> {
-        let mut command = Command::new(&self.command[0]);
-        command.args(&self.command[1..]).args(["--supervised", "--json", "--listen", "127.0.0.1:0"]);
-        for (index, key) in
-            [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty()).enumerate()
-        {
+    /// The chat model's folder, and then the reward model's.
+    fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<PathBuf>> {
+        let folder = |key: &String| {
             let artifact = self.artifacts.path(&key.parse()?);
             anyhow::ensure!(artifact.is_dir(), "the artifact {key} is missing from the store");
+            Ok(artifact)
+        };
+        [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty()).map(folder).collect()
+    }
+
+    fn spawn(
+        &self,
+        Desired { id, spec, .. }: &Desired,
+        artifacts: &[PathBuf],
+        place: Option<&Place>,
+        log: &Path,
+    ) -> anyhow::Result<Child> {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).args(["--supervised", "--json", "--listen", "127.0.0.1:0"]);
+        for (index, artifact) in artifacts.iter().enumerate() {
             command.args((index > 0).then_some("--reward-model")).arg(artifact);
         }
+        match place {
+            Some(Place { gpu, cache_mib, .. }) => {
+                command.args([format!("--device=cuda:{gpu}"), format!("--kv-cache-mib={cache_mib}")])
+            }
+            None => command.arg("--device=cpu"),
+        };
         if let Some(settings) = &spec.chat_settings {
             let file = self.folder.join(format!("{id}.json"));
             fs::write(&file, gauntlet_proto::json::to_value(settings).to_string())?;
@@ -135,6 +159,11 @@ impl Launcher {
             .spawn()
             .with_context(|| format!("cannot run {}", self.command[0].display()))
     }
+}
+
+fn place(gpus: &Gpus, desired: &Desired, artifacts: &[PathBuf]) -> anyhow::Result<Place> {
+    let checkpoints = artifacts.iter().map(|folder| Checkpoint::open(folder)).collect::<Result<Vec<_>, _>>()?;
+    gpus.place(Need::of(&checkpoints, &desired.spec.chat_settings.clone().unwrap_or_default())?)
 }
 
 /// Reports the replica as ready, and returns when it is no longer healthy.

@@ -1,7 +1,9 @@
 //! One replica: a chat model, a reward model or both, behind gRPC and OpenAI's routes.
 
 pub mod bench;
+mod cache_size;
 mod decide;
+mod device;
 mod error;
 mod grpc;
 mod load;
@@ -9,6 +11,8 @@ mod memory;
 mod model;
 mod openai;
 mod replica;
+pub mod selftest;
+mod synthetic;
 
 use std::io::Read;
 use std::path::PathBuf;
@@ -16,6 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use gauntlet_proto::v1::Hardware;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
 use gauntlet_quant::Profile;
 use gauntlet_spine::{Server, trace};
@@ -67,14 +72,18 @@ pub async fn serve(
     gauntlet_chat::Settings::resolve(&defaults.clone().unwrap_or_default(), true)?;
     let max_requests = args.max_requests as usize;
     let loading = async {
-        args.model.load(Arc::new(args.model.fetch(Profile::None, on_download).await?), defaults, max_requests).await
+        let (args, gpu) = (args.model.clone(), args.model.device.gpu()?);
+        let models = args.fetch(Profile::None, on_download).await?;
+        tokio::task::spawn_blocking(move || args.start(&args.device.open(gpu)?, &models, defaults, max_requests))
+            .await?
     };
     let loading = loading.instrument(span.clone());
     let replica = Arc::new(shutdown.run_until_cancelled(loading).await.context("interrupted while loading")??);
 
     let address = listener.local_addr()?;
+    let Hardware { device, kernels, threads, .. } = &replica.hardware;
     span.in_scope(
-        || tracing::info!(%address, kernels = replica.hardware.kernels, threads = replica.hardware.threads, "serving"),
+        || tracing::info!(%address, device, kernels, threads, kv_cache_mib = replica.cache_bytes >> 20, "serving"),
     );
     drop(span);
     if json {

@@ -3,7 +3,7 @@
 use anyhow::Context;
 use gauntlet_checkpoint::Checkpoint;
 use gauntlet_compress::{Destination, Job, Options};
-use gauntlet_cpu::Cpu;
+
 use gauntlet_quant::Profile;
 use gauntlet_source::{OnDownload, Source};
 use tempfile::TempDir;
@@ -13,8 +13,8 @@ use crate::ModelArgs;
 pub struct Model {
     pub checkpoint: Checkpoint,
     pub profile: Profile,
-    /// Holds an artifact that was made only to be loaded.
-    _folder: Option<TempDir>,
+    /// Holds a checkpoint that was made only to be loaded.
+    pub _folder: Option<TempDir>,
 }
 
 impl Model {
@@ -53,8 +53,7 @@ impl ModelArgs {
             (Options::resolve(&profile.to_string(), &Default::default(), Default::default())?, TempDir::new()?);
         let (job, path) =
             (Job { source, source_revision: None, reference: None, options }, folder.path().join("artifact"));
-        let made =
-            job.run(&Cpu::new(self.kernels, self.threads()?)?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
+        let made = job.run(&self.device.cpu()?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
         Ok(Model { checkpoint: Checkpoint::open(&path)?, profile: made.profile, _folder: Some(folder) })
     }
 }

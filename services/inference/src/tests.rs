@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gauntlet_engine::models::{Decoder, DecoderShape};
-use gauntlet_engine::{Batch, Engine, Generator, Limits};
+use gauntlet_engine::{Batch, Engine, Fault, Generator, Limits};
 use gauntlet_proto::v1::{ChatRequest, GenerateRequest, GenerationParams, GetReplicaRequest, Hardware};
 use gauntlet_spine::client::Channel;
 use tonic::Code;
@@ -23,7 +23,7 @@ impl Decoder for Broken {
         DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 1000, cache_bytes: 0 }
     }
 
-    fn forward(&mut self, _: &Batch, _: &mut dyn FnMut(&[f32])) {
+    fn forward(&mut self, _: &Batch, _: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         panic!("a bug in a kernel: {:?}", self.0.recv())
     }
 }
@@ -123,11 +123,12 @@ impl Decoder for Stepped {
         DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 4, cache_bytes: 0 }
     }
 
-    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         let _ = self.0.blocking_send(batch.tokens.len());
         let mut logits = [0.0; gauntlet_testkit::VOCABULARY];
         logits[9] = 1.0;
         batch.outputs.iter().for_each(|_| take(&logits));
+        Ok(())
     }
 }
 

@@ -85,7 +85,7 @@ impl Classes {
 }
 
 impl Architecture {
-    pub(crate) fn parse(config: &Value) -> Result<Self, Error> {
+    pub fn parse(config: &Value) -> Result<Self, Error> {
         if let Some(code) = config["auto_map"].as_object().and_then(|classes| classes.values().next_back()) {
             return Err(Error::Unsupported(format!(
                 "it needs remote code ({FILE} has an auto_map to {code}), and a repo's code is never run"

@@ -2,9 +2,9 @@ use std::sync::Arc;
 
 use gauntlet_checkpoint::{self as checkpoint, Attention, Heads, Rope};
 
-use super::{CacheSize, Decoder, DecoderShape, LoadError, Loader, keep_rows};
+use super::{Ahead, CacheSize, Decoder, DecoderShape, LoadError, Loader, keep_rows};
 use crate::Output::{Add, Replace};
-use crate::{Backend, Batch, Lookup, Norm};
+use crate::{Backend, Batch, Draw, Fault, Lookup, Norm};
 
 /// Bounds the scheduler's own records when a tiny model gets a large cache.
 const MAX_BLOCKS: usize = 1 << 17;
@@ -87,16 +87,10 @@ impl<B: Backend> DecoderGraph<B> {
             buffers: Default::default(),
         })
     }
-}
-
-impl<B: Backend> Decoder for DecoderGraph<B> {
-    fn shape(&self) -> DecoderShape {
-        self.shape
-    }
-
-    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+    /// Leaves the state of each output in the third buffer, for the head.
+    fn run_layers(&mut self, batch: &Batch) {
         let (ops, cache, output_views) = (self.backend.as_ref(), &mut self.cache, batch.output_views());
-        let [hidden, angles, normed, qkv, mixed, logits] = &mut self.buffers;
+        let [hidden, angles, normed, qkv, mixed, _] = &mut self.buffers;
         let add_block = |input: &_, matrix, norm: &Option<_>, spare: &mut _, hidden: &mut _| match norm {
             None => ops.linear(input, matrix, Add, hidden),
             Some(norm) => {
@@ -105,10 +99,12 @@ impl<B: Backend> Decoder for DecoderGraph<B> {
             }
         };
 
+        if let Positions::Rotary(rope) = &self.positions {
+            ops.upload(&turns(rope, &batch.positions), self.heads.size, angles);
+        }
         ops.embed(&self.embedding, &batch.tokens, self.embedding_scale, Replace, hidden);
-        match &self.positions {
-            Positions::Learned(table) => ops.embed(table, &batch.positions, 1.0, Add, hidden),
-            Positions::Rotary(rope) => ops.upload(&turns(rope, &batch.positions), self.heads.size, angles),
+        if let Positions::Learned(table) = &self.positions {
+            ops.embed(table, &batch.positions, 1.0, Add, hidden);
         }
         for (index, layer) in self.layers.iter().enumerate() {
             ops.normalize(hidden, &layer.before_attention, Replace, normed);
@@ -122,7 +118,7 @@ impl<B: Backend> Decoder for DecoderGraph<B> {
             ops.store(cache, index, qkv, batch);
 
             let mut views = &batch.views;
-            if index + 1 == self.layers.len() {
+            if index + 1 == self.layers.len() && batch.outputs.len() < batch.tokens.len() {
                 if batch.outputs.is_empty() {
                     return;
                 }
@@ -138,12 +134,41 @@ impl<B: Backend> Decoder for DecoderGraph<B> {
             add_block(mixed, down, &layer.after_mlp, normed, hidden);
         }
         ops.normalize(hidden, &self.norm, Replace, normed);
+    }
+}
+
+impl<B: Backend> Decoder for DecoderGraph<B> {
+    fn shape(&self) -> DecoderShape {
+        self.shape
+    }
+
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
+        self.run_layers(batch);
+        let (ops, [_, _, normed, _, mixed, logits]) = (self.backend.as_ref(), &mut self.buffers);
         let rows: Vec<u32> = (0..batch.outputs.len() as u32).collect();
         for rows in rows.chunks(LOGITS_AT_ONCE.div_ceil(self.shape.vocabulary)) {
             ops.gather(normed, rows, mixed);
             ops.linear(mixed, self.head.as_ref().unwrap_or(&self.embedding), Replace, logits);
-            ops.download(logits).chunks(self.shape.vocabulary).for_each(&mut *take);
+            ops.download(logits)?.chunks(self.shape.vocabulary).for_each(&mut *take);
         }
+        ops.flush()
+    }
+
+    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+        self.backend.drawing().is_some().then_some(self)
+    }
+}
+
+impl<B: Backend> Ahead for DecoderGraph<B> {
+    fn start(&mut self, batch: &Batch, vocabulary: usize, draws: &[Draw]) -> Result<(), Fault> {
+        self.run_layers(batch);
+        let [_, _, normed, _, _, logits] = &mut self.buffers;
+        self.backend.linear(normed, self.head.as_ref().unwrap_or(&self.embedding), Replace, logits);
+        self.backend.drawing().expect("`ahead` has checked").start_draws(logits, vocabulary, draws)
+    }
+
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, Fault> {
+        self.backend.drawing().expect("`ahead` has checked").finish_draws()
     }
 }
 

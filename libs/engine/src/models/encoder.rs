@@ -5,7 +5,7 @@ use gauntlet_prompt::Passage;
 
 use super::{Classifier, LoadError, Loader, Verdict, keep_rows};
 use crate::Output::{Add, Replace};
-use crate::{BLOCK_TOKENS, Backend, Batch, BlockId, Lookup, Norm};
+use crate::{BLOCK_TOKENS, Backend, Batch, BlockId, Fault, Lookup, Norm};
 
 /// Its cache is one layer of scratch space, as long as its longest input.
 pub struct EncoderGraph<B: Backend> {
@@ -84,7 +84,7 @@ impl<B: Backend> EncoderGraph<B> {
 }
 
 impl<B: Backend> Classifier for EncoderGraph<B> {
-    fn classify_some(&mut self, passages: &[Passage]) -> Vec<Verdict> {
+    fn classify_some(&mut self, passages: &[Passage]) -> Result<Vec<Verdict>, Fault> {
         let batch = self.batch(passages);
         let (ops, cache, output_views) = (self.backend.as_ref(), &mut self.cache, batch.output_views());
         let [sum, hidden, qkv, mixed] = &mut self.buffers;
@@ -117,7 +117,7 @@ impl<B: Backend> Classifier for EncoderGraph<B> {
         ops.linear(hidden, &self.pooler, Replace, mixed);
         ops.linear(mixed, &self.head, Replace, hidden);
         let verdict = |logits: &[f32]| Verdict { logits: logits.to_vec(), cached_tokens: 0 };
-        ops.download(hidden).chunks(self.labels).map(verdict).collect()
+        Ok(ops.download(hidden)?.chunks(self.labels).map(verdict).collect())
     }
 
     fn cache_bytes(&self) -> usize {

@@ -29,7 +29,7 @@ impl<'a, B: Backend> Loader<'a, B> {
 
     /// A matrix outside the blocks.
     pub fn matrix(&self, dense: &Dense, activation: Option<Activation>) -> Result<B::Matrix, LoadError> {
-        Ok(self.backend.matrix(Linear { activation, ..self.linear(&[dense], false) })?)
+        self.backend.matrix(Linear { activation, ..self.linear(&[dense], false) })
     }
 
     /// Attention's way in, and its way out.

@@ -15,7 +15,7 @@ use self::causal_classifier::CausalClassifier;
 use self::decoder::DecoderGraph;
 use self::encoder::EncoderGraph;
 use self::loader::Loader;
-use crate::{BLOCK_TOKENS, Backend, Batch};
+use crate::{BLOCK_TOKENS, Backend, Batch, Draw, Fault};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -39,7 +39,18 @@ pub struct CacheSize {
 pub trait Decoder: Send {
     fn shape(&self) -> DecoderShape;
     /// Runs the batch, and gives `take` a row of logits for each of its outputs, in order.
-    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32]));
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault>;
+
+    fn ahead(&mut self) -> Option<&mut dyn Ahead> {
+        None
+    }
+}
+
+/// A decoder on a device that draws its own tokens, and so can start a step before the last one's are known.
+pub trait Ahead {
+    /// As [`crate::Drawing::start_draws`], with the batch's outputs as the rows of logits.
+    fn start(&mut self, batch: &Batch, vocabulary: usize, draws: &[Draw]) -> Result<(), Fault>;
+    fn finish(&mut self) -> Result<Vec<Option<u32>>, Fault>;
 }
 
 /// What a classification head says of one passage.
@@ -52,7 +63,7 @@ pub struct Verdict {
 /// A reward model or classifier.
 pub trait Classifier: Send {
     /// Classifies as many of the first passages as make one batch, and at least one.
-    fn classify_some(&mut self, passages: &[Passage]) -> Vec<Verdict>;
+    fn classify_some(&mut self, passages: &[Passage]) -> Result<Vec<Verdict>, Fault>;
     /// The size of the KV cache that it keeps between calls.
     fn cache_bytes(&self) -> usize;
 }
@@ -63,6 +74,8 @@ pub enum LoadError {
     Weights(#[from] gauntlet_quant::Error),
     #[error(transparent)]
     Checkpoint(#[from] gauntlet_checkpoint::Error),
+    #[error(transparent)]
+    Device(#[from] Fault),
     #[error("cannot allocate the KV cache: {0}")]
     Cache(std::io::Error),
     #[error("it is a reward model or classifier, not a chat model")]
@@ -111,7 +124,7 @@ pub fn run_once<B: Backend>(backend: &Arc<B>, checkpoint: &Checkpoint, passages:
     let blocks = passages.iter().map(blocks_of).sum();
     match &architecture.network {
         Network::Encoder(network) => {
-            drop(EncoderGraph::load(&loader, network, blocks * BLOCK_TOKENS)?.classify_some(passages))
+            drop(EncoderGraph::load(&loader, network, blocks * BLOCK_TOKENS)?.classify_some(passages)?)
         }
         Network::Decoder(network) => {
             let mut batch = Batch::default();
@@ -121,7 +134,7 @@ pub fn run_once<B: Backend>(backend: &Arc<B>, checkpoint: &Checkpoint, passages:
                 batch.outputs.extend(if architecture.classes.is_some() { end - 1..end } else { first..end });
             }
             let cache = CacheSize { bytes: 0, blocks };
-            DecoderGraph::load(&loader, network, architecture.context, cache)?.forward(&batch, &mut |_| {});
+            DecoderGraph::load(&loader, network, architecture.context, cache)?.forward(&batch, &mut |_| {})?;
         }
     }
     Ok(())

@@ -25,8 +25,9 @@ impl<F: FnMut(&[u32]) -> Vec<f32> + Send> Decoder for Scripted<F> {
         DecoderShape { vocabulary: PADDED_VOCABULARY, context: 200, blocks: BLOCKS, cache_bytes: 0 }
     }
 
-    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) {
+    fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         self.cache.run(batch).iter().for_each(|seen| take(&(self.logits_after)(seen)));
+        Ok(())
     }
 }
 

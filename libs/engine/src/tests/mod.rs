@@ -1,4 +1,5 @@
 mod generation;
+mod running_ahead;
 mod scheduling;
 
 use crate::{BLOCK_TOKENS, Batch, BlockCopy};

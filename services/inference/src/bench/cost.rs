@@ -1,9 +1,11 @@
 //! The bytes and multiply-adds that a phase cannot do without. Norms, activations and sampling count for nothing.
 
 use gauntlet_checkpoint::{Dense, Heads, Network};
-use gauntlet_cpu::Limits;
+
+use gauntlet_cuda::Footprint;
 use gauntlet_quant::Profile;
 
+use super::Limits;
 use crate::model::Model;
 
 #[derive(Clone, Copy)]
@@ -17,10 +19,9 @@ pub struct Cost {
 impl Cost {
     /// Its least time in seconds, and what sets it.
     pub fn least_time(self, limits: Limits) -> (f64, &'static str) {
-        let rate = |in_integers| if in_integers { limits.integer_multiply_adds } else { limits.float_multiply_adds };
-        let arithmetic = self.with_weights / rate(matches!(self.profile, Profile::Int8 | Profile::Int4))
-            + self.in_attention / rate(self.profile != Profile::None);
-        let memory = self.bytes / limits.bytes_read;
+        let [with_weights, in_attention] = limits.rates(self.profile);
+        let arithmetic = self.with_weights / with_weights + self.in_attention / in_attention;
+        let memory = self.bytes / limits.read_bytes_per_second;
         if memory > arithmetic { (memory, "memory") } else { (arithmetic, "arithmetic") }
     }
 }
@@ -34,11 +35,12 @@ pub struct Costs {
     weights_per_layer: f64,
     head_weights: f64,
     bytes_per_weight: f64,
+    key_bytes: f64,
     profile: Profile,
 }
 
 impl Costs {
-    pub fn new(model: &Model) -> Self {
+    pub fn new(model: &Model, on_gpu: bool) -> Self {
         let (architecture, size) =
             (model.checkpoint.architecture(), |dense: &Dense| (dense.rows * dense.columns) as f64);
         let (layers, heads, windows) = match &architecture.network {
@@ -49,6 +51,8 @@ impl Costs {
             Network::Encoder(encoder) => (encoder.layers.len(), encoder.heads, Vec::new()),
         };
         let seen = windows.iter().sum::<usize>() + (layers - windows.len()) * architecture.context;
+        let on_device = || Footprint::of([(&model.checkpoint, model.profile)]).weights as u64;
+        let weight_bytes = if on_gpu { on_device() } else { model.weight_bytes() };
         Self {
             causal: architecture.is_causal(),
             layers: layers as f64,
@@ -57,7 +61,8 @@ impl Costs {
             weights_per_layer: architecture.network.blocks().into_iter().flatten().flatten().map(size).sum::<f64>()
                 / layers as f64,
             head_weights: size(architecture.network.head()),
-            bytes_per_weight: model.weight_bytes() as f64 / model.checkpoint.parameters() as f64,
+            bytes_per_weight: weight_bytes as f64 / model.checkpoint.parameters() as f64,
+            key_bytes: if model.profile == Profile::None && !on_gpu { 4.0 } else { 2.0 },
             profile: model.profile,
         }
     }
@@ -83,13 +88,13 @@ impl Costs {
     }
 
     fn cost(&self, passes: usize, token_layers: f64, seen: usize, outputs: usize, keys_read: usize) -> Cost {
-        let key_bytes = if self.profile == Profile::None { 4.0 } else { 2.0 };
         let of_heads =
             |heads: usize, positions: usize| (2 * heads * self.heads.size) as f64 * self.window.min(positions as f64);
         let weights = self.layers * self.weights_per_layer + self.head_weights;
         Cost {
             bytes: passes as f64
-                * (weights * self.bytes_per_weight + self.layers * of_heads(self.heads.keys, keys_read) * key_bytes),
+                * (weights * self.bytes_per_weight
+                    + self.layers * of_heads(self.heads.keys, keys_read) * self.key_bytes),
             with_weights: token_layers * self.weights_per_layer + outputs as f64 * self.head_weights,
             in_attention: token_layers * of_heads(self.heads.queries, seen),
             profile: self.profile,

@@ -1,12 +1,13 @@
 //! Times each phase of a chat on this machine, beside the least time that its memory and arithmetic allow.
 
 mod cost;
-
-use std::sync::Arc;
+mod limits;
+mod shapes;
 use std::time::Instant;
 
 use anyhow::{Context, ensure};
-use gauntlet_cpu::{Cpu, Limits};
+use clap::builder::ArgPredicate;
+use futures::future::try_join_all;
 use gauntlet_engine::{Event, GenerateRequest, Sampling};
 use gauntlet_prompt::Passage;
 use gauntlet_proto::v1::Hardware;
@@ -16,6 +17,9 @@ use rand::RngExt;
 use serde::Serialize;
 
 use self::cost::{Cost, Costs};
+pub use self::limits::Limits;
+use self::shapes::Shape;
+use crate::device::Device;
 use crate::load::ModelArgs;
 use crate::replica::Replica;
 
@@ -27,26 +31,43 @@ const NEXT_TURN: usize = 96;
 const STREAM: usize = 128;
 /// A conversation's end and a candidate.
 const PASSAGE: [usize; 2] = [256, REPLY];
+/// Each client under load sends this many, one after another.
+const REQUESTS_EACH: usize = 3;
 
 #[derive(clap::Args)]
 #[command(mut_arg("profile", |profile| profile.help("The quantization profile [default: int8, or that of a quantized model]")))]
+#[command(mut_arg("model", |model| model.required(false).required_unless_present("synthetic").default_value_if("synthetic", ArgPredicate::IsPresent, "synthetic")))]
 pub struct BenchArgs {
     #[command(flatten)]
     pub model: ModelArgs,
     /// Each time is the median of this many rounds, after one to warm up
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
+    /// In place of a model, random weights of this shape, made on the GPU
+    #[arg(long, value_name = "SHAPE", conflicts_with_all = ["model", "reward_model"])]
+    synthetic: Option<Shape>,
+    /// Also time best-of-8 requests with this many at once [default with --synthetic: 16,32,48,64,80]
+    #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..=1024))]
+    #[arg(default_values_if("synthetic", ArgPredicate::IsPresent, ["16", "32", "48", "64", "80"]))]
+    concurrency: Vec<u16>,
 }
 
 #[derive(Serialize)]
 pub struct Report {
     #[serde(skip)]
     pub hardware: Hardware,
-    pub read_bytes_per_second: f64,
-    pub integer_multiply_adds_per_second: f64,
-    pub float_multiply_adds_per_second: f64,
+    #[serde(flatten)]
+    pub limits: Limits,
     pub load_seconds: f64,
     pub phases: Vec<Phase>,
+    pub levels: Vec<Level>,
+}
+
+#[derive(Serialize)]
+pub struct Level {
+    pub concurrency: u16,
+    pub requests_per_second: f64,
+    pub mean_seconds: f64,
 }
 
 #[derive(Serialize)]
@@ -57,7 +78,7 @@ pub struct Phase {
     pub seconds: f64,
     /// The longer of reading its weights and keys, and of doing its multiply-adds.
     pub limit_seconds: f64,
-    /// `memory` or `arithmetic`.
+    /// `memory`, `arithmetic` or `both`.
     pub limited_by: &'static str,
 }
 
@@ -67,11 +88,21 @@ pub async fn bench(
     on_download: OnDownload,
     on_round: impl Fn(usize, usize),
 ) -> anyhow::Result<Report> {
-    let BenchArgs { model, rounds } = &args;
-    let models = Arc::new(model.fetch(Profile::Int8, on_download).await?);
-    let limits = Cpu::new(model.kernels, model.threads()?)?.measure_limits();
-    let start = Instant::now();
-    let replica = model.load(models.clone(), None, 1).await?;
+    let BenchArgs { model, rounds, synthetic, concurrency } = args;
+    let gpu = model.device.gpu()?;
+    let on_gpu = gpu.is_some();
+    ensure!(on_gpu || synthetic.is_none(), "--synthetic: its weights are made on a GPU, and the device is the CPU");
+    let models = match synthetic {
+        Some(shape) => vec![shape.model(model.profile.unwrap_or(Profile::Int8))?],
+        None => model.fetch(Profile::Int8, on_download).await?,
+    };
+    let mut device = tokio::task::block_in_place(|| model.device.open(gpu))?;
+    if let (Device::Cuda(cuda), Some(_)) = (&mut device, synthetic) {
+        std::sync::Arc::get_mut(cuda).context("the GPU is in use")?.use_random_weights();
+    }
+    let (limits, start) = (Limits::measure(&device)?, Instant::now());
+    let requests = concurrency.iter().copied().max().unwrap_or(1).into();
+    let replica = tokio::task::block_in_place(|| model.start(&device, &models, None, requests))?;
     let load_seconds = start.elapsed().as_secs_f64();
 
     let vocabulary = replica.tokenizer().context("bench needs a chat model")?.size() as u32;
@@ -79,12 +110,17 @@ pub async fn bench(
     ensure!(context >= 2 * STREAM, "bench needs a context of {} tokens, and the model has {context}", 2 * STREAM);
     let prompt = PROMPT.min(context - NEXT_TURN - 1);
     let mut times = Vec::new();
-    for round in 0..=usize::from(*rounds) {
-        on_round(round, usize::from(*rounds) + 1);
+    let (rounds, mut levels) = (usize::from(rounds) + 1, Vec::new());
+    for round in 0..rounds {
+        on_round(round, rounds + concurrency.len());
         times.push(self::round(&replica, vocabulary, prompt).await?);
     }
+    for &clients in &concurrency {
+        on_round(rounds + levels.len(), rounds + concurrency.len());
+        levels.push(level(&replica, vocabulary, prompt, clients).await?);
+    }
 
-    let chat = Costs::new(&models[0]);
+    let chat = Costs::new(&models[0], on_gpu);
     let (prefill, candidates) = (chat.prefill(0, prompt), chat.decode(prompt, CANDIDATES, REPLY - 1));
     let mut phases = vec![
         ("prefill", format!("{prompt} tokens"), prompt, prefill),
@@ -94,7 +130,7 @@ pub async fn bench(
     ];
     if let Some(reward) = models.get(1) {
         let [context, reply] = passage_lengths(reward.checkpoint.architecture().context);
-        let cost = Costs::new(reward).classify(context, reply, CANDIDATES);
+        let cost = Costs::new(reward, on_gpu).classify(context, reply, CANDIDATES);
         phases.push((
             "reward",
             format!("{CANDIDATES} x {} tokens", context + reply),
@@ -108,15 +144,17 @@ pub async fn bench(
         let seconds = gauntlet_stats::percentile(&seconds, 50).unwrap_or_default();
         Phase { name, workload, tokens, seconds, limit_seconds, limited_by }
     };
-    let Limits { bytes_read, integer_multiply_adds, float_multiply_adds } = limits;
-    Ok(Report {
-        hardware: replica.hardware.clone(),
-        read_bytes_per_second: bytes_read,
-        integer_multiply_adds_per_second: integer_multiply_adds,
-        float_multiply_adds_per_second: float_multiply_adds,
-        load_seconds,
-        phases: phases.into_iter().enumerate().map(phase).collect(),
-    })
+    let mut phases: Vec<_> = phases.into_iter().enumerate().map(phase).collect();
+    let both = Vec::from_iter(times[1..].iter().map(|round| round[0] + round[1]));
+    phases.push(Phase {
+        name: "best-of-8",
+        workload: "prefill and candidates".into(),
+        tokens: phases[0].tokens + phases[1].tokens,
+        seconds: gauntlet_stats::percentile(&both, 50).unwrap_or_default(),
+        limit_seconds: phases[0].limit_seconds + phases[1].limit_seconds,
+        limited_by: if phases[0].limited_by == phases[1].limited_by { phases[0].limited_by } else { "both" },
+    });
+    Ok(Report { hardware: replica.hardware.clone(), limits, load_seconds, phases, levels })
 }
 
 fn passage_lengths(context: usize) -> [usize; 2] {
@@ -147,6 +185,19 @@ async fn round(replica: &Replica, vocabulary: u32, prompt: usize) -> anyhow::Res
         seconds.push(ticket.close().compute.as_secs_f64());
     }
     Ok(seconds)
+}
+
+async fn level(replica: &Replica, vocabulary: u32, prompt: usize, concurrency: u16) -> anyhow::Result<Level> {
+    let client = async |_| {
+        let start = Instant::now();
+        for _ in 0..REQUESTS_EACH {
+            generate(replica, random_tokens(prompt, vocabulary), CANDIDATES, REPLY).await?;
+        }
+        anyhow::Ok(start.elapsed().as_secs_f64())
+    };
+    let (start, requests) = (Instant::now(), f64::from(concurrency) * REQUESTS_EACH as f64);
+    let mean_seconds = try_join_all((0..concurrency).map(client)).await?.iter().sum::<f64>() / requests;
+    Ok(Level { concurrency, requests_per_second: requests / start.elapsed().as_secs_f64(), mean_seconds })
 }
 
 /// The seconds to the first token, and from there to the last.

@@ -1,0 +1,207 @@
+// Attention of one tile of query rows, for one key-value head, over one stretch of a block table.
+//
+// A query row is a token and one head of the group. A tile is a stretch of one prompt, or the candidates that share
+// a prefix, or one candidate in its own tail. Each leaves a part: unnormalised sums, with their peak score and total
+// weight. `merge` joins a token's parts.
+
+constexpr float LOG2_E = 1.44269504f;
+
+// Where one row of a tile finds its query and leaves its part, and which positions it sees.
+struct QueryRow {
+    const float* query;
+    Offset part;
+    int start, end;
+};
+
+DEVICE QueryRow query_row(const Attend& p, const Tile& tile, int row) {
+    if (row >= tile.rows) return {};
+    const int group = p.cache.query_heads / p.cache.key_heads;
+    const int token = (tile.first_row + row) / group, head = blockIdx.y * group + (tile.first_row + row) % group;
+    const int visible = p.visible[token];
+    return {
+        row_of(p.qkv, token) + head * p.cache.head_size,
+        Offset(p.parts.first[token] + tile.part) * p.cache.query_heads + head,
+        max(tile.start, visible - p.window),
+        min(tile.end, visible),
+    };
+}
+
+// In powers of two.
+DEVICE float score_of(const Attend& p, float product) {
+    return (p.cap == 0 ? product * p.scale : p.cap * tanhf(product * p.scale / p.cap)) * LOG2_E;
+}
+
+// What to subtract from scores, which must be finite even if none was seen.
+DEVICE float finite_peak(float peak) { return peak == minus_infinity() ? 0.0f : peak; }
+
+DEVICE const bf16* cached_at(const Attend& p, const Tile& tile, int position, int side) {
+    const int block = p.tables[tile.table + position / BLOCK_TOKENS];
+    return cached(p.cache, block, blockIdx.y, side) + position % BLOCK_TOKENS * p.cache.padded_size;
+}
+
+// The keys and values in hand. A spare piece in each row keeps eight rows in different banks.
+template <int SIZE> struct alignas(16) Stage {
+    static constexpr int POSITIONS = SIZE > 128 ? 32 : 64;
+    bf16 sides[2][POSITIONS][SIZE + PIECE_COLUMNS];
+};
+
+// Past the tile's end a block holds anything, and a weight of zero would not hide a NaN. So zeros are fetched.
+template <int SIZE> DEVICE void fetch(const Attend& p, const Tile& tile, Stage<SIZE>& stage, int first, int side) {
+    constexpr int PIECES = SIZE / PIECE_COLUMNS;
+    const int column = threadIdx.x % PIECES * PIECE_COLUMNS;
+    for (int row = threadIdx.x / PIECES; row < Stage<SIZE>::POSITIONS; row += ATTENTION_THREADS / PIECES) {
+        const bf16* from = cached_at(p, tile, min(first + row, tile.end - 1), side);
+        copy_later(&stage.sides[side][row][column], from + column, first + row < tile.end);
+    }
+}
+
+// One warp's 16 rows. A lane has a quarter of two of them, laid out as `multiply_tiles` says.
+template <int SIZE> struct WarpRows {
+    static constexpr int POSITIONS = Stage<SIZE>::POSITIONS;
+    unsigned queries[SIZE / 16][4];
+    float mixed[SIZE / 8][4];
+    float weights[POSITIONS / 8][4];
+    float peak[2], total[2];
+    int start[2], end[2];
+
+    DEVICE QueryRow own_row(const Attend& p, const Tile& tile, int half) const {
+        return query_row(p, tile, 16 * warp() + 8 * half + lane() / 4);
+    }
+
+    DEVICE void begin(const Attend& p, const Tile& tile) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            const QueryRow row = own_row(p, tile, half);
+            const auto query = [&](int at) { return row.query && at < p.cache.head_size ? row.query[at] : 0.0f; };
+            UNROLL for (int piece = 0; piece < SIZE / 8; piece++) {
+                const int at = 8 * piece + lane() % 4 * 2;
+                queries[piece / 2][piece % 2 * 2 + half] = pack_bf16(query(at), query(at + 1));
+                mixed[piece][2 * half] = mixed[piece][2 * half + 1] = 0;
+            }
+            start[half] = row.start, end[half] = row.end, peak[half] = minus_infinity(), total[half] = 0;
+        }
+    }
+
+    DEVICE void score(const Stage<SIZE>& stage) {
+        UNROLL for (int piece = 0; piece < POSITIONS / 8; piece++) EACH_OF_FOUR(i) weights[piece][i] = 0;
+        UNROLL for (int depth = 0; depth < SIZE / 16; depth++) {
+            UNROLL for (int piece = 0; piece < POSITIONS / 8; piece += 2) {
+                unsigned keys[4];
+                load_matrices(keys, &stage.sides[0][8 * (piece + lane() / 16) + lane() % 8][16 * depth + lane() / 8 % 2 * 8]);
+                multiply_tiles(weights[piece], queries[depth], keys[0], keys[1]);
+                multiply_tiles(weights[piece + 1], queries[depth], keys[2], keys[3]);
+            }
+        }
+    }
+
+    // Turns scores into weights, and brings what came before to the new peak.
+    DEVICE void weigh(const Attend& p, int first) {
+        UNROLL for (int half = 0; half < 2; half++) {
+            float highest = peak[half];
+            UNROLL for (int i = 0; i < POSITIONS / 4; i++) {
+                float& score = weights[i / 2][2 * half + i % 2];
+                const int position = first + i / 2 * 8 + lane() % 4 * 2 + i % 2;
+                score = position >= start[half] && position < end[half] ? score_of(p, score) : minus_infinity();
+                highest = fmaxf(highest, score);
+            }
+            highest = across_lanes<4>(highest, Highest{});
+            const float shrink = exp2f(peak[half] - finite_peak(highest));
+            peak[half] = highest, total[half] *= shrink;
+            UNROLL for (int i = 0; i < SIZE / 4; i++) mixed[i / 2][2 * half + i % 2] *= shrink;
+            UNROLL for (int i = 0; i < POSITIONS / 4; i++) {
+                float& weight = weights[i / 2][2 * half + i % 2];
+                weight = exp2f(weight - finite_peak(highest));
+                total[half] += weight;
+            }
+        }
+    }
+
+    DEVICE void mix(const Stage<SIZE>& stage) {
+        UNROLL for (int depth = 0; depth < POSITIONS / 16; depth++) {
+            unsigned pairs[4];
+            EACH_OF_FOUR(i) {
+                const float* pair = &weights[2 * depth + i / 2][i % 2 * 2];
+                pairs[i] = pack_bf16(pair[0], pair[1]);
+            }
+            UNROLL for (int piece = 0; piece < SIZE / 8; piece += 2) {
+                unsigned values[4];
+                load_transposed_matrices(values, &stage.sides[1][16 * depth + lane() % 16][8 * (piece + lane() / 16)]);
+                multiply_tiles(mixed[piece], pairs, values[0], values[1]);
+                multiply_tiles(mixed[piece + 1], pairs, values[2], values[3]);
+            }
+        }
+    }
+
+    DEVICE void leave(const Attend& p, const Tile& tile) const {
+        UNROLL for (int half = 0; half < 2; half++) {
+            const QueryRow row = own_row(p, tile, half);
+            const float whole = across_lanes<4>(total[half], Sum{});
+            if (!row.query) continue;
+            if (lane() % 4 == 0) p.parts.peaks[row.part] = peak[half], p.parts.totals[row.part] = whole;
+            float2* out = reinterpret_cast<float2*>(p.parts.sums + row.part * SIZE) + lane() % 4;
+            UNROLL for (int piece = 0; piece < SIZE / 8; piece++) {
+                out[4 * piece] = {mixed[piece][2 * half], mixed[piece][2 * half + 1]};
+            }
+        }
+    }
+};
+
+// Values arrive while keys are multiplied, and the next keys while values are.
+template <int SIZE> DEVICE void attend(const Attend& p, Stage<SIZE>& stage) {
+    const Tile tile = p.tiles[blockIdx.x];
+    if (tile.rows == 0) return;
+    const int start = max(tile.start, tile.least_visible - p.window);
+    const bool has_rows = 16 * warp() < tile.rows;
+    if (start < tile.end) fetch(p, tile, stage, start, 0);
+    WarpRows<SIZE> rows;
+    rows.begin(p, tile);
+    for (int first = start; first < tile.end; first += Stage<SIZE>::POSITIONS) {
+        await_copies();
+        __syncthreads();
+        fetch(p, tile, stage, first, 1);
+        if (has_rows) rows.score(stage), rows.weigh(p, first);
+        await_copies();
+        __syncthreads();  // Every warp is done with the keys, and has fetched its values.
+        if (first + Stage<SIZE>::POSITIONS < tile.end) fetch(p, tile, stage, first + Stage<SIZE>::POSITIONS, 0);
+        if (has_rows) rows.mix(stage);
+    }
+    rows.leave(p, tile);
+}
+
+#define ATTEND(SIZE)                                      \
+    KERNEL(attend_##SIZE, Attend, ATTENTION_THREADS, 2) { \
+        __shared__ Stage<SIZE> stage;                     \
+        attend(p, stage);                                 \
+    }
+
+ATTEND(64)
+ATTEND(128)
+ATTEND(256)
+
+// The same with no tensor cores or shared memory: a thread for each row, which sums where it leaves its part.
+KERNEL(attend_plain, Attend, ATTENTION_THREADS, 1) {
+    const Tile tile = p.tiles[blockIdx.x];
+    const QueryRow row = query_row(p, tile, threadIdx.x);
+    if (!row.query) return;
+    float *sums = p.parts.sums + row.part * p.cache.padded_size, peak = minus_infinity(), total = 0;
+    for (int at = 0; at < p.cache.padded_size; at++) sums[at] = 0;
+    for (int position = row.start; position < row.end; position++) {
+        const bf16 *key = cached_at(p, tile, position, 0), *value = cached_at(p, tile, position, 1);
+        float product = 0;
+        for (int at = 0; at < p.cache.head_size; at++) product += row.query[at] * low_half(key[at]);
+        const float score = score_of(p, product), highest = fmaxf(peak, score);
+        const float shrink = exp2f(peak - finite_peak(highest)), weight = exp2f(score - finite_peak(highest));
+        for (int at = 0; at < p.cache.head_size; at++) sums[at] = sums[at] * shrink + weight * low_half(value[at]);
+        peak = highest, total = total * shrink + weight;
+    }
+    p.parts.peaks[row.part] = peak, p.parts.totals[row.part] = total;
+}
+
+// The grid is heads and sides. A thread keeps to its place in a block, so one copy may take what an earlier one made.
+KERNEL(copy_blocks, CopyBlocks, ATTENTION_THREADS, 1) {
+    for (int index = 0; index < p.count; index++) {
+        const BlockCopy copy = p.copies[index];
+        const Piece* from = reinterpret_cast<const Piece*>(cached(p.cache, copy.from, blockIdx.x, blockIdx.y));
+        Piece* to = reinterpret_cast<Piece*>(cached(p.cache, copy.to, blockIdx.x, blockIdx.y));
+        for (int at = threadIdx.x; at < copy.tokens * p.cache.padded_size / PIECE_COLUMNS; at += blockDim.x) to[at] = from[at];
+    }
+}

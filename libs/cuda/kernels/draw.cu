@@ -1,0 +1,154 @@
+// From a row of logits to a token, as the host's sampler does it. A block has a draw.
+//
+// Nothing is sorted. Each token has a key that orders it, and top-k, top-p and the draw itself are all one question:
+// going down the keys, at which does a running sum of weights reach a target? Weights are integers, so their sums
+// do not depend on the order in which threads arrive.
+
+// The logit above the inverted id, so that of equal logits the first is the likeliest. No token's is zero.
+using Key = unsigned long long;
+constexpr int ID_BITS = 24, KEY_BITS = 32 + ID_BITS, DIGIT_BITS = 8, DIGITS = 1 << DIGIT_BITS;
+constexpr int SHORTLIST = 2 * MOST_THREADS;
+
+DEVICE Key key_of(float logit, int id) {
+    const unsigned bits = __float_as_uint(logit);
+    return Key(bits >> 31 ? ~bits : bits | 1u << 31) << ID_BITS | (~id & ((1 << ID_BITS) - 1));
+}
+
+DEVICE int id_of(Key key) { return ~key & ((1 << ID_BITS) - 1); }
+
+DEVICE float logit_of(Key key) {
+    const unsigned bits = key >> ID_BITS;
+    return __uint_as_float(bits >> 31 ? bits ^ 1u << 31 : ~bits);
+}
+
+struct Ballot {
+    unsigned weights[DIGITS], digit, above, listed;
+    Key shortlist[SHORTLIST];
+};
+
+// The tokens in the running: a list of keys, or with no list the whole row.
+struct Field {
+    const float* logits;
+    const Key* list;
+    int count;
+
+    template <class Visit> DEVICE void each(Visit visit) const {
+        if (list) {
+            for (int at = threadIdx.x; at < count; at += blockDim.x) visit(list[at]);
+            return;
+        }
+        EACH_COLUMN(id, count) {
+            const Four four = load_four(logits + id);
+            EACH_OF_FOUR(i) if (id + i < count) visit(key_of(four.at[i], id + i));
+        }
+    }
+};
+
+// Going down the keys' lowest `bits`, those bits of the key at which the weights reach `target`, from 1 to their sum.
+template <class Weigh> DEVICE Key reach(Ballot& ballot, const Field& field, int bits, unsigned target, Weigh weigh) {
+    Key found = 0;
+    for (int shift = bits - DIGIT_BITS; shift >= 0; shift -= DIGIT_BITS) {
+        if (threadIdx.x < DIGITS) ballot.weights[threadIdx.x] = 0;
+        __syncthreads();
+        field.each([&](Key key) {
+            const Key digits = (key & ((Key(1) << bits) - 1)) >> shift;
+            const unsigned weight = digits >> DIGIT_BITS == found ? weigh(key) : 0;
+            if (weight > 0) atomicAdd(&ballot.weights[digits % DIGITS], weight);
+        });
+        __syncthreads();
+        if (warp() == 0) {
+            // A lane has a run of digits, and first sums the runs above its own.
+            constexpr int RUN = DIGITS / WARP;
+            const unsigned* own = ballot.weights + RUN * lane();
+            unsigned sum = 0, above = 0;
+            UNROLL for (int i = 0; i < RUN; i++) sum += own[i];
+            UNROLL for (int distance = 1; distance < WARP; distance *= 2) {
+                const unsigned other = __shfl_xor_sync(0xffffffff, sum, distance);
+                sum += other, above += lane() & distance ? 0 : other;
+            }
+            UNROLL for (int i = RUN - 1; i >= 0; i--) {
+                if (above < target && above + own[i] >= target) ballot.digit = RUN * lane() + i, ballot.above = above;
+                above += own[i];
+            }
+        }
+        __syncthreads();
+        found = found << DIGIT_BITS | ballot.digit, target -= ballot.above;
+    }
+    return found;
+}
+
+// A row with a history belongs to one draw, so it is changed in place.
+DEVICE void penalise(const DrawTokens& p, const Draw& draw, float* logits) {
+    const unsigned* history = p.histories + draw.history;
+    const auto token = [&](int at) { return history[at] >= PENDING ? p.drawn[history[at] - PENDING] : history[at]; };
+    for (int at = threadIdx.x; at < draw.history_length; at += blockDim.x) {
+        const unsigned own = token(at);
+        int count = 0, first = at;
+        for (int other = draw.history_length - 1; other >= 0; other--) {
+            if (token(other) == own) count++, first = other;
+        }
+        if (first == at && own < PENDING) logits[own] -= draw.presence_penalty + draw.frequency_penalty * count;
+    }
+    __syncthreads();
+}
+
+// The k-th highest of the threads' own best is no higher than the k-th highest of all, and few tokens are above it.
+DEVICE Field shortlist(Ballot& ballot, const Field& row, Key own_best, int top_k) {
+    if (top_k > min(MOST_THREADS, row.count / 4)) return row;
+    ballot.shortlist[threadIdx.x] = own_best;
+    if (threadIdx.x == 0) ballot.listed = 0;
+    const Key floor = reach(ballot, {nullptr, ballot.shortlist, MOST_THREADS}, KEY_BITS, top_k, [](Key) { return 1; });
+    row.each([&](Key key) {
+        const unsigned place = key >= floor ? atomicAdd(&ballot.listed, 1) : SHORTLIST;
+        if (place < SHORTLIST) ballot.shortlist[place] = key;
+    });
+    __syncthreads();
+    return ballot.listed > SHORTLIST ? row : Field{nullptr, ballot.shortlist, int(ballot.listed)};
+}
+
+DEVICE unsigned draw_token(const DrawTokens& p, const Draw& draw, Ballot& ballot) {
+    float* logits = row_of(p.logits, draw.row);
+    penalise(p, draw, logits);
+    Field field = {logits, nullptr, p.vocabulary};
+    Key best = 0, floor = 0;
+    unsigned broken = 0;
+    field.each([&](Key key) { best = key > best ? key : best, broken |= !(fabsf(logit_of(key)) <= 3.4e38f); });
+    if (block_sum(broken) > 0) return NO_TOKEN;
+    const float peak = block_highest(best ? logit_of(best) : minus_infinity());
+
+    const int top_k = draw.temperature == 0 ? 1 : min(draw.top_k, p.vocabulary);
+    if (top_k > 0) {
+        field = shortlist(ballot, field, best, top_k);
+        floor = reach(ballot, field, KEY_BITS, top_k, [](Key) { return 1; });
+        if (top_k == 1) return id_of(floor);
+    }
+    const auto likelihood = [&](Key key) {
+        const float ratio = key >= floor ? expf((logit_of(key) - peak) / draw.temperature) : 0.0f;
+        return ratio >= draw.min_p ? ratio : 0.0f;
+    };
+    // A shortlist's order varies, and a float sum with it. No likelihood is above 1, so top-k bounds the sum too.
+    float bound = top_k;
+    if (!field.list) {
+        float sum = 0;
+        field.each([&](Key key) { sum += likelihood(key); });
+        bound = block_sum(sum);
+    }
+    const float unit = 2147483648.0f / bound;
+    const auto weigh = [&](Key key) { return unsigned(likelihood(key) * unit); };
+    const auto share = [&](float fraction) {
+        unsigned sum = 0;
+        field.each([&](Key key) { sum += weigh(key); });
+        return max(1u, unsigned(ceil(double(block_sum(sum)) * fraction)));
+    };
+    if (draw.top_p < 1) floor = reach(ballot, field, KEY_BITS, share(draw.top_p), weigh);
+    // Where nothing is cut by rank, tokens stay in the order of their ids.
+    return id_of(reach(ballot, field, top_k == 0 && draw.top_p >= 1 ? ID_BITS : KEY_BITS, share(draw.uniform), weigh));
+}
+
+KERNEL(draw_tokens, DrawTokens, MOST_THREADS, 1) {
+    __shared__ Ballot ballot;
+    const Draw draw = p.draws[blockIdx.x];
+    if (!draw.wanted) return;
+    const unsigned token = draw_token(p, draw, ballot);
+    if (threadIdx.x == 0) p.tokens[blockIdx.x] = token;
+}

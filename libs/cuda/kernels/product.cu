@@ -1,0 +1,120 @@
+// Inputs times weights, which become bf16 in registers. This is for few tokens, where the time goes to reading weights.
+//
+// Weights are the tensor cores' tall operand, so that 8 tokens fill a tile. A sum does not care in which order it
+// meets the columns, so each lane multiplies the pieces that it loaded, and nothing goes through shared memory until
+// the end. A block has PRODUCT_ROWS rows, and its warps take turns along them.
+
+constexpr int PRODUCT_WARPS = PRODUCT_THREADS / WARP;
+// A lane has every eighth row.
+constexpr int LANE_ROWS = PRODUCT_ROWS / 8;
+
+struct Step {
+    uint4 codes[LANE_ROWS];
+    uint2 scales[LANE_ROWS];
+};
+
+template <class Format> DEVICE Step load_step(const Weights& weights, int step) {
+    Step loaded;
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+        const int row = blockIdx.y * PRODUCT_ROWS + 8 * i + lane() / 4;
+        loaded.codes[i] = load_once(step_of<Format>(weights, row, step) + lane() % 4 * 4);
+        loaded.scales[i] = Format::scales(weights, row, step);
+    }
+    return loaded;
+}
+
+template <class Format, int TILES>
+DEVICE void multiply_step(float (&sums)[TILES][LANE_ROWS / 2][4], const Step& step, const bf16* inputs, const int (&rows)[TILES]) {
+    UNROLL for (int piece = 0; piece < Format::PIECES; piece++) {
+        Piece weights[LANE_ROWS];
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+            const unsigned words[4] = {step.codes[i].x, step.codes[i].y, step.codes[i].z, step.codes[i].w};
+            weights[i] = Format::unpack(words + piece * (4 / Format::PIECES), step.scales[i], piece);
+        }
+        UNROLL for (int tile = 0; tile < TILES; tile++) {
+            const Piece input = *reinterpret_cast<const Piece*>(inputs + rows[tile] + Format::column(lane() % 4, piece));
+            UNROLL for (int pair = 0; pair < 4; pair += 2) {
+                UNROLL for (int i = 0; i < LANE_ROWS; i += 2) {
+                    const unsigned *upper = weights[i].pairs + pair, *lower = weights[i + 1].pairs + pair;
+                    const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
+                    multiply_tiles(sums[tile][i / 2], a, input.pairs[pair], input.pairs[pair + 1]);
+                }
+            }
+        }
+    }
+}
+
+// Four spare columns keep a warp's stores in different banks.
+template <int TOKENS> using WarpSums = float[PRODUCT_WARPS][TOKENS][PRODUCT_ROWS + 4];
+
+// The grid is tokens, rows, and splits of the columns. Each split has sums of its own, which `finish` adds up.
+template <class Format, int TOKENS> DEVICE void product(const Product& p, WarpSums<TOKENS>& of_warps) {
+    constexpr int TILES = TOKENS / 8;
+    const int first_token = blockIdx.x * TOKENS, steps = p.weights.columns / STEP_COLUMNS<Format>;
+    // Where this lane's tokens begin among the inputs. Offsets take half the registers that pointers would.
+    int rows[TILES];
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+        rows[tile] = min(first_token + 8 * tile + lane() / 4, p.tokens - 1) * p.weights.columns;
+    }
+
+    float sums[TILES][LANE_ROWS / 2][4] = {};
+    const int first_step = blockIdx.z * PRODUCT_WARPS + warp(), stride = gridDim.z * PRODUCT_WARPS;
+    Step next = load_step<Format>(p.weights, min(first_step, steps - 1));
+    for (int step = first_step; step < steps; step += stride) {
+        const Step current = next;
+        if (step + stride < steps) next = load_step<Format>(p.weights, step + stride);
+        multiply_step<Format>(sums, current, p.inputs + step * STEP_COLUMNS<Format>, rows);
+    }
+
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+            UNROLL for (int odd = 0; odd < 2; odd++) {
+                of_warps[warp()][8 * tile + lane() % 4 * 2 + odd][8 * i + lane() / 4] = sums[tile][i / 2][i % 2 * 2 + odd];
+            }
+        }
+    }
+    __syncthreads();
+    for (int token = warp(); token < min(TOKENS, p.tokens - first_token); token += PRODUCT_WARPS) {
+        float sum = 0;
+        UNROLL for (int from = 0; from < PRODUCT_WARPS; from++) sum += of_warps[from][token][lane()];
+        const Offset row = Offset(blockIdx.z) * p.tokens + first_token + token;
+        p.sums[row * p.weights.rows + blockIdx.y * PRODUCT_ROWS + lane()] = sum;
+    }
+}
+
+// The sums of 32 tokens leave no registers for a second block.
+#define PRODUCT(name, Format, TOKENS)                                        \
+    KERNEL(name##_##TOKENS, Product, PRODUCT_THREADS, TOKENS < 32 ? 2 : 1) { \
+        __shared__ WarpSums<TOKENS> of_warps;                                \
+        product<Format, TOKENS>(p, of_warps);                                \
+    }
+#define PRODUCTS(name, Format) PRODUCT(name, Format, 8) PRODUCT(name, Format, 16) PRODUCT(name, Format, 32)
+
+PRODUCTS(product_bf16, Bf16)
+PRODUCTS(product_fp8, Fp8)
+PRODUCTS(product_int8, Int8)
+PRODUCTS(product_int4, Int4)
+
+// The same with no tensor cores: a warp for each token and row.
+KERNEL(product_plain, Product, PRODUCT_THREADS, 1) {
+    const int token = blockIdx.x, row = blockIdx.y * PRODUCT_WARPS + warp();
+    float sum = 0;
+    for (int column = lane() * PIECE_COLUMNS; column < p.weights.columns; column += WARP * PIECE_COLUMNS) {
+        const Piece weights = piece_at(p.weights, row, column);
+        const Piece input = *reinterpret_cast<const Piece*>(p.inputs + Offset(token) * p.weights.columns + column);
+        EACH_OF_FOUR(i) {
+            sum += low_half(weights.pairs[i]) * low_half(input.pairs[i]);
+            sum += high_half(weights.pairs[i]) * high_half(input.pairs[i]);
+        }
+    }
+    sum = across_lanes(sum, Sum{});
+    if (lane() == 0) p.sums[Offset(token) * p.weights.rows + row] = sum;
+}
+
+// A whole matrix in bf16, for cuBLASLt. A block has a row.
+KERNEL(expand, Expand, MOST_THREADS, 1) {
+    Piece* out = reinterpret_cast<Piece*>(p.out + Offset(blockIdx.x) * p.weights.columns);
+    for (int piece = threadIdx.x; piece < p.weights.columns / PIECE_COLUMNS; piece += blockDim.x) {
+        out[piece] = piece_at(p.weights, blockIdx.x, piece * PIECE_COLUMNS);
+    }
+}

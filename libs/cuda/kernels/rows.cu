@@ -1,0 +1,195 @@
+// All that happens to one token's row between two products, in one launch. A block has a row.
+//
+// Each stage is optional and reads what the one before it wrote, which is still in the cache. After a product, say:
+// add up its sums, add the residual, normalise, and round to the next product's input.
+
+DEVICE int this_row() { return blockIdx.x; }
+
+DEVICE void embed(const Embed& p) {
+    unsigned id = p.ids[this_row()];
+    if (id >= PENDING) id = p.drawn[id - PENDING];
+    // A draw that failed has no token. Its request has ended, but this row was already under way.
+    if (id >= PENDING) id = 0;
+    const float scale = p.scale * (p.table.row_scales ? p.table.row_scales[id] : 1.0f);
+    EACH_COLUMN(column, p.out.width) {
+        const Piece piece = piece_at(p.table, id, column / PIECE_COLUMNS * PIECE_COLUMNS);
+        const bool upper = column % PIECE_COLUMNS != 0;
+        const unsigned first = upper ? piece.pairs[2] : piece.pairs[0], second = upper ? piece.pairs[3] : piece.pairs[1];
+        Four four = {{low_half(first), high_half(first), low_half(second), high_half(second)}};
+        EACH_OF_FOUR(i) four.at[i] *= scale;
+        write(p.out, this_row(), column, four, p.add);
+    }
+}
+
+DEVICE float activate(float x, int activation, float cap) {
+    // 2√(2/π), since (1 + tanh(y)) / 2 is the sigmoid of 2y.
+    constexpr float SLOPE = 1.59576912f;
+    switch (activation) {
+        case SILU: return __fdividef(x, 1 + __expf(fminf(-x, 80.0f)));
+        case GELU: return 0.5f * x * (1 + erff(x * 0.70710678f));
+        case GELU_TANH: return __fdividef(x, 1 + __expf(fminf(-SLOPE * x * (1 + 0.044715f * x * x), 80.0f)));
+        case RELU: return x < 0 ? 0.0f : x;
+        case SOFT_CAP: return cap * tanhf(x / cap);
+        default: return x;
+    }
+}
+
+// Four outputs of a product, scaled and with their bias.
+DEVICE Four outputs(const Finish& p, int column) {
+    const Offset at = Offset(this_row()) * p.stride + column;
+    Four sum = {};
+    if (p.narrow_sums) {
+        const uint2 pairs = *reinterpret_cast<const uint2*>(p.narrow_sums + at);
+        sum = {{low_half(pairs.x), high_half(pairs.x), low_half(pairs.y), high_half(pairs.y)}};
+    } else {
+        for (int split = 0; split < p.splits; split++) {
+            const Four part = load_four(p.sums + Offset(split) * gridDim.x * p.stride + at);
+            EACH_OF_FOUR(i) sum.at[i] += part.at[i];
+        }
+    }
+    if (p.weight_scales) {
+        const Four scales = load_four(p.weight_scales + column);
+        EACH_OF_FOUR(i) sum.at[i] *= scales.at[i] * (p.input_scales ? p.input_scales[this_row()] : 1.0f);
+    }
+    if (p.bias) {
+        const Four bias = load_four(p.bias + column);
+        EACH_OF_FOUR(i) sum.at[i] += bias.at[i];
+    }
+    return sum;
+}
+
+DEVICE void finish(const Finish& p) {
+    EACH_COLUMN(column, p.out.width) {
+        Four four = outputs(p, column);
+        const Four gated = p.gated ? outputs(p, p.stride / 2 + column) : Four{{1, 1, 1, 1}};
+        EACH_OF_FOUR(i) four.at[i] = activate(four.at[i], p.activation, p.cap) * gated.at[i];
+        write(p.out, this_row(), column, four, p.add);
+    }
+}
+
+// Joins the parts of a token's attention. A warp has a head.
+DEVICE void merge(const Merge& p) {
+    const int first = p.parts.first[this_row()], end = p.parts.first[this_row() + 1];
+    for (int head = warp(); head < p.heads; head += warps()) {
+        float peak = minus_infinity();
+        for (int part = first + lane(); part < end; part += WARP) peak = fmaxf(peak, p.parts.peaks[Offset(part) * p.heads + head]);
+        peak = finite_peak(across_lanes(peak, Highest{}));
+        for (int column = 4 * lane(); column < p.head_size; column += 4 * WARP) {
+            Four sums = {};
+            float total = 0;
+            for (int part = first; part < end; part++) {
+                const Offset at = Offset(part) * p.heads + head;
+                const float share = exp2f(p.parts.peaks[at] - peak);
+                const Four own = load_four(p.parts.sums + at * p.padded_size + column);
+                EACH_OF_FOUR(i) sums.at[i] += share * own.at[i];
+                total += share * p.parts.totals[at];
+            }
+            float* out = row_of(p.out, this_row()) + head * p.head_size + column;
+            EACH_OF_FOUR(i) if (column + i < p.head_size) out[i] = sums.at[i] / total;
+        }
+    }
+}
+
+DEVICE void normalize(const Normalize& p) {
+    const int width = p.input.width;
+    float mean = 0, squares = 0;
+    if (p.bias.values) {
+        EACH_COLUMN(column, width) {
+            const Four four = read(p.input, this_row(), column);
+            EACH_OF_FOUR(i) mean += four.at[i];
+        }
+        mean = block_sum(mean) / width;
+    }
+    EACH_COLUMN(column, width) {
+        const Four four = read(p.input, this_row(), column);
+        EACH_OF_FOUR(i) squares += column + i < width ? (four.at[i] - mean) * (four.at[i] - mean) : 0.0f;
+    }
+    const float scale = rsqrtf(block_sum(squares) / width + p.epsilon);
+    EACH_COLUMN(column, width) {
+        Four four = read(p.input, this_row(), column);
+        const Four weight = read(p.weight, 0, column), bias = read(p.bias, 0, column);
+        EACH_OF_FOUR(i) four.at[i] = (four.at[i] - mean) * scale * weight.at[i] + bias.at[i];
+        write(p.out, this_row(), column, four, p.add);
+    }
+}
+
+DEVICE void normalize_heads(const NormalizeHeads& p) {
+    const int size = p.weight.width;
+    for (int head = warp(); head < p.heads; head += warps()) {
+        float *values = row_of(p.out, this_row()) + head * size, squares = 0;
+        for (int at = lane(); at < size; at += WARP) squares += values[at] * values[at];
+        const float scale = rsqrtf(across_lanes(squares, Sum{}) / size + p.epsilon);
+        for (int at = lane(); at < size; at += WARP) values[at] *= scale * row_of(p.weight, head)[at];
+    }
+}
+
+// Element i of a head turns with element i + half.
+DEVICE void rope(const Rope& p) {
+    const int half = p.angles.width / 2;
+    const float* angles = row_of(p.angles, this_row());
+    for (int pair = threadIdx.x; pair < p.heads * half; pair += blockDim.x) {
+        float* values = row_of(p.out, this_row()) + pair / half * 2 * half + pair % half;
+        const float a = values[0], b = values[half], cosine = angles[pair % half], sine = angles[half + pair % half];
+        values[0] = a * cosine - b * sine;
+        values[half] = b * cosine + a * sine;
+    }
+}
+
+DEVICE void store(const Store& p) {
+    const unsigned slot = p.slots[this_row()];
+    if (slot == NO_SLOT) return;
+    const CacheLayer& cache = p.cache;
+    const int pairs = cache.padded_size / 2;
+    for (int index = threadIdx.x; index < 2 * cache.key_heads * pairs; index += blockDim.x) {
+        const int head = index / pairs, at = index % pairs * 2;
+        const float* from = row_of(p.input, this_row()) + (cache.query_heads + head) * cache.head_size + at;
+        bf16* block = cached(cache, slot / BLOCK_TOKENS, head % cache.key_heads, head / cache.key_heads);
+        reinterpret_cast<unsigned*>(block)[slot % BLOCK_TOKENS * pairs + index % pairs] =
+            pack_bf16(at < cache.head_size ? from[0] : 0.0f, at + 1 < cache.head_size ? from[1] : 0.0f);
+    }
+}
+
+// Rounds a row to a product's input, padded with zeros: bf16, or E4M3 with a scale for the row.
+DEVICE void encode(const Encode& p) {
+    const Offset first = Offset(this_row()) * p.columns / 4;
+    if (!p.scales) {
+        EACH_COLUMN(column, p.columns) {
+            const Four four = read(p.input, this_row(), column);
+            reinterpret_cast<uint2*>(p.out)[first + column / 4] = {pack_bf16(four.at[0], four.at[1]), pack_bf16(four.at[2], four.at[3])};
+        }
+        return;
+    }
+    float largest = 1e-20f;
+    EACH_COLUMN(column, p.columns) {
+        const Four four = read(p.input, this_row(), column);
+        EACH_OF_FOUR(i) largest = fmaxf(largest, fabsf(four.at[i]));
+    }
+    const float scale = block_highest(largest) / 448, inverse = 1 / scale;
+    if (threadIdx.x == 0) p.scales[this_row()] = scale;
+    EACH_COLUMN(column, p.columns) {
+        Four four = read(p.input, this_row(), column);
+        EACH_OF_FOUR(i) four.at[i] *= inverse;
+        p.out[first + column / 4] = pack_fp8(four.at[0], four.at[1]) | pack_fp8(four.at[2], four.at[3]) << 16;
+    }
+}
+
+#define STAGE(name, rows)         \
+    if (p.name.rows.values) {     \
+        name(p.name);             \
+        __syncthreads();          \
+    }
+
+KERNEL(each_row, EachRow, MOST_THREADS, 1) {
+    STAGE(embed, out)
+    STAGE(finish, out)
+    STAGE(merge, out)
+    STAGE(normalize, out)
+    STAGE(normalize_heads, out)
+    STAGE(rope, out)
+    STAGE(store, input)
+    STAGE(encode, input)
+}
+
+KERNEL(gather, Gather, MOST_THREADS, 1) {
+    EACH_COLUMN(column, p.out.width) write(p.out, this_row(), column, read(p.input, p.rows[this_row()], column), false);
+}

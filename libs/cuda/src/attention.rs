@@ -1,0 +1,94 @@
+//! Attention is one launch that leaves parts, and a stage that merges them.
+
+use gauntlet_engine::{BlockId, Fault, Lookup, View};
+
+use crate::driver::Buffer;
+use crate::fusion::Stage;
+use crate::params::{ATTENTION_THREADS, Attend, Merge, Parts, Tile};
+use crate::step::Step;
+use crate::tiling::Tiling;
+use crate::{Cache, FastPath, Rows};
+
+/// For each multiprocessor.
+const BLOCKS_WANTED: usize = 2;
+
+#[derive(Default)]
+pub struct Attender {
+    sums: Buffer,
+    peaks: Buffer,
+    totals: Buffer,
+    /// The layers of a step ask the same, so it is tiled once.
+    last: Option<Tiled>,
+}
+
+struct Tiled {
+    /// The step's number, and the query heads, key heads and head size.
+    key: [usize; 4],
+    views: Vec<View>,
+    tables: Vec<BlockId>,
+    tile_count: usize,
+    /// With the lists and the parts filled in.
+    params: Attend,
+}
+
+impl Attender {
+    pub fn apply(
+        &mut self,
+        step: &mut Step,
+        (cache, layer): (&Cache, usize),
+        qkv: &Rows,
+        lookup: Lookup<'_>,
+        out: &mut Rows,
+    ) -> Result<(), Fault> {
+        let key = [step.number as usize, cache.heads.queries, cache.heads.keys, cache.heads.size];
+        let last = self
+            .last
+            .take()
+            .filter(|last| last.key == key && last.views == lookup.views && last.tables == lookup.tables);
+        let tiled = last.map_or_else(|| self.tile(step, key, cache, qkv.padded(), lookup), Ok)?;
+        let Tiled { tile_count, params, .. } = *self.last.insert(tiled);
+
+        let (cache, attention) = (cache.layer(layer), lookup.attention);
+        let (cap, window) = (attention.cap.unwrap_or_default(), attention.window.unwrap_or(usize::MAX));
+        let name = match cache.padded_size {
+            _ if !step.paths.contains(&FastPath::TensorAttention) => "attend_plain",
+            64 => "attend_64",
+            128 => "attend_128",
+            _ => "attend_256",
+        };
+        let params = Attend { qkv: qkv.values(), cache, scale: attention.scale, cap, window, ..params };
+        step.kernel(name, [tile_count, cache.key_heads, 1], ATTENTION_THREADS, &params);
+
+        let (heads, head_size, padded_size) = (cache.query_heads, cache.head_size, cache.padded_size);
+        let out = out.reshape(step, qkv.count(), heads * head_size)?;
+        step.stage(qkv.padded(), Stage::Merge(Merge { parts: params.parts, heads, head_size, padded_size, out }));
+        Ok(())
+    }
+
+    fn tile(
+        &mut self,
+        step: &mut Step,
+        key: [usize; 4],
+        cache: &Cache,
+        rows: usize,
+        lookup: Lookup<'_>,
+    ) -> Result<Tiled, Fault> {
+        let Tiling { tiles, first_parts } = Tiling::new(lookup, cache.heads, BLOCKS_WANTED * step.multiprocessors);
+        let (tile_count, part_count) = (tiles.len().next_power_of_two(), first_parts[lookup.views.len()]);
+        let of_heads = part_count.next_power_of_two() * cache.heads.queries;
+        let parts = Parts {
+            first: step.list(&first_parts, rows + 1, part_count)?,
+            sums: self.sums.take(&step.context, of_heads * cache.layer(0).padded_size)?,
+            peaks: self.peaks.take(&step.context, of_heads)?,
+            totals: self.totals.take(&step.context, of_heads)?,
+        };
+        let params = Attend {
+            tiles: step.list(&tiles, tile_count, Tile::default())?,
+            tables: step.list(lookup.tables, lookup.tables.len(), 0)?,
+            visible: step.list(&Vec::from_iter(lookup.views.iter().map(|view| view.visible)), rows, 0)?,
+            parts,
+            ..Attend::default()
+        };
+        Ok(Tiled { key, views: lookup.views.into(), tables: lookup.tables.into(), tile_count, params })
+    }
+}

@@ -1,0 +1,55 @@
+//! What `--device` means.
+
+use std::str::FromStr;
+
+use crate::{Error, Gpu, driver};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DeviceChoice {
+    Auto,
+    Cpu,
+    /// Any GPU, or the one with this index.
+    Cuda(Option<usize>),
+}
+
+impl DeviceChoice {
+    /// The GPUs that may be used. None means the CPU.
+    pub fn gpus(self) -> Result<Vec<Gpu>, Error> {
+        match self {
+            Self::Cpu => Ok(Vec::new()),
+            Self::Cuda(index) => usable(index),
+            Self::Auto => usable(None).or_else(|cause| {
+                tracing::info!("--device auto takes the CPU, since {cause}");
+                Ok(Vec::new())
+            }),
+        }
+    }
+}
+
+fn usable(index: Option<usize>) -> Result<Vec<Gpu>, Error> {
+    let mut gpus = Gpu::all()?;
+    if let Some(index) = index {
+        gpus = vec![gpus.get(index).ok_or(Error::NoSuchGpu { index, count: gpus.len() })?.clone()];
+    }
+    if !gpus.iter().any(Gpu::is_supported) {
+        return Err(Error::OldGpu(gpus.remove(0)));
+    }
+    gpus.retain(Gpu::is_supported);
+    driver::find_compiler().map(|()| gpus)
+}
+
+impl FromStr for DeviceChoice {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, &'static str> {
+        match text.trim().to_lowercase().as_str() {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(None)),
+            other => match other.strip_prefix("cuda:").and_then(|index| index.parse().ok()) {
+                Some(index) => Ok(Self::Cuda(Some(index))),
+                None => Err("a device is auto, cpu, cuda, or cuda:N for GPU number N"),
+            },
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! Joins operations on rows into one launch of `each_row`.
+//!
+//! A stage joins the launch before it if it comes later in the kernel and reads the rows which that one wrote. A
+//! block has one row throughout, so the result is that of separate launches, and no model needs to know.
+
+use crate::encoding::encode_all;
+use crate::launcher::Launch;
+use crate::params::{
+    EachRow, Embed, Encode, Finish, MOST_THREADS, Merge, Normalize, NormalizeHeads, Rope, Store, Values, WARP,
+};
+
+/// With more rows than multiprocessors, several small blocks on each hide one another's barriers.
+const THREADS_WHEN_BUSY: usize = 256;
+
+pub enum Stage {
+    Embed(Embed),
+    Finish(Finish),
+    Merge(Merge),
+    Normalize(Normalize),
+    NormalizeHeads(NormalizeHeads),
+    Rope(Rope),
+    Store(Store),
+    Encode(Encode),
+}
+
+impl Stage {
+    /// Its place in the kernel, the rows that it reads, and those that it leaves.
+    fn flow(&self) -> (usize, Option<Values>, Values) {
+        match self {
+            Self::Embed(Embed { out, .. }) | Self::Finish(Finish { out, .. }) | Self::Merge(Merge { out, .. }) => {
+                (0, None, *out)
+            }
+            Self::Normalize(Normalize { input, out, .. }) => (1, Some(*input), *out),
+            Self::NormalizeHeads(NormalizeHeads { out, .. }) => (2, Some(*out), *out),
+            Self::Rope(Rope { out, .. }) => (3, Some(*out), *out),
+            Self::Store(Store { input, .. }) => (4, Some(*input), *input),
+            Self::Encode(Encode { input, .. }) => (5, Some(*input), *input),
+        }
+    }
+
+    /// Whether a column needs no other, so that several blocks can share a row.
+    fn is_by_column(&self) -> bool {
+        matches!(self, Self::Embed(_) | Self::Finish(_))
+            || matches!(self, Self::Encode(encode) if encode.scales.is_null())
+    }
+}
+
+pub struct RowLaunch {
+    params: EachRow,
+    rows: usize,
+    place: usize,
+    out: Values,
+    is_by_column: bool,
+}
+
+impl RowLaunch {
+    pub fn new(rows: usize, stage: &Stage) -> Self {
+        let mut launch =
+            Self { params: EachRow::default(), rows, place: 0, out: Values::default(), is_by_column: true };
+        launch.add(stage);
+        launch
+    }
+
+    /// False if the stage needs a launch of its own.
+    pub fn join(&mut self, rows: usize, stage: &Stage) -> bool {
+        let (place, input, _) = stage.flow();
+        let can = rows == self.rows && place > self.place && input == Some(self.out);
+        can.then(|| self.add(stage)).is_some()
+    }
+
+    pub fn launch(&self, multiprocessors: usize) -> Launch {
+        let (is_busy, fours) = (self.rows > multiprocessors, self.out.stride / 4);
+        let threads = fours.next_multiple_of(WARP).min(if is_busy { THREADS_WHEN_BUSY } else { MOST_THREADS });
+        let shares = if self.is_by_column && !is_busy { fours.div_ceil(threads) } else { 1 };
+        Launch::Kernel { name: "each_row", blocks: [self.rows, shares, 1], threads, params: encode_all([&self.params]) }
+    }
+
+    fn add(&mut self, stage: &Stage) {
+        (self.place, _, self.out) = stage.flow();
+        self.is_by_column &= stage.is_by_column();
+        match *stage {
+            Stage::Embed(embed) => self.params.embed = embed,
+            Stage::Finish(finish) => self.params.finish = finish,
+            Stage::Merge(merge) => self.params.merge = merge,
+            Stage::Normalize(normalize) => self.params.normalize = normalize,
+            Stage::NormalizeHeads(normalize) => self.params.normalize_heads = normalize,
+            Stage::Rope(rope) => self.params.rope = rope,
+            Stage::Store(store) => self.params.store = store,
+            Stage::Encode(encode) => self.params.encode = encode,
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The engine's operations on an NVIDIA GPU. The driver and the libraries are loaded at run time, and the kernels are
+//! compiled then, so building needs nothing of CUDA.
+//!
+//! An operation only notes its launches in a [`step`], where neighbours are joined ([`fusion`]). When a result is
+//! asked for they start together, as a graph if the same ones have come before ([`launcher`]).
+
+mod attention;
+mod backend;
+mod cache;
+mod choice;
+mod draws;
+mod driver;
+mod encoding;
+mod footprint;
+mod fusion;
+mod launcher;
+mod layout;
+mod limits;
+mod linear;
+mod matrix;
+mod params;
+mod paths;
+mod rows;
+mod source;
+mod step;
+mod tiling;
+mod transfer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use gauntlet_engine::Fault;
+
+pub use cache::Cache;
+pub use choice::DeviceChoice;
+pub use driver::Gpu;
+use driver::{Blas, Context, Module};
+pub use footprint::{CONTEXT_BYTES, Footprint, STEP_TOKENS};
+use launcher::Launcher;
+pub use limits::Limits;
+pub use matrix::Matrix;
+pub use paths::{FastPath, FastPaths};
+pub use rows::Rows;
+use step::Step;
+
+const FP8_CAPABILITY: u32 = 89;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("there is no NVIDIA driver (libcuda.so.1)")]
+    NoDriver,
+    #[error("the NVIDIA driver is for CUDA {}.{}, and 13.0 is needed (driver 580)", .0 / 1000, .0 % 1000 / 10)]
+    OldDriver(i32),
+    #[error("there is no GPU: {0}")]
+    NoGpu(String),
+    #[error("there is no GPU {index}: this machine has {count}, counted from 0")]
+    NoSuchGpu { index: usize, count: usize },
+    #[error("the {} is sm_{}, and sm_80 or later is needed", .0.name, .0.capability)]
+    OldGpu(Gpu),
+    #[error("NVRTC (libnvrtc.so.13) is not on the library path: it comes with CUDA 13, or PyPI's nvidia-cuda-nvrtc")]
+    NoCompiler,
+    #[error("the kernels do not compile: {0}")]
+    Compile(String),
+    #[error(transparent)]
+    Device(#[from] Fault),
+}
+
+/// One model runs on it at a time.
+pub struct Cuda {
+    gpu: Gpu,
+    available: FastPaths,
+    random_weights: bool,
+    state: Mutex<State>,
+}
+
+struct State {
+    products: linear::Products,
+    attender: attention::Attender,
+    draws: draws::Draws,
+    step: Step,
+    /// What went wrong while this step was noted.
+    fault: Option<Fault>,
+}
+
+impl Cuda {
+    /// It begins with every fast path that the GPU and the libraries have.
+    pub fn new(gpu: Gpu) -> Result<Self, Error> {
+        let context = Context::new(&gpu)?;
+        let module = Module::load(&context, &driver::compile(&source::source(), gpu.capability)?)?;
+        let blas = Blas::new(&context)?;
+        let has = |path: &FastPath| match path {
+            FastPath::CublasBf16 => blas.is_some(),
+            FastPath::CublasFp8 => blas.is_some() && gpu.capability >= FP8_CAPABILITY,
+            _ => true,
+        };
+        let available: FastPaths = FastPath::ALL.into_iter().filter(has).collect();
+        let step = Step::new(&gpu, context.clone(), Launcher::new(&context, module, blas), available.clone())?;
+        let (products, attender, draws) = Default::default();
+        let state = Mutex::new(State { products, attender, draws, step, fault: None });
+        Ok(Self { gpu, available, random_weights: false, state })
+    }
+
+    /// For benchmarks: a matrix that is loaded is then not read, but made on the device.
+    pub fn use_random_weights(&mut self) {
+        self.random_weights = true;
+    }
+
+    pub fn gpu(&self) -> &Gpu {
+        &self.gpu
+    }
+
+    /// Whether it could be used.
+    pub fn has(&self, path: FastPath) -> bool {
+        self.available.contains(&path)
+    }
+
+    /// Those in use.
+    pub fn paths(&self) -> FastPaths {
+        self.state().step.paths.clone()
+    }
+
+    pub fn use_only(&self, paths: &FastPaths) {
+        self.state().step.paths = paths & &self.available;
+    }
+
+    pub fn free_bytes(&self) -> Result<usize, Fault> {
+        self.now(|State { step, .. }| step.start().and_then(|()| step.context.free_bytes()))
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// After a fault nothing more is done, until [`Self::now`] has reported it.
+    fn note(&self, work: impl FnOnce(&mut State) -> Result<(), Fault>) {
+        let mut state = self.state();
+        if state.fault.is_none() {
+            state.fault = state.step.context.enter().and_then(|()| work(&mut state)).err();
+        }
+    }
+
+    /// A fault, here or in what was noted, gives the step up.
+    fn now<T>(&self, work: impl FnOnce(&mut State) -> Result<T, Fault>) -> Result<T, Fault> {
+        let mut state = self.state();
+        state.step.context.enter()?;
+        let outcome = state.fault.take().map_or_else(|| work(&mut state), Err);
+        outcome.or_else(|fault| state.step.give_up().and(Err(fault)))
+    }
+}

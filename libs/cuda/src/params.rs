@@ -1,0 +1,269 @@
+//! What the kernels take: their structs and constants, for both languages.
+
+use gauntlet_engine::{BLOCK_TOKENS, PENDING};
+use half::bf16;
+
+use crate::encoding::{Encoded, Ptr, structs};
+
+macro_rules! constants {
+    ($($(#[$doc:meta])* $name:ident: $kind:ty = $value:expr;)*) => {
+        $($(#[$doc])* pub const $name: $kind = $value;)*
+
+        fn constants() -> String {
+            [
+                constant("BLOCK_TOKENS", BLOCK_TOKENS),
+                constant("PENDING", PENDING),
+                $(constant(stringify!($name), $name),)*
+            ].concat()
+        }
+    };
+}
+
+fn constant<T: Encoded + std::fmt::Display>(name: &str, value: T) -> String {
+    format!("constexpr {} {name} = {value};\n", T::kind())
+}
+
+pub fn declarations() -> String {
+    format!("using bf16 = unsigned short;\n{}{}", constants(), structs())
+}
+
+constants! {
+    WARP: usize = 32;
+    MOST_THREADS: usize = 1024;
+    PRODUCT_THREADS: usize = 256;
+    /// Rows of weights in a block, one for each lane at the end.
+    PRODUCT_ROWS: usize = WARP;
+    /// A warp has 16 query rows.
+    ATTENTION_THREADS: usize = 128;
+    /// For a row that only fills a batch up.
+    NO_SLOT: u32 = u32::MAX;
+    NO_TOKEN: u32 = u32::MAX;
+
+    FORMAT_BF16: usize = 0;
+    FORMAT_FP8: usize = 1;
+    FORMAT_INT8: usize = 2;
+    FORMAT_INT4: usize = 3;
+
+    SILU: usize = 1;
+    GELU: usize = 2;
+    GELU_TANH: usize = 3;
+    RELU: usize = 4;
+    SOFT_CAP: usize = 5;
+}
+
+structs! {
+    /// Rows of floats. Each begins at a multiple of four.
+    struct Values {
+        values: Ptr<f32>,
+        width: usize,
+        stride: usize,
+    }
+
+    /// Laid out as `formats.cuh` says, and padded with zeros.
+    struct Weights {
+        codes: Ptr<u32>,
+        group_scales: Ptr<bf16>,
+        /// For fp8.
+        row_scales: Ptr<f32>,
+        format: usize,
+        rows: usize,
+        columns: usize,
+    }
+
+    /// By block, head, keys or values, token and dimension.
+    struct CacheLayer {
+        numbers: Ptr<bf16>,
+        query_heads: usize,
+        key_heads: usize,
+        head_size: usize,
+        padded_size: usize,
+    }
+
+    struct Product {
+        weights: Weights,
+        inputs: Ptr<bf16>,
+        tokens: usize,
+        /// By split, token and row of weights.
+        sums: Ptr<f32>,
+    }
+
+    struct Expand {
+        weights: Weights,
+        out: Ptr<bf16>,
+    }
+
+    /// Query rows, which count through the tokens and within each through a group's heads, and the positions that
+    /// they read together. One with no rows only fills the list up.
+    struct Tile {
+        first_row: usize,
+        rows: usize,
+        table: usize,
+        start: usize,
+        end: usize,
+        /// Which of each token's parts it leaves.
+        part: usize,
+        least_visible: usize,
+    }
+
+    /// Attention's partial results, by part and head.
+    struct Parts {
+        /// For each token, and for one more.
+        first: Ptr<usize>,
+        sums: Ptr<f32>,
+        peaks: Ptr<f32>,
+        totals: Ptr<f32>,
+    }
+
+    struct Attend {
+        qkv: Values,
+        cache: CacheLayer,
+        tiles: Ptr<Tile>,
+        tables: Ptr<u32>,
+        visible: Ptr<usize>,
+        parts: Parts,
+        scale: f32,
+        /// 0 for none.
+        cap: f32,
+        window: usize,
+    }
+
+    struct BlockCopy {
+        from: u32,
+        to: u32,
+        tokens: usize,
+    }
+
+    struct CopyBlocks {
+        cache: CacheLayer,
+        copies: Ptr<BlockCopy>,
+        count: usize,
+    }
+
+    struct Embed {
+        table: Weights,
+        ids: Ptr<u32>,
+        /// The tokens of the last draws.
+        drawn: Ptr<u32>,
+        scale: f32,
+        add: bool,
+        out: Values,
+    }
+
+    struct Finish {
+        /// One of these two is null.
+        sums: Ptr<f32>,
+        narrow_sums: Ptr<bf16>,
+        splits: usize,
+        stride: usize,
+        weight_scales: Ptr<f32>,
+        input_scales: Ptr<f32>,
+        bias: Ptr<f32>,
+        /// 0 for none.
+        activation: usize,
+        cap: f32,
+        /// Then the second half of the sums is what the first half gates.
+        gated: bool,
+        add: bool,
+        out: Values,
+    }
+
+    struct Merge {
+        parts: Parts,
+        heads: usize,
+        head_size: usize,
+        padded_size: usize,
+        out: Values,
+    }
+
+    struct Normalize {
+        input: Values,
+        weight: Values,
+        /// Null for an RMS norm.
+        bias: Values,
+        epsilon: f32,
+        add: bool,
+        out: Values,
+    }
+
+    struct NormalizeHeads {
+        weight: Values,
+        heads: usize,
+        epsilon: f32,
+        out: Values,
+    }
+
+    struct Rope {
+        angles: Values,
+        heads: usize,
+        out: Values,
+    }
+
+    struct Store {
+        input: Values,
+        slots: Ptr<u32>,
+        cache: CacheLayer,
+    }
+
+    struct Encode {
+        input: Values,
+        columns: usize,
+        out: Ptr<u32>,
+        /// Null for bf16.
+        scales: Ptr<f32>,
+    }
+
+    /// The stages in their order. One whose rows are null is left out.
+    struct EachRow {
+        embed: Embed,
+        finish: Finish,
+        merge: Merge,
+        normalize: Normalize,
+        normalize_heads: NormalizeHeads,
+        rope: Rope,
+        store: Store,
+        encode: Encode,
+    }
+
+    struct Gather {
+        input: Values,
+        rows: Ptr<u32>,
+        out: Values,
+    }
+
+    struct Draw {
+        /// False for one that only fills the list up.
+        wanted: bool,
+        row: usize,
+        temperature: f32,
+        top_k: usize,
+        top_p: f32,
+        min_p: f32,
+        presence_penalty: f32,
+        frequency_penalty: f32,
+        uniform: f32,
+        history: usize,
+        history_length: usize,
+    }
+
+    struct DrawTokens {
+        logits: Values,
+        vocabulary: usize,
+        draws: Ptr<Draw>,
+        histories: Ptr<u32>,
+        drawn: Ptr<u32>,
+        tokens: Ptr<u32>,
+    }
+
+    struct FillRandomly {
+        words: Ptr<u32>,
+        count: u64,
+        seed: u32,
+        random_bits: u32,
+        set_bits: u32,
+    }
+
+    struct ReadThrough {
+        words: Ptr<u32>,
+        count: u64,
+    }
+}

@@ -1,0 +1,100 @@
+//! Cuts a step's attention into tiles, each of which is one block for each key-value head.
+//!
+//! A team reads what it shares as one stretch, and each of its sequences then has its own tail. Long stretches are
+//! cut up until the GPU has enough blocks. For 8 candidates after 1,024 tokens, with four heads to a group:
+//!
+//! ```text
+//! positions     0        128      256     ...    1024   1024 + n
+//! 32 rows       [ part 0 ][ part 1 ]      ...    ]
+//! 4 rows, each                                    [ last part ]
+//! ```
+
+use std::ops::Range;
+
+use gauntlet_checkpoint::Heads;
+use gauntlet_engine::{BLOCK_TOKENS, Lookup, View};
+
+use crate::params::{ATTENTION_THREADS, Tile, WARP};
+
+const TILE_ROWS: usize = 16 * ATTENTION_THREADS / WARP;
+/// The kernel reads this many positions at a time.
+const STAGE_POSITIONS: usize = 64;
+const LEAST_POSITIONS: usize = 2 * STAGE_POSITIONS;
+
+pub struct Tiling {
+    /// The longest first, so that the blocks end together.
+    pub tiles: Vec<Tile>,
+    /// Where each token's parts begin, and where the last one's end.
+    pub first_parts: Vec<usize>,
+}
+
+struct Stretch {
+    tokens: Range<usize>,
+    positions: Range<usize>,
+}
+
+impl Tiling {
+    pub fn new(lookup: Lookup<'_>, heads: Heads, blocks_wanted: usize) -> Self {
+        let group = heads.queries / heads.keys;
+        let stretches = stretches(lookup, (TILE_ROWS / group).max(1));
+        let all_positions = heads.keys * stretches.iter().map(|stretch| stretch.positions.len()).sum::<usize>();
+        let longest = all_positions.div_ceil(blocks_wanted).next_multiple_of(STAGE_POSITIONS).max(LEAST_POSITIONS);
+
+        let (mut tiles, mut parts) = (Vec::new(), vec![0; lookup.views.len()]);
+        for Stretch { tokens, positions } in stretches {
+            let views = &lookup.views[tokens.clone()];
+            let least_visible = views.iter().map(|view| view.visible).min().unwrap_or_default();
+            for start in positions.clone().step_by(longest) {
+                let (end, part) = (positions.end.min(start + longest), parts[tokens.start]);
+                tiles.extend((tokens.start * group..tokens.end * group).step_by(TILE_ROWS).map(|first_row| {
+                    let rows = TILE_ROWS.min(tokens.end * group - first_row);
+                    Tile { first_row, rows, table: views[0].table, start, end, part, least_visible }
+                }));
+                parts[tokens.clone()].fill(part + 1);
+            }
+        }
+        tiles.sort_by_key(|tile| std::cmp::Reverse(tile.end - tile.start));
+        let mut first_parts = vec![0];
+        parts.iter().enumerate().for_each(|(token, count)| first_parts.push(first_parts[token] + count));
+        Self { tiles, first_parts }
+    }
+}
+
+fn stretches(lookup: Lookup<'_>, team_size: usize) -> Vec<Stretch> {
+    let most_visible = |views: &[View]| views.iter().map(|view| view.visible).max().unwrap_or_default();
+    let mut all = Vec::new();
+    for team in lookup.teams(team_size) {
+        let views = &lookup.views[team.tokens.clone()];
+        let is_one_sequence = views.iter().all(|view| view.table == views[0].table);
+        let shared =
+            most_visible(views).min(if is_one_sequence { usize::MAX } else { team.shared_blocks * BLOCK_TOKENS });
+        let mut first = team.tokens.start;
+        all.push(Stretch { tokens: team.tokens, positions: 0..shared });
+        for sequence in views.chunk_by(|a, b| a.table == b.table) {
+            all.push(Stretch { tokens: first..first + sequence.len(), positions: shared..most_visible(sequence) });
+            first += sequence.len();
+        }
+    }
+    all
+}
+
+#[cfg(test)]
+mod tests {
+    use gauntlet_checkpoint::Attention;
+    use gauntlet_engine::Batch;
+
+    use super::*;
+
+    #[test]
+    fn eight_candidates_read_their_prefix_once_and_still_fill_the_gpu() {
+        let (heads, mut batch) = (Heads { queries: 32, keys: 8, size: 128 }, Batch::default());
+        for candidate in 0..8 {
+            batch.push(&[0], 1030, &Vec::from_iter((0..64).chain([100 + candidate])));
+        }
+        let lookup = Lookup { attention: Attention::plain(heads), views: &batch.views, tables: &batch.tables };
+        let Tiling { tiles, first_parts } = Tiling::new(lookup, heads, 264);
+        assert_eq!(tiles.iter().map(|tile| tile.end - tile.start).sum::<usize>(), 1024 + 8 * 7);
+        assert_eq!(Vec::from_iter(tiles.iter().map(|tile| tile.rows)), [[32; 8], [4; 8]].concat());
+        assert_eq!(first_parts, Vec::from_iter((0..=8).map(|token| 9 * token)));
+    }
+}

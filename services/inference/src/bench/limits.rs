@@ -1,0 +1,47 @@
+//! What the device can do at most.
+
+use gauntlet_quant::Profile;
+use serde::Serialize;
+
+use crate::device::Device;
+
+/// A device has the rates of the numbers that it multiplies. A GPU's floats are bf16, and its rates cuBLASLt's.
+#[derive(Clone, Copy, Serialize)]
+pub struct Limits {
+    pub read_bytes_per_second: f64,
+    pub integer_multiply_adds_per_second: Option<f64>,
+    pub fp8_multiply_adds_per_second: Option<f64>,
+    pub float_multiply_adds_per_second: Option<f64>,
+}
+
+impl Limits {
+    pub(super) fn measure(device: &Device) -> anyhow::Result<Self> {
+        Ok(match device {
+            Device::Cpu(cpu) => {
+                let limits = cpu.measure_limits();
+                Self {
+                    read_bytes_per_second: limits.bytes_read,
+                    integer_multiply_adds_per_second: Some(limits.integer_multiply_adds),
+                    fp8_multiply_adds_per_second: None,
+                    float_multiply_adds_per_second: Some(limits.float_multiply_adds),
+                }
+            }
+            Device::Cuda(cuda) => {
+                let limits = cuda.measure_limits()?;
+                Self {
+                    read_bytes_per_second: limits.bytes_read,
+                    integer_multiply_adds_per_second: None,
+                    fp8_multiply_adds_per_second: limits.fp8_multiply_adds,
+                    float_multiply_adds_per_second: limits.bf16_multiply_adds,
+                }
+            }
+        })
+    }
+
+    /// Multiply-adds a second with weights, and in attention. Where none was measured there is no limit.
+    pub(super) fn rates(self, profile: Profile) -> [f64; 2] {
+        let integers = self.integer_multiply_adds_per_second.filter(|_| profile != Profile::None);
+        let with_weights = if profile == Profile::Fp8 { self.fp8_multiply_adds_per_second } else { integers };
+        [with_weights, integers].map(|rate| rate.or(self.float_multiply_adds_per_second).unwrap_or(f64::INFINITY))
+    }
+}

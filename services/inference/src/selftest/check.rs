@@ -1,0 +1,134 @@
+//! One comparison, and how it came out.
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use anyhow::{anyhow, ensure};
+use gauntlet_cpu::Cpu;
+use gauntlet_cuda::FastPath;
+use gauntlet_engine::Backend;
+use serde::{Deserialize, Serialize};
+
+use crate::device::{Device, on_device};
+
+/// Limits on [`difference`]. Each is about twice what rounding gives on the emulator.
+pub mod limit {
+    pub const FLOATS: f64 = 1e-4;
+    /// For operands rounded to bf16, which moves each by up to 0.4%.
+    pub const BF16: f64 = 0.02;
+    pub const ATTENTION: f64 = 0.05;
+    pub const MODEL: f64 = 0.1;
+    /// For inputs rounded to E4M3, which moves each by up to 6%.
+    pub const FP8_FACTOR: f64 = 8.0;
+}
+
+pub struct Pair {
+    pub reference: Arc<Cpu>,
+    pub device: Device,
+}
+
+/// Evaluates `$body` with each back end of a pair, and gives the difference between the values.
+macro_rules! compare {
+    ($pair:expr, |$backend:ident| $body:expr) => {{
+        let $backend = &$pair.reference;
+        let expected: anyhow::Result<Vec<f32>> = $body;
+        $crate::selftest::check::difference(&$crate::device::on_device!(&$pair.device, |$backend| $body)?, &expected?)
+    }};
+}
+pub(super) use compare;
+
+/// The largest |actual − expected|, each as a share of |expected| plus the root mean square of all that is expected.
+pub fn difference(actual: &[f32], expected: &[f32]) -> anyhow::Result<f64> {
+    ensure!(actual.len() == expected.len(), "it gave {} values, not {}", actual.len(), expected.len());
+    let usual = (expected.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / expected.len() as f64).sqrt();
+    ensure!(usual > 0.0, "there is nothing to compare with");
+    actual.iter().zip(expected).enumerate().try_fold(0.0, |worst, (index, (&actual, &expected))| {
+        ensure!(actual.is_finite(), "value {index} is {actual}, not {expected}");
+        Ok(f64::max(worst, f64::from(actual - expected).abs() / (f64::from(expected).abs() + usual)))
+    })
+}
+
+type Measure = dyn Fn(&Pair) -> anyhow::Result<f64>;
+
+pub struct Check {
+    pub name: String,
+    /// A replica runs it at start.
+    pub is_quick: bool,
+    /// Some fast path does this, so it runs again with fewer of them.
+    pub has_fast_path: bool,
+    limit: f64,
+    has_fp8_weights: bool,
+    needs_drawing: bool,
+    measure: Box<Measure>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    pub name: String,
+    pub passed: bool,
+    /// Absent if it could not be measured.
+    pub difference: Option<f64>,
+    pub limit: f64,
+    pub error: Option<String>,
+}
+
+impl Check {
+    pub fn new(name: String, limit: f64, measure: impl Fn(&Pair) -> anyhow::Result<f64> + 'static) -> Self {
+        Self {
+            name,
+            is_quick: false,
+            has_fast_path: false,
+            limit,
+            has_fp8_weights: false,
+            needs_drawing: false,
+            measure: Box::new(measure),
+        }
+    }
+
+    pub fn quick(self, is_quick: bool) -> Self {
+        Self { is_quick, ..self }
+    }
+
+    pub fn with_fast_path(self) -> Self {
+        Self { has_fast_path: true, ..self }
+    }
+
+    pub fn in_fp8(self, has_fp8_weights: bool) -> Self {
+        Self { has_fp8_weights, ..self }
+    }
+
+    /// For a device that draws its own tokens.
+    pub fn of_drawing(self) -> Self {
+        Self { needs_drawing: true, ..self }
+    }
+
+    pub fn applies_to(&self, device: &Device) -> bool {
+        !self.needs_drawing || on_device!(device, |ops| ops.drawing().is_some())
+    }
+
+    pub fn failed(&self, error: String) -> Outcome {
+        Outcome { name: self.name.clone(), passed: false, difference: None, limit: self.limit, error: Some(error) }
+    }
+
+    pub fn run(&self, pair: &Pair) -> Outcome {
+        let rounds_inputs = matches!(&pair.device, Device::Cuda(cuda) if cuda.paths().contains(&FastPath::CublasFp8));
+        let limit = self.limit * if self.has_fp8_weights && rounds_inputs { limit::FP8_FACTOR } else { 1.0 };
+        match catch_unwind(AssertUnwindSafe(|| (self.measure)(pair))).unwrap_or(Err(anyhow!("it panicked"))) {
+            Ok(found) => {
+                Outcome { name: self.name.clone(), passed: found <= limit, difference: Some(found), limit, error: None }
+            }
+            Err(error) => self.failed(format!("{error:#}")),
+        }
+    }
+}
+
+impl fmt::Display for Outcome {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { name, limit, .. } = self;
+        match self.difference {
+            Some(difference) => write!(f, "{name}: differs by {difference:.2e}, and may by {limit:.0e}"),
+            None => write!(f, "{name}: {}", self.error.as_deref().unwrap_or_default()),
+        }
+    }
+}

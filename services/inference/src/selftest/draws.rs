@@ -1,0 +1,72 @@
+//! A device's sampler against the host's. The difference is the share of draws on which they disagree.
+
+use anyhow::{Context, Result};
+use gauntlet_engine::{Backend, Draw, PENDING, Sampling};
+
+use super::check::Check;
+use super::operations::rows;
+use crate::device::on_device;
+use crate::synthetic::random;
+
+/// Past the vocabulary, where no draw may land.
+const PADDING: usize = 3;
+/// A device rounds its sums differently, so a draw this near to an edge may fall on either side.
+const NEAR: f64 = 2e-5;
+
+pub fn checks() -> Vec<Check> {
+    let check = |vocabulary: usize| {
+        let measure = move |pair: &super::Pair| on_device!(&pair.device, |ops| disagreement(ops.as_ref(), vocabulary));
+        Check::new(format!("draws from {vocabulary}"), 0.0, measure).quick(vocabulary == 1001).of_drawing()
+    };
+    [2, 1001, 50_257].map(check).into()
+}
+
+fn samplings() -> Vec<Sampling> {
+    let plain = Sampling::default;
+    vec![
+        plain(),
+        Sampling { temperature: 0.0, ..plain() },
+        Sampling { temperature: 1e-40, ..plain() },
+        Sampling { top_k: 40, temperature: 3.0, ..plain() },
+        Sampling { top_k: 40, top_p: 0.7, min_p: 0.1, ..plain() },
+        Sampling { top_k: 3000, temperature: 2.0, ..plain() },
+        Sampling { top_p: 0.9, ..plain() },
+        Sampling { min_p: 0.3, ..plain() },
+        Sampling { temperature: 0.0, presence_penalty: 9.0, ..plain() },
+        Sampling { top_k: 5, presence_penalty: -0.5, frequency_penalty: 0.7, ..plain() },
+    ]
+}
+
+/// Two steps, of which the second is started before the first has ended, and penalises the first's tokens.
+fn disagreement<B: Backend>(ops: &B, vocabulary: usize) -> Result<f64> {
+    let drawing = ops.drawing().context("it draws no tokens")?;
+    let (samplings, width) = (samplings(), vocabulary + PADDING);
+    // A few are likely, many are equal, and half are below zero. The last row is broken.
+    let logit = |value: f32| (value.powi(9) * 64.0).round() / 4.0 + 0.125;
+    let mut logits = Vec::from_iter(random(1, (samplings.len() + 1) * width, 1.0).into_iter().map(logit));
+    logits.chunks_mut(width).for_each(|row| row[vocabulary..].fill(99.0));
+    logits[samplings.len() * width + 1] = f32::NAN;
+
+    let draws = |seed: u64, history: &dyn Fn(usize) -> Vec<u32>| {
+        let each = samplings.iter().chain(&samplings[..1]).zip(random(seed, samplings.len() + 1, 0.5)).enumerate();
+        Vec::from_iter(each.map(|(row, (sampling, at))| Draw::new(row, sampling, f64::from(at + 0.5), &history(row))))
+    };
+    let first = draws(2, &|_| Vec::new());
+    drawing.start_draws(&mut rows(ops, &logits, width), vocabulary, &first)?;
+    let second = draws(3, &|row| vec![1, 0, 1, PENDING + row as u32]);
+    drawing.start_draws(&mut rows(ops, &logits, width), vocabulary, &second)?;
+    let tokens = [drawing.finish_draws()?, drawing.finish_draws()?];
+
+    let agrees = |&(ref draw, &token): &(Draw, &Option<u32>)| {
+        let row = &logits[draw.row * width..][..vocabulary];
+        let near = (-8..=8).map(|step| Draw { uniform: draw.uniform + NEAR * f64::from(step) / 8.0, ..draw.clone() });
+        if draw.row == samplings.len() {
+            token.is_none()
+        } else {
+            near.into_iter().any(|it| Some(it.token(row)) == token)
+        }
+    };
+    let known = draws(3, &|row| vec![1, 0, 1, tokens[0][row].map_or(0, |token| token % vocabulary as u32)]);
+    let all = Vec::from_iter(first.into_iter().chain(known).zip(tokens.iter().flatten()));
+    Ok(all.iter().filter(|it| !agrees(it)).count() as f64 / all.len() as f64)
+}

@@ -1,0 +1,55 @@
+//! A device's results against the CPU's: each operation at odd shapes, and a tiny model of each architecture.
+
+mod check;
+mod draws;
+mod models;
+mod operations;
+mod runner;
+
+use std::sync::Arc;
+
+use anyhow::bail;
+use gauntlet_cpu::Cpu;
+use gauntlet_cuda::{Cuda, FastPath, FastPaths};
+
+pub use self::check::Outcome;
+use self::check::{Check, Pair};
+pub use self::runner::{Report, SelftestArgs, selftest};
+use crate::device::Device;
+
+fn checks() -> Vec<Check> {
+    [operations::checks(), draws::checks(), models::checks()].into_iter().flatten().collect()
+}
+
+/// Takes away the fast paths with which the quick checks fail.
+pub(crate) fn keep_what_passes(cuda: &Arc<Cuda>, reference: Cpu) -> anyhow::Result<()> {
+    let (pair, wanted) = (Pair { reference: Arc::new(reference), device: Device::Cuda(cuda.clone()) }, cuda.paths());
+    if !cuda.has(FastPath::CublasBf16) {
+        tracing::warn!("cuBLASLt (libcublasLt.so.13) is not on the library path, so large batches will be slow");
+    }
+    let first_failure = |paths: &FastPaths| {
+        cuda.use_only(paths);
+        match checks().iter().filter(|check| check.is_quick).map(|check| check.run(&pair)).find(|it| !it.passed) {
+            Some(outcome) if cuda.free_bytes().is_err() => {
+                bail!("the self-test lost the GPU ({outcome}): run `gauntlet selftest`, and see --without")
+            }
+            failure => Ok(failure),
+        }
+    };
+    if first_failure(&wanted)?.is_none() {
+        return Ok(());
+    }
+    let mut kept = FastPaths::new();
+    if let Some(outcome) = first_failure(&kept)? {
+        bail!("the GPU fails its self-test even with no fast path ({outcome}): run `gauntlet selftest`");
+    }
+    for path in wanted {
+        let with_it = &kept | &[path].into();
+        match first_failure(&with_it)? {
+            None => kept = with_it,
+            Some(outcome) => tracing::warn!("{path} will not be used, since it fails the self-test ({outcome})"),
+        }
+    }
+    cuda.use_only(&kept);
+    Ok(())
+}

@@ -1,0 +1,162 @@
+//! Whole models with random weights.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use gauntlet_checkpoint::Checkpoint;
+use gauntlet_engine::models::{CacheSize, Decoder, load_classifier, load_decoder};
+use gauntlet_engine::{Backend, Batch, BlockCopy, Draw, PENDING, Sampling};
+use gauntlet_prompt::Passage;
+use gauntlet_quant::Profile;
+use serde_json::{Value, json};
+
+use super::check::{Check, compare, difference, limit};
+use crate::device::on_device;
+use crate::synthetic::{Matrices, Synthetic};
+
+pub const BATCH_CHECK: &str = "batch of";
+const PROFILES: [Profile; 4] = [Profile::None, Profile::Int8, Profile::Int4, Profile::Fp8];
+const VOCABULARY: usize = 101;
+const CANDIDATES: usize = 3;
+const PROMPT: usize = 21;
+/// Enough for a graph to be captured, and then used again.
+const STEPS: usize = 5;
+/// Decoders, each with what sets it apart, and then classifiers.
+const CLASSES: [(&str, &str); 12] = [
+    ("LlamaForCausalLM", r#"{"rope_scaling": {"rope_type": "yarn", "factor": 2.0}, "tie_word_embeddings": true}"#),
+    ("MistralForCausalLM", r#"{"head_dim": 128, "sliding_window": 9}"#),
+    ("Qwen2ForCausalLM", "{}"),
+    ("Qwen3ForCausalLM", r#"{"head_dim": 24}"#),
+    ("Gemma2ForCausalLM", r#"{"head_dim": 256, "sliding_window": 9, "attn_logit_softcapping": 5.0}"#),
+    ("GPT2LMHeadModel", "{}"),
+    ("BertForSequenceClassification", "{}"),
+    ("DistilBertForSequenceClassification", "{}"),
+    ("RobertaForSequenceClassification", "{}"),
+    ("LlamaForSequenceClassification", "{}"),
+    ("Gemma2ForSequenceClassification", r#"{"head_dim": 16}"#),
+    ("GPT2ForSequenceClassification", "{}"),
+];
+
+pub fn checks() -> Vec<Check> {
+    let mut all = Vec::new();
+    for profile in PROFILES {
+        for (class, own) in CLASSES {
+            let check = Check::new(format!("{class} {profile}"), limit::MODEL, move |pair| {
+                let model = tiny(class, own)?;
+                compare!(pair, |ops| outputs(ops, &model.checkpoint, profile))
+            });
+            let is_usual = class == CLASSES[0].0;
+            let check = check.quick(is_usual && profile == Profile::Int8).in_fp8(profile == Profile::Fp8);
+            all.push(if is_usual { check.with_fast_path() } else { check });
+        }
+        for others in [7, 140] {
+            let check = Check::new(
+                format!("{BATCH_CHECK} {} against alone, {profile}", others + 1),
+                limit::MODEL,
+                move |pair| {
+                    let model = tiny(CLASSES[0].0, r#"{"hidden_size": 128, "intermediate_size": 2048}"#)?;
+                    on_device!(&pair.device, |ops| batch_effect(
+                        decoder(ops, &model.checkpoint, profile)?.as_mut(),
+                        others
+                    ))
+                },
+            );
+            all.push(check.in_fp8(profile == Profile::Fp8));
+        }
+    }
+    let ahead = Check::new("decoding a step ahead".into(), 0.0, |pair| {
+        let model = tiny(CLASSES[0].0, "{}")?;
+        on_device!(&pair.device, |ops| steps_ahead(decoder(ops, &model.checkpoint, Profile::Int8)?.as_mut()))
+    });
+    all.push(ahead.quick(true).with_fast_path().of_drawing());
+    all
+}
+
+/// Each family finds the sizes under its own names.
+fn tiny(class: &str, own: &str) -> Result<Synthetic> {
+    let mut config = json!({
+        "architectures": [class], "vocab_size": VOCABULARY, "max_position_embeddings": 128, "num_key_value_heads": 2,
+        "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+        "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128, "dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4,
+        "id2label": {"0": "a", "1": "b", "2": "c", "3": "d", "4": "e"},
+    });
+    let own: serde_json::Map<String, Value> = serde_json::from_str(own)?;
+    own.into_iter().for_each(|(field, value)| config[field] = value);
+    Synthetic::new(&config, Matrices::Random)
+}
+
+fn tokens(seed: usize, count: usize) -> Vec<u32> {
+    (0..count).map(|at| ((seed + 3) * (at + 5) * 37 % VOCABULARY) as u32).collect()
+}
+
+fn decoder<B: Backend + 'static>(ops: &Arc<B>, model: &Checkpoint, profile: Profile) -> Result<Box<dyn Decoder>> {
+    Ok(load_decoder(ops, model, profile, CacheSize { bytes: 0, blocks: 150 })?)
+}
+
+fn logits(decoder: &mut dyn Decoder, batch: &Batch) -> Result<Vec<f32>> {
+    let mut all = Vec::new();
+    decoder.forward(batch, &mut |row| all.extend(row))?;
+    Ok(all)
+}
+
+/// Of the prompt, only the last token is wanted.
+fn prefill() -> Batch {
+    let mut batch = Batch { outputs: vec![PROMPT as u32 - 1], ..Batch::default() };
+    batch.push(&tokens(0, PROMPT), 0, &[4, 5]);
+    batch
+}
+
+/// Each candidate goes on from the prompt, in its own copy of the last block.
+fn decode(step: usize, tokens: &[u32]) -> Batch {
+    let mut batch = Batch::default();
+    for (own, &token) in (0..).zip(tokens) {
+        batch.push(&[token], PROMPT + step, &[4, own]);
+        batch.outputs.push(own);
+        batch.copies.extend((step == 0).then_some(BlockCopy { from: 5, to: own, tokens: PROMPT % 16 }));
+    }
+    batch
+}
+
+fn outputs<B: Backend + 'static>(ops: &Arc<B>, model: &Checkpoint, profile: Profile) -> Result<Vec<f32>> {
+    if model.architecture().classes.is_some() {
+        let passage =
+            |length| Passage { tokens: tokens(1, length), segments: (0..length).map(|at| u32::from(at > 9)).collect() };
+        let verdicts = load_classifier(ops, model, profile)?.classify_some(&[3, 37, 20].map(passage))?;
+        return Ok(verdicts.into_iter().flat_map(|verdict| verdict.logits).collect());
+    }
+    let mut decoder = decoder(ops, model, profile)?;
+    let batches = [prefill()].into_iter().chain((0..STEPS).map(|step| decode(step, &tokens(step, CANDIDATES))));
+    Ok(batches.map(|batch| logits(decoder.as_mut(), &batch)).collect::<Result<Vec<_>>>()?.concat())
+}
+
+/// How far one token's logits move when `others` share its step.
+fn batch_effect(decoder: &mut dyn Decoder, others: u32) -> Result<f64> {
+    logits(decoder, &prefill())?;
+    let mut batch = decode(0, &[1]);
+    let alone = logits(decoder, &batch)?;
+    (0..others).for_each(|other| _ = batch.push(&[other % VOCABULARY as u32], 0, &[6 + other]));
+    difference(&logits(decoder, &batch)?, &alone)
+}
+
+/// The share of tokens that differ from those which the host draws from the same device's logits.
+fn steps_ahead(decoder: &mut dyn Decoder) -> Result<f64> {
+    let sampling = Sampling { top_k: 4, ..Sampling::default() };
+    let draws = Vec::from_iter((0..CANDIDATES).map(|row| Draw::new(row, &sampling, 0.2 + 0.3 * row as f64, &[])));
+    logits(decoder, &prefill())?;
+    let mut expected = tokens(2, CANDIDATES);
+    for step in 0..2 * STEPS {
+        let rows = logits(decoder, &decode(step, &expected[step * CANDIDATES..]))?;
+        expected.extend(draws.iter().zip(rows.chunks(VOCABULARY)).map(|(draw, row)| draw.token(row)));
+    }
+
+    let ahead = decoder.ahead().context("it draws no tokens")?;
+    let (pending, mut drawn) = (Vec::from_iter((PENDING..).take(CANDIDATES)), Vec::new());
+    ahead.start(&decode(0, &expected[..CANDIDATES]), VOCABULARY, &draws)?;
+    for step in 1..2 * STEPS {
+        ahead.start(&decode(step, &pending), VOCABULARY, &draws)?;
+        drawn.extend(ahead.finish()?);
+    }
+    drawn.extend(ahead.finish()?);
+    let wrong = drawn.iter().zip(&expected[CANDIDATES..]).filter(|&(drawn, &expected)| *drawn != Some(expected));
+    Ok(wrong.count() as f64 / drawn.len() as f64)
+}

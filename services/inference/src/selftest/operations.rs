@@ -1,0 +1,177 @@
+//! Each operation alone, at shapes that fill no tile.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use gauntlet_checkpoint::{Activation, Attention, Coding, Dtype, Format, Heads};
+use gauntlet_engine::Output::{Add, Replace};
+use gauntlet_engine::{Backend, Batch, BlockCopy, CacheLayout, Linear, Lookup, Norm};
+use serde_json::json;
+
+use super::check::{Check, compare, limit};
+use crate::synthetic::{Matrices, Synthetic, random};
+
+const FORMATS: [(&str, Option<Format>); 4] =
+    [("bf16", None), ("fp8", Some(Format::Fp8)), ("int8", Some(Format::Int8)), ("int4", Some(Format::Int4))];
+/// Tokens, outputs and columns, and whether it is quick. They reach each kernel, and the split of long rows.
+const PRODUCTS: [([usize; 3], bool); 6] = [
+    ([1, 1, 1], false),
+    ([3, 37, 131], true),
+    ([13, 70, 256], false),
+    ([41, 33, 300], false),
+    ([131, 50, 77], true),
+    ([7, 20, 4500], false),
+];
+const ACTIVATIONS: [Activation; 6] = [
+    Activation::Silu,
+    Activation::Gelu,
+    Activation::GeluTanh,
+    Activation::Relu,
+    Activation::Tanh,
+    Activation::SoftCap(2.0),
+];
+
+pub fn checks() -> Vec<Check> {
+    let mut all = Vec::new();
+    for (name, format) in FORMATS {
+        all.push(Check::new(format!("embed {name}"), limit::BF16, move |pair| {
+            let layer = Layer::new(format, 40, 203, None)?;
+            compare!(pair, |ops| embed(ops.as_ref(), &layer.linear))
+        }));
+        for ([tokens, outputs, columns], is_quick) in PRODUCTS {
+            let check = Check::new(format!("linear {name} {tokens}x{columns}x{outputs}"), limit::BF16, move |pair| {
+                let layer = Layer::new(format, outputs, columns, None)?;
+                compare!(pair, |ops| linear(ops.as_ref(), &layer.linear, tokens))
+            });
+            all.push(check.quick(is_quick).with_fast_path().in_fp8(format == Some(Format::Fp8)));
+        }
+    }
+    // The last is wide enough for several blocks to share a row.
+    for (activation, outputs) in ACTIVATIONS.map(|it| (it, 45)).into_iter().chain([(Activation::Silu, 4201)]) {
+        all.push(Check::new(format!("gated {activation:?} {outputs}"), limit::BF16, move |pair| {
+            let layer = Layer::new(None, outputs, 19, Some(activation))?;
+            compare!(pair, |ops| linear(ops.as_ref(), &layer.linear, 2))
+        }));
+    }
+    for (tokens, width, centred) in [(1, 3, false), (9, 41, true), (3, 4301, false), (3, 4301, true)] {
+        let name = format!("{} norm {tokens}x{width}", if centred { "layer" } else { "RMS" });
+        let check = Check::new(name, limit::FLOATS, move |pair| {
+            compare!(pair, |ops| norm(ops.as_ref(), tokens, width, centred))
+        });
+        all.push(check);
+    }
+    all.push(Check::new("head norm, RoPE and gather".into(), limit::FLOATS, |pair| {
+        compare!(pair, |ops| heads(ops.as_ref()))
+    }));
+    all.extend(attention_checks());
+    all
+}
+
+fn attention_checks() -> Vec<Check> {
+    let mut all = Vec::new();
+    let variants = [("causal", None, None), ("windowed", Some(13), Some(2.0))];
+    for (queries, keys, size) in [(4, 1, 128), (6, 2, 22), (1, 1, 256), (70, 1, 8)] {
+        for (variant, window, cap) in variants {
+            let heads = Heads { queries, keys, size };
+            let attention = Attention { window, cap, ..Attention::plain(heads) };
+            let check =
+                Check::new(format!("attention {variant} {queries}/{keys}x{size}"), limit::ATTENTION, move |pair| {
+                    compare!(pair, |ops| attend(ops.as_ref(), heads, attention))
+                });
+            all.push(check.quick(window.is_none() && queries < 8).with_fast_path());
+        }
+    }
+    all
+}
+
+/// An MLP's way up, with a bias. With an activation it is gated.
+struct Layer {
+    linear: Linear,
+    _files: Synthetic,
+}
+
+impl Layer {
+    fn new(format: Option<Format>, outputs: usize, columns: usize, activation: Option<Activation>) -> Result<Self> {
+        let config = json!({
+            "architectures": ["LlamaForCausalLM"], "hidden_size": columns, "intermediate_size": outputs, "mlp_bias": true,
+            "vocab_size": 1, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 2,
+        });
+        let (files, gated) = (Synthetic::new(&config, Matrices::Random)?, activation.is_some());
+        let [gate_and_up, _] = &files.checkpoint.network().blocks()[1];
+        let stack: Vec<_> = gate_and_up.iter().take(1 + usize::from(gated)).map(|&dense| dense.clone()).collect();
+        let coding = |format: Format| Coding { format, group: format.least_group().min(columns), scales: Dtype::BF16 };
+        let codings = format.map(|format| vec![coding(format); stack.len()]);
+        let linear = Linear { checkpoint: Arc::new(files.checkpoint.clone()), stack, codings, activation, gated };
+        Ok(Self { linear, _files: files })
+    }
+}
+
+pub fn rows<B: Backend>(ops: &B, values: &[f32], width: usize) -> B::Rows {
+    let mut rows = B::Rows::default();
+    ops.upload(values, width, &mut rows);
+    rows
+}
+
+fn random_rows<B: Backend>(ops: &B, seed: u64, count: usize, width: usize) -> B::Rows {
+    rows(ops, &random(seed, count * width, 2.0), width)
+}
+
+fn embed<B: Backend>(ops: &B, table: &Linear) -> Result<Vec<f32>> {
+    let (table, mut out) = (ops.matrix(table.clone())?, B::Rows::default());
+    ops.embed(&table, &[39, 0, 16], 3.0, Replace, &mut out);
+    ops.embed(&table, &[1, 33, 16], 1.0, Add, &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+fn linear<B: Backend>(ops: &B, linear: &Linear, tokens: usize) -> Result<Vec<f32>> {
+    let (matrix, [outputs, columns]) = (ops.matrix(linear.clone())?, [linear.stack[0].rows, linear.stack[0].columns]);
+    let (input, mut out) =
+        (random_rows(ops, 1, tokens, columns), rows(ops, &random(2, tokens * outputs, 0.5), outputs));
+    ops.linear(&input, &matrix, Add, &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+fn norm<B: Backend>(ops: &B, tokens: usize, width: usize, centred: bool) -> Result<Vec<f32>> {
+    let bias = centred.then(|| random_rows(ops, 2, 1, width));
+    let norm = Norm { weight: random_rows(ops, 1, 1, width), bias, epsilon: 0.5 };
+    let off_centre = Vec::from_iter(random(3, tokens * width, 2.0).iter().map(|value| value + 1.0));
+    let (input, mut out) = (rows(ops, &off_centre, width), random_rows(ops, 4, tokens, width));
+    ops.normalize(&input, &norm, if centred { Add } else { Replace }, &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+/// Of seven heads of 38, five are to change.
+fn heads<B: Backend>(ops: &B) -> Result<Vec<f32>> {
+    let norm = Norm { weight: random_rows(ops, 1, 5, 38), bias: None, epsilon: 0.5 };
+    let (angles, mut qkv, mut out) = (random_rows(ops, 2, 3, 38), random_rows(ops, 3, 3, 7 * 38), B::Rows::default());
+    ops.normalize_heads(&mut qkv, &norm);
+    ops.rope(&mut qkv, &angles, 5);
+    ops.gather(&qkv, &[2, 0, 1, 2, 2], &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+/// A long prompt in scattered blocks, sequences that part from it, and an encoder's passage. The cache held NaN.
+fn attend<B: Backend>(ops: &B, heads: Heads, attention: Attention) -> Result<Vec<f32>> {
+    const BLOCKS: u32 = 18;
+    let prompt = |own: &[u32]| Vec::from_iter([5, 2, 7, 8, 9, 10, 11, 12, 13].iter().chain(own).copied());
+    let (mut earlier, mut batch) = (Batch::default(), Batch::default());
+    earlier.push(&[0; 130], 0, &prompt(&[]));
+    batch.push(&[0; 19], 130, &prompt(&[14]));
+    // The second copy takes what the first has made.
+    batch.copies = vec![BlockCopy { from: 14, to: 15, tokens: 5 }, BlockCopy { from: 15, to: 16, tokens: 3 }];
+    batch.push(&[0], 149, &prompt(&[15]));
+    batch.push(&[0], 147, &prompt(&[16]));
+    batch.push(&[0; 18], 144, &prompt(&[3, 0]));
+    let passage = batch.push(&[0; 19], 0, &[6, 4]);
+    batch.views[passage..].iter_mut().for_each(|view| view.visible = 19);
+
+    let width = (heads.queries + 2 * heads.keys) * heads.size;
+    let mut cache = ops.cache(CacheLayout { layers: 2, heads, narrow: false }, BLOCKS as usize)?;
+    let every_slot = Batch { slots: (0..16 * BLOCKS).collect(), ..Batch::default() };
+    ops.store(&mut cache, 1, &rows(ops, &vec![f32::NAN; every_slot.slots.len() * width], width), &every_slot);
+    ops.store(&mut cache, 1, &random_rows(ops, 1, earlier.tokens.len(), width), &earlier);
+    let (qkv, mut out) = (random_rows(ops, 2, batch.tokens.len(), width), B::Rows::default());
+    ops.store(&mut cache, 1, &qkv, &batch);
+    ops.attend(&cache, 1, &qkv, Lookup { attention, views: &batch.views, tables: &batch.tables }, &mut out);
+    Ok(ops.download(&mut out)?.into())
+}

@@ -1,0 +1,67 @@
+//! Checkpoints that nobody trained, for the self-test and for benchmarks with no network.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use gauntlet_checkpoint::{Architecture, CONFIG_FILE, Checkpoint, WEIGHTS_FILE};
+use half::bf16;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use serde_json::{Map, Value, json};
+use tempfile::TempDir;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Matrices {
+    Random,
+    /// Holes in the file, which take no room. A device is to make its own.
+    LeftOut,
+}
+
+pub struct Synthetic {
+    pub checkpoint: Checkpoint,
+    pub folder: TempDir,
+}
+
+pub fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
+    let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
+    (0..count).map(|_| rng.random_range(-size..size)).collect()
+}
+
+impl Synthetic {
+    pub fn new(config: &Value, matrices: Matrices) -> anyhow::Result<Self> {
+        let (architecture, folder) = (Architecture::parse(config)?, TempDir::new()?);
+        let network = &architecture.network;
+        // Each has a name, a shape, and its values' centre and spread. A product's outputs are as large as its inputs.
+        let vectors = network.vectors().into_iter().map(|(name, size)| {
+            let centre = if name.ends_with(".weight") { 1.0 } else { 0.0 };
+            (name, vec![size], centre, 0.3)
+        });
+        let dense = network.matrices().map(|dense| {
+            let shape = if dense.transposed { [dense.columns, dense.rows] } else { [dense.rows, dense.columns] };
+            (dense.weight(), shape.to_vec(), 0.0, (3.0 / dense.columns as f32).sqrt())
+        });
+
+        let (mut header, mut contents, mut end) = (Map::new(), Vec::new(), 0);
+        for (name, shape, centre, spread) in vectors.chain(dense) {
+            let (start, count) = (end, shape.iter().product::<usize>());
+            end += 2 * count as u64;
+            if shape.len() == 1 || matrices == Matrices::Random {
+                let values = random(start, count, spread).into_iter().map(|value| bf16::from_f32(centre + value));
+                contents.push((start, values.flat_map(bf16::to_le_bytes).collect::<Vec<_>>()));
+            }
+            header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));
+        }
+        let header = Value::from(header).to_string();
+        let header = [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat();
+        let file = File::create(folder.path().join(WEIGHTS_FILE))?;
+        file.set_len(header.len() as u64 + end)?;
+        file.write_all_at(&header, 0)?;
+        contents.iter().try_for_each(|(start, bytes)| file.write_all_at(bytes, header.len() as u64 + start))?;
+
+        let words: Map<_, _> = (0..architecture.vocabulary()).map(|id| (format!("w{id}"), id.into())).collect();
+        let tokenizer = json!({"model": {"type": "WordLevel", "vocab": words, "unk_token": "w0"}});
+        fs::write(folder.path().join("tokenizer.json"), tokenizer.to_string())?;
+        fs::write(folder.path().join(CONFIG_FILE), config.to_string())?;
+        Ok(Self { checkpoint: Checkpoint::open(folder.path())?, folder })
+    }
+}

@@ -1,0 +1,125 @@
+// What a kernel sees when it is compiled for the host: CUDA's built-ins, and the functions of `primitives.cuh`.
+//
+// Those follow the PTX manual. They have not been compared with a GPU.
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+
+#include "numbers.h"
+#include "threads.h"
+
+#define EMULATED
+#define DEVICE inline
+#define UNROLL
+// One block runs at a time, so it can have every such variable. Their section is poisoned before each block.
+#define __shared__ static __attribute__((section("shared_memory")))
+extern char __start_shared_memory[], __stop_shared_memory[];
+
+#define KERNEL(name, Params, threads, blocks)                                                            \
+    static void name##_body(const Params& p);                                                            \
+    extern "C" const emulator::Kernel name = {                                                           \
+        [](const void* params) { name##_body(*static_cast<const Params*>(params)); }, sizeof(Params),    \
+        threads, __start_shared_memory, __stop_shared_memory};                                           \
+    static void name##_body(const Params& p)
+
+#define threadIdx (emulator::place.thread)
+#define blockIdx (emulator::place.block)
+#define blockDim (emulator::place.threads)
+#define gridDim (emulator::place.blocks)
+
+using std::max;
+using std::min;
+
+// Kernels are compiled to trap on a misaligned access, as a GPU does.
+struct alignas(8) uint2 {
+    unsigned x, y;
+};
+
+struct alignas(8) float2 {
+    float x, y;
+};
+
+struct alignas(16) uint4 {
+    unsigned x, y, z, w;
+};
+
+inline float __uint_as_float(unsigned bits) { return std::bit_cast<float>(bits); }
+inline unsigned __float_as_uint(float value) { return std::bit_cast<unsigned>(value); }
+inline float __fdividef(float a, float b) { return a / b; }
+#define __expf expf
+inline float rsqrtf(float x) { return 1 / sqrtf(x); }
+inline void __syncthreads() { emulator::meet_block(); }
+inline unsigned atomicAdd(unsigned* sum, unsigned value) { return (*sum += value) - value; }
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+    const uint64_t bytes = uint64_t(high) << 32 | low;
+    unsigned result = 0;
+    for (int i = 0; i < 4; i++) result |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+    return result;
+}
+
+// Each lane brings its `operands`. Once all have, `work` gets them, and leaves the results in them.
+template <class Operands> void together(Operands& operands, void (*work)(Operands* const* lanes)) {
+    emulator::meet_warp(&operands, reinterpret_cast<emulator::WarpWork>(work));
+}
+
+template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
+    if (mask != 0xffffffff) emulator::fault("a shuffle leaves out some lanes");
+    struct Shuffle {
+        T given, taken;
+        int distance;
+    } own = {value, value, distance};
+    together(own, +[](Shuffle* const* lanes) {
+        for (int lane = 0; lane < 32; lane++) lanes[lane]->taken = lanes[lane ^ lanes[lane]->distance]->given;
+    });
+    return own.taken;
+}
+
+inline unsigned pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
+inline unsigned pack_fp8(float low, float high) { return to_fp8(low) | to_fp8(high) << 8; }
+inline uint4 load_once(const void* address) { return *static_cast<const uint4*>(address); }
+
+inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
+    const auto half = [&](int shift) { return fmaf(from_bf16(a >> shift), from_bf16(b >> shift), from_bf16(c >> shift)); };
+    return pack_bf16(half(0), half(16));
+}
+
+// The place holds NaN from now until the copy is awaited, so that using it too early or too late shows.
+inline void copy_later(void* to, const void* from, bool present) {
+    *static_cast<uint4*>(to) = {~0u, ~0u, ~0u, ~0u};
+    const uint4 words = present ? *static_cast<const uint4*>(from) : uint4{};
+    emulator::copies_under_way().push_back({to, std::bit_cast<std::array<unsigned, 4>>(words)});
+}
+
+inline void await_copies() {
+    for (const auto& [to, words] : emulator::copies_under_way()) memcpy(to, words.data(), sizeof words);
+    emulator::copies_under_way().clear();
+}
+
+template <bool TRANSPOSED> void load_four_matrices(unsigned (&pairs)[4], const uint16_t* row) {
+    if (reinterpret_cast<uintptr_t>(row) % 16 != 0) emulator::fault("a matrix's row is misaligned");
+    struct Load {
+        const uint16_t* row;
+        unsigned* pairs;
+    } own = {row, pairs};
+    together(own, +[](Load* const* lanes) {
+        for (int matrix = 0; matrix < 4; matrix++) {
+            const auto at = [&](int row, int column) -> unsigned {
+                return TRANSPOSED ? lanes[8 * matrix + column]->row[row] : lanes[8 * matrix + row]->row[column];
+            };
+            for (int lane = 0; lane < 32; lane++) {
+                lanes[lane]->pairs[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+            }
+        }
+    });
+}
+
+inline void load_matrices(unsigned (&pairs)[4], const uint16_t* row) { load_four_matrices<false>(pairs, row); }
+inline void load_transposed_matrices(unsigned (&pairs)[4], const uint16_t* row) { load_four_matrices<true>(pairs, row); }
+
+inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+    emulator::Fragments own = {sums, a, {b0, b1}};
+    together(own, emulator::multiply_fragments);
+}

@@ -1,0 +1,227 @@
+//! The CUDA back end's real kernels and host code, on the emulator in `tests/emulator`.
+
+use std::path::Path;
+use std::sync::LazyLock;
+
+use gauntlet_proto::v1::*;
+use gauntlet_testkit::TinyModel;
+use serde_json::{Value, json};
+use tempfile::NamedTempFile;
+use tokio::process::Command;
+use tonic_health::pb::HealthCheckRequest;
+use tonic_health::pb::health_check_response::ServingStatus;
+use tonic_health::pb::health_client::HealthClient;
+
+use crate::support::*;
+
+static LIBRARIES: LazyLock<String> = LazyLock::new(|| {
+    let build = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/emulator/build");
+    let output = std::process::Command::new(build).arg(env!("CARGO_TARGET_TMPDIR")).output().unwrap();
+    assert!(output.status.success(), "{}", stderr(&output));
+    String::from_utf8(output.stdout).unwrap().trim().to_owned()
+});
+
+/// `settings` are the emulator's.
+fn emulated(args: &[&str], settings: &[(&str, &str)]) -> Command {
+    let mut command = gauntlet(args);
+    command.envs([("LD_LIBRARY_PATH", LIBRARIES.as_str()), ("GAUNTLET_DEVICE", "cuda"), ("GAUNTLET_LOG", "warn")]);
+    command.envs(settings.iter().map(|(name, value)| (format!("EMULATOR_{name}"), value)));
+    command
+}
+
+/// The names of the checks that passed, and of those that failed.
+async fn selftest(only: &str, settings: &[(&str, &str)]) -> (Vec<String>, Vec<String>) {
+    let output = emulated(&["selftest", "--json", "--only", only], settings).output().await.unwrap();
+    let report = json_of(&output);
+    let names = |passed: bool| {
+        let checks = report["checks"].as_array().unwrap().iter().filter(|check| check["passed"] == passed);
+        Vec::from_iter(checks.map(|check| check["name"].as_str().unwrap().to_owned()))
+    };
+    assert_eq!(output.status.success(), names(false).is_empty());
+    (names(true), names(false))
+}
+
+async fn replica(server: &Server) -> Replica {
+    server.channel.inference().get_replica(GetReplicaRequest::default()).await.unwrap().into_inner()
+}
+
+#[tokio::test]
+async fn every_operation_and_architecture_agrees_with_the_cpu() {
+    for (capability, only, least) in [("90", "", 180), ("80", "fp8", 30)] {
+        let (passed, failed) = selftest(only, &[("CAPABILITY", capability)]).await;
+        assert!(failed.is_empty() && passed.len() >= least, "{} passed, and not {failed:?}", passed.len());
+    }
+}
+
+#[tokio::test]
+async fn each_planted_bug_is_caught_and_the_checks_after_it_still_run() {
+    let bugs = [
+        ("a missing barrier", "attention causal", "__syncthreads();  // Every warp", "//"),
+        ("a token that sees the next", "attention causal", "min(tile.end, visible)", "min(tile.end, visible + 1)"),
+        (
+            "stale values not hidden",
+            "attention causal",
+            "min(first + row, tile.end - 1), side);\n        copy_later(&stage.sides[side][row][column], from + column, first + row < tile.end",
+            "min(first + row, (tile.end - 1) | 15), side);\n        copy_later(&stage.sides[side][row][column], from + column, true",
+        ),
+        ("another group's scale", "linear int4", "0x2222 * group", "0x2222 * (group / 2)"),
+        ("a split left out", "linear int8", "split < p.splits", "split < 1"),
+        (
+            "a read past the end",
+            "linear int8",
+            "min(first_token + 8 * tile + lane() / 4, p.tokens - 1)",
+            "first_token + 8 * tile + lane() / 4",
+        ),
+        (
+            "top-k off by one",
+            "draws from",
+            "floor = reach(ballot, field, KEY_BITS, top_k,",
+            "floor = reach(ballot, field, KEY_BITS, top_k + (top_k == 40) * 9,",
+        ),
+    ];
+    for (bug, only, right, wrong) in bugs {
+        let (passed, failed) = selftest(only, &[("RIGHT", right), ("WRONG", wrong)]).await;
+        let (all, _) = selftest(only, &[]).await;
+        assert!(!failed.is_empty() && passed.len() + failed.len() == all.len(), "{bug}: {passed:?} {failed:?}");
+    }
+}
+
+#[tokio::test]
+async fn without_a_gpu_auto_says_that_it_took_the_cpu_and_cuda_fails_with_the_cause() {
+    let model = TinyModel::llama(1);
+    let real = |args: &[&str], device: &str| {
+        let mut command = gauntlet(args);
+        command.args(["--device", device]).env("CUDA_VISIBLE_DEVICES", "");
+        command
+    };
+    assert!(fail(&mut real(&["serve", model.name()], "cuda")).await.contains("--device: there is no "));
+    let said = stderr(&succeed(&mut real(&["selftest", "--only", "norm"], "auto")).await);
+    assert!(said.contains("--device auto takes the CPU, since there is no "), "{said}");
+
+    for (device, setting, cause) in [
+        ("cuda", ("GPUS", ""), "no CUDA-capable device"),
+        ("cuda:1", ("GPUS", "8192"), "there is no GPU 1: this machine has 1"),
+        ("cuda", ("CAPABILITY", "75"), "is sm_75, and sm_80 or later is needed"),
+        ("cuda", ("DRIVER", "12080"), "is for CUDA 12.8, and 13.0 is needed"),
+    ] {
+        let said = fail(&mut emulated(&["serve", model.name(), "--device", device], &[setting])).await;
+        assert!(said.contains(cause), "{said}");
+    }
+}
+
+#[tokio::test]
+async fn a_replica_draws_what_its_logits_say_replays_graphs_and_scores() {
+    let (model, reward, replays) =
+        (TinyModel::wide_llama(1), TinyModel::cross_encoder(2), NamedTempFile::new().unwrap());
+    let args = ["serve", model.name(), "--profile", "int8", "--reward-model", reward.name()];
+    let server = Server::start(&mut emulated(&args, &[("REPLAYS", replays.path().to_str().unwrap())])).await;
+    std::fs::write(&replays, "").unwrap();
+
+    let mut request = json!({"model": "any", "prompt": Vec::from_iter(20..59), "n": 4, "max_tokens": 24, "seed": 5, "top_k": 8, "frequency_penalty": 0.5, "ignore_eos": true});
+    let texts = |reply: Value| Vec::from_iter(reply["choices"].as_array().unwrap().iter().map(|it| it["text"].clone()));
+    let on_device = texts(server.complete(request.clone()).await);
+    // Each of the two layers is ten launches. Then come a norm, the head, its finish and the draws.
+    let launches = std::fs::read_to_string(&replays).unwrap();
+    assert!(launches.lines().filter(|&count| count == "24").count() >= 18, "{launches}");
+    request["logprobs"] = 0.into();
+    assert_eq!(texts(server.complete(request).await), on_device);
+    assert_ne!(on_device[0], on_device[1]);
+
+    let params = GenerationParams { best_of: Some(3), max_output_tokens: Some(4), ..GenerationParams::default() };
+    let chat = ChatRequest { generation_params: Some(params), ..chat_request("") };
+    let reply = server.channel.inference().chat(chat).await.unwrap().into_inner();
+    assert_eq!(reply.candidates.iter().filter(|candidate| candidate.reward.is_some_and(f64::is_finite)).count(), 3);
+}
+
+#[tokio::test]
+async fn a_replica_leaves_out_a_fast_path_that_fails_its_test_and_does_not_start_if_all_do() {
+    let model = TinyModel::llama(1);
+    for (settings, left_out) in [
+        (&[("BROKEN", "fp8")][..], "cublas-fp8"),
+        (&[("BROKEN", "graphs")], "graphs"),
+        (&[("RIGHT", "__syncthreads();  // Every warp"), ("WRONG", "//")], "tensor-attention"),
+    ] {
+        let server = Server::start(&mut emulated(&["serve", model.name()], settings)).await;
+        let kernels = replica(&server).await.hardware.unwrap().kernels;
+        assert!(!kernels.contains(left_out) && kernels.split(' ').count() == 5, "{kernels}");
+        server.complete(json!({"model": "any", "prompt": "a", "max_tokens": 5})).await;
+    }
+    let bug = [("RIGHT", "min(tile.end, visible)"), ("WRONG", "min(tile.end, visible + 1)")];
+    assert!(fail(&mut emulated(&["serve", model.name()], &bug)).await.contains("even with no fast path"));
+}
+
+#[tokio::test]
+async fn the_cache_takes_its_share_and_a_model_that_does_not_fit_is_refused_with_both_sizes() {
+    let model = TinyModel::llama(1);
+    let server =
+        Server::start(&mut emulated(&["serve", model.name(), "--kv-cache-percent", "50"], &[("GPUS", "1000")])).await;
+    let mib = replica(&server).await.kv_cache_bytes >> 20;
+    assert!((470..485).contains(&mib), "{mib}");
+
+    let said =
+        fail(&mut emulated(&["bench", "--synthetic", "mistral-24b", "--profile", "fp8"], &[("GPUS", "24000")])).await;
+    assert!(said.contains("it needs 27") && said.contains("has 239") && said.contains("weights take 225"), "{said}");
+}
+
+#[tokio::test]
+async fn out_of_memory_fails_a_request_and_a_lost_device_the_replica() {
+    let (model, control) = (TinyModel::llama(1), NamedTempFile::new().unwrap());
+    let server =
+        Server::start(&mut emulated(&["serve", model.name()], &[("CONTROL", control.path().to_str().unwrap())])).await;
+    let mut health = HealthClient::new(server.channel.clone());
+    let mut status = async || health.check(HealthCheckRequest::default()).await.unwrap().into_inner().status();
+    let request = json!({"model": "any", "prompt": Vec::from_iter(20..90), "max_tokens": 6, "temperature": 0});
+
+    std::fs::write(&control, "full").unwrap();
+    let refused = server.post_completion(&request).await;
+    assert_eq!(refused.status(), 429);
+    assert!(refused.text().await.unwrap().contains("ran out of memory"));
+    std::fs::write(&control, "").unwrap();
+    assert_eq!(server.complete(request.clone()).await["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
+    assert_eq!(status().await, ServingStatus::Serving);
+
+    std::fs::write(&control, "lost").unwrap();
+    assert_eq!(server.post_completion(&request).await.status(), 503);
+    eventually("it is not serving", async || (status().await == ServingStatus::NotServing).then_some(())).await;
+}
+
+#[tokio::test]
+async fn the_platform_places_replicas_by_memory_and_records_the_gpu() {
+    let environment =
+        [("LD_LIBRARY_PATH", LIBRARIES.as_str()), ("GAUNTLET_DEVICE", "auto"), ("EMULATOR_GPUS", "500 4000")];
+    let (platform, model) = (Platform::start(&environment).await, TinyModel::llama(1));
+    let submission = platform.deploy(model.name()).await;
+    let hardware = submission.latency_profile.unwrap().hardware.unwrap();
+    assert_eq!(
+        (hardware.gpu_name.as_str(), hardware.gpu_count, hardware.gpu_memory_bytes),
+        ("Emulated GPU", 1, 4000 << 20)
+    );
+    let shown = succeed(&mut platform.command(&["show", &submission.id])).await.stdout;
+    assert!(String::from_utf8(shown).unwrap().contains("1 x Emulated GPU with 4.2 GB"));
+}
+
+#[tokio::test]
+async fn a_submission_that_no_gpu_has_room_for_says_so() {
+    let environment = [("LD_LIBRARY_PATH", LIBRARIES.as_str()), ("GAUNTLET_DEVICE", "cuda"), ("EMULATOR_GPUS", "500")];
+    let (platform, model) = (Platform::start(&environment).await, TinyModel::llama(1));
+    succeed(&mut platform.submit_command(model.name())).await;
+    let has_the_cause =
+        |it: &Deployment| it.last_error.contains("no GPU has room") && it.last_error.contains("500 MiB");
+    eventually("it is refused", async || platform.deployments().await.into_iter().find(has_the_cause)).await;
+}
+
+#[tokio::test]
+async fn bench_times_a_synthetic_model_alone_and_under_load() {
+    let args =
+        ["bench", "--json", "--synthetic", "mistral-tiny", "--profile", "fp8", "--rounds", "1", "--concurrency", "1"];
+    let report = json_of(&succeed(&mut emulated(&args, &[])).await);
+    let is_positive = |value: &Value| value.as_f64().is_some_and(|value| value > 0.0);
+    let phases = report["phases"].as_array().unwrap();
+    assert!(
+        phases.len() == 5 && phases.iter().all(|it| is_positive(&it["seconds"]) && is_positive(&it["limit_seconds"]))
+    );
+    assert!(
+        is_positive(&report["fp8_multiply_adds_per_second"])
+            && is_positive(&report["levels"][0]["requests_per_second"])
+    );
+}
