@@ -266,6 +266,7 @@ impl Target<'_> {
             activate(simd, activation, sums, panels);
         }
         let columns = set * panels * LANES..outputs.min((set + 1) * panels * LANES);
+        let next_tile = sums.len() * outputs;
         for (row, sums) in (first_row..).zip(sums) {
             if gated {
                 for panel in 0..SET_PANELS / 2 {
@@ -273,15 +274,20 @@ impl Target<'_> {
                         simd.to_array(simd.mul(simd.load(&sums[panel]), simd.load(&sums[panel + SET_PANELS / 2])));
                 }
             }
+            let places = row * outputs + columns.start..row * outputs + columns.end;
             // SAFETY: no other task has both this row and this set.
             #[allow(unsafe_code)]
-            let out = unsafe { self.out.part(row * outputs + columns.start..row * outputs + columns.end) };
-            if self.mode == Output::Add {
-                add(simd, sums.as_flattened(), out);
-            } else {
-                for (out, sum) in out.chunks_mut(LANES).zip(sums) {
-                    simd.write(simd.load(sum), out);
-                }
+            let (whole, rest) = unsafe { self.out.part(places.clone()) }.as_chunks_mut();
+            for (panel, (out, sum)) in whole.iter_mut().zip(&*sums).enumerate() {
+                simd.prefetch(self.out.address(places.start + next_tile + panel * LANES));
+                *out = if self.mode == Output::Add {
+                    simd.to_array(simd.add(simd.load(out), simd.load(sum)))
+                } else {
+                    *sum
+                };
+            }
+            for (out, sum) in rest.iter_mut().zip(&sums.as_flattened()[whole.len() * LANES..]) {
+                *out = if self.mode == Output::Add { *out + sum } else { *sum };
             }
         }
     }

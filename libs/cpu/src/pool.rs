@@ -164,6 +164,12 @@ impl<'a, T> Disjoint<'a, T> {
         Self { start: items.as_mut_ptr(), length: items.len(), borrow: PhantomData }
     }
 
+    /// For a prefetch. It may lie past the end.
+    #[inline(always)]
+    pub fn address(&self, index: usize) -> *const u8 {
+        self.start.wrapping_add(index).cast()
+    }
+
     /// # Safety
     ///
     /// No other part that overlaps `range` may be alive.

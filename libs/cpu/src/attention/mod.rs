@@ -6,6 +6,7 @@
 
 mod cache;
 mod number;
+mod softmax;
 mod task;
 
 use gauntlet_engine::{Lookup, Team};

@@ -24,6 +24,8 @@ pub trait Number: Pod + Send + Sync {
 
     /// What to divide numbers of this size by. It is not finite if they are not.
     fn scale(size: f32) -> f32;
+    /// e to the power of (score − peak) × factor, as exactly as these numbers can hold it.
+    fn weight<S: Simd>(simd: S, score: S::Floats, peak: f32, factor: f32) -> S::Floats;
     /// Always finite, so that a weight of zero hides whatever a block held before.
     fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [Self; LANES];
     fn resume<S: Simd>(simd: S, sums: &StoredSums) -> Self::Sums<S>;
@@ -50,6 +52,11 @@ impl Number for f32 {
     #[inline(always)]
     fn scale(size: f32) -> f32 {
         if size.is_finite() { 1.0 } else { f32::NAN }
+    }
+
+    #[inline(always)]
+    fn weight<S: Simd>(simd: S, score: S::Floats, peak: f32, factor: f32) -> S::Floats {
+        simd.exp(simd.mul(simd.sub(score, simd.splat(peak)), simd.splat(factor)))
     }
 
     #[inline(always)]
@@ -90,6 +97,11 @@ impl Number for i16 {
     fn scale(size: f32) -> f32 {
         // The floor keeps products of scales and weights clear of the slow subnormal range.
         at_least(size, 1e-7) * (1.0 / LENGTH)
+    }
+
+    #[inline(always)]
+    fn weight<S: Simd>(simd: S, score: S::Floats, peak: f32, factor: f32) -> S::Floats {
+        simd.rough_exp2(simd.mul(simd.sub(score, simd.splat(peak)), simd.splat(factor * std::f32::consts::LOG2_E)))
     }
 
     #[inline(always)]

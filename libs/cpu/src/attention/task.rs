@@ -8,19 +8,17 @@ use gauntlet_engine::{BLOCK_TOKENS, BlockId, View};
 
 use super::cache::Side;
 use super::number::{Number, StoredSums};
+use super::softmax::{SPAN, Seen, blocks_of};
 use super::{Team, Vector};
 use crate::Rows;
 use crate::buffer::{Buffer, CACHE_LINE};
-use crate::elementwise::{soft_cap, sum_of_squares};
+use crate::elementwise::sum_of_squares;
 use crate::float_gemm::{Square, pair};
 use crate::pool::Disjoint;
 use crate::simd::{LANES, Simd, tiles, with_rows};
 
 const PREFETCH_BLOCKS: usize = 4;
-/// Weights have a scale for each span of this many blocks, so that a long context rounds no worse than a short one.
-const SPAN: usize = 16;
-
-/// Its buffers hold a vector for each row, for each square or block in turn.
+/// Its buffers hold a vector for each row, for each square or block in turn. Scores alone lie row by row.
 pub struct Task<'a> {
     pub team: &'a Team,
     pub attention: Attention,
@@ -39,11 +37,6 @@ struct Stretch<'a> {
     rows: Range<usize>,
     table: &'a [BlockId],
     blocks: Range<usize>,
-}
-
-#[inline(always)]
-fn blocks_of(positions: &Range<usize>) -> Range<usize> {
-    positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS)
 }
 
 #[inline(always)]
@@ -92,10 +85,12 @@ impl Task<'_> {
         let (rows, squares) = (self.rows(), self.squares());
         let each = self.views.iter().map(|view| blocks_of(&self.seen(view)));
         let blocks = each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default();
-        let mut rest = scratch.take((3 * squares + 2 + SPAN + blocks.end) * rows);
-        let [queries, sums, mixed, scales, totals, weights, scores] =
-            [squares, squares, squares, 1, 1, SPAN, blocks.end]
-                .map(|count| rest.split_off_mut(..count * rows).unwrap_or_default());
+        let spans = blocks.end.div_ceil(SPAN);
+        let counts = [squares, squares, squares, 1, 1, spans.div_ceil(LANES), blocks.end, blocks.end];
+        let mut rest = scratch.take(counts.iter().sum::<usize>() * rows);
+        let [queries, sums, mixed, scales, totals, span_scales, weights, scores] =
+            counts.map(|count| rest.split_off_mut(..count * rows).unwrap_or_default());
+        let span_scales = span_scales.as_flattened_mut();
         let (queries, weights): (&mut [[N; LANES]], &mut [[N; LANES]]) =
             (cast_slice_mut(queries), cast_slice_mut(weights));
         let (scales, totals, sums) = (scales.as_flattened_mut(), totals.as_flattened_mut(), cast_slice_mut(sums));
@@ -114,24 +109,31 @@ impl Task<'_> {
             for tile in tiles(stretch.rows.len(), S::FLOAT_TILE.rows) {
                 let at = stretch.rows.start + tile.start;
                 with_rows!(S::FLOAT_TILE.rows, tile.len(), |R| {
-                    self.score::<S, N, R>(simd, &stretch, keys, &queries[at..], &scales[at..], &mut scores[at..]);
+                    self.score::<S, N, R>(
+                        simd,
+                        &stretch,
+                        keys,
+                        &queries[at..],
+                        &mut scores[at * blocks.end..],
+                        blocks.end,
+                    );
                 });
             }
         }
+        span_scales.fill(0.0);
         for (token, view) in self.views.iter().enumerate() {
+            let seen = Seen::new(self.seen(view), view.blocks(self.tables), values.scales);
             for row in token * self.group..(token + 1) * self.group {
-                totals[row] = self.exponentiate(simd, view, values.scales, &mut scores[row..]);
+                let (scores, span_scales) = (&mut scores[row * blocks.end..], &mut span_scales[row * spans..]);
+                (blocks.start..seen.blocks.start).for_each(|block| weights[block * rows + row] = [N::zeroed(); LANES]);
+                let weights = weights[row..].iter_mut().step_by(rows);
+                totals[row] = seen.weigh(simd, scores, scales[row], self.attention.cap, weights, span_scales);
             }
         }
 
         mixed.fill([0.0; LANES]);
         for first in (blocks.start / SPAN * SPAN..blocks.end).step_by(SPAN) {
             let span = overlap(first..first + SPAN, &blocks);
-            for (token, view) in self.views.iter().enumerate() {
-                for row in token * self.group..(token + 1) * self.group {
-                    scales[row] = self.round_weights(simd, view, &span, &scores[row..], &mut weights[row..]);
-                }
-            }
             sums.fill([0; LANES]);
             for index in 0..=self.views.len() {
                 let stretch = self.stretch(index, &span);
@@ -143,7 +145,8 @@ impl Task<'_> {
                 }
             }
             for (mixed, sums) in mixed.chunks_mut(rows).zip(sums.chunks(rows)) {
-                for ((mixed, sums), &scale) in mixed.iter_mut().zip(sums).zip(&*scales) {
+                for (row, (mixed, sums)) in mixed.iter_mut().zip(sums).enumerate() {
+                    let scale = span_scales[row * spans + first / SPAN];
                     let sums = N::to_floats(simd, N::resume(simd, sums));
                     *mixed = simd.to_array(simd.mul_add(sums, simd.splat(scale), simd.load(mixed)));
                 }
@@ -161,7 +164,7 @@ impl Task<'_> {
         }
     }
 
-    /// Queries times keys.
+    /// Queries times keys, without the queries' scales. A row of `scores` is `length` long.
     #[inline(always)]
     fn score<S: Simd, N: Number, const R: usize>(
         &self,
@@ -169,10 +172,10 @@ impl Task<'_> {
         stretch: &Stretch<'_>,
         keys: &Side<'_, N>,
         queries: &[[N; LANES]],
-        query_scales: &[f32],
         scores: &mut [Vector],
+        length: usize,
     ) {
-        let (stride, squares, query_scales) = (self.rows(), self.squares(), &query_scales[..R]);
+        let (stride, squares) = (self.rows(), self.squares());
         for first in stretch.blocks.clone().step_by(S::FLOAT_TILE.panels) {
             let blocks = pair::<S>(first, stretch.blocks.end);
             let ids = blocks.map(|block| stretch.table[block] as usize);
@@ -185,69 +188,13 @@ impl Task<'_> {
                 N::accumulate(simd, &mut tile, rows_from(queries, square * stride), [&left[square], &right[square]]);
             }
             for panel in 0..S::FLOAT_TILE.panels {
-                let (scores, key_scales) =
-                    (&mut scores[blocks[panel] * stride..][..R], simd.load(&keys.scales[ids[panel]]));
-                for row in 0..R {
-                    let score = simd.mul(N::to_floats(simd, tile[row][panel]), key_scales);
-                    scores[row] = simd.to_array(simd.mul(score, simd.splat(query_scales[row])));
+                let key_scales = simd.load(&keys.scales[ids[panel]]);
+                for (row, sums) in tile.iter().enumerate() {
+                    scores[row * length + blocks[panel]] =
+                        simd.to_array(simd.mul(N::to_floats(simd, sums[panel]), key_scales));
                 }
             }
         }
-    }
-
-    /// Turns one row's scores into unnormalised weights, and returns their sum. Each then takes its value's scale.
-    #[inline(always)]
-    fn exponentiate<S: Simd>(&self, simd: S, view: &View, value_scales: &[Vector], scores: &mut [Vector]) -> f32 {
-        let (stride, seen, table) = (self.rows(), self.seen(view), view.blocks(self.tables));
-        let blocks = blocks_of(&seen);
-        let hide_unseen = |scores: &mut [Vector], with: f32| {
-            scores[blocks.start * stride][..seen.start % BLOCK_TOKENS].fill(with);
-            scores[(blocks.end - 1) * stride][(seen.end - 1) % BLOCK_TOKENS + 1..].fill(with);
-        };
-        if let Some(cap) = self.attention.cap {
-            for block in blocks.clone() {
-                scores[block * stride] = simd.to_array(soft_cap(simd, simd.load(&scores[block * stride]), cap));
-            }
-        }
-        hide_unseen(scores, f32::NEG_INFINITY);
-        let mut peaks = simd.splat(f32::NEG_INFINITY);
-        for block in blocks.clone() {
-            peaks = simd.max(peaks, simd.load(&scores[block * stride]));
-        }
-        let (peak, mut sums) = (simd.splat(simd.highest(peaks)), simd.splat(0.0));
-        for block in blocks.clone() {
-            let weights = simd.exp(simd.sub(simd.load(&scores[block * stride]), peak));
-            scores[block * stride] = simd.to_array(simd.mul(weights, simd.load(&value_scales[table[block] as usize])));
-            sums = simd.add(sums, weights);
-        }
-        hide_unseen(scores, 0.0);
-        simd.sum(sums)
-    }
-
-    /// Gives one row's weights in a span their own scale, which it returns.
-    #[inline(always)]
-    fn round_weights<S: Simd, N: Number>(
-        &self,
-        simd: S,
-        view: &View,
-        span: &Range<usize>,
-        scores: &[Vector],
-        weights: &mut [[N; LANES]],
-    ) -> f32 {
-        let (stride, seen) = (self.rows(), overlap(blocks_of(&self.seen(view)), span));
-        let mut sums = simd.splat(0.0);
-        for block in seen.clone() {
-            sums = simd.add(sums, simd.load(&scores[block * stride]));
-        }
-        let scale = N::scale(simd.sum(sums));
-        for block in span.start..seen.start.min(span.end) {
-            weights[block % SPAN * stride] = [N::zeroed(); LANES];
-        }
-        for block in seen {
-            let scaled = simd.mul(simd.load(&scores[block * stride]), simd.splat(1.0 / scale));
-            weights[block % SPAN * stride] = N::from_floats(simd, scaled);
-        }
-        scale
     }
 
     /// Adds weights times values, within one span.
@@ -272,10 +219,8 @@ impl Task<'_> {
                 for &square in &own[..S::FLOAT_TILE.panels] {
                     self.prefetch(simd, values, stretch, block, square);
                 }
-                let (weights, of_block) = (
-                    rows_from(weights, block % SPAN * stride),
-                    &values.squares[stretch.table[block] as usize * squares..],
-                );
+                let (weights, of_block) =
+                    (rows_from(weights, block * stride), &values.squares[stretch.table[block] as usize * squares..]);
                 N::accumulate(simd, &mut tile, weights, [&of_block[own[0]], &of_block[own[1]]]);
             }
             for panel in 0..S::FLOAT_TILE.panels {

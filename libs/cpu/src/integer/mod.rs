@@ -104,6 +104,10 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
         let ((whole, rest), scale) = (row.as_chunks(), input_scale(simd, row));
         let (mut excess, inverse) = (simd.zero_ints(), 1.0 / scale);
         for (segment, inputs) in whole.iter().enumerate() {
+            // The next row follows this one, and another thread may have written it.
+            (0..COLUMNS)
+                .step_by(LANES)
+                .for_each(|at| simd.prefetch(inputs.as_ptr().wrapping_add(row.len() + at).cast()));
             let rounded = round(inputs, inverse);
             excess = winograd::add_input_excess(simd, excess, &rounded);
             put(segment, rounded);

@@ -9,8 +9,8 @@ use super::Inputs;
 use super::slab::{PAIRS, Slab};
 use crate::simd::{LANES, Simd};
 
-/// Whether this row of a tile takes the form. Two rows in three keep adders and multipliers equally busy, for
-/// 1.5 times the speed. A lower tile waits for memory.
+/// Whether this row of a tile takes the form. About two rows in three keep adders and multipliers equally busy,
+/// for up to 1.5 times the speed. A lower tile waits for memory.
 #[inline(always)]
 pub const fn is_paired<S: Simd>(tile_rows: usize, row: usize) -> bool {
     S::SPARE_ADDERS && tile_rows >= 3 && row % 3 != 1

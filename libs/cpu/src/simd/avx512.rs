@@ -56,7 +56,8 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADD
     type Ints = Ints;
     const FLOAT_TILE: Tile = Tile { rows: 12, panels: 2 };
     const PACKED_TILE: Tile = Tile { rows: 8, panels: 2 };
-    const UNPACKED_TILE: Tile = if SPARE_ADDERS { Tile { rows: 12, panels: 2 } } else { Tile { rows: 6, panels: 4 } };
+    /// Winograd's form needs four more registers. A wide tile has the fewest broadcasts for its sums.
+    const UNPACKED_TILE: Tile = Tile { rows: if SPARE_ADDERS { 5 } else { 6 }, panels: 4 };
     const SPARE_ADDERS: bool = SPARE_ADDERS;
 
     intrinsics! {

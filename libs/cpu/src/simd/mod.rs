@@ -21,6 +21,9 @@ pub use self::kernels::{Kernels, UnavailableKernels};
 pub const LANES: usize = 16;
 /// An E4M3 number's bits are read as an f16's, whose exponent has a bias that is 8 higher.
 pub const FP8_DIVISOR: f32 = 256.0;
+/// Adding this rounds to an integer, and leaves it with the exponent's bias in the low bits.
+const EXPONENT_ROUNDER: f32 = 12_582_912.0 + 127.0;
+
 /// A block of sums that fits the registers, beside its operands. It has at most 12 rows.
 pub struct Tile {
     pub rows: usize,
@@ -105,27 +108,30 @@ pub trait Simd: Copy + Sync {
         }
     }
 
-    #[inline(always)]
-    fn sum(self, vector: Self::Floats) -> f32 {
-        fold(self.to_array(vector), |a, b| a + b)
-    }
+    /// Joins each lane with the one 8 above it, then 4, 2 and 1.
+    fn sum(self, vector: Self::Floats) -> f32;
+    fn highest(self, vector: Self::Floats) -> f32;
 
+    /// 2ˣ for x up to 0, to 4 parts in a million, which is finer than 16 bits can hold. As in [`Self::exp`], the
+    /// least results are held clear of the subnormal range.
     #[inline(always)]
-    fn highest(self, vector: Self::Floats) -> f32 {
-        fold(self.to_array(vector), |a, b| if a > b { a } else { b })
+    fn rough_exp2(self, x: Self::Floats) -> Self::Floats {
+        let x = self.max(self.splat(-86.0), x);
+        let shifted = self.add(x, self.splat(EXPONENT_ROUNDER));
+        let rest = self.sub(x, self.sub(shifted, self.splat(EXPONENT_ROUNDER)));
+        let series = self.polynomial(rest, &[0.009_582_85, 0.055_906_42, 0.240_240_99, 0.693_124_2, 1.0]);
+        self.mul(series, self.low_bits_as_exponent(shifted))
     }
 
     /// eˣ = 2ⁿ eʳ with |r| ≤ ln 2 / 2, to about 2 units in the last place. Inputs are held within ±60, which
     /// keeps later products clear of the slow subnormal range.
     #[inline(always)]
     fn exp(self, x: Self::Floats) -> Self::Floats {
-        // Adding this rounds to an integer, and leaves it with the exponent's bias in the low bits.
-        const ROUNDER: f32 = 12_582_912.0 + 127.0;
         const LN_2_HIGH: f32 = 355.0 / 512.0;
         const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
         let x = self.min(self.splat(60.0), self.max(self.splat(-60.0), x));
-        let shifted = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let n = self.sub(shifted, self.splat(ROUNDER));
+        let shifted = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(EXPONENT_ROUNDER));
+        let n = self.sub(shifted, self.splat(EXPONENT_ROUNDER));
         let r = self.mul_add(n, self.splat(-LN_2_LOW), self.mul_add(n, self.splat(-LN_2_HIGH), x));
         let series = self.polynomial(r, &[1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0]);
         self.mul(series, self.low_bits_as_exponent(shifted))
@@ -147,16 +153,6 @@ pub trait Simd: Copy + Sync {
 #[inline(never)]
 fn copy_few(from: &[f32], to: &mut [f32]) {
     to.iter_mut().zip(from).for_each(|(to, from)| *to = *from);
-}
-
-#[inline(always)]
-fn fold(mut lanes: [f32; LANES], join: impl Fn(f32, f32) -> f32) -> f32 {
-    for width in [8, 4, 2, 1] {
-        for lane in 0..width {
-            lanes[lane] = join(lanes[lane], lanes[lane + width]);
-        }
-    }
-    lanes[0]
 }
 
 /// A type that floats are stored in.
@@ -193,6 +189,22 @@ impl Element for i8 {
     }
 }
 
+#[cfg(target_arch = "x86_64")]
+macro_rules! fold {
+    ($vector:expr, $join_eight:ident, $join_four:ident) => {{
+        let [low, high]: [__m256; 2] = cast($vector);
+        // SAFETY: only a `Simd` that came from `detect` has such a vector, and every path has AVX2.
+        unsafe {
+            let [low, high]: [__m128; 2] = cast($join_eight(low, high));
+            let four = $join_four(low, high);
+            let two = $join_four(four, _mm_movehl_ps(four, four));
+            _mm_cvtss_f32($join_four(two, _mm_movehdup_ps(two)))
+        }
+    }};
+}
+#[cfg(target_arch = "x86_64")]
+use fold;
+
 /// Defines the methods that are the same on every x86 processor, and those given, whose bodies are intrinsics.
 #[cfg(target_arch = "x86_64")]
 macro_rules! intrinsics {
@@ -205,6 +217,16 @@ macro_rules! intrinsics {
         #[inline(always)]
         fn to_array(self, vector: Floats) -> [f32; LANES] {
             cast(vector)
+        }
+
+        #[inline(always)]
+        fn sum(self, vector: Floats) -> f32 {
+            $crate::simd::fold!(vector, _mm256_add_ps, _mm_add_ps)
+        }
+
+        #[inline(always)]
+        fn highest(self, vector: Floats) -> f32 {
+            $crate::simd::fold!(vector, _mm256_max_ps, _mm_max_ps)
         }
 
         #[inline(always)]

@@ -15,6 +15,15 @@ type Floats = [f32; LANES];
 type Ints = [i32; LANES];
 type Pairs = [[i16; 2]; LANES];
 
+fn fold(mut lanes: Floats, join: impl Fn(f32, f32) -> f32) -> f32 {
+    for width in [8, 4, 2, 1] {
+        for lane in 0..width {
+            lanes[lane] = join(lanes[lane], lanes[lane + width]);
+        }
+    }
+    lanes[0]
+}
+
 impl Simd for Portable {
     type Floats = Floats;
     type Ints = Ints;
@@ -76,6 +85,14 @@ impl Simd for Portable {
 
     fn low_bits_as_exponent(self, vector: Floats) -> Floats {
         vector.map(|value| f32::from_bits(value.to_bits() << 23))
+    }
+
+    fn sum(self, vector: Floats) -> f32 {
+        fold(vector, |a, b| a + b)
+    }
+
+    fn highest(self, vector: Floats) -> f32 {
+        fold(vector, |a, b| if a > b { a } else { b })
     }
 
     fn zero_ints(self) -> Ints {
