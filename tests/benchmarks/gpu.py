@@ -33,7 +33,7 @@ def bench(binary: Path, shape: str, profile: str, flags: list[str]) -> dict[str,
     return report
 
 
-def time_reply(model: Any, prompt: torch.Tensor) -> float:
+def time_reply(model: transformers.MistralForCausalLM, prompt: torch.Tensor) -> float:
     start = time.perf_counter()
     cache = model(prompt[:, :-1], logits_to_keep=1).past_key_values
     cache.batch_repeat_interleave(CANDIDATES)

@@ -10,7 +10,7 @@ use crate::step::Step;
 pub fn bucket(count: usize) -> usize {
     match count {
         ..=8 => count.next_power_of_two(),
-        ..=128 => count.next_multiple_of(8),
+        9..=128 => count.next_multiple_of(8),
         _ => count.next_multiple_of(32),
     }
 }

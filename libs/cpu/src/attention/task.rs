@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use gauntlet_checkpoint::Attention;
-use gauntlet_engine::{BLOCK_TOKENS, BlockId, View};
+use gauntlet_engine::{BlockId, View};
 
 use super::cache::Side;
 use super::number::{Number, StoredSums};
