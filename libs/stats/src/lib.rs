@@ -1,9 +1,13 @@
 //! The formulas behind every figure that Gauntlet reports.
 
+mod histogram;
 mod latency;
+mod noise;
 mod rating;
 
+pub use histogram::Histogram;
 pub use latency::{mean, percentile, throughput_at_budget};
+pub use noise::{Trend, margin_of_difference};
 pub use rating::{Match, Rating, rate};
 
 /// A share of trials.
