@@ -4,12 +4,13 @@ mod commands;
 mod platform;
 mod quantization_args;
 mod spec_args;
+mod stress_args;
 mod view;
 
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{chat, client, local, run};
+use commands::{chat, client, local, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -49,6 +50,12 @@ enum Command {
     /// Compare a device's results with the CPU's, for every operation and architecture
     #[command(after_help = "Example:\n  gauntlet selftest --device cuda")]
     Selftest(gauntlet_inference::selftest::SelftestArgs),
+    /// Measure a server under load: ours, or any with OpenAI's API
+    #[command(
+        after_help = "Examples:\n  gauntlet stress http://127.0.0.1:8000 --concurrency 1,8 --out report.html\n  \
+        gauntlet stress grpc://127.0.0.1:7070 --model smol_v1 --api chat --kind search --load 50 --price-per-hour 0.1"
+    )]
+    Stress(Box<stress::StressArgs>),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
@@ -87,6 +94,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::run(args, out, &shutdown).await,
         Command::Up(args) => run::up(args, out, &shutdown).await,
         Command::Serve(args) => local::serve(args, out, &shutdown).await,
+        Command::Stress(args) => stress::stress(*args, out, &shutdown).await,
         Command::Bench(args) => commands::until(&shutdown, local::bench(args, out)).await,
         Command::Selftest(args) => commands::until(&shutdown, local::selftest(args, out)).await,
         Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,

@@ -11,4 +11,5 @@ mod quantization;
 mod references;
 mod replica;
 mod run;
+mod stress;
 mod support;

@@ -21,7 +21,8 @@ pub fn gauntlet(args: &[&str]) -> Command {
     for (name, _) in std::env::vars_os().filter(|(name, _)| name.to_string_lossy().starts_with("GAUNTLET_")) {
         command.env_remove(name);
     }
-    command.env("GAUNTLET_DEVICE", "cpu");
+    // Tests run side by side, so the machine is never quiet.
+    command.env("GAUNTLET_DEVICE", "cpu").env("GAUNTLET_QUIET_WAIT", "0");
     command
 }
 

@@ -2,6 +2,7 @@ pub mod chat;
 pub mod client;
 pub mod local;
 pub mod run;
+pub mod stress;
 
 use anyhow::Context;
 use tokio_util::sync::CancellationToken;

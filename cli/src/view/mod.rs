@@ -5,6 +5,7 @@ pub mod leaderboard;
 pub mod progress;
 pub mod quantization;
 pub mod selftest;
+pub mod stress;
 pub mod submission;
 pub mod units;
 
@@ -38,8 +39,15 @@ pub fn failure(id: &str, failure: &Failure) -> String {
 
 /// A column whose title begins with `>` is aligned to the right.
 fn table<const N: usize>(titles: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> String {
+    table_of(&titles, rows.into_iter().map(Vec::from))
+}
+
+fn table_of(titles: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(titles.map(|title| title.trim_start_matches('>'))).add_rows(rows);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(titles.iter().map(|title| title.trim_start_matches('>')))
+        .add_rows(rows);
     for (column, title) in table.column_iter_mut().zip(titles) {
         column.set_padding((0, 2));
         if title.starts_with('>') {

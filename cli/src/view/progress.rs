@@ -36,6 +36,10 @@ impl Bars {
         Bar { bar: self.all.add(bar), bars: self.clone() }
     }
 
+    pub fn say(&self, line: &str) {
+        self.all.suspend(|| eprintln!("{}", printable(line)));
+    }
+
     pub fn submission(&self, id: &str) -> SubmissionBar {
         SubmissionBar { bar: self.bar(id), said: HashSet::new() }
     }
@@ -64,10 +68,6 @@ impl Bar {
         self.bar.set_length(total);
         self.bar.set_position(done);
         self.bar.enable_steady_tick(TICK);
-    }
-
-    fn say(&self, line: &str) {
-        self.bars.all.suspend(|| eprintln!("{}", printable(line)));
     }
 }
 
@@ -98,7 +98,7 @@ impl SubmissionBar {
             submission.failure.iter().filter(|_| !self.bar.bars.quiet_on_failure).map(|cause| failure(id, cause));
 
         let lines = summary.into_iter().chain(stages).chain(warnings).chain(cause);
-        lines.filter(|line| self.said.insert(line.clone())).for_each(|line| self.bar.say(&line));
+        lines.filter(|line| self.said.insert(line.clone())).for_each(|line| self.bar.bars.say(&line));
 
         if let Some(stage) = submission.current_stage() {
             let waiting = if stage.state() == StageState::Running { "" } else { " (waiting)" };
@@ -119,7 +119,7 @@ impl BattleBar {
         if remaining > 0 {
             self.bar.show("", Some(&Progress::items("", (self.total - remaining) as usize, self.total as usize)));
         } else if self.total > 0 {
-            self.bar.say(&format!("{} battles in {:.1} s", self.total, self.start.elapsed().as_secs_f64()));
+            self.bar.bars.say(&format!("{} battles in {:.1} s", self.total, self.start.elapsed().as_secs_f64()));
         }
     }
 }

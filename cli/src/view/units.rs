@@ -28,11 +28,12 @@ pub fn rating(row: &Standing) -> Option<String> {
 }
 
 pub fn throughput(profile: &LatencyProfile) -> String {
-    match profile.throughput_at_budget {
+    let figure = match profile.throughput_at_budget {
         Some(throughput) => format!("{throughput:.2}/s at {} s", profile.budget_seconds),
         None if profile.over_budget => format!("over budget, peak {:.2}/s", profile.peak_throughput),
         None => format!("under budget, peak {:.2}/s", profile.peak_throughput),
-    }
+    };
+    if profile.under_contention { figure + ", under contention" } else { figure }
 }
 
 pub fn hardware(on: &Hardware) -> String {

@@ -80,35 +80,19 @@ pub fn read(path: &Path) -> Result<Set, Invalid> {
 }
 
 fn parse(text: &str) -> Result<Set, String> {
-    let (Set { mut conversations, mut ignored_fields }, mut line, mut counted) = (Set::default(), 1, 0);
-    let mut one = |row| one(row, &mut ignored_fields);
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    loop {
-        let start = text.len() - text[values.byte_offset()..].trim_start().len();
-        line += text[counted..start].matches('\n').count();
-        counted = start;
-        match values
-            .next()
-            .transpose()
-            .map_err(|error| format!("line {line} begins what is not JSON Lines or a JSON array: {error}"))?
-        {
-            Some(Value::Array(items)) => {
-                for (index, item) in items.into_iter().enumerate() {
-                    conversations.push(one(item).map_err(|problem| format!("conversation {}: {problem}", index + 1))?);
-                }
-            }
-            Some(item) => conversations.push(one(item).map_err(|problem| format!("line {line}: {problem}"))?),
-            None if conversations.is_empty() => return Err("it holds no conversation".into()),
-            None => return Ok(Set { conversations, ignored_fields }),
-        }
-    }
+    let mut set = Set::default();
+    files::each_json_row(text, |place, row| {
+        let conversation = row.and_then(|row| from_row(row, &mut set.ignored_fields));
+        set.conversations.push(conversation.map_err(|problem| format!("{place}: {problem}"))?);
+        Ok(())
+    })?;
+    if set.conversations.is_empty() { Err("it holds no conversation".into()) } else { Ok(set) }
 }
 
 /// Keeps the `known` fields of an object, however their names are cased or spaced, and notes the others.
 fn keep_known(object: &mut Map<String, Value>, known: &[&str], ignored: &mut BTreeSet<String>) {
-    let simplified = |name: &str| name.replace(['_', '-', ' '], "").to_lowercase();
     for (name, value) in std::mem::take(object) {
-        if let Some(&field) = known.iter().find(|field| simplified(field) == simplified(&name)) {
+        if let Some(&field) = known.iter().find(|field| files::is_same_name(field, &name)) {
             object.insert(field.to_owned(), value);
         } else {
             ignored.insert(name);
@@ -116,7 +100,8 @@ fn keep_known(object: &mut Map<String, Value>, known: &[&str], ignored: &mut BTr
     }
 }
 
-fn one(mut row: Value, ignored: &mut BTreeSet<String>) -> Result<api::ChatRequest, String> {
+/// A chat request as a file has it. The names of the fields that it does not use are added to `ignored`.
+pub fn from_row(mut row: Value, ignored: &mut BTreeSet<String>) -> Result<api::ChatRequest, String> {
     let fields = row.as_object_mut().ok_or("expected an object with a chat_history")?;
     keep_known(fields, &["bot_name", "user_name", "memory", "prompt", "chat_history"], ignored);
     for (index, turn) in fields.get_mut("chat_history").and_then(Value::as_array_mut).into_iter().flatten().enumerate()

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::Invalid;
 
-const MAX_FILE_BYTES: u64 = 256 << 20;
+const MAX_FILE_BYTES: u64 = 1 << 30;
 
 /// Reads one message, in the format that the file's extension names; JSON if it names none.
 pub fn read<M: prost::Name + Default>(path: &Path) -> Result<M, Invalid> {
@@ -37,12 +38,60 @@ pub fn from_value<M: prost::Name + Default>(mut value: Value) -> Result<M, Strin
     gauntlet_proto::json::from_value(&value)
 }
 
-pub(crate) fn read_text(path: &Path) -> Result<String, Invalid> {
+/// Whether two names differ only in case and spacing.
+pub fn is_same_name(a: &str, b: &str) -> bool {
+    let letters = |name| str::bytes(name).filter(|byte| !b"_- ".contains(byte)).map(|byte| byte.to_ascii_lowercase());
+    letters(a).eq(letters(b))
+}
+
+/// Gives `take` each row of JSON Lines or of a JSON array, with its place in the text, until it returns an error.
+pub fn each_json_row(
+    text: &str,
+    mut take: impl FnMut(&str, Result<Value, String>) -> Result<(), String>,
+) -> Result<(), String> {
+    let (mut line, mut counted) = (1, 0);
+    let mut line_of = |part: &str| {
+        let start = part.as_ptr().addr() - text.as_ptr().addr();
+        line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+        line
+    };
+    let parse = |raw: &RawValue| serde_json::from_str(raw.get()).map_err(|error| format!("not valid JSON: {error}"));
+    let mut rest = text.trim_start();
+    while !rest.is_empty() {
+        let (line, mut values) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>());
+        match values.next() {
+            Some(Ok(array)) if rest.starts_with('[') => {
+                let items: Vec<&RawValue> = serde_json::from_str(array.get()).map_err(|error| error.to_string())?;
+                for (item, number) in items.into_iter().zip(1..) {
+                    take(&format!("line {}, item {number}", line_of(item.get())), parse(item))?;
+                }
+            }
+            Some(Ok(row)) => take(&format!("line {line}"), parse(row))?,
+            Some(Err(error)) => {
+                let said = error.to_string();
+                let (cause, at) = (said.split(" at line ").next().unwrap_or_default(), line + error.line() - 1);
+                let problem = format!("not valid JSON: {cause} at line {at} column {}", error.column());
+                // Only in JSON Lines is it known where the next row begins.
+                if rest.starts_with('[') {
+                    return Err(problem);
+                }
+                take(&format!("line {line}"), Err(problem))?;
+                rest = rest[rest.find('\n').unwrap_or(rest.len())..].trim_start();
+                continue;
+            }
+            None => break,
+        }
+        rest = rest[values.byte_offset()..].trim_start();
+    }
+    Ok(())
+}
+
+pub fn read_text(path: &Path) -> Result<String, Invalid> {
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
     match read {
         Err(error) => Err(Invalid(format!("{}: {error}", path.display()))),
-        Ok(size) if size as u64 > MAX_FILE_BYTES => Err(Invalid(format!("{}: larger than 256 MiB", path.display()))),
+        Ok(size) if size as u64 > MAX_FILE_BYTES => Err(Invalid(format!("{}: larger than 1 GiB", path.display()))),
         Ok(_) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
     }
 }

@@ -26,6 +26,30 @@ pub fn from_value<M: Name + Default>(value: &Value) -> Result<M, String> {
     }
 }
 
+/// Reads what `to_value` wrote, and protobuf's JSON too.
+pub fn from_own_value<M: Name + Default>(mut value: Value) -> Result<M, String> {
+    spell_out_enums(&Kind::Message(descriptor::<M>()), &mut value);
+    from_value(&value)
+}
+
+fn spell_out_enums(kind: &Kind, value: &mut Value) {
+    match (kind, value) {
+        (_, Value::Array(items)) => items.iter_mut().for_each(|item| spell_out_enums(kind, item)),
+        (Kind::Enum(values), Value::String(name)) => {
+            if let Some(value) = values.values().find(|value| short_name(values.name(), value.name()) == *name) {
+                *name = value.name().to_owned();
+            }
+        }
+        (Kind::Message(message), Value::Object(fields)) => {
+            fields.retain(|_, value| !value.is_null());
+            for field in message.fields().filter(|field| !field.is_map()) {
+                fields.get_mut(field.name()).into_iter().for_each(|value| spell_out_enums(&field.kind(), value));
+            }
+        }
+        _ => {}
+    }
+}
+
 /// Finds the field that does not parse by trying each alone, since the parser's errors name none.
 fn locate(message: &MessageDescriptor, value: &Value) -> Option<String> {
     value.as_object()?.iter().find_map(|(name, value)| {

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::short_name;
-use crate::v1::{Fault, Progress, ProgressUnit, Stage, StageName, StageState, Submission, SubmissionStatus};
+use crate::v1::*;
 
 macro_rules! display_short_name {
     ($($name:ident),*) => {$(
@@ -14,7 +14,7 @@ macro_rules! display_short_name {
         }
     )*};
 }
-display_short_name!(Fault, StageName, StageState, SubmissionStatus);
+display_short_name!(Arrivals, FailureKind, Fault, ProbeOutcome, RunKind, StageName, StageState, SubmissionStatus);
 
 impl Stage {
     pub fn is_finished(&self) -> bool {
@@ -46,5 +46,34 @@ impl Progress {
 
     pub fn items(activity: impl Into<String>, done: usize, total: usize) -> Self {
         Self { activity: activity.into(), done: done as u64, total: total as u64, unit: ProgressUnit::Items.into() }
+    }
+}
+
+impl StressLevel {
+    /// Its load, in words.
+    pub fn name(&self) -> String {
+        match (self.offered_rate, self.questions) {
+            (Some(rate), _) => format!("{}/s", (rate * 1000.0).round() / 1000.0),
+            (None, Some(questions)) if self.concurrency == 1 => format!("questions {questions}"),
+            (None, Some(questions)) => format!("concurrency {} x {questions} questions", self.concurrency),
+            (None, None) => format!("concurrency {}", self.concurrency),
+        }
+    }
+
+    /// Whether every request failed, so that more load would tell nothing more.
+    pub fn ends_the_run(&self) -> bool {
+        self.failed == self.requests
+    }
+}
+
+impl Distribution {
+    /// Each with its percent and its interval.
+    pub fn percentiles(&self) -> [(u32, f64, Option<Interval>); 4] {
+        [
+            (50, self.p50, self.p50_interval),
+            (90, self.p90, self.p90_interval),
+            (95, self.p95, self.p95_interval),
+            (99, self.p99, self.p99_interval),
+        ]
     }
 }

@@ -63,7 +63,16 @@ impl Repo {
         self.cache.join("snapshots").join(commit)
     }
 
-    async fn inspect_online(&self, revision: &str) -> Result<Inspected, Error> {
+    pub async fn support_files(&self, revision: &str) -> Result<PathBuf, Error> {
+        let commit = match self.cached(revision) {
+            Some(cached) => cached.revision,
+            None => within(INSPECT_TIMEOUT, self.fetch_small_files(revision)).await?.0,
+        };
+        Ok(self.snapshot(&commit))
+    }
+
+    /// Returns the revision's commit, and the names of all its files.
+    async fn fetch_small_files(&self, revision: &str) -> Result<(String, BTreeSet<String>), Error> {
         let info = within(LOOKUP_TIMEOUT, async { Ok(self.api.info().revision(revision).send().await?) }).await?;
         let commit = info.sha.filter(|sha| sha.len() == 40 && sha.bytes().all(|byte| byte.is_ascii_hexdigit()));
         let commit = commit.ok_or_else(|| Error::HubFailed("it named no commit".into()))?;
@@ -75,6 +84,11 @@ impl Repo {
             small.map(|file| self.api.download_file().filename(file).revision(&commit).send()),
         )
         .await?;
+        Ok((commit, files))
+    }
+
+    async fn inspect_online(&self, revision: &str) -> Result<Inspected, Error> {
+        let (commit, files) = self.fetch_small_files(revision).await?;
         let folder = self.snapshot(&commit);
         let listing = Listing::read(&folder, &files)?;
         let reads: Vec<_> = listing.shards().into_iter().map(|shard| self.header(&folder, &commit, shard)).collect();

@@ -98,6 +98,14 @@ impl Source {
         }
     }
 
+    /// A folder with the model's config and tokenizer, whether or not we could serve it.
+    pub async fn support_files(&self) -> Result<PathBuf, Error> {
+        match self {
+            Self::Folder(folder) => Ok(folder.clone()),
+            Self::Hub { repo, revision } => Repo::new(repo)?.support_files(revision.as_deref().unwrap_or("main")).await,
+        }
+    }
+
     /// Validates the model, then brings its weights to this machine.
     pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Inspected, Error> {
         let found = self.inspect(pinned).await?;

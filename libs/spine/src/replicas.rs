@@ -53,7 +53,7 @@ impl Replicas {
         }
     }
 
-    fn connect(&self, address: String) -> Result<Channel, Status> {
+    pub fn connect(&self, address: String) -> Result<Channel, Status> {
         let mut connections = self.connections.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(channel) = connections.get(&address) {
             return Ok(channel.clone());

@@ -39,13 +39,13 @@ impl InferenceService for Inference {
             generation_params: request.generation_params.take(),
             formatter: request.formatter.take(),
         };
-        let (settings, seed) = (replica.settings(overrides)?, request.seed);
+        let (settings, seed, ignore_eos) = (replica.settings(overrides)?, request.seed, request.ignore_eos);
         let conversation = conversations::from_request(request).map_err(Error::from)?;
         if settings.best_of > 1 {
             replica.check_can_choose()?;
         }
         let (input, turns) = replica.render(conversation, &settings, settings.overflow()).await?;
-        let request = generate_request(input.tokens, &settings, seed);
+        let request = GenerateRequest { ignore_eos, ..generate_request(input.tokens, &settings, seed) };
         let mut generation = replica.engine.generate(&ticket, request).map_err(Error::from)?;
 
         let wrap = |event| api::StreamChatResponse { event: Some(event) };
@@ -115,6 +115,8 @@ impl InferenceService for Inference {
             kv_blocks_total: load.blocks as u32,
             kv_cache_bytes: self.0.cache_bytes,
             weight_bytes: self.0.weight_bytes,
+            model_revision: self.0.revision.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
             memory_bytes,
             peak_memory_bytes,
         }))

@@ -64,6 +64,7 @@ impl ModelArgs {
         let chat_cache = generator.as_ref().map_or(0, |generator| generator.decoder.shape().cache_bytes);
         Ok(Replica {
             model: self.model.clone(),
+            revision: models[0].revision.clone(),
             tokenizer: generator.as_ref().map(|generator| generator.tokenizer.clone()),
             head: head.map(Arc::new),
             defaults,

@@ -5,7 +5,7 @@ use gauntlet_checkpoint::Checkpoint;
 use gauntlet_compress::{Destination, Job, Options};
 
 use gauntlet_quant::Profile;
-use gauntlet_source::{OnDownload, Source};
+use gauntlet_source::{Inspected, OnDownload, Source};
 use tempfile::TempDir;
 
 use crate::ModelArgs;
@@ -13,6 +13,7 @@ use crate::ModelArgs;
 pub struct Model {
     pub checkpoint: Checkpoint,
     pub profile: Profile,
+    pub revision: String,
     /// Holds a checkpoint that was made only to be loaded.
     pub _folder: Option<TempDir>,
 }
@@ -32,21 +33,23 @@ impl ModelArgs {
         let mut models = Vec::new();
         for (name, wanted, usual) in [(&self.model, self.profile, usual)].into_iter().chain(reward) {
             let fetch = async {
-                let (checkpoint, args) =
-                    (Source::parse(name)?.fetch(None, on_download.clone()).await?.checkpoint, self.clone());
-                let wanted = wanted.or(checkpoint.format().is_none().then_some(usual));
-                tokio::task::spawn_blocking(move || args.prepare(checkpoint, wanted)).await?
+                let (found, args) = (Source::parse(name)?.fetch(None, on_download.clone()).await?, self.clone());
+                let wanted = wanted.or(found.checkpoint.format().is_none().then_some(usual));
+                tokio::task::spawn_blocking(move || args.prepare(found, wanted)).await?
             };
             models.push(fetch.await.with_context(|| name.clone())?);
         }
         Ok(models)
     }
 
-    fn prepare(&self, source: Checkpoint, wanted: Option<Profile>) -> anyhow::Result<Model> {
+    fn prepare(&self, found: Inspected, wanted: Option<Profile>) -> anyhow::Result<Model> {
+        let Inspected { checkpoint: source, revision } = found;
+        let manifest = source.listing().manifest.as_ref();
+        let revision = manifest.and_then(|manifest| manifest.source_revision.clone()).unwrap_or(revision);
         let profile = Profile::resolve(wanted, &source)?;
         if source.format().is_some() || !matches!(profile, Profile::Int4 | Profile::Auto) {
             source.verify()?;
-            return Ok(Model { checkpoint: source, profile, _folder: None });
+            return Ok(Model { checkpoint: source, profile, revision, _folder: None });
         }
         tracing::info!("calibrating takes minutes: `gauntlet quantize` does it once for every start");
         let (options, folder) =
@@ -54,6 +57,6 @@ impl ModelArgs {
         let (job, path) =
             (Job { source, source_revision: None, reference: None, options }, folder.path().join("artifact"));
         let made = job.run(&self.device.cpu()?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
-        Ok(Model { checkpoint: Checkpoint::open(&path)?, profile: made.profile, _folder: Some(folder) })
+        Ok(Model { checkpoint: Checkpoint::open(&path)?, profile: made.profile, revision, _folder: Some(folder) })
     }
 }

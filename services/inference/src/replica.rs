@@ -18,6 +18,7 @@ pub struct Replica {
     pub engine: Engine,
     /// As the user named it.
     pub model: String,
+    pub revision: String,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub head: Option<Arc<Head>>,
     /// A submission's, or those of `--settings`.

@@ -42,6 +42,7 @@ fn server_of(decoder: impl Decoder + 'static, limits: Limits) -> Server {
     let tokenizer = Arc::new(gauntlet_prompt::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
     let generator = Generator { decoder: Box::new(decoder), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
     let replica = replica::Replica {
+        revision: String::new(),
         engine: Engine::start(Some(generator), None, limits).unwrap(),
         tokenizer: Some(tokenizer),
         model: String::new(),

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use gauntlet_chat::DEFAULT_LATENCY_BUDGET_SECONDS;
-use gauntlet_proto::v1::{Outcome, Standing, Submission};
+use gauntlet_proto::v1::{LatencyProfile, Outcome, Standing, Submission};
 use gauntlet_stats::{Match, Proportion, rate, throughput_at_budget};
 
 use crate::store::Tally;
@@ -66,7 +66,7 @@ fn unrated(submission: Submission) -> Standing {
         status: submission.status,
         latency_seconds: levels.first().map(|level| level.p50_seconds),
         throughput_3p7s: throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS),
-        latency_profile: submission.latency_profile,
+        latency_profile: submission.latency_profile.map(|profile| LatencyProfile { report: None, ..profile }),
         parameters: submission.model_info.map(|info| info.parameters),
         size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
         quantization: submission.artifact.as_ref().map_or(spec.quantization, |artifact| artifact.quantization.clone()),

@@ -1,24 +1,31 @@
 //! Five requests, one after another, on the built-in conversations.
 
-use gauntlet_proto::v1::{ChatRequest, Percentile, Progress, StressCheck};
+use gauntlet_proto::v1::workload_row::Input;
+use gauntlet_proto::v1::{FailureKind, Percentile, Progress, StressCheck};
 use gauntlet_spine::streams::Reporter;
 use gauntlet_stats::{mean, percentile};
+use tokio::time::Instant;
 use tonic::Status;
 
 use crate::Stress;
+use crate::plan::CHECK_REQUESTS;
+use crate::target::Request;
 
-const REQUESTS: usize = 5;
 const PERCENTS: [u32; 12] = [5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99];
 
 impl Stress {
     pub(crate) async fn check(&self, deployment_id: &str, reporter: &Reporter) -> Result<StressCheck, Status> {
         let target = self.target(deployment_id).await?;
         let (mut seconds, mut sample_reply) = (Vec::new(), None);
-        for (index, conversation) in gauntlet_chat::conversations::built_in().into_iter().take(REQUESTS).enumerate() {
-            reporter.report(Progress::items("requests", index, REQUESTS));
-            let (response, latency) = target.chat(ChatRequest { seed: Some(index as u64), ..conversation }).await?;
-            seconds.push(latency);
-            sample_reply.get_or_insert(response.reply);
+        for (seed, conversation) in (0..CHECK_REQUESTS).zip(gauntlet_chat::conversations::built_in()) {
+            reporter.report(Progress::items("requests", seed as usize, CHECK_REQUESTS as usize));
+            let (input, start) = (Input::Chat(conversation), Instant::now());
+            let request =
+                Request { input, seed, max_tokens: None, ignore_eos: false, candidates: None, temperature: None };
+            let reply = target.send(&request, start, self.deadline()).await;
+            let reply = reply.map_err(|failure| stage_error(failure.kind, &failure.message))?;
+            seconds.push((reply.end - start).as_secs_f64());
+            sample_reply.get_or_insert_with(|| reply.text().to_owned());
         }
         let at = |percent| Some(Percentile { percent, seconds: percentile(&seconds, percent)? });
         Ok(StressCheck {
@@ -27,5 +34,17 @@ impl Stress {
             sample_reply: sample_reply.unwrap_or_default(),
             seconds,
         })
+    }
+}
+
+/// The status tells the model's failures from the platform's.
+pub fn stage_error(kind: FailureKind, message: &str) -> Status {
+    use FailureKind::{Dropped, OutOfMemory, Overloaded, Timeout, Unreachable};
+    match kind {
+        Unreachable | Dropped | Overloaded | OutOfMemory => {
+            Status::unavailable(format!("the replica was lost: {message}"))
+        }
+        Timeout => Status::failed_precondition(format!("a request got {message}")),
+        _ => Status::failed_precondition(format!("a request failed: {message}")),
     }
 }

@@ -1,71 +1,77 @@
-//! Measures deployments: the check that lets a submission go live, and its latency profile.
+//! Measures servers under load: as the pipeline's check and profile, as an RPC, and for `gauntlet stress`.
+//!
+//! A [`Run`] takes a plan through its levels. For each, `load` sends what `workload` makes to a `target`, and adds
+//! up what comes back.
 
 mod check;
+pub mod compare;
+mod conclusions;
+mod contention;
+mod grpc;
+mod load;
+mod machine;
+mod plan;
+mod probe;
 mod profile;
+mod recheck;
+mod run;
 mod target;
+mod workload;
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use gauntlet_proto::v1::stress_service_server::{StressService, StressServiceServer};
-use gauntlet_proto::v1::*;
+use gauntlet_proto::v1::stress_service_server::StressServiceServer;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
-use gauntlet_spine::replicas::Replicas;
-use gauntlet_spine::streams::{ResponseStream, with_progress};
-use tonic::{Request, Response, Status};
+use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
+pub use probe::start_and_probe;
+pub use run::{Run, Watcher};
+pub use target::Address;
+use tokio::sync::Semaphore;
+use tonic::Status;
+pub use workload::file as workload_file;
+
+const REPORT_FORMAT: u32 = 1;
+/// More would only measure one another.
+const MAX_RUNS: usize = 4;
 
 #[derive(Clone, clap::Args)]
 #[group(id = "stress")]
 pub struct Config {
     /// How long each request of the stress check and the latency profile may take
-    #[arg(long, env = "GAUNTLET_REQUEST_DEADLINE", default_value = "120", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, env = "GAUNTLET_REQUEST_DEADLINE", default_value = "120", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..=86_400))]
     pub request_deadline: u32,
+    /// How long a latency profile waits for the machine to be quiet. After that its figures are marked
+    #[arg(long, env = "GAUNTLET_QUIET_WAIT", default_value = "30", value_name = "SECONDS")]
+    pub quiet_wait: u32,
+    /// Servers that callers of RunStress may put under load, besides the platform's own deployments
+    #[arg(long, env = "GAUNTLET_STRESS_HOSTS", value_delimiter = ',', value_name = "HOST:PORT")]
+    pub stress_hosts: Vec<String>,
 }
 
 pub fn server(config: &Config, deployer: &Channel) -> Server {
-    let stress = Stress {
-        replicas: Replicas::new(deployer.deployer()),
-        deadline: Duration::from_secs(config.request_deadline.into()),
-    };
+    let runs = Arc::new(Semaphore::new(MAX_RUNS));
+    let stress = Stress { replicas: Replicas::new(deployer.deployer()), config: config.clone(), runs };
     Server::new("stress").grpc(StressServiceServer::new(stress))
 }
 
 #[derive(Clone)]
 struct Stress {
     replicas: Replicas,
-    deadline: Duration,
+    config: Config,
+    runs: Arc<Semaphore>,
 }
 
-#[tonic::async_trait]
-impl StressService for Stress {
-    type RunCheckStream = ResponseStream<RunCheckResponse>;
-    type RunProfileStream = ResponseStream<RunProfileResponse>;
-
-    async fn run_check(&self, request: Request<RunCheckRequest>) -> Result<Response<Self::RunCheckStream>, Status> {
-        use run_check_response::Event;
-        let (stress, id) = (self.clone(), request.into_inner().deployment_id);
-        Ok(Response::new(with_progress(
-            |progress| RunCheckResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                Ok(RunCheckResponse { event: Some(Event::Check(stress.check(&id, &reporter).await?)) })
-            },
-        )))
+impl Stress {
+    async fn target(&self, deployment_id: &str) -> Result<Arc<dyn target::Target>, Status> {
+        Ok(Arc::new(target::Grpc::new(&self.replicas.ready(deployment_id, START_TIMEOUT).await?, "")))
     }
 
-    async fn run_profile(
-        &self,
-        request: Request<RunProfileRequest>,
-    ) -> Result<Response<Self::RunProfileStream>, Status> {
-        use run_profile_response::Event;
-        let (stress, request) = (self.clone(), request.into_inner());
-        let budget = gauntlet_chat::latency_budget("budget_seconds", request.budget_seconds);
-        let budget = budget.map_err(|error| Status::invalid_argument(error.0))?;
-        Ok(Response::new(with_progress(
-            |progress| RunProfileResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                let profile = stress.profile(&request.deployment_id, budget, &reporter).await?;
-                Ok(RunProfileResponse { event: Some(Event::LatencyProfile(profile)) })
-            },
-        )))
+    fn deadline(&self) -> Duration {
+        Duration::from_secs(self.config.request_deadline.into())
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -1,22 +1,21 @@
 //! Latency against concurrency, in a closed loop, on a replica that serves nobody else.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
 use gauntlet_chat::Settings;
+use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::Deployer;
 use gauntlet_spine::streams::Reporter;
-use gauntlet_stats::{mean, percentile, throughput_at_budget};
 use tonic::Status;
 use tracing::Instrument;
 
-use crate::Stress;
-use crate::target::Target;
+use crate::check::stage_error;
+use crate::contention::Neighbours;
+use crate::{Run, Stress, Watcher};
 
-const MAX_CONCURRENCY: usize = 64;
-const MIN_REQUESTS: usize = 4;
-const REQUESTS_PER_CLIENT: usize = 2;
+/// Enough that no request of any level repeats another.
+const CONVERSATIONS: usize = 256;
 /// The replica is removed this long after its last renewal, should this service die without removing it.
 const LIFETIME_SECONDS: u32 = 60;
 const RENEW_EVERY: Duration = Duration::from_secs(15);
@@ -47,11 +46,40 @@ impl Stress {
         let mut own = Temporary { deployer, request: Some(copy.clone()) };
         own.deployer.create_deployment(copy.clone()).await?;
         let result = tokio::select! {
-            result = async { measure(&self.target(&copy.id).await?, input_tokens, budget, reporter).await } => result,
+            result = self.measure(&copy.id, plan(input_tokens, budget, self.deadline()), reporter) => result,
             Err(status) = own.keep_alive() => Err(status),
         };
         own.remove().await?;
         result
+    }
+
+    async fn measure(&self, id: &str, plan: StressPlan, reporter: &Reporter) -> Result<LatencyProfile, Status> {
+        let (target, budget) = (self.target(id).await?, plan.budget.unwrap_or_default().latency_seconds());
+        let watcher = Watcher { reporter: reporter.clone(), on_level: Box::new(|_| {}) };
+        let mut run = Run::new(id.into(), target, plan, watcher).await?;
+        let deployment = self.replicas.deployer().get_deployment(GetDeploymentRequest { id: id.into() }).await?;
+        let neighbours = Neighbours { replicas: &self.replicas, deployment: deployment.into_inner() };
+        neighbours.wait_for_quiet(Duration::from_secs(self.config.quiet_wait.into()), reporter).await;
+        let (executed, contention) = neighbours.during(run.execute()).await;
+        executed?;
+
+        let mut report = run.into_report();
+        if let Some(failures) = report.levels.iter().flat_map(|level| &level.failures).next() {
+            return Err(stage_error(failures.kind(), &failures.example));
+        }
+        report.warnings.extend(contention.is_high().then(|| "other work shared the hardware".into()));
+        let levels: Vec<_> = report.levels.iter().map(summary).collect();
+        Ok(LatencyProfile {
+            budget_seconds: budget,
+            throughput_at_budget: report.capacity.and_then(|capacity| capacity.throughput_at_budget),
+            over_budget: levels.first().is_some_and(|alone| alone.mean_seconds > budget),
+            peak_throughput: levels.iter().map(|level| level.throughput).fold(0.0, f64::max),
+            hardware: report.setup.as_ref().and_then(|setup| setup.server_hardware.clone()),
+            under_contention: contention.is_high(),
+            other_processor_share: contention.processor_share,
+            report: Some(report),
+            levels,
+        })
     }
 }
 
@@ -87,65 +115,34 @@ impl Drop for Temporary {
     }
 }
 
-async fn measure(
-    target: &Target,
-    input_tokens: usize,
-    budget: f64,
-    reporter: &Reporter,
-) -> Result<LatencyProfile, Status> {
-    let hardware = target.replica.clone().get_replica(GetReplicaRequest::default()).await?.into_inner().hardware;
+fn plan(input_tokens: usize, budget: f64, timeout: Duration) -> StressPlan {
     let conversations = gauntlet_chat::conversations::built_in();
-    let mut requests = (0..).map(|number| full_length(&conversations, number, input_tokens));
-    reporter.report(Progress::items("warming up", 0, 0));
-    target.chat(conversations[0].clone()).await?;
-
-    let mut levels: Vec<LatencyLevel> = Vec::new();
-    for concurrency in (0..=MAX_CONCURRENCY.ilog2()).map(|power| 1 << power) {
-        let batch = requests.by_ref().take(MIN_REQUESTS.max(REQUESTS_PER_CLIENT * concurrency)).collect();
-        levels.push(level(target, concurrency, batch, reporter).await?);
-        if levels.last().is_some_and(|level| level.mean_seconds > budget) {
-            break;
-        }
+    let measured = (0..CONVERSATIONS).map(|number| full_length(&conversations, number, input_tokens));
+    let row = |chat| WorkloadRow { input: Some(Input::Chat(chat)), ..WorkloadRow::default() };
+    // The first row only warms the replica up, so it is a short one.
+    let rows = [conversations[0].clone()].into_iter().chain(measured).map(row).collect();
+    StressPlan {
+        kind: RunKind::Profile.into(),
+        timeout_seconds: Some(timeout.as_secs_f64()),
+        budget: Some(Budget { latency_seconds: Some(budget), ..Budget::default() }),
+        workload: Some(Workload { rows, allow_cache: true, ..Workload::default() }),
+        ..StressPlan::default()
     }
-    let curve: Vec<_> = levels.iter().map(|level| (level.concurrency, level.mean_seconds)).collect();
-    Ok(LatencyProfile {
-        budget_seconds: budget,
-        throughput_at_budget: throughput_at_budget(&curve, budget),
-        over_budget: levels[0].mean_seconds > budget,
-        peak_throughput: levels.iter().map(|level| level.throughput).fold(0.0, f64::max),
-        hardware,
-        levels,
-    })
 }
 
-async fn level(
-    target: &Target,
-    concurrency: usize,
-    requests: Vec<ChatRequest>,
-    reporter: &Reporter,
-) -> Result<LatencyLevel, Status> {
-    let (count, start) = (requests.len(), Instant::now());
-    let mut replies = futures::stream::iter(requests).map(|request| target.chat(request)).buffer_unordered(concurrency);
-    let (mut seconds, mut usages) = (Vec::new(), Vec::new());
-    loop {
-        reporter.report(Progress::items(format!("concurrency {concurrency}"), seconds.len(), count));
-        let Some((response, latency)) = replies.try_next().await? else { break };
-        seconds.push(latency);
-        usages.push(response.usage.unwrap_or_default());
+fn summary(level: &StressLevel) -> LatencyLevel {
+    let (latency, input_tokens) = (level.latency_ms.unwrap_or_default(), level.input_tokens.unwrap_or_default().mean);
+    LatencyLevel {
+        concurrency: level.concurrency,
+        requests: level.requests as u32,
+        throughput: level.requests_per_second,
+        mean_seconds: latency.mean / 1000.0,
+        p50_seconds: latency.p50 / 1000.0,
+        p90_seconds: latency.p90 / 1000.0,
+        input_tokens,
+        cached_tokens: input_tokens * level.cache_hit_rate(),
+        output_tokens: level.output_tokens.unwrap_or_default().mean,
     }
-    let mean_of =
-        |tokens: fn(&Usage) -> u32| usages.iter().map(|usage| f64::from(tokens(usage))).sum::<f64>() / count as f64;
-    Ok(LatencyLevel {
-        concurrency: concurrency as u32,
-        requests: count as u32,
-        throughput: count as f64 / start.elapsed().as_secs_f64(),
-        mean_seconds: mean(&seconds).unwrap_or_default(),
-        p50_seconds: percentile(&seconds, 50).unwrap_or_default(),
-        p90_seconds: percentile(&seconds, 90).unwrap_or_default(),
-        input_tokens: mean_of(|usage| usage.input_tokens),
-        cached_tokens: mean_of(|usage| usage.cached_tokens),
-        output_tokens: mean_of(|usage| usage.output_tokens),
-    })
 }
 
 /// A conversation longer than the input. The memory and every message begin with the request's number, so
@@ -165,10 +162,5 @@ fn full_length(conversations: &[ChatRequest], number: usize, input_tokens: usize
     }
     chat_history.push(turn(&base.user_name, "Please explain in detail, step by step, what I should do next and why."));
 
-    ChatRequest {
-        memory: format!("({number}) {}", base.memory),
-        chat_history,
-        seed: Some(number as u64),
-        ..base.clone()
-    }
+    ChatRequest { memory: format!("({number}) {}", base.memory), chat_history, ..base.clone() }
 }

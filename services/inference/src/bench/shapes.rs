@@ -29,6 +29,6 @@ impl Shape {
             "vocab_size": vocabulary, "max_position_embeddings": context, "sliding_window": null, "rope_theta": 1e8,
         });
         let Synthetic { checkpoint, folder } = Synthetic::new(&config, Matrices::LeftOut)?;
-        Ok(Model { checkpoint, profile, _folder: Some(folder) })
+        Ok(Model { checkpoint, profile, revision: String::new(), _folder: Some(folder) })
     }
 }

@@ -1,0 +1,241 @@
+//! The flags that make a stress plan.
+
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use gauntlet_proto::v1::{self as api, Budget, Demand, RunKind, StressPlan, TextApi, Workload};
+use gauntlet_stress::workload_file;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kind {
+    /// A number of clients, each sending its next request when the last has ended
+    Sweep,
+    /// Requests on a schedule, whatever the server does
+    Rate,
+    /// The highest rate that meets the budget, and what it costs
+    Search,
+    /// Decide, with more and more questions in a request
+    Questions,
+    /// Whether the server serves the model at all
+    Probe,
+    /// Five requests, one after another
+    Check,
+    /// Concurrency doubles until mean latency passes the budget
+    Profile,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Arrivals {
+    Poisson,
+    Even,
+    Replay,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Api {
+    Chat,
+    Completions,
+}
+
+#[derive(clap::Args)]
+pub struct PlanArgs {
+    /// The model's name on the server, or a submission's id [default: the only one that it lists]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    #[command(flatten)]
+    load: LoadArgs,
+    #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
+    workload: WorkloadArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Load")]
+struct LoadArgs {
+    /// [default: rate with --rate or --arrivals, and otherwise sweep]
+    #[arg(long)]
+    kind: Option<Kind>,
+    /// A sweep's levels [default: 1,8,32,128,512]. For other kinds, one limit on the requests in flight
+    #[arg(long, value_delimiter = ',', value_name = "N,...")]
+    concurrency: Vec<u32>,
+    /// Requests a second, one level for each. For a search, the one to begin at
+    #[arg(long, value_delimiter = ',', value_name = "R,...")]
+    rate: Vec<f64>,
+    /// How requests are spaced at a rate. A replay follows the workload's timestamps [default: poisson]
+    #[arg(long)]
+    arrivals: Option<Arrivals>,
+    /// The requests of each level, all passes together [default: a pass has two for each client, and at least 8]
+    #[arg(long, value_name = "N")]
+    requests: Option<u32>,
+    /// How long each level sends for [default at a rate: 30, or 30 requests]
+    #[arg(long, value_name = "SECONDS", conflicts_with = "requests")]
+    duration: Option<f64>,
+    /// How many times a level of concurrency is measured [default: 3, or as many as --requests fills]
+    #[arg(long, value_name = "N")]
+    passes: Option<u32>,
+    /// A request that takes longer has failed [default: 120]
+    #[arg(long, value_name = "SECONDS")]
+    timeout: Option<f64>,
+    /// How many requests of each level are sent again alone, to compare their answers [default: 4]
+    #[arg(long, value_name = "N")]
+    rechecks: Option<u32>,
+    /// Sets the arrivals and each request's own seed
+    #[arg(long, default_value = "0")]
+    seed: u64,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Budget and capacity")]
+struct BudgetArgs {
+    /// A good request ends within this time [default: 3.7]
+    #[arg(long, value_name = "SECONDS")]
+    latency_budget: Option<f64>,
+    /// A good request has its first token within this time
+    #[arg(long, value_name = "SECONDS")]
+    ttft_budget: Option<f64>,
+    /// A good request never waits longer between tokens
+    #[arg(long, value_name = "SECONDS")]
+    gap_budget: Option<f64>,
+    /// A level meets the budget if this percentage of its requests are good [default: 95]
+    #[arg(long, value_name = "P")]
+    percent: Option<f64>,
+    /// Requests a second to be served: gives the replicas needed
+    #[arg(long, value_name = "R")]
+    load: Option<f64>,
+    /// What the server costs for an hour: gives the cost of a thousand replies
+    #[arg(long, value_name = "PRICE")]
+    price_per_hour: Option<f64>,
+    /// The time from one of a user's messages to their next: gives the users served
+    #[arg(long, value_name = "SECONDS")]
+    user_period: Option<f64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Workload")]
+struct WorkloadArgs {
+    /// Our chat or Decide requests, OpenAI messages or ShareGPT, as JSON or JSON Lines; or a CSV with a prompt column
+    /// [default: synthetic prompts]
+    #[arg(long, value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// Leave out the file's bad rows, with a warning
+    #[arg(long, requires = "workload")]
+    skip_bad_rows: bool,
+    /// The length of a synthetic prompt, template included [default: 128; in a profile, 1024]
+    #[arg(long, value_name = "N")]
+    input_tokens: Option<u32>,
+    /// The most tokens of a reply [default: a row's own, or 64]
+    #[arg(long, value_name = "N")]
+    output_tokens: Option<u32>,
+    /// Whether replies must run to that limit [default: only with synthetic prompts]
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    ignore_eos: Option<bool>,
+    /// Play each conversation over its last N user turns, with the server's own replies [default: 1]
+    #[arg(long, value_name = "N")]
+    turns: Option<u32>,
+    /// Send Decide requests with this many questions. With --kind questions, one level for each [default: 1,8,32,128,512]
+    #[arg(long, value_delimiter = ',', value_name = "N,...")]
+    questions: Vec<u32>,
+    /// Begin all synthetic prompts with the same N tokens
+    #[arg(long, default_value = "0", value_name = "N")]
+    shared_prefix_tokens: u32,
+    /// Send rows as they are, and the same synthetic prompts in every run, so that the server's cache may hold them
+    #[arg(long)]
+    allow_cache: bool,
+    /// [default: completions for single synthetic prompts, if the server has it, and otherwise chat]
+    #[arg(long)]
+    api: Option<Api>,
+    /// Replies to write for each request: OpenAI's n, or best_of over gRPC
+    #[arg(long, value_name = "N")]
+    candidates: Option<u32>,
+    /// [default: the server's]
+    #[arg(long, value_name = "T")]
+    temperature: Option<f64>,
+    /// A Hugging Face repo or a folder. It makes synthetic lengths exact, and counts tokens if the server does not
+    #[arg(long, value_name = "MODEL")]
+    tokenizer: Option<String>,
+}
+
+impl PlanArgs {
+    /// The plan, and a warning about its file.
+    pub fn plan(self) -> anyhow::Result<(StressPlan, Option<String>)> {
+        let Self { model, load, budget, workload } = self;
+        let replay = load.arrivals == Some(Arrivals::Replay);
+        ensure!(!replay || workload.workload.is_some(), "--arrivals replay needs a --workload with timestamps");
+        let options = workload_file::Options { skip_bad_rows: workload.skip_bad_rows, replay };
+        let file = workload.workload.map(|path| workload_file::read(&path, options)).transpose()?.unwrap_or_default();
+        let kind = load.kind.map(|kind| match kind {
+            Kind::Sweep => RunKind::Sweep,
+            Kind::Rate => RunKind::Rate,
+            Kind::Search => RunKind::Search,
+            Kind::Questions => RunKind::Questions,
+            Kind::Probe => RunKind::Probe,
+            Kind::Check => RunKind::Check,
+            Kind::Profile => RunKind::Profile,
+        });
+        let arrivals = load.arrivals.map(|arrivals| match arrivals {
+            Arrivals::Poisson => api::Arrivals::Poisson,
+            Arrivals::Even => api::Arrivals::Even,
+            Arrivals::Replay => api::Arrivals::Replay,
+        });
+        let text_api = workload.api.map(|api| match api {
+            Api::Chat => TextApi::Chat,
+            Api::Completions => TextApi::Completions,
+        });
+        let plan = StressPlan {
+            kind: kind.unwrap_or_default().into(),
+            concurrency: load.concurrency,
+            rates: load.rate,
+            arrivals: arrivals.unwrap_or_default().into(),
+            requests: load.requests,
+            duration_seconds: load.duration,
+            passes: load.passes,
+            timeout_seconds: load.timeout,
+            questions: workload.questions,
+            budget: Some(Budget {
+                latency_seconds: budget.latency_budget,
+                ttft_seconds: budget.ttft_budget,
+                gap_seconds: budget.gap_budget,
+                percent: budget.percent,
+            }),
+            demand: Some(Demand {
+                load: budget.load,
+                price_per_hour: budget.price_per_hour,
+                user_period_seconds: budget.user_period,
+            }),
+            workload: Some(Workload {
+                rows: file.rows,
+                input_tokens: workload.input_tokens,
+                output_tokens: workload.output_tokens,
+                ignore_eos: workload.ignore_eos,
+                turns: workload.turns,
+                shared_prefix_tokens: workload.shared_prefix_tokens,
+                allow_cache: workload.allow_cache,
+                api: text_api.unwrap_or_default().into(),
+                candidates: workload.candidates,
+                temperature: workload.temperature,
+                tokenizer: workload.tokenizer.unwrap_or_default(),
+            }),
+            seed: load.seed,
+            rechecks: load.rechecks,
+            model: model.unwrap_or_default(),
+        };
+        Ok((plan, file.warning))
+    }
+}
+
+/// Calls the field that a plan's error begins with by its flag.
+pub fn in_terms_of_flags(message: &str) -> String {
+    let Some((field, problem)) = message.split_once(": ").filter(|(field, _)| !field.contains([' ', '['])) else {
+        return message.to_owned();
+    };
+    let flag = match field.trim_start_matches("demand.").trim_end_matches("_seconds") {
+        "url" => return format!("URL: {problem}"),
+        "rates" => "rate".into(),
+        "budget.percent" => "percent".into(),
+        other => {
+            other.strip_prefix("budget.").map_or_else(|| other.replace('_', "-"), |limit| format!("{limit}-budget"))
+        }
+    };
+    format!("--{flag}: {problem}")
+}

@@ -1,0 +1,207 @@
+//! Whether one report is worse than another by more than noise.
+
+use std::path::Path;
+
+use gauntlet_chat::{Invalid, files};
+use gauntlet_proto::v1::*;
+use gauntlet_stats::margin_of_difference;
+use serde::Serialize;
+use serde_json::Value;
+
+use crate::REPORT_FORMAT;
+
+/// The tester's own accuracy.
+const LEAST_MILLISECONDS: f64 = 1.0;
+const Z_95: f64 = 1.96;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    WithinNoise,
+    Better,
+    Worse,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Difference {
+    pub level: String,
+    pub figure: String,
+    pub before: Option<f64>,
+    pub after: Option<f64>,
+    pub verdict: Verdict,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Comparison {
+    pub regression: bool,
+    pub differences: Vec<Difference>,
+    pub warnings: Vec<String>,
+}
+
+pub fn read_report(path: &Path) -> Result<StressReport, Invalid> {
+    let parse = |text: &str| {
+        let value: Value =
+            serde_json::from_str(text).map_err(|error| format!("not a report saved as JSON: {error}"))?;
+        match value.get("format_version").or(value.get("formatVersion")).and_then(Value::as_u64) {
+            None => Err("not a report of `gauntlet stress`: it has no format_version".into()),
+            Some(newer) if newer > REPORT_FORMAT.into() => Err(format!("its format, {newer}, is of a later release")),
+            Some(_) => gauntlet_proto::json::from_own_value(value),
+        }
+    };
+    parse(&files::read_text(path)?).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
+}
+
+/// A change counts if it is over both the share `tolerance` and the noise.
+pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> Result<Comparison, Invalid> {
+    let [setup_before, setup_after] = [before, after].map(|report| report.setup.clone().unwrap_or_default());
+    let [kind, other_kind] = [&setup_before, &setup_after].map(|setup| setup.plan.clone().unwrap_or_default().kind());
+    if kind != other_kind {
+        return Err(Invalid(format!("the reports are of different kinds, {kind} and {other_kind}")));
+    }
+    let mut differences = overall(before, after, tolerance);
+    let (mut matched, mut unmatched) = (0, Vec::from_iter(&after.levels));
+    // The rates that a search tries, and the last level of a profile, follow from its results.
+    for old in before.levels.iter().filter(|_| kind != RunKind::Search) {
+        let load = |level: &StressLevel| (level.concurrency, level.offered_rate, level.questions);
+        if let Some(index) = unmatched.iter().position(|new| load(new) == load(old)) {
+            differences.extend(Levels { old, new: unmatched.remove(index), tolerance }.differences());
+            matched += 1;
+        } else if kind != RunKind::Profile {
+            let (before, verdict) = (Some(old.requests_per_second), Verdict::Worse);
+            differences.push(Difference {
+                level: old.name(),
+                figure: "requests/s".into(),
+                before,
+                after: None,
+                verdict,
+            });
+        }
+    }
+    if differences.is_empty() || matched == 0 && !matches!(kind, RunKind::Search | RunKind::Probe) {
+        return Err(Invalid("the reports have no level in common".into()));
+    }
+    let budget = |setup: &StressSetup| setup.plan.as_ref()?.budget;
+    let is_limited =
+        |report: &StressReport| report.levels.iter().any(|it| it.generator.is_some_and(|it| it.bottleneck));
+    let warnings = [
+        (setup_before.workload_sha256 != setup_after.workload_sha256, "the workloads differ"),
+        (budget(&setup_before) != budget(&setup_after), "the budgets differ"),
+        (setup_before.transport != setup_after.transport, "the transports differ"),
+        (before.interrupted || after.interrupted, "a run was interrupted"),
+        (is_limited(before) || is_limited(after), "the load generator was the bottleneck in a run"),
+    ];
+    Ok(Comparison {
+        regression: differences.iter().any(|difference| difference.verdict == Verdict::Worse),
+        warnings: warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect(),
+        differences,
+    })
+}
+
+fn verdict(is_worse: bool, is_better: bool) -> Verdict {
+    match (is_worse, is_better) {
+        (true, _) => Verdict::Worse,
+        (_, true) => Verdict::Better,
+        _ => Verdict::WithinNoise,
+    }
+}
+
+/// The figures of a whole run, of which more is better.
+fn overall(before: &StressReport, after: &StressReport, tolerance: f64) -> Vec<Difference> {
+    // Each with the most that its true value can be.
+    let figures = |report: &StressReport| {
+        let capacity = report.capacity.unwrap_or_default();
+        let is_search =
+            report.setup.as_ref().and_then(|it| it.plan.as_ref()).is_some_and(|it| it.kind() == RunKind::Search);
+        let supported = report.probe.as_ref().map(|probe| f64::from(probe.outcome() == ProbeOutcome::Supported));
+        [
+            ("highest rate", is_search.then(|| capacity.highest_rate()), capacity.lowest_failing_rate),
+            ("most questions", capacity.most_questions.map(f64::from), None),
+            ("supported", supported, None),
+        ]
+    };
+    let pairs = figures(before).into_iter().zip(figures(after)).filter(|(old, new)| old.1.is_some() || new.1.is_some());
+    let difference = |((figure, before, most_before), (_, after, most_after)): ((&str, _, _), (&str, _, _))| {
+        let is_below = |low: Option<f64>, most: Option<f64>, high: Option<f64>| {
+            let (low, high) = (low.unwrap_or(0.0), high.unwrap_or(0.0));
+            low * (1.0 + tolerance) < high && most.unwrap_or(low) < high
+        };
+        let verdict = verdict(is_below(after, most_after, before), is_below(before, most_before, after));
+        Difference { level: "all".into(), figure: figure.into(), before, after, verdict }
+    };
+    pairs.map(difference).collect()
+}
+
+struct Levels<'a> {
+    old: &'a StressLevel,
+    new: &'a StressLevel,
+    tolerance: f64,
+}
+
+impl Levels<'_> {
+    fn differences(&self) -> Vec<Difference> {
+        let mut all = vec![self.throughput()];
+        all.extend(self.times("latency", |level| level.latency_ms));
+        all.extend(self.times("first token", |level| level.ttft_ms));
+        all.extend(self.times("token gap", |level| level.token_gap_ms));
+        all.push(self.share("failed %", |level| (level.failed, level.requests)));
+        if self.old.consistency.is_some() && self.new.consistency.is_some() {
+            let changed = |level: &StressLevel| {
+                let found = level.consistency.unwrap_or_default();
+                ((found.changed_outputs + found.label_flips).into(), found.requests.max(found.decisions).into())
+            };
+            all.push(self.share("changed answers %", changed));
+        }
+        all
+    }
+
+    fn difference(&self, figure: &str, before: f64, after: f64, verdict: Verdict) -> Difference {
+        Difference { level: self.old.name(), figure: figure.into(), before: Some(before), after: Some(after), verdict }
+    }
+
+    /// The least ratio that counts. Requests of one pass are not independent, so passes tell the noise best.
+    fn least_ratio(&self, figure: fn(&StressPass) -> f64) -> f64 {
+        let logs = |level: &StressLevel| level.passes.iter().map(figure).filter(|&it| it > 0.0).map(f64::ln).collect();
+        let (old, new): (Vec<_>, Vec<_>) = (logs(self.old), logs(self.new));
+        margin_of_difference(&old, &new).map_or(1.0, f64::exp).max(1.0 + self.tolerance)
+    }
+
+    fn throughput(&self) -> Difference {
+        let ratio = self.least_ratio(|pass| pass.requests_per_second);
+        let (before, after) = (self.old.requests_per_second, self.new.requests_per_second);
+        // With one pass the noise of throughput is unknown, so the latencies must bear it out.
+        let is_borne_out = |fast: &StressLevel, slow: &StressLevel| {
+            let medians = fast.latency_ms.zip(slow.latency_ms);
+            fast.passes.len().min(slow.passes.len()) > 1
+                || medians.is_none_or(|(fast, slow)| are_apart(fast.p50_interval, slow.p50_interval))
+        };
+        let is_worse = after * ratio < before && is_borne_out(self.old, self.new);
+        let is_better = before * ratio < after && is_borne_out(self.new, self.old);
+        self.difference("requests/s", before, after, verdict(is_worse, is_better))
+    }
+
+    fn times(&self, name: &str, figure: fn(&StressLevel) -> Option<Distribution>) -> Vec<Difference> {
+        let Some((old, new)) = figure(self.old).zip(figure(self.new)) else { return Vec::new() };
+        let ratio = self.least_ratio(StressPass::mean_latency_ms);
+        let compare = |((percent, before, old), (_, after, new))| {
+            let is_longer = |long: f64, short: f64| long > short * ratio && long > short + LEAST_MILLISECONDS;
+            let is_worse = is_longer(after, before) && are_apart(old, new);
+            let is_better = is_longer(before, after) && are_apart(new, old);
+            self.difference(&format!("{name} p{percent} ms"), before, after, verdict(is_worse, is_better))
+        };
+        old.percentiles().into_iter().zip(new.percentiles()).map(compare).collect()
+    }
+
+    /// `figure` gives the bad cases and all cases.
+    fn share(&self, name: &str, figure: impl Fn(&StressLevel) -> (u64, u64)) -> Difference {
+        let [(old_bad, old), (new_bad, new)] =
+            [self.old, self.new].map(figure).map(|(bad, all)| (bad as f64, all.max(1) as f64));
+        let pooled = (old_bad + new_bad) / (old + new);
+        let noise = Z_95 * (pooled * (1.0 - pooled) * (1.0 / old + 1.0 / new)).sqrt();
+        let (before, after) = (old_bad / old, new_bad / new);
+        self.difference(name, before * 100.0, after * 100.0, verdict(after - before > noise, before - after > noise))
+    }
+}
+
+fn are_apart(low: Option<Interval>, high: Option<Interval>) -> bool {
+    low.and_then(|low| low.upper).zip(high.and_then(|high| high.lower)).is_some_and(|(upper, lower)| upper < lower)
+}

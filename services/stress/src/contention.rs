@@ -1,0 +1,79 @@
+//! Whether a replica has its hardware to itself.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use gauntlet_proto::v1::{Deployment, GetReplicaRequest, Progress, ReplicaState};
+use gauntlet_spine::client;
+use gauntlet_spine::replicas::Replicas;
+use gauntlet_spine::streams::Reporter;
+use tokio::time::{sleep, timeout};
+
+use crate::machine::Ticks;
+
+const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+/// Of all cores.
+const QUIET_SHARE: f64 = 0.1;
+
+pub struct Neighbours<'a> {
+    pub replicas: &'a Replicas,
+    pub deployment: Deployment,
+}
+
+#[derive(Default)]
+pub struct Contention {
+    /// Absent for a replica on another machine.
+    pub processor_share: Option<f64>,
+    other_replicas_worked: bool,
+}
+
+impl Contention {
+    pub fn is_high(&self) -> bool {
+        self.other_replicas_worked || self.processor_share.is_some_and(|share| share > QUIET_SHARE)
+    }
+}
+
+impl Neighbours<'_> {
+    pub async fn wait_for_quiet(&self, patience: Duration, reporter: &Reporter) {
+        let quiet = async {
+            while self.during(sleep(SAMPLE_INTERVAL)).await.1.is_high() {
+                reporter.report(Progress::items("waiting for the machine to be quiet", 0, 0));
+            }
+        };
+        _ = timeout(patience, quiet).await;
+    }
+
+    pub async fn during<T>(&self, work: impl Future<Output = T>) -> (T, Contention) {
+        if !self.deployment.address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback()) {
+            return (work.await, Contention::default());
+        }
+        let (before, mut other_replicas_worked) = (Ticks::now(self.deployment.process_id), false);
+        // Work on a GPU hardly shows in the processor's time.
+        let watch = async {
+            while !other_replicas_worked {
+                other_replicas_worked = self.another_replica_is_working().await;
+                sleep(SAMPLE_INTERVAL).await;
+            }
+            std::future::pending().await
+        };
+        let result = tokio::select! {
+            result = work => result,
+            never = watch => never,
+        };
+        let ticks = before.zip(Ticks::now(self.deployment.process_id));
+        let processor_share = ticks.map(|(before, after)| after.used_by_others_since(before));
+        (result, Contention { processor_share, other_replicas_worked })
+    }
+
+    async fn another_replica_is_working(&self) -> bool {
+        let deployments = client::deployments(&self.replicas.deployer()).await.unwrap_or_default();
+        for other in deployments.iter().filter(|it| it.id != self.deployment.id && it.state() == ReplicaState::Ready) {
+            let Ok(channel) = self.replicas.connect(other.address.clone()) else { continue };
+            let replica = channel.inference().get_replica(GetReplicaRequest::default()).await;
+            if replica.is_ok_and(|replica| replica.get_ref().requests > 0) {
+                return true;
+            }
+        }
+        false
+    }
+}

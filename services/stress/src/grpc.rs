@@ -1,0 +1,101 @@
+use gauntlet_proto::v1::run_stress_request::Target;
+use gauntlet_proto::v1::stress_service_server::StressService;
+use gauntlet_proto::v1::*;
+use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
+use tokio::sync::mpsc;
+use tonic::{Code, Request, Response, Status};
+
+use crate::{Address, MAX_RUNS, REPORT_FORMAT, Run, Stress, Watcher, plan, probe};
+
+#[tonic::async_trait]
+impl StressService for Stress {
+    type RunCheckStream = ResponseStream<RunCheckResponse>;
+    type RunProfileStream = ResponseStream<RunProfileResponse>;
+    type RunStressStream = ResponseStream<RunStressResponse>;
+
+    async fn run_check(&self, request: Request<RunCheckRequest>) -> Result<Response<Self::RunCheckStream>, Status> {
+        use run_check_response::Event;
+        let (stress, id) = (self.clone(), request.into_inner().deployment_id);
+        Ok(Response::new(with_progress(
+            |progress| RunCheckResponse { event: Some(Event::Progress(progress)) },
+            async move |reporter| {
+                Ok(RunCheckResponse { event: Some(Event::Check(stress.check(&id, &reporter).await?)) })
+            },
+        )))
+    }
+
+    async fn run_profile(
+        &self,
+        request: Request<RunProfileRequest>,
+    ) -> Result<Response<Self::RunProfileStream>, Status> {
+        use run_profile_response::Event;
+        let (stress, request) = (self.clone(), request.into_inner());
+        let budget = gauntlet_chat::latency_budget("budget_seconds", request.budget_seconds);
+        let budget = budget.map_err(|error| Status::invalid_argument(error.0))?;
+        Ok(Response::new(with_progress(
+            |progress| RunProfileResponse { event: Some(Event::Progress(progress)) },
+            async move |reporter| {
+                let profile = stress.profile(&request.deployment_id, budget, &reporter).await?;
+                Ok(RunProfileResponse { event: Some(Event::LatencyProfile(profile)) })
+            },
+        )))
+    }
+
+    async fn run_stress(&self, request: Request<RunStressRequest>) -> Result<Response<Self::RunStressStream>, Status> {
+        use run_stress_response::Event;
+        let RunStressRequest { target, plan } = request.into_inner();
+        let target = target.ok_or_else(|| Status::invalid_argument("target: give a deployment_id or a url"))?;
+        let place = self.runs.clone().try_acquire_owned();
+        let place = place.map_err(|_| Status::resource_exhausted(format!("{MAX_RUNS} stress runs are under way")))?;
+
+        let (stress, (finished, mut levels)) = (self.clone(), mpsc::channel(plan::MAX_LEVELS));
+        let wrap = |event| RunStressResponse { event: Some(event) };
+        let mut events = with_progress(
+            |progress| RunStressResponse { event: Some(Event::Progress(progress)) },
+            async move |reporter: Reporter| {
+                let on_level = Box::new(move |level: &StressLevel| drop(finished.try_send(level.clone())));
+                let report = stress.run(target, plan.unwrap_or_default(), Watcher { reporter, on_level }).await?;
+                drop(place);
+                Ok(wrap(Event::Report(report)))
+            },
+        );
+        Ok(Response::new(Box::pin(async_stream::stream! {
+            while let Some(event) = futures::StreamExt::next(&mut events).await {
+                while let Ok(level) = levels.try_recv() {
+                    yield Ok(wrap(Event::Level(level)));
+                }
+                yield event;
+            }
+        })))
+    }
+}
+
+impl Stress {
+    async fn run(&self, target: Target, plan: StressPlan, watcher: Watcher) -> Result<StressReport, Status> {
+        let mut run = match target {
+            Target::Url(url) => Run::at(&self.allowed(&url)?, plan, None, watcher).await?,
+            Target::DeploymentId(id) => match self.target(&id).await {
+                Ok(replica) => Run::new(id, replica, plan, watcher).await?,
+                Err(status) if status.code() == Code::Aborted && plan.kind() == RunKind::Probe => {
+                    let setup = Some(StressSetup { target: id, plan: Some(plan), ..StressSetup::default() });
+                    let probe =
+                        Some(probe::from_log(vec![status.message().into()], "the replica keeps failing to start"));
+                    return Ok(StressReport { format_version: REPORT_FORMAT, setup, probe, ..StressReport::default() });
+                }
+                Err(status) => return Err(status),
+            },
+        };
+        run.execute().await?;
+        Ok(run.into_report())
+    }
+
+    /// Otherwise any caller could aim the platform at any server that it can reach.
+    fn allowed(&self, url: &str) -> Result<Address, Status> {
+        let address = url.parse::<Address>().map_err(|error| Status::invalid_argument(error.0))?;
+        let host = address.authority();
+        if !self.config.stress_hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(&host)) {
+            return Err(Status::permission_denied(format!("url: {host} is not one of this platform's --stress-hosts")));
+        }
+        Ok(address)
+    }
+}

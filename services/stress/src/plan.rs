@@ -1,0 +1,186 @@
+//! A plan's defaults and limits.
+
+use gauntlet_chat::{Invalid, MAX_CANDIDATES, conversations, in_range};
+use gauntlet_proto::v1::workload_row::Input;
+use gauntlet_proto::v1::{Arrivals, RunKind, StressPlan, TextApi, Workload};
+
+pub const MAX_CONCURRENCY: u32 = 10_000;
+pub const MAX_RATE: f64 = 100_000.0;
+pub const DEFAULT_OUTPUT_TOKENS: u32 = 64;
+/// Fewer words would not keep prompts apart.
+pub const MIN_INPUT_TOKENS: u32 = 4;
+const DEFAULT_LEVELS: [u32; 5] = [1, 8, 32, 128, 512];
+pub const CHECK_REQUESTS: u64 = 5;
+pub const MAX_LEVELS: usize = 64;
+const MAX_TOKENS: u32 = 1 << 20;
+const DAY: f64 = 86_400.0;
+
+/// The plan with its defaults filled in. Those that depend on the level or the server stay absent.
+pub fn resolve(mut plan: StressPlan) -> Result<StressPlan, Invalid> {
+    if plan.kind() == RunKind::Unspecified {
+        let scheduled = !plan.rates.is_empty() || plan.arrivals() != Arrivals::Unspecified;
+        plan.set_kind(if scheduled { RunKind::Rate } else { RunKind::Sweep });
+    }
+    check_use(&plan)?;
+    check_ranges(&plan)?;
+
+    let kind = plan.kind();
+    match kind {
+        RunKind::Sweep if plan.concurrency.is_empty() => plan.concurrency = DEFAULT_LEVELS.into(),
+        RunKind::Questions if plan.questions.is_empty() => plan.questions = DEFAULT_LEVELS.into(),
+        RunKind::Rate | RunKind::Search if plan.arrivals() == Arrivals::Unspecified => {
+            plan.set_arrivals(Arrivals::Poisson)
+        }
+        _ => {}
+    }
+    plan.timeout_seconds.get_or_insert(120.0);
+    plan.rechecks.get_or_insert(if matches!(kind, RunKind::Check | RunKind::Profile) { 0 } else { 4 });
+    let budget = plan.budget.get_or_insert_default();
+    budget.latency_seconds.get_or_insert(gauntlet_chat::DEFAULT_LATENCY_BUDGET_SECONDS);
+    budget.percent.get_or_insert(95.0);
+
+    let mut workload = plan.workload.take().unwrap_or_default();
+    resolve_workload(&mut workload, &plan)?;
+    Ok(StressPlan { workload: Some(workload), ..plan })
+}
+
+fn refuse_if(wrong: bool, message: impl Into<String>) -> Result<(), Invalid> {
+    if wrong { Err(Invalid(message.into())) } else { Ok(()) }
+}
+
+fn check_use(plan: &StressPlan) -> Result<(), Invalid> {
+    use RunKind::{Check, Profile, Questions, Rate, Search, Sweep};
+    let kind = plan.kind();
+    let uses: [(&str, bool, &[RunKind]); 7] = [
+        ("concurrency", !plan.concurrency.is_empty(), &[Sweep, Rate, Search, Questions]),
+        ("rates", !plan.rates.is_empty(), &[Rate, Search]),
+        ("arrivals", plan.arrivals() != Arrivals::Unspecified, &[Rate, Search]),
+        ("demand", plan.demand.is_some_and(|demand| demand != Default::default()), &[Rate, Search]),
+        ("passes", plan.passes.is_some(), &[Sweep, Questions, Profile]),
+        ("requests", plan.requests.is_some(), &[Sweep, Rate, Search, Questions, Profile, Check]),
+        ("duration_seconds", plan.duration_seconds.is_some(), &[Sweep, Rate, Search, Questions, Profile]),
+    ];
+    for (field, given, kinds) in uses {
+        refuse_if(given && !kinds.contains(&kind), format!("{field}: a run of the kind {kind} does not use it"))?;
+    }
+    for (field, count, has_levels) in [
+        ("concurrency", plan.concurrency.len(), kind == Sweep),
+        ("rates", plan.rates.len(), kind == Rate),
+        ("questions", plan.questions.len(), kind == Questions),
+    ] {
+        refuse_if(count > 1 && !has_levels, format!("{field}: a run of the kind {kind} takes one, not {count}"))?;
+        in_range(&format!("{field}: their number"), count, 0..=MAX_LEVELS)?;
+    }
+    refuse_if(
+        kind == Rate && plan.rates.is_empty() && plan.arrivals() != Arrivals::Replay,
+        "rates: give at least one, or replay a workload's timestamps",
+    )?;
+    refuse_if(
+        plan.requests.is_some() && plan.duration_seconds.is_some(),
+        "requests: give either it or duration_seconds",
+    )
+}
+
+fn each<T>(field: &str, values: impl IntoIterator<Item = T>, range: std::ops::RangeInclusive<T>) -> Result<(), Invalid>
+where
+    T: Copy + PartialOrd + std::fmt::Display,
+{
+    values.into_iter().try_for_each(|value| in_range(field, value, range.clone()).map(drop))
+}
+
+fn check_ranges(plan: &StressPlan) -> Result<(), Invalid> {
+    let (budget, demand) = (plan.budget.unwrap_or_default(), plan.demand.unwrap_or_default());
+    each("concurrency", plan.concurrency.iter().copied(), 1..=MAX_CONCURRENCY)?;
+    each("rates", plan.rates.iter().copied(), 0.001..=MAX_RATE)?;
+    each("questions", plan.questions.iter().copied(), 1..=2048)?;
+    each("requests", plan.requests, 1..=1_000_000_000)?;
+    each("passes", plan.passes, 1..=plan.requests.unwrap_or(100).min(100))?;
+    each("rechecks", plan.rechecks, 0..=1000)?;
+    each("duration_seconds", plan.duration_seconds, 0.001..=7.0 * DAY)?;
+    each("timeout_seconds", plan.timeout_seconds, 0.001..=DAY)?;
+    each("budget.latency_seconds", budget.latency_seconds, 0.001..=3600.0)?;
+    each("budget.ttft_seconds", budget.ttft_seconds, 0.001..=3600.0)?;
+    each("budget.gap_seconds", budget.gap_seconds, 0.001..=3600.0)?;
+    each("budget.percent", budget.percent, 50.0..=100.0)?;
+    each("demand.load", demand.load, 0.001..=1e9)?;
+    each("demand.price_per_hour", demand.price_per_hour, 0.0..=1e9)?;
+    each("demand.user_period_seconds", demand.user_period_seconds, 0.001..=DAY)
+}
+
+fn resolve_workload(workload: &mut Workload, plan: &StressPlan) -> Result<(), Invalid> {
+    let synthetic = workload.rows.is_empty();
+    if synthetic {
+        let input_tokens =
+            *workload.input_tokens.get_or_insert(if plan.kind() == RunKind::Profile { 1024 } else { 128 });
+        in_range("input_tokens", input_tokens, MIN_INPUT_TOKENS..=MAX_TOKENS)?;
+        in_range("shared_prefix_tokens", workload.shared_prefix_tokens, 0..=input_tokens - MIN_INPUT_TOKENS)?;
+        workload.output_tokens.get_or_insert(DEFAULT_OUTPUT_TOKENS);
+    } else {
+        refuse_if(workload.input_tokens.is_some(), "input_tokens: only synthetic prompts have a set length")?;
+        refuse_if(workload.shared_prefix_tokens > 0, "shared_prefix_tokens: only synthetic prompts have them")?;
+    }
+    workload.ignore_eos.get_or_insert(synthetic);
+    in_range("turns", *workload.turns.get_or_insert(1), 1..=100)?;
+    each("output_tokens", workload.output_tokens, 1..=MAX_TOKENS)?;
+    each("candidates", workload.candidates, 1..=MAX_CANDIDATES as u32)?;
+    each("temperature", workload.temperature, 0.0..=100.0)?;
+
+    let replay = plan.arrivals() == Arrivals::Replay;
+    for (index, row) in workload.rows.iter_mut().enumerate() {
+        let check = |row: &mut _| {
+            check_row(row)?;
+            refuse_if(replay && row.timestamp_seconds.is_none(), "timestamp: a replay needs one in every row")?;
+            let is_decide = matches!(row.input, Some(Input::Decide(_)));
+            refuse_if(!plan.questions.is_empty() && !is_decide, "a number of questions needs Decide requests")
+        };
+        check(row).map_err(|Invalid(problem)| Invalid(format!("rows[{index}]: {problem}")))?;
+    }
+    if replay {
+        workload.rows.sort_by(|a, b| a.timestamp_seconds().total_cmp(&b.timestamp_seconds()));
+        let ends = workload.rows.first().zip(workload.rows.last());
+        let span = ends.map_or(0.0, |(first, last)| last.timestamp_seconds() - first.timestamp_seconds());
+        refuse_if(span < 1e-6, "arrivals: a replay needs a workload whose rows have different timestamps")?;
+        refuse_if(workload.turns() > 1, "turns: a replay sends each row once, at its timestamp")?;
+    }
+    let has_chats = workload.rows.iter().any(|row| matches!(row.input, Some(Input::Chat(_))));
+    refuse_if(
+        workload.api() == TextApi::Completions && (has_chats || workload.turns() > 1),
+        "api: conversations need chat, not completions",
+    )
+}
+
+/// Also drops the turns that follow the user's last, and names the bot.
+pub fn check_row(row: &mut gauntlet_proto::v1::WorkloadRow) -> Result<(), Invalid> {
+    each("max_tokens", row.max_tokens, 1..=MAX_TOKENS)?;
+    each("timestamp", row.timestamp_seconds, 0.0..=1e11)?;
+    match &mut row.input {
+        None => Err(Invalid("needs a chat, a prompt or a decide".into())),
+        Some(Input::Prompt(prompt)) => refuse_if(prompt.trim().is_empty(), "prompt: it is empty"),
+        Some(Input::Decide(decide)) => refuse_if(decide.questions.is_empty(), "questions: there are none"),
+        Some(Input::Chat(chat)) => {
+            chat.bot_name = conversations::from_request(chat.clone())?.bot_name;
+            let last = chat.chat_history.iter().rposition(|turn| turn.sender != chat.bot_name);
+            chat.chat_history.truncate(last.map_or(0, |last| last + 1));
+            refuse_if(last.is_none(), "the conversation has no turn of the user's")
+        }
+    }
+}
+
+/// The requests of each pass with this many clients. A given number is shared out in whole waves where it can be.
+pub fn passes(plan: &StressPlan, clients: u32) -> Vec<u64> {
+    let clients = u64::from(clients);
+    let (usual_passes, usual_least) = match plan.kind() {
+        RunKind::Check => (1, CHECK_REQUESTS),
+        RunKind::Profile => (1, 4),
+        RunKind::Questions => (3, 3),
+        _ => (3, 8),
+    };
+    let (passes, requests) = (plan.passes.map(u64::from), plan.requests.map(u64::from));
+    let Some(requests) = requests else {
+        return vec![usual_least.max(2 * clients); passes.unwrap_or(usual_passes) as usize];
+    };
+    let passes = passes.unwrap_or((requests / clients).clamp(1, usual_passes));
+    let wave = if requests >= passes * clients { clients } else { 1 };
+    let sent_after = |pass| if pass == passes { requests } else { requests / wave * pass / passes * wave };
+    (0..passes).map(|pass| sent_after(pass + 1) - sent_after(pass)).collect()
+}

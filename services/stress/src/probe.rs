@@ -1,0 +1,188 @@
+//! Whether an engine serves a model at all, and if not, why.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::os::fd::OwnedFd;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use gauntlet_proto::v1::{FailureKind, Probe, ProbeOutcome, StressPlan, StressReport};
+use gauntlet_spine::replicas::START_TIMEOUT;
+use gauntlet_spine::streams::Reporter;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
+use tokio::net::{TcpStream, unix::pipe};
+use tokio::process::{Child, Command};
+use tokio::time::{sleep, timeout};
+
+use crate::run::{Run, Watcher};
+use crate::target::{Address, Failure, Reply, says_out_of_memory};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(200);
+const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+const LOG_LINES: usize = 200;
+const LINE_BYTES: u64 = 2000;
+/// How a probe's cause begins while the server may only be starting.
+const STILL_STARTING: [FailureKind; 2] = [FailureKind::Unreachable, FailureKind::Overloaded];
+
+pub fn from_reply(model: &str, result: Result<Reply, Failure>) -> Probe {
+    use FailureKind::{OutOfMemory, Overloaded, Timeout, Unreachable};
+    let (outcome, cause, seen) = match result {
+        Ok(reply) if reply.text_times.is_none() && reply.decisions.is_empty() => {
+            (ProbeOutcome::Inconclusive, "its reply had no text".into(), "an empty reply".into())
+        }
+        Ok(reply) if reply.decisions.is_empty() => {
+            (ProbeOutcome::Supported, String::new(), format!("the reply {:?}", format!("{:.200}", reply.text())))
+        }
+        Ok(_) => (ProbeOutcome::Supported, String::new(), "a decision".into()),
+        Err(failure) => {
+            let is_not_the_model = matches!(failure.kind, Unreachable | Timeout | Overloaded | OutOfMemory);
+            let outcome = match is_not_the_model || failure.is_unauthorized() {
+                true => ProbeOutcome::Inconclusive,
+                false => ProbeOutcome::Unsupported,
+            };
+            (outcome, format!("{}: {}", failure.kind, failure.message), format!("a failure: {}", failure.message))
+        }
+    };
+    let asked = if model.is_empty() { String::new() } else { format!(" for {model:?}") };
+    Probe { outcome: outcome.into(), cause, log: vec![format!("probe: a request{asked} got {seen}")] }
+}
+
+/// For an engine that ended, or kept failing to start, with this log.
+pub fn from_log(log: Vec<String>, ending: &str) -> Probe {
+    let cause = root_cause(&log).unwrap_or(ending).trim().to_owned();
+    let is_port_taken = ["address already in use", "couldn't bind"].iter().any(|it| cause.to_lowercase().contains(it));
+    let outcome = match says_out_of_memory(&cause) || is_port_taken || ending.contains("SIGKILL") {
+        true => ProbeOutcome::Inconclusive,
+        false => ProbeOutcome::Unsupported,
+    };
+    Probe { outcome: outcome.into(), cause, log: [log, vec![format!("probe: {ending}")]].concat() }
+}
+
+/// Engines log the cause first, and then each layer that it passed through.
+fn root_cause(log: &[String]) -> Option<&str> {
+    let has = |line: &str, words: &[&str]| words.iter().any(|word| line.to_lowercase().contains(word));
+    // The code that a Python traceback quotes names errors too.
+    let is_error = |line: &&String| {
+        has(line, &["error", "exception", "fatal", "panicked"])
+            && !has(line, &["raise ", "file \"", "traceback", "warn"])
+    };
+    let is_specific = |line: &&String| {
+        says_out_of_memory(line)
+            || has(line, &["support", "unknown", "unrecognized", "not implemented", "architecture"])
+    };
+    let errors = || log.iter().filter(is_error);
+    errors().find(is_specific).or(errors().next()).or(log.last()).map(String::as_str)
+}
+
+/// Starts `command`, probes it at `address` once it answers, and stops it.
+pub async fn start_and_probe(
+    command: &[OsString],
+    address: &Address,
+    plan: &StressPlan,
+    api_key: Option<&str>,
+    reporter: &Reporter,
+) -> anyhow::Result<StressReport> {
+    let once = async || {
+        let watcher = Watcher { reporter: reporter.clone(), on_level: Box::new(|_| {}) };
+        let mut run = Run::at(address, plan.clone(), api_key, watcher).await?;
+        run.execute().await.map(|()| run.into_report())
+    };
+    let is_taken = TcpStream::connect(address.authority()).await.is_ok();
+    ensure!(!is_taken, "something already listens at {address}, so the engine could not be told from it");
+    let mut report = once().await?;
+    let mut engine = Engine::start(command)?;
+
+    let is_starting = |report: &StressReport| {
+        let cause = report.probe.as_ref().map_or("", |probe| &probe.cause);
+        STILL_STARTING.iter().any(|kind| cause.starts_with(&format!("{kind}:")))
+    };
+    let answered = async {
+        while is_starting(&report) {
+            sleep(POLL_INTERVAL).await;
+            if TcpStream::connect(address.authority()).await.is_ok() {
+                report = once().await?;
+            }
+        }
+        anyhow::Ok(())
+    };
+    let mut ending = tokio::select! {
+        status = engine.child.wait() => Some(status?),
+        answer = timeout(START_TIMEOUT, answered) => answer.unwrap_or(Ok(())).map(|()| None)?,
+    };
+    let seen = report.probe.take().unwrap_or_default();
+    if seen.outcome() != ProbeOutcome::Supported && ending.is_none() {
+        // An engine that crashed on the request has the better account of why.
+        ending = timeout(POLL_INTERVAL, engine.child.wait()).await.ok().transpose()?;
+    }
+    let log = engine.stop().await;
+    report.probe = Some(match ending {
+        Some(status) => from_log(log, &format!("the engine ended with {status}")),
+        None => Probe { log: [log, seen.log].concat(), ..seen },
+    });
+    Ok(report)
+}
+
+/// A process with whatever it starts, none of which outlives this value.
+struct Engine {
+    child: Child,
+    group: Pid,
+    log: Arc<Mutex<VecDeque<String>>>,
+    reading: tokio::task::JoinHandle<()>,
+}
+
+impl Engine {
+    fn start(command: &[OsString]) -> anyhow::Result<Self> {
+        let ((reader, writer), log) = (std::io::pipe()?, Arc::new(Mutex::new(VecDeque::new())));
+        let mut process = Command::new(&command[0]);
+        process.args(&command[1..]).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
+        let child = process.spawn().with_context(|| format!("cannot run {}", command[0].display()))?;
+        let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("the engine has no id")?;
+
+        let (mut output, lines) = (BufReader::new(pipe::Receiver::from_owned_fd(OwnedFd::from(reader))?), log.clone());
+        let reading = tokio::spawn(async move {
+            let mut line = Vec::new();
+            while (&mut output).take(LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|bytes| bytes > 0) {
+                let text = String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end().to_owned();
+                let mut lines = lines.lock().unwrap_or_else(PoisonError::into_inner);
+                lines.extend((!text.is_empty()).then_some(text));
+                if lines.len() > LOG_LINES {
+                    lines.pop_front();
+                }
+            }
+        });
+        Ok(Self { child, group, log, reading })
+    }
+
+    /// Returns the end of its output.
+    async fn stop(mut self) -> Vec<String> {
+        _ = kill_process_group(self.group, Signal::TERM);
+        _ = timeout(STOP_TIMEOUT, async { tokio::join!(self.child.wait(), &mut self.reading) }).await;
+        self.log.lock().unwrap_or_else(PoisonError::into_inner).drain(..).collect()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        _ = kill_process_group(self.group, Signal::KILL);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cause_is_the_first_error_that_says_something() {
+        let log = |text: &str| from_log(text.lines().map(str::to_owned).collect(), "it ended");
+        let python =
+            log("WARNING: an error may follow\nTraceback (most recent call last):\n  File \"errors.py\"\n    \
+             raise ValueError(\nValueError: the architecture Moth is not supported\nRuntimeError: the core failed");
+        assert_eq!(python.cause, "ValueError: the architecture Moth is not supported");
+        assert_eq!((python.outcome(), python.log.len()), (ProbeOutcome::Unsupported, 7));
+        assert_eq!(log("loading\nerror: CUDA out of memory").outcome(), ProbeOutcome::Inconclusive);
+        assert_eq!(log("").cause, "it ended");
+    }
+}

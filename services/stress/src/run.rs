@@ -1,0 +1,300 @@
+//! One run: which levels it measures, and in what order.
+
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use gauntlet_prompt::Tokenizer;
+use gauntlet_proto::v1::*;
+use gauntlet_source::Source;
+use gauntlet_spine::streams::Reporter;
+use tokio::time::{Instant, sleep};
+use tonic::Status;
+
+use crate::load::{Load, arrivals};
+use crate::plan::{self, MAX_CONCURRENCY, MAX_RATE, MIN_INPUT_TOKENS};
+use crate::target::{Address, Failure, Reply, Target};
+use crate::workload::{Feed, Requests};
+use crate::{REPORT_FORMAT, conclusions, machine, probe};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
+const PROFILE_MAX_CONCURRENCY: u32 = 64;
+/// A search ends when a rate that meets the budget and one that does not are this close.
+const SEARCH_PRECISION: f64 = 1.05;
+const SEARCH_MOST_HALVINGS: usize = 4;
+
+/// Is told how a run is going.
+pub struct Watcher {
+    pub reporter: Reporter,
+    pub on_level: Box<dyn Fn(&StressLevel) + Send + Sync>,
+}
+
+/// Its report holds every finished level, even if `execute` is dropped.
+pub struct Run {
+    plan: StressPlan,
+    requests: Requests,
+    target: Arc<dyn Target>,
+    watcher: Watcher,
+    setup: StressSetup,
+    report: StressReport,
+    /// How many series of requests have begun.
+    series: u64,
+}
+
+fn invalid(error: gauntlet_chat::Invalid) -> Status {
+    Status::invalid_argument(error.0)
+}
+
+impl Run {
+    /// A run against the server at `address`.
+    pub async fn at(
+        address: &Address,
+        mut plan: StressPlan,
+        api_key: Option<&str>,
+        watcher: Watcher,
+    ) -> Result<Self, Status> {
+        let workload = plan.workload.get_or_insert_default();
+        match (workload.api(), address.api) {
+            (TextApi::Unspecified, named) => workload.set_api(named),
+            (asked, named) if named == TextApi::Unspecified || named == asked => {}
+            _ => return Err(Status::invalid_argument("api: the URL names the other route")),
+        }
+        let mut plan = plan::resolve(plan).map_err(invalid)?;
+        let target = address.connect(&mut plan.model, api_key).await.map_err(invalid)?;
+        let run = Self::new(address.to_string(), target, plan, watcher).await?;
+        if run.requests.has_decide() && !address.is_grpc() {
+            let message = format!("url: Decide is only in Gauntlet's gRPC: give grpc://{}", address.authority());
+            return Err(Status::invalid_argument(message));
+        }
+        Ok(run)
+    }
+
+    pub(crate) async fn new(
+        name: String,
+        target: Arc<dyn Target>,
+        plan: StressPlan,
+        watcher: Watcher,
+    ) -> Result<Self, Status> {
+        let mut plan = plan::resolve(plan).map_err(invalid)?;
+        let workload = plan.workload.take().unwrap_or_default();
+        let tokenizer = match workload.tokenizer.as_str() {
+            "" => None,
+            model => Some(tokenizer(model).await.map_err(|why| Status::invalid_argument(format!("tokenizer: {why}")))?),
+        };
+        let setup = StressSetup {
+            target: name,
+            workload_rows: workload.rows.len() as u32,
+            tester_version: env!("CARGO_PKG_VERSION").into(),
+            tester_hardware: machine::describe(),
+            start_time: Some(SystemTime::now().into()),
+            ..StressSetup::default()
+        };
+        let requests = Requests::new(workload, &plan, tokenizer);
+        let report = StressReport { format_version: REPORT_FORMAT, interrupted: true, ..StressReport::default() };
+        Ok(Self { plan, requests, target, watcher, setup, report, series: 0 })
+    }
+
+    /// Fails only if the server cannot be reached at the start. Any other failure is a result.
+    pub async fn execute(&mut self) -> Result<(), Status> {
+        match (self.plan.kind(), self.introduce().await) {
+            (RunKind::Probe, first) => self.report.probe = Some(probe::from_reply(&self.plan.model, first)),
+            (_, Err(Failure { kind: FailureKind::Unreachable, message })) => {
+                return Err(Status::unavailable(format!("cannot reach {}: {message}", self.setup.target)));
+            }
+            (RunKind::Sweep | RunKind::Unspecified, first) => self.sweep(first.is_ok()).await,
+            (RunKind::Rate, _) => self.rates().await,
+            (RunKind::Search, _) => self.search().await,
+            (RunKind::Questions, _) => self.questions().await,
+            (RunKind::Check, _) => drop(self.closed(1).await),
+            (RunKind::Profile, _) => self.profile().await,
+        }
+        self.report.interrupted = false;
+        Ok(())
+    }
+
+    pub fn into_report(self) -> StressReport {
+        let Self { plan, requests, target, setup, mut report, .. } = self;
+        let workload = Some(Workload { api: requests.api.into(), ..requests.without_rows() });
+        let (transport, workload_sha256) =
+            (target.transport(&requests.session(0, 0).request.input), requests.sha256(&plan));
+        let plan = StressPlan { workload, ..plan };
+        report.capacity = conclusions::capacity(&plan, &report.levels);
+        report.warnings = conclusions::warnings(&plan, &report, requests.exact_input_tokens());
+        report.setup = Some(StressSetup { transport, workload_sha256, plan: Some(plan), ..setup });
+        report
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_secs_f64(self.plan.timeout_seconds())
+    }
+
+    async fn send_one(&mut self, requests: &Requests) -> Result<Reply, Failure> {
+        self.series += 1;
+        self.target.send(&requests.session(self.series, 0).request, Instant::now(), self.timeout()).await
+    }
+
+    /// One request that is not measured. It finds the server's route, and the tokens that it adds to a prompt.
+    async fn introduce(&mut self) -> Result<Reply, Failure> {
+        self.watcher.reporter.report(Progress::items("the first request", 0, 0));
+        // A synthetic prompt is as short as can be, since at full length the template might not fit beside it.
+        let mut first = self.requests.clone();
+        (first.overhead, first.questions) = (u32::MAX, first.questions.map(|_| 1));
+        let mut result = self.send_one(&first).await;
+        let may_choose = first.workload.api() == TextApi::Unspecified && first.api == TextApi::Completions;
+        if may_choose && result.as_ref().is_err_and(Failure::is_missing_route) {
+            (first.api, self.requests.api) = (TextApi::Chat, TextApi::Chat);
+            result = self.send_one(&first).await;
+        }
+        if let Ok(Reply { told, .. }) = &result {
+            self.setup.server_version = told.version.clone().unwrap_or_default();
+            if let Some(counted) = told.input_tokens.filter(|_| first.questions.is_none()) {
+                self.requests.overhead = counted.saturating_sub(first.workload.shared_prefix_tokens + MIN_INPUT_TOKENS);
+            }
+            if let Some(replica) = self.target.replica().await {
+                (self.setup.model_revision, self.setup.server_hardware) = (replica.model_revision, replica.hardware);
+                self.setup.server_version = format!("gauntlet {}", replica.version);
+            }
+        }
+        result
+    }
+
+    async fn sweep(&mut self, warm_up: bool) {
+        for clients in self.plan.concurrency.clone() {
+            if warm_up {
+                let load = self.load();
+                let wave = load.closed(clients, clients.into(), None);
+                self.showing(&format!("warming up {clients}"), &load, clients.into(), wave).await;
+            }
+            if self.closed(clients).await.ends_the_run() {
+                break;
+            }
+        }
+    }
+
+    async fn profile(&mut self) {
+        let budget_ms = self.plan.budget.unwrap_or_default().latency_seconds() * 1000.0;
+        for power in 0..=PROFILE_MAX_CONCURRENCY.ilog2() {
+            let level = self.closed(1 << power).await;
+            if level.failed > 0 || level.latency_ms.is_none_or(|latency| latency.mean > budget_ms) {
+                break;
+            }
+        }
+    }
+
+    async fn questions(&mut self) {
+        for questions in self.plan.questions.clone() {
+            self.requests.questions = Some(questions);
+            if self.closed(self.plan.concurrency.first().copied().unwrap_or(1)).await.ends_the_run() {
+                break;
+            }
+        }
+    }
+
+    async fn rates(&mut self) {
+        let given = self.plan.rates.clone();
+        for rate in if given.is_empty() { vec![arrivals::recorded_rate(&self.requests.workload)] } else { given } {
+            if self.open(rate).await.ends_the_run() {
+                break;
+            }
+        }
+    }
+
+    /// Doubles or halves the rate until the limit lies between two, and then bisects.
+    async fn search(&mut self) {
+        let mut rate = match self.plan.rates.first() {
+            Some(&given) => given,
+            None => {
+                let start = Instant::now();
+                _ = self.send_one(&self.requests.clone()).await;
+                (0.5 / start.elapsed().as_secs_f64()).min(MAX_RATE)
+            }
+        };
+        let (mut met, mut missed) = (None, None);
+        loop {
+            rate = three_digits(rate);
+            let level = self.open(rate).await;
+            let is_hopeless = level.ends_the_run() || self.report.levels.len() > SEARCH_MOST_HALVINGS;
+            *(if self.report.levels.last().is_some_and(|it| it.meets_budget) { &mut met } else { &mut missed }) =
+                Some(rate);
+            rate = match (met, missed) {
+                (Some(met), Some(missed)) if missed / met > SEARCH_PRECISION => f64::sqrt(met * missed),
+                (Some(_), None) if rate < MAX_RATE => (rate * 2.0).min(MAX_RATE),
+                (None, _) if !is_hopeless => rate / 2.0,
+                _ => return,
+            };
+        }
+    }
+
+    fn load(&mut self) -> Arc<Load> {
+        self.series += 1;
+        // A profile's few requests go on through the rows. Other levels all begin at the first, to be comparable.
+        let sent = self.report.levels.iter().map(|level| level.requests).sum::<u64>() + 1;
+        let first = if self.plan.kind() == RunKind::Profile { sent } else { 0 };
+        Load::new(self.target.clone(), Feed::new(self.requests.clone(), self.series, first), &self.plan)
+    }
+
+    async fn closed(&mut self, clients: u32) -> &StressLevel {
+        let (load, passes) = (self.load(), plan::passes(&self.plan, clients));
+        let duration = self.plan.duration_seconds.map(|seconds| Duration::from_secs_f64(seconds / passes.len() as f64));
+        let all = async {
+            for &requests in &passes {
+                if !load.tally().stopped_early {
+                    load.closed(clients, if duration.is_some() { u64::MAX } else { requests }, duration).await;
+                }
+            }
+        };
+        let level = StressLevel { concurrency: clients, questions: self.requests.questions, ..StressLevel::default() };
+        self.showing(&level.name(), &load, if duration.is_some() { 0 } else { passes.iter().sum() }, all).await;
+        self.finish(&load, level).await
+    }
+
+    async fn open(&mut self, rate: f64) -> &StressLevel {
+        let (load, limit) = (self.load(), self.plan.concurrency.first().copied());
+        let schedule = arrivals::schedule(&self.plan, &self.requests.workload, rate);
+        let (requests, bad_percent) = (schedule.requests, 100.0 - self.plan.budget.unwrap_or_default().percent());
+        let is_search = self.plan.kind() == RunKind::Search;
+        let most_bad = if is_search { (requests as f64 * bad_percent / 100.0) as u64 } else { u64::MAX };
+        let (concurrency, questions) = (limit.unwrap_or(0), self.requests.questions);
+        let level = StressLevel { concurrency, offered_rate: Some(rate), questions, ..StressLevel::default() };
+        self.showing(&level.name(), &load, requests, load.open(schedule, limit.unwrap_or(MAX_CONCURRENCY), most_bad))
+            .await;
+        self.finish(&load, level).await
+    }
+
+    async fn showing(&self, activity: &str, load: &Load, total: u64, work: impl Future<Output = ()>) {
+        let show = async {
+            loop {
+                let done = load.tally().requests;
+                self.watcher.reporter.report(Progress::items(activity, done as usize, total as usize));
+                sleep(PROGRESS_INTERVAL).await;
+            }
+        };
+        tokio::select! {
+            () = work => {}
+            () = show => {}
+        }
+    }
+
+    /// The level joins the report before its rechecks, so that an interruption loses only those.
+    async fn finish(&mut self, load: &Load, planned: StressLevel) -> &StressLevel {
+        let level = load.tally().level(planned.concurrency, planned.offered_rate);
+        let (mut sample, timeout) = (std::mem::take(&mut load.tally().sample), self.timeout());
+        if self.plan.kind() == RunKind::Questions {
+            sample = sample.into_single_questions();
+        }
+        let level = self.report.levels.push_mut(StressLevel { questions: planned.questions, ..level });
+        self.watcher.reporter.report(Progress::items(format!("{}, again alone", level.name()), 0, 0));
+        level.peak_memory_bytes = self.target.replica().await.and_then(|replica| replica.peak_memory_bytes);
+        level.consistency = sample.ask_alone(&*self.target, timeout).await;
+        (self.watcher.on_level)(level);
+        level
+    }
+}
+
+fn three_digits(rate: f64) -> f64 {
+    format!("{rate:.2e}").parse().unwrap_or(rate)
+}
+
+async fn tokenizer(model: &str) -> anyhow::Result<Tokenizer> {
+    let folder = Source::parse(model)?.support_files().await?;
+    Ok(tokio::task::spawn_blocking(move || Tokenizer::load(&folder)).await??)
+}

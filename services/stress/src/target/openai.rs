@@ -1,0 +1,194 @@
+//! Any server with OpenAI's completions or chat completions.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use gauntlet_chat::Invalid;
+use gauntlet_proto::v1::workload_row::Input;
+use gauntlet_proto::v1::{ChatRequest, FailureKind, Replica};
+use gauntlet_spine::client::Channel;
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, SERVER};
+use reqwest::{Client, Response, StatusCode, Url};
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::events::{Events, error_message};
+use super::{ASIDE_TIMEOUT, Address, Failure, Grpc, Reply, Request, Target};
+use crate::plan::DEFAULT_OUTPUT_TOKENS;
+
+const MAX_BODY_BYTES: usize = 1 << 20;
+/// Only a connection whose response was read to its end can be used again.
+const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
+/// Below the 5 s after which uvicorn and llama.cpp close an idle connection, so that no request races the closing.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub struct OpenAi {
+    pub model: String,
+    client: Client,
+    address: Address,
+    chat_url: Url,
+    completions_url: Url,
+    api_key: Option<String>,
+    /// Our own servers give a queue time, and answer gRPC on the same port.
+    seems_ours: AtomicBool,
+}
+
+impl OpenAi {
+    pub async fn connect(address: &Address, model: &str, api_key: Option<&str>) -> Result<Self, Invalid> {
+        let mut headers = HeaderMap::new();
+        if let Some(key) = api_key {
+            let bearer = HeaderValue::try_from(format!("Bearer {key}"));
+            let mut bearer =
+                bearer.map_err(|_| Invalid("the API key has characters that no header may hold".into()))?;
+            bearer.set_sensitive(true);
+            headers.insert(AUTHORIZATION, bearer);
+        }
+        // A proxy, redirect or retry would be measured as if it were the server. HTTP/2 would put all requests on
+        // one connection, where those over its limit of streams wait unseen.
+        let client = Client::builder().no_proxy().redirect(reqwest::redirect::Policy::none()).http1_only();
+        let client = client.retry(reqwest::retry::never()).pool_idle_timeout(IDLE_TIMEOUT).default_headers(headers);
+        let route = |route| address.url.join(route).map_err(|error| Invalid(format!("url: {error}")));
+        let mut target = Self {
+            model: model.to_owned(),
+            client: client.build().map_err(|error| Invalid(format!("url: {}", root_cause(&error))))?,
+            address: address.clone(),
+            chat_url: route("chat/completions")?,
+            completions_url: route("completions")?,
+            api_key: api_key.map(str::to_owned),
+            seems_ours: AtomicBool::new(false),
+        };
+        if model.is_empty() {
+            target.model = target.only_model(route("models")?).await?;
+        }
+        Ok(target)
+    }
+
+    /// A server that lists none may still take any name. If it does not, its answer will say so.
+    async fn only_model(&self, list: Url) -> Result<String, Invalid> {
+        let fetch = async { serde_json::from_slice(&body_of(self.client.get(list).send().await.ok()?).await).ok() };
+        let list: Value = timeout(ASIDE_TIMEOUT, fetch).await.ok().flatten().unwrap_or_default();
+        let names: Vec<_> = list["data"].as_array().into_iter().flatten().filter_map(|it| it["id"].as_str()).collect();
+        match names[..] {
+            [] => Ok("default".into()),
+            [only] => Ok(only.into()),
+            _ => Err(Invalid(format!("model: the server has several, so name one: {:.500}", names.join(", ")))),
+        }
+    }
+
+    fn body(&self, request: &Request) -> Result<(Url, Value), Failure> {
+        let mut body = json!({
+            "model": self.model,
+            "max_tokens": request.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS),
+            "seed": request.seed,
+            "stream": true,
+            "stream_options": {"include_usage": true},
+        });
+        let (url, field, input) = match &request.input {
+            Input::Prompt(prompt) => (&self.completions_url, "prompt", json!(prompt)),
+            Input::Chat(chat) => (&self.chat_url, "messages", messages(chat)),
+            Input::Decide(_) => return Err(Failure::new(FailureKind::Rejected, "Decide needs a grpc:// URL")),
+        };
+        let optional = [
+            ("ignore_eos", request.ignore_eos.then_some(json!(true))),
+            // A submission's own stopping words would end the reply too.
+            ("stop", (request.ignore_eos && self.seems_ours.load(Ordering::Relaxed)).then_some(json!([]))),
+            ("n", request.candidates.map(Value::from)),
+            ("temperature", request.temperature.map(Value::from)),
+        ];
+        body[field] = input;
+        optional
+            .into_iter()
+            .filter_map(|(field, value)| Some((field, value?)))
+            .for_each(|(field, it)| body[field] = it);
+        Ok((url.clone(), body))
+    }
+
+    async fn stream(&self, request: &Request) -> Result<Reply, Failure> {
+        let (url, body) = self.body(request)?;
+        let mut response = self.client.post(url).json(&body).send().await.map_err(lost)?;
+        let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
+        let (server, content_type) = (header(SERVER), header(CONTENT_TYPE).unwrap_or_default());
+        if !response.status().is_success() {
+            return Err(refusal(response).await);
+        }
+        if content_type.starts_with("application/json") || content_type.starts_with("text/html") {
+            return Err(Failure::new(
+                FailureKind::Malformed,
+                format!("it sent {content_type}, not a stream of events"),
+            ));
+        }
+        let mut events = Events::new();
+        while let Some(bytes) = response.chunk().await.map_err(lost)? {
+            events.read(&bytes, Instant::now())?;
+            if events.is_done() {
+                _ = timeout(DRAIN_TIMEOUT, response.chunk()).await;
+                break;
+            }
+        }
+        let mut reply = events.finish()?;
+        reply.told.version = [server, reply.told.version].into_iter().flatten().reduce(|a, b| format!("{a} {b}"));
+        self.seems_ours.store(reply.told.queue_ms.is_some(), Ordering::Relaxed);
+        Ok(reply)
+    }
+}
+
+#[tonic::async_trait]
+impl Target for OpenAi {
+    async fn exchange(&self, request: &Request) -> Result<Reply, Failure> {
+        self.stream(request).await.map_err(|failure| match &self.api_key {
+            Some(key) => Failure { message: failure.message.replace(key, "[key]"), ..failure },
+            None => failure,
+        })
+    }
+
+    async fn replica(&self) -> Option<Replica> {
+        let speaks_grpc = self.seems_ours.load(Ordering::Relaxed) && self.address.url.scheme() == "http";
+        Grpc::new(&Channel::new(&speaks_grpc.then(|| self.address.authority())?).ok()?, &self.model).replica().await
+    }
+
+    fn transport(&self, input: &Input) -> String {
+        let url = if matches!(input, Input::Chat(_)) { &self.chat_url } else { &self.completions_url };
+        format!("HTTP/1.1{}, streamed {}", if url.scheme() == "https" { " over TLS" } else { "" }, url.path())
+    }
+}
+
+fn messages(chat: &ChatRequest) -> Value {
+    let system = [chat.memory.as_str(), &chat.prompt].into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>();
+    let system = (!system.is_empty()).then(|| json!({"role": "system", "content": system.join("\n\n")}));
+    let turns = chat.chat_history.iter().map(|turn| {
+        json!({"role": if turn.sender == chat.bot_name { "assistant" } else { "user" }, "content": turn.message})
+    });
+    system.into_iter().chain(turns).collect()
+}
+
+async fn body_of(mut response: Response) -> Vec<u8> {
+    let mut body = Vec::new();
+    while body.len() < MAX_BODY_BYTES
+        && let Ok(Some(bytes)) = response.chunk().await
+    {
+        body.extend(bytes);
+    }
+    body
+}
+
+async fn refusal(response: Response) -> Failure {
+    let status = response.status();
+    let kind = match status {
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => FailureKind::Overloaded,
+        StatusCode::REQUEST_TIMEOUT | StatusCode::GATEWAY_TIMEOUT => FailureKind::Timeout,
+        _ if status.is_server_error() => FailureKind::ServerError,
+        _ => FailureKind::Rejected,
+    };
+    let body = body_of(response).await;
+    let said =
+        serde_json::from_slice(&body).map_or_else(|_| String::from_utf8_lossy(&body).into(), |it| error_message(&it));
+    Failure::new(kind, format!("HTTP {}: {}", status.as_u16(), said.trim()))
+}
+
+fn lost(error: reqwest::Error) -> Failure {
+    Failure::new(if error.is_connect() { FailureKind::Unreachable } else { FailureKind::Dropped }, root_cause(&error))
+}
+
+pub fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

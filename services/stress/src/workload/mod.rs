@@ -1,0 +1,230 @@
+//! The requests of a run.
+
+mod csv_rows;
+pub mod file;
+mod words;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use gauntlet_chat::conversations::{DEFAULT_BOT_NAME, DEFAULT_USER_NAME};
+use gauntlet_prompt::Tokenizer;
+use gauntlet_proto::v1::workload_row::Input;
+use gauntlet_proto::v1::*;
+use prost::Message;
+use rand::rngs::Xoshiro256PlusPlus;
+use rand::{RngExt, SeedableRng};
+use sha2::{Digest, Sha256};
+
+use self::words::Words;
+use crate::plan::MIN_INPUT_TOKENS;
+use crate::target::Request;
+
+const WORDS_IN_A_QUESTION: usize = 12;
+
+/// Makes requests. The same numbers give the same request, but for the salt.
+#[derive(Clone)]
+pub struct Requests {
+    pub workload: Arc<Workload>,
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    pub api: TextApi,
+    pub questions: Option<u32>,
+    /// Tokens of a synthetic prompt that are not ours: the template's and the tokenizer's.
+    pub overhead: u32,
+    words: Arc<Words>,
+    seed: u64,
+    /// Keeps this run's prompts out of what a server has cached from an earlier one.
+    salt: u64,
+}
+
+/// Independent generators for any different keys.
+pub fn rng_for(keys: &[u64]) -> Xoshiro256PlusPlus {
+    let mix = |mut rng: Xoshiro256PlusPlus, key: &u64| Xoshiro256PlusPlus::seed_from_u64(rng.random::<u64>() ^ key);
+    keys.iter().fold(Xoshiro256PlusPlus::seed_from_u64(0), mix)
+}
+
+impl Requests {
+    pub fn new(workload: Workload, plan: &StressPlan, tokenizer: Option<Tokenizer>) -> Self {
+        let single_prompts = workload.rows.is_empty() && workload.turns() == 1;
+        let api = match workload.api() {
+            TextApi::Unspecified if single_prompts => TextApi::Completions,
+            TextApi::Unspecified => TextApi::Chat,
+            chosen => chosen,
+        };
+        let added = |tokenizer: &Tokenizer| Some(tokenizer.encode("").ok()?.len() as u32);
+        Self {
+            api,
+            questions: plan.questions.first().copied(),
+            overhead: tokenizer.as_ref().and_then(added).unwrap_or(0),
+            words: Arc::new(Words::new(tokenizer.as_ref())),
+            tokenizer: tokenizer.map(Arc::new),
+            seed: plan.seed,
+            salt: if workload.allow_cache { 0 } else { rand::random() },
+            workload: Arc::new(workload),
+        }
+    }
+
+    pub fn sha256(&self, plan: &StressPlan) -> String {
+        let mut hash = Sha256::new();
+        // Where the tokenizer lies makes no other workload.
+        let settings = Workload { tokenizer: String::new(), api: self.api.into(), ..self.without_rows() };
+        let settings = StressPlan { workload: Some(settings), questions: plan.questions.clone(), ..Default::default() };
+        hash.update(settings.encode_length_delimited_to_vec());
+        self.workload.rows.iter().for_each(|row| hash.update(row.encode_length_delimited_to_vec()));
+        hex::encode(hash.finalize())
+    }
+
+    pub fn without_rows(&self) -> Workload {
+        Workload { rows: Vec::new(), tokenizer: self.workload.tokenizer.clone(), ..*self.workload }
+    }
+
+    /// The length that each input must have, if it must have one.
+    pub fn exact_input_tokens(&self) -> Option<u32> {
+        self.workload.input_tokens.filter(|_| self.questions.is_none() && self.workload.turns() == 1)
+    }
+
+    pub fn has_decide(&self) -> bool {
+        self.questions.is_some() || self.workload.rows.iter().any(|row| matches!(row.input, Some(Input::Decide(_))))
+    }
+
+    /// The conversation `number` of the `series`. Every series has the same rows, and synthetic prompts of its own.
+    pub fn session(&self, series: u64, number: u64) -> Session {
+        let (workload, mut rng) = (&self.workload, rng_for(&[self.seed, self.salt, series, number]));
+        let row = workload.rows.get((number as usize).checked_rem(workload.rows.len()).unwrap_or(0));
+        let mut input = row.and_then(|row| row.input.clone()).unwrap_or_else(|| self.synthetic(&mut rng));
+        if row.is_some() && !workload.allow_cache {
+            opening(&mut input).insert_str(0, &format!("{:08x} ", rng.random::<u32>()));
+        }
+        let mut ahead = VecDeque::new();
+        match &mut input {
+            Input::Prompt(prompt) if self.api == TextApi::Chat => input = chat_of([std::mem::take(prompt)]),
+            Input::Prompt(_) => {}
+            Input::Chat(chat) => ahead = hold_back(chat, workload.turns() as usize - 1),
+            Input::Decide(decide) => self.questions.into_iter().for_each(|count| resize(&mut decide.questions, count)),
+        }
+        let request = Request {
+            input,
+            max_tokens: workload.output_tokens.or(row.and_then(|row| row.max_tokens)),
+            ignore_eos: workload.ignore_eos(),
+            candidates: workload.candidates,
+            temperature: workload.temperature,
+            // Some servers hold a seed in 31 bits.
+            seed: rng_for(&[self.seed, number]).random_range(0..1 << 31),
+        };
+        Session { request, ahead }
+    }
+
+    fn synthetic(&self, rng: &mut Xoshiro256PlusPlus) -> Input {
+        let (tokens, shared) = (self.workload.input_tokens(), self.workload.shared_prefix_tokens);
+        let mut prompt = String::new();
+        self.words.append(&mut prompt, shared as usize, &mut rng_for(&[self.seed, self.salt]));
+        self.words.append(
+            &mut prompt,
+            (tokens - shared).saturating_sub(self.overhead).max(MIN_INPUT_TOKENS) as usize,
+            rng,
+        );
+        let mut text = |count| {
+            let mut text = String::new();
+            self.words.append(&mut text, count, rng);
+            text
+        };
+        match (self.questions, self.workload.turns()) {
+            (Some(count), _) => {
+                let kind = Some(question::Kind::YesNo(YesNo {}));
+                let question = |_| Question { text: text(WORDS_IN_A_QUESTION) + "?", kind: kind.clone() };
+                let questions = (0..count).map(question).collect();
+                Input::Decide(DecideRequest { state: prompt, questions, ..Default::default() })
+            }
+            (None, 1) => Input::Prompt(prompt),
+            (None, turns) => chat_of([prompt].into_iter().chain((1..turns).map(|_| text(tokens as usize)))),
+        }
+    }
+}
+
+/// The text that a server reads first.
+fn opening(input: &mut Input) -> &mut String {
+    match input {
+        Input::Prompt(prompt) => prompt,
+        Input::Decide(decide) => &mut decide.state,
+        Input::Chat(ChatRequest { memory, prompt, chat_history, .. }) => match chat_history.first_mut() {
+            Some(turn) if memory.is_empty() && prompt.is_empty() => &mut turn.message,
+            _ if memory.is_empty() => prompt,
+            _ => memory,
+        },
+    }
+}
+
+/// A user's messages, with an empty reply between each two.
+fn chat_of(messages: impl IntoIterator<Item = String>) -> Input {
+    let turn = |sender: &str, message| Turn { sender: sender.into(), message };
+    let pairs = messages.into_iter().map(|text| [turn(DEFAULT_BOT_NAME, String::new()), turn(DEFAULT_USER_NAME, text)]);
+    let chat_history = pairs.flatten().skip(1).collect();
+    Input::Chat(ChatRequest { bot_name: DEFAULT_BOT_NAME.into(), chat_history, ..Default::default() })
+}
+
+/// Takes up to `count` of the user's last turns off the conversation, with the replies before them. Messages that
+/// the user sent in a row are one turn.
+fn hold_back(chat: &mut ChatRequest, count: usize) -> VecDeque<Vec<Turn>> {
+    let (history, mut ahead) = (&mut chat.chat_history, VecDeque::new());
+    let after_last =
+        |turns: &[Turn], bot| Some(turns.iter().rposition(|turn| (turn.sender == chat.bot_name) == bot)? + 1);
+    while ahead.len() < count
+        && let Some(asked) = after_last(history, true)
+        && let Some(answered) = after_last(&history[..asked], false)
+    {
+        ahead.push_front(history.split_off(asked));
+        history.truncate(answered);
+    }
+    ahead
+}
+
+/// Questions that are used again get a number, or the server would find them in its cache.
+fn resize(questions: &mut Vec<Question>, count: u32) {
+    let again = |(number, question): (usize, &Question)| match number < questions.len() || question.text.is_empty() {
+        true => question.clone(),
+        false => Question { text: format!("{number}. {}", question.text), ..question.clone() },
+    };
+    *questions = questions.iter().cycle().take(count as usize).enumerate().map(again).collect();
+}
+
+/// A conversation's next request, and the user's turns that are still to come.
+pub struct Session {
+    pub request: Request,
+    ahead: VecDeque<Vec<Turn>>,
+}
+
+/// Hands out requests. Each is the next turn of a conversation that has had its reply, or else begins a new one.
+pub struct Feed {
+    pub requests: Requests,
+    series: u64,
+    state: Mutex<(u64, VecDeque<Session>)>,
+}
+
+impl Feed {
+    pub fn new(requests: Requests, series: u64, first: u64) -> Self {
+        Self { requests, series, state: Mutex::new((first, VecDeque::new())) }
+    }
+
+    fn state(&self) -> MutexGuard<'_, (u64, VecDeque<Session>)> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn next(&self) -> Session {
+        let number = {
+            let (begun, answered) = &mut *self.state();
+            if let Some(session) = answered.pop_front() {
+                return session;
+            }
+            std::mem::replace(begun, *begun + 1)
+        };
+        self.requests.session(self.series, number)
+    }
+
+    pub fn carry_on(&self, mut session: Session, reply: &str) {
+        if let (Input::Chat(chat), Some(turns)) = (&mut session.request.input, session.ahead.pop_front()) {
+            chat.chat_history.push(Turn { sender: chat.bot_name.clone(), message: reply.to_owned() });
+            chat.chat_history.extend(turns);
+            self.state().1.push_back(session);
+        }
+    }
+}
