@@ -129,6 +129,10 @@ impl Backend for Cpu {
         Cache::new(layout, blocks)
     }
 
+    fn prepare_cache(&self, cache: &mut Cache) -> bool {
+        cache.back_more()
+    }
+
     fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, batch: &Batch) {
         cache.store(self, layer, qkv, batch);
     }

@@ -20,6 +20,7 @@ use crate::{Cpu, Rows};
 
 pub const SET_PANELS: usize = 4;
 pub const SET_ROWS: usize = SET_PANELS * LANES;
+const GATED_ROWS: usize = SET_ROWS / 2;
 /// Enough rows to repay unpacking a set, and few enough that their inputs stay in the second-level cache.
 const BAND_ROWS: usize = 132;
 /// Enough that threads finish together, and few enough that each reads long runs of weights.
@@ -265,29 +266,32 @@ impl Target<'_> {
         if let Some(activation) = activation {
             activate(simd, activation, sums, panels);
         }
-        let columns = set * panels * LANES..outputs.min((set + 1) * panels * LANES);
+        let start = first_row * outputs + set * panels * LANES;
+        match (outputs - set * panels * LANES, gated) {
+            (SET_ROWS.., false) => self.put::<S, SET_PANELS>(simd, start, SET_ROWS, sums),
+            (GATED_ROWS.., true) => self.put::<S, { SET_PANELS / 2 }>(simd, start, GATED_ROWS, sums),
+            (last_few, false) => self.put::<S, SET_PANELS>(simd, start, last_few, sums),
+            (last_few, true) => self.put::<S, { SET_PANELS / 2 }>(simd, start, last_few, sums),
+        }
+    }
+
+    /// Writes `width` outputs of each row. With half the panels, the others are what those gate.
+    #[inline(always)]
+    fn put<S: Simd, const PANELS: usize>(&self, simd: S, start: usize, width: usize, sums: &[Sums]) {
+        let (outputs, adds) = (self.matrix.outputs, self.mode == Output::Add);
         let next_tile = sums.len() * outputs;
-        for (row, sums) in (first_row..).zip(sums) {
-            if gated {
-                for panel in 0..SET_PANELS / 2 {
-                    sums[panel] =
-                        simd.to_array(simd.mul(simd.load(&sums[panel]), simd.load(&sums[panel + SET_PANELS / 2])));
-                }
-            }
-            let places = row * outputs + columns.start..row * outputs + columns.end;
+        for (row, sums) in sums.iter().enumerate() {
+            let start = start + row * outputs;
             // SAFETY: no other task has both this row and this set.
             #[allow(unsafe_code)]
-            let (whole, rest) = unsafe { self.out.part(places.clone()) }.as_chunks_mut();
-            for (panel, (out, sum)) in whole.iter_mut().zip(&*sums).enumerate() {
-                simd.prefetch(self.out.address(places.start + next_tile + panel * LANES));
-                *out = if self.mode == Output::Add {
-                    simd.to_array(simd.add(simd.load(out), simd.load(sum)))
-                } else {
-                    *sum
-                };
-            }
-            for (out, sum) in rest.iter_mut().zip(&sums.as_flattened()[whole.len() * LANES..]) {
-                *out = if self.mode == Output::Add { *out + sum } else { *sum };
+            let out = unsafe { self.out.part(start..start + width) };
+            for (panel, out) in out.chunks_mut(LANES).enumerate().take(PANELS) {
+                simd.prefetch(self.out.address(start + next_tile + panel * LANES));
+                let mut value = simd.load(&sums[panel]);
+                if PANELS < SET_PANELS {
+                    value = simd.mul(value, simd.load(&sums[panel + PANELS]));
+                }
+                simd.write(if adds { simd.add(simd.read(out), value) } else { value }, out);
             }
         }
     }

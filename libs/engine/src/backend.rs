@@ -74,6 +74,10 @@ pub trait Backend: Send + Sync {
 
     fn block_bytes(&self, layout: CacheLayout) -> usize;
     fn cache(&self, layout: CacheLayout, blocks: usize) -> io::Result<Self::Cache>;
+    /// Does a little towards making unused blocks quick to write. Returns whether there was anything to do.
+    fn prepare_cache(&self, _cache: &mut Self::Cache) -> bool {
+        false
+    }
     /// Stores the keys and values of `qkv` in the batch's slots, then makes its copies in order. A row of `qkv`
     /// holds every query head, then the keys, then the values.
     fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, batch: &Batch);

@@ -22,6 +22,10 @@ impl Stepper {
         Self { decoder, real_tokens, awaited: Vec::new() }
     }
 
+    pub fn use_idle_time(&mut self) -> bool {
+        self.decoder.use_idle_time()
+    }
+
     /// `batch` and `outputs` are from [`Scheduler::plan`].
     pub fn run(
         &mut self,

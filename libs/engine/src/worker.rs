@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, RecvError};
+use std::time::Duration;
 
 use gauntlet_prompt::Passage;
 use tokio::sync::oneshot;
@@ -14,6 +15,9 @@ use crate::scheduler::{Request, Scheduler};
 use crate::stepper::Stepper;
 use crate::watchdog::Pulse;
 use crate::{Batch, Error, Fault, Ticket};
+
+/// Lets a reply leave, and a reward pass come, before the core is used for anything else.
+const IDLE_AFTER: Duration = Duration::from_millis(2);
 
 pub enum Command {
     Generate(Box<Request<Job>>),
@@ -41,7 +45,7 @@ impl Worker {
         let (mut batch, mut classifications) = (Batch::default(), VecDeque::new());
         loop {
             let idle = self.scheduler.is_idle() && classifications.is_empty();
-            let Ok(awaited) = idle.then(|| commands.recv()).transpose() else { return Ok(()) };
+            let Ok(awaited) = idle.then(|| self.wait_for(commands)).transpose() else { return Ok(()) };
             for command in awaited.into_iter().chain(commands.try_iter()) {
                 match command {
                     Command::Generate(request) => self.scheduler.add(*request),
@@ -54,6 +58,16 @@ impl Worker {
             let over = self.step(&mut batch)?;
             self.blocks_in_use.store(self.scheduler.blocks_in_use(), Ordering::Relaxed);
             over.into_iter().for_each(Request::conclude);
+        }
+    }
+
+    fn wait_for(&mut self, commands: &Receiver<Command>) -> Result<Command, RecvError> {
+        loop {
+            match commands.recv_timeout(IDLE_AFTER) {
+                Ok(command) => return Ok(command),
+                Err(_) if self.stepper.as_mut().is_some_and(Stepper::use_idle_time) => {}
+                Err(_) => return commands.recv(),
+            }
         }
     }
 

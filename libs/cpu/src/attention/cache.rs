@@ -8,7 +8,7 @@ use std::io;
 use bytemuck::{cast_slice, cast_slice_mut};
 use gauntlet_checkpoint::Heads;
 use gauntlet_engine::{BLOCK_TOKENS, Batch, BlockCopy, CacheLayout};
-use memmap2::MmapMut;
+use memmap2::{Advice, MmapMut};
 
 use super::Vector;
 use super::number::Number;
@@ -19,11 +19,17 @@ use crate::{Cpu, Rows};
 
 const _: () = assert!(BLOCK_TOKENS == LANES);
 
+/// How many blocks past the highest one used are kept backed by memory, and how many more at a time.
+const SPARE_BLOCKS: usize = 128;
+const BLOCKS_BACKED_AT_ONCE: usize = 8;
+
 pub struct Cache {
     pub(super) layout: CacheLayout,
     blocks: usize,
     /// By layer, head, keys or values, squares or scales, and block. The system backs a page only once it is written.
     memory: MmapMut,
+    used_blocks: usize,
+    backed_blocks: usize,
 }
 
 /// The keys, or the values, of one head of one layer.
@@ -34,7 +40,21 @@ pub struct Side<'a, N> {
 
 impl Cache {
     pub(crate) fn new(layout: CacheLayout, blocks: usize) -> io::Result<Self> {
-        Ok(Self { layout, blocks, memory: MmapMut::map_anon(Self::block_bytes(layout) * blocks)? })
+        let memory = MmapMut::map_anon(Self::block_bytes(layout) * blocks)?;
+        Ok(Self { layout, blocks, memory, used_blocks: 0, backed_blocks: 0 })
+    }
+
+    /// Takes the page faults of a few blocks that are yet to be used. Returns whether there were any left to take.
+    pub(crate) fn back_more(&mut self) -> bool {
+        let first = self.backed_blocks.max(self.used_blocks);
+        let end = (first + BLOCKS_BACKED_AT_ONCE).min(self.used_blocks + SPARE_BLOCKS).min(self.blocks);
+        let bytes = Self::square_bytes(self.layout);
+        for side in (0..self.memory.len()).step_by(self.side_bytes().max(1)).filter(|_| first < end) {
+            // Only a hint.
+            _ = self.memory.advise_range(Advice::PopulateWrite, side + first * bytes, (end - first) * bytes);
+        }
+        self.backed_blocks = end;
+        first < end
     }
 
     pub(crate) fn block_bytes(layout: CacheLayout) -> usize {
@@ -63,6 +83,8 @@ impl Cache {
 
     pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, batch: &Batch) {
         let (CacheLayout { heads, narrow, .. }, side_bytes) = (self.layout, self.side_bytes());
+        let blocks = batch.slots.iter().map(|&slot| slot as usize / BLOCK_TOKENS + 1);
+        self.used_blocks = blocks.fold(self.used_blocks, usize::max);
         let all_squares = self.blocks * Self::square_bytes(self.layout);
         let sides = &mut self.memory[layer * 2 * heads.keys * side_bytes..][..2 * heads.keys * side_bytes];
         cpu.pool.each_chunk(sides, side_bytes, |index, bytes| {

@@ -12,6 +12,9 @@ use crate::simd::{LANES, Simd};
 /// Weights have a scale for each span of this many blocks, so that a long context rounds no worse than a short one.
 pub const SPAN: usize = 16;
 
+/// Any 16 of these in a row cap the lanes on one side of an edge. A mask gets compiled to a branch for each lane.
+static CEILINGS: [Vector; 3] = [[f32::NEG_INFINITY; LANES], [f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]];
+
 #[inline(always)]
 pub fn blocks_of(positions: &Range<usize>) -> Range<usize> {
     positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS)
@@ -31,16 +34,16 @@ impl<'a> Seen<'a> {
         Self { blocks: blocks_of(&positions), positions, table, value_scales }
     }
 
-    /// Gives `weights` each block's unnormalised weights, times the values' scales and divided by the span's. Returns
-    /// what to normalise by. A score is what `scores` holds times `factor`.
+    /// Gives `weights`, one in every `stride`, each block's unnormalised weights, times the values' scales and divided
+    /// by the span's. Returns what to normalise by. A score is what `scores` holds times `factor`.
     #[inline(always)]
-    pub fn weigh<'w, S: Simd, N: Number>(
+    pub fn weigh<S: Simd, N: Number>(
         &self,
         simd: S,
         scores: &mut [Vector],
         mut factor: f32,
         cap: Option<f32>,
-        weights: impl Iterator<Item = &'w mut [N; LANES]>,
+        (weights, stride): (&mut [[N; LANES]], usize),
         span_scales: &mut [f32],
     ) -> f32 {
         let Range { start, end } = self.blocks;
@@ -51,7 +54,7 @@ impl<'a> Seen<'a> {
             factor = 1.0;
         }
         for edge in [start, end - 1] {
-            self.hide_unseen(edge, &mut scores[edge], f32::NEG_INFINITY);
+            scores[edge] = simd.to_array(simd.min(simd.load(&scores[edge]), self.ceiling(simd, edge)));
         }
         let mut peaks = simd.splat(f32::NEG_INFINITY);
         for score in &scores[start..end] {
@@ -59,40 +62,38 @@ impl<'a> Seen<'a> {
         }
 
         let (peak, mut totals) = (simd.highest(peaks), simd.splat(0.0));
-        for (score, &block) in scores[start..end].iter_mut().zip(&self.table[start..end]) {
-            let weight = N::weight(simd, simd.load(score), peak, factor);
-            totals = simd.add(totals, weight);
-            *score = simd.to_array(simd.mul(weight, simd.load(&self.value_scales[block as usize])));
-        }
-        for edge in [start, end - 1] {
-            self.hide_unseen(edge, &mut scores[edge], 0.0);
-        }
-
-        let span = |index: usize| &scores[start.max(index * SPAN)..end.min((index + 1) * SPAN)];
-        for (index, scale) in span_scales.iter_mut().enumerate().take(end.div_ceil(SPAN)).skip(start / SPAN) {
-            let mut sums = simd.splat(0.0);
-            for scaled in span(index) {
-                sums = simd.add(sums, simd.load(scaled));
+        let span = |index: usize| start.max(index * SPAN)..end.min((index + 1) * SPAN);
+        for index in start / SPAN..end.div_ceil(SPAN) {
+            let (blocks, mut sums) = (span(index), simd.splat(0.0));
+            for ((score, &id), block) in scores[blocks.clone()].iter_mut().zip(&self.table[blocks.clone()]).zip(blocks)
+            {
+                let weight = N::weight(simd, simd.load(score), peak, factor);
+                totals = simd.add(totals, weight);
+                let mut scaled = simd.mul(weight, simd.load(&self.value_scales[id as usize]));
+                if block == start || block + 1 == end {
+                    scaled = simd.min(scaled, simd.max(self.ceiling(simd, block), simd.splat(0.0)));
+                }
+                (*score, sums) = (simd.to_array(scaled), simd.add(sums, scaled));
             }
-            *scale = N::scale(simd.sum(sums));
+            span_scales[index] = N::scale(simd.sum(sums));
         }
-        let mut weights = weights.skip(start);
-        for (index, scale) in span_scales.iter().enumerate().take(end.div_ceil(SPAN)).skip(start / SPAN) {
-            let inverse = simd.splat(1.0 / scale);
-            for (scaled, weight) in span(index).iter().zip(&mut weights) {
-                *weight = N::from_floats(simd, simd.mul(simd.load(scaled), inverse));
+        for index in start / SPAN..end.div_ceil(SPAN) {
+            let (inverse, mut place) = (simd.splat(1.0 / span_scales[index]), span(index).start * stride);
+            for scaled in &scores[span(index)] {
+                weights[place] = N::from_floats(simd, simd.mul(simd.load(scaled), inverse));
+                place += stride;
             }
         }
         simd.sum(totals)
     }
 
-    /// Lane by lane, so that it is one masked move.
+    /// Infinite for the positions that are seen, and minus that for the others. Taking the minimum with it hides even
+    /// a NaN that the block held before, and a NaN that is seen becomes infinite, which still reaches the output.
     #[inline(always)]
-    fn hide_unseen(&self, block: usize, vector: &mut Vector, with: f32) {
-        let [start, end] =
-            [self.positions.start, self.positions.end].map(|at| at as i32 - (block * BLOCK_TOKENS) as i32);
-        for (lane, value) in (0..).zip(vector) {
-            *value = if (lane >= start) & (lane < end) { *value } else { with };
-        }
+    fn ceiling<S: Simd>(&self, simd: S, block: usize) -> S::Floats {
+        let [start, end] = [self.positions.start, self.positions.end];
+        let [start, end] = [start, end].map(|position| position.saturating_sub(block * BLOCK_TOKENS).min(LANES));
+        let ceilings = CEILINGS.as_flattened();
+        simd.min(simd.read(&ceilings[LANES - start..]), simd.read(&ceilings[2 * LANES - end..]))
     }
 }

@@ -99,6 +99,9 @@ impl Task<'_> {
             let query = &self.qkv.row(token)[column..][..self.head_dim];
             let scale = N::scale(sum_of_squares(simd, query).sqrt());
             for (square, query) in query.chunks(LANES).enumerate() {
+                // Another thread may have had both this team's outputs and the next team's queries.
+                simd.prefetch(self.out.address(token * self.width + column + square * LANES));
+                simd.prefetch(query.as_ptr().wrapping_add(self.views.len() * self.qkv.width()).cast());
                 queries[square * rows + row] =
                     N::from_floats(simd, simd.mul(simd.read(query), simd.splat(1.0 / scale)));
             }
@@ -126,7 +129,7 @@ impl Task<'_> {
             for row in token * self.group..(token + 1) * self.group {
                 let (scores, span_scales) = (&mut scores[row * blocks.end..], &mut span_scales[row * spans..]);
                 (blocks.start..seen.blocks.start).for_each(|block| weights[block * rows + row] = [N::zeroed(); LANES]);
-                let weights = weights[row..].iter_mut().step_by(rows);
+                let weights = (&mut weights[row..], rows);
                 totals[row] = seen.weigh(simd, scores, scales[row], self.attention.cap, weights, span_scales);
             }
         }
@@ -175,7 +178,10 @@ impl Task<'_> {
         scores: &mut [Vector],
         length: usize,
     ) {
-        let (stride, squares) = (self.rows(), self.squares());
+        let (stride, squares, mut rest) = (self.rows(), self.squares(), scores);
+        // Rows of one length need one check of bounds between them.
+        let mut scores: [_; R] =
+            std::array::from_fn(|_| &mut rest.split_off_mut(..length).expect("a tile has R rows")[..length]);
         for first in stretch.blocks.clone().step_by(S::FLOAT_TILE.panels) {
             let blocks = pair::<S>(first, stretch.blocks.end);
             let ids = blocks.map(|block| stretch.table[block] as usize);
@@ -189,9 +195,8 @@ impl Task<'_> {
             }
             for panel in 0..S::FLOAT_TILE.panels {
                 let key_scales = simd.load(&keys.scales[ids[panel]]);
-                for (row, sums) in tile.iter().enumerate() {
-                    scores[row * length + blocks[panel]] =
-                        simd.to_array(simd.mul(N::to_floats(simd, sums[panel]), key_scales));
+                for (scores, sums) in scores.iter_mut().zip(&tile) {
+                    scores[blocks[panel]] = simd.to_array(simd.mul(N::to_floats(simd, sums[panel]), key_scales));
                 }
             }
         }

@@ -156,11 +156,11 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         let mut tile = [[simd.zero_ints(); SET_PANELS]; R];
         let (excess, terms) = (&self.excess[set * SET_PANELS + first..][..panels], &terms[..R]);
         unrolled!(R, |row| {
-            for (sum, excess) in tile[row].iter_mut().zip(excess).filter(|_| winograd::is_paired::<S>(R, row)) {
-                *sum = simd.sub_ints(
-                    simd.sub_ints(*sum, simd.load_ints(excess)),
-                    simd.splat_pair(bytemuck::cast(terms[row].excess)),
-                );
+            let own = simd.splat_pair(bytemuck::cast(terms[row].excess));
+            for (panel, (sum, excess)) in tile[row].iter_mut().zip(excess).enumerate() {
+                if winograd::is_paired::<S>(R, row, panel) {
+                    *sum = simd.sub_ints(simd.sub_ints(*sum, simd.load_ints(excess)), own);
+                }
             }
         });
         tile
@@ -218,7 +218,7 @@ fn step<S: Simd, const R: usize>(
     pair: usize,
 ) {
     let [even, odd] = weights;
-    if !winograd::is_paired::<S>(R, 0) {
+    if !winograd::is_paired::<S>(R, 0, 0) {
         for row in 0..R {
             let input = simd.splat_pair(inputs[row][pair]);
             for panel in 0..panels {
@@ -230,7 +230,7 @@ fn step<S: Simd, const R: usize>(
             let (first, second) = (simd.splat_pair(inputs[row][pair - 1]), simd.splat_pair(inputs[row][pair]));
             for panel in 0..panels {
                 let sum = tile[row][panel];
-                tile[row][panel] = if winograd::is_paired::<S>(R, row) {
+                tile[row][panel] = if winograd::is_paired::<S>(R, row, panel) {
                     simd.dot_add(sum, simd.add_pairs(even[panel], second), simd.add_pairs(odd[panel], first))
                 } else {
                     simd.dot_add(simd.dot_add(sum, even[panel], first), odd[panel], second)

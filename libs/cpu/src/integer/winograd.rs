@@ -9,11 +9,11 @@ use super::Inputs;
 use super::slab::{PAIRS, Slab};
 use crate::simd::{LANES, Simd};
 
-/// Whether this row of a tile takes the form. About two rows in three keep adders and multipliers equally busy,
-/// for up to 1.5 times the speed. A lower tile waits for memory.
+/// Whether this sum of a tile takes the form. About two in three keep adders and multipliers equally busy, for up
+/// to 1.5 times the speed: of five rows, that is three and a bit. A lower tile waits for memory.
 #[inline(always)]
-pub const fn is_paired<S: Simd>(tile_rows: usize, row: usize) -> bool {
-    S::SPARE_ADDERS && tile_rows >= 3 && row % 3 != 1
+pub const fn is_paired<S: Simd>(tile_rows: usize, row: usize, panel: usize) -> bool {
+    S::SPARE_ADDERS && tile_rows >= 3 && (row % 3 != 1 || tile_rows == 5 && row == 4 && panel == 0)
 }
 
 /// For each panel of a stream.

@@ -154,6 +154,10 @@ impl<B: Backend> Decoder for DecoderGraph<B> {
         ops.flush()
     }
 
+    fn use_idle_time(&mut self) -> bool {
+        self.backend.prepare_cache(&mut self.cache)
+    }
+
     fn ahead(&mut self) -> Option<&mut dyn Ahead> {
         self.backend.drawing().is_some().then_some(self)
     }

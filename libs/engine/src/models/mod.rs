@@ -41,6 +41,11 @@ pub trait Decoder: Send {
     /// Runs the batch, and gives `take` a row of logits for each of its outputs, in order.
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault>;
 
+    /// Does a little of what would otherwise delay a later step. Returns whether there was anything to do.
+    fn use_idle_time(&mut self) -> bool {
+        false
+    }
+
     fn ahead(&mut self) -> Option<&mut dyn Ahead> {
         None
     }
