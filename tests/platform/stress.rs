@@ -7,7 +7,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_testkit::TinyModel;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::process::Command;
 
 use crate::support::*;
@@ -59,6 +59,27 @@ async fn each_way_of_breaking_is_a_failure_of_its_kind_outside_the_percentiles()
     let faults = ["hang", "drop", "garbage", "error", "busy", "oom"];
     let kinds = ["timeout", "dropped", "malformed", "server_error", "overloaded", "out_of_memory"];
     futures::future::join_all(faults.into_iter().zip(kinds).map(broken)).await;
+}
+
+#[tokio::test]
+async fn a_server_that_closes_each_connection_unannounced_fails_no_request() {
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    tokio::spawn(async move {
+        while let Ok((mut socket, _)) = listener.accept().await {
+            tokio::spawn(async move {
+                let mut request = Vec::new();
+                while !request.ends_with(b"}") && socket.read_buf(&mut request).await? > 0 {}
+                let body = "data: {\"choices\": [{\"text\": \"a\"}]}\n\ndata: [DONE]\n\n";
+                let response = format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n{body}", body.len());
+                socket.write_all(response.as_bytes()).await?;
+                // It closes just as the next request comes.
+                socket.read_u8().await
+            });
+        }
+    });
+    let report = report(&mut stress(&url, "--model any --concurrency 2 --requests 20")).await;
+    assert_eq!([&report["levels"][0]["failed"], &report["levels"][0]["uncounted_replies"]], [0, 20]);
 }
 
 #[tokio::test]

@@ -88,7 +88,7 @@ pub async fn stress(args: StressArgs, out: Output, shutdown: &CancellationToken)
         std::fs::write(path, render(&report)?).with_context(|| format!("cannot write {}", path.display()))
     };
     files.into_iter().map(write).fold(printed, Result::and)?;
-    outcome(&report)
+    outcome(&report, &address)
 }
 
 fn explain(message: String) -> anyhow::Error {
@@ -150,7 +150,7 @@ async fn measure(
 }
 
 /// Failed requests are a result, unless there is nothing else.
-fn outcome(report: &StressReport) -> anyhow::Result<()> {
+fn outcome(report: &StressReport, address: &Address) -> anyhow::Result<()> {
     ensure!(!report.interrupted, "interrupted");
     let kind = report.setup.as_ref().and_then(|setup| setup.plan.as_ref()).map(StressPlan::kind);
     let Some(first) = report.levels.iter().flat_map(|level| &level.failures).next() else { return Ok(()) };
@@ -159,7 +159,11 @@ fn outcome(report: &StressReport) -> anyhow::Result<()> {
     if is_a_result || !report.levels.iter().all(StressLevel::ends_the_run) {
         return Ok(());
     }
-    let hint = if first.example.contains("ignore_eos") { " (give --ignore-eos=false)" } else { "" };
+    let hint = match first.kind() {
+        FailureKind::Rejected if first.example.contains("ignore_eos") => " (give --ignore-eos=false)",
+        FailureKind::Dropped if address.is_grpc() => " (for OpenAI's API, begin the URL with http://)",
+        _ => "",
+    };
     bail!("no request succeeded: {}{hint}", first.example)
 }
 

@@ -3,8 +3,14 @@
 use gauntlet_chat::{Invalid, MAX_CANDIDATES, conversations, in_range};
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{Arrivals, RunKind, StressPlan, TextApi, Workload};
+use prost::Message;
 
-pub const MAX_CONCURRENCY: u32 = 10_000;
+use crate::workload::WORDS_IN_A_QUESTION;
+
+const MAX_CONCURRENCY: u32 = 10_000;
+/// Bounds the tester's memory. It allows 512 prompts of 128k tokens.
+const MAX_TOKENS_IN_FLIGHT: usize = 1 << 26;
+const BYTES_PER_TOKEN: usize = 4;
 pub const MAX_RATE: f64 = 100_000.0;
 pub const DEFAULT_OUTPUT_TOKENS: u32 = 64;
 /// Fewer words would not keep prompts apart.
@@ -41,7 +47,16 @@ pub fn resolve(mut plan: StressPlan) -> Result<StressPlan, Invalid> {
 
     let mut workload = plan.workload.take().unwrap_or_default();
     resolve_workload(&mut workload, &plan)?;
+    let most = most_in_flight(&workload, plan.questions.iter().copied().max());
+    each("concurrency: with prompts of this length", plan.concurrency.iter().copied(), 1..=most)?;
     Ok(StressPlan { workload: Some(workload), ..plan })
+}
+
+pub fn most_in_flight(workload: &Workload, questions: Option<u32>) -> u32 {
+    let rows = workload.rows.iter().map(Message::encoded_len).sum::<usize>() / workload.rows.len().max(1);
+    let synthetic = workload.input_tokens() as usize * workload.turns() as usize;
+    let tokens = rows / BYTES_PER_TOKEN + synthetic + questions.unwrap_or(0) as usize * WORDS_IN_A_QUESTION;
+    (MAX_TOKENS_IN_FLIGHT / tokens.max(1)).clamp(1, MAX_CONCURRENCY as usize) as u32
 }
 
 fn refuse_if(wrong: bool, message: impl Into<String>) -> Result<(), Invalid> {
@@ -119,7 +134,8 @@ fn resolve_workload(workload: &mut Workload, plan: &StressPlan) -> Result<(), In
         refuse_if(workload.input_tokens.is_some(), "input_tokens: only synthetic prompts have a set length")?;
         refuse_if(workload.shared_prefix_tokens > 0, "shared_prefix_tokens: only synthetic prompts have them")?;
     }
-    workload.ignore_eos.get_or_insert(synthetic);
+    // A server that refuses `ignore_eos` may still serve the model.
+    workload.ignore_eos.get_or_insert(synthetic && plan.kind() != RunKind::Probe);
     in_range("turns", *workload.turns.get_or_insert(1), 1..=100)?;
     each("output_tokens", workload.output_tokens, 1..=MAX_TOKENS)?;
     each("candidates", workload.candidates, 1..=MAX_CANDIDATES as u32)?;

@@ -22,10 +22,12 @@ use crate::target::{Address, Failure, Reply, says_out_of_memory};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 const STOP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long after dropping a request a crashing engine may take to end.
+const CRASH_TIMEOUT: Duration = Duration::from_secs(2);
 const LOG_LINES: usize = 200;
 const LINE_BYTES: u64 = 2000;
 /// How a probe's cause begins while the server may only be starting.
-const STILL_STARTING: [FailureKind; 2] = [FailureKind::Unreachable, FailureKind::Overloaded];
+const STILL_STARTING: [FailureKind; 3] = [FailureKind::Unreachable, FailureKind::Overloaded, FailureKind::Timeout];
 
 pub fn from_reply(model: &str, result: Result<Reply, Failure>) -> Probe {
     use FailureKind::{OutOfMemory, Overloaded, Timeout, Unreachable};
@@ -108,14 +110,15 @@ pub async fn start_and_probe(
         }
         anyhow::Ok(())
     };
+    let patience = plan.timeout_seconds.map_or(START_TIMEOUT, Duration::from_secs_f64);
     let mut ending = tokio::select! {
         status = engine.child.wait() => Some(status?),
-        answer = timeout(START_TIMEOUT, answered) => answer.unwrap_or(Ok(())).map(|()| None)?,
+        answer = timeout(patience, answered) => answer.unwrap_or(Ok(())).map(|()| None)?,
     };
     let seen = report.probe.take().unwrap_or_default();
     if seen.outcome() != ProbeOutcome::Supported && ending.is_none() {
         // An engine that crashed on the request has the better account of why.
-        ending = timeout(POLL_INTERVAL, engine.child.wait()).await.ok().transpose()?;
+        ending = timeout(CRASH_TIMEOUT, engine.child.wait()).await.ok().transpose()?;
     }
     let log = engine.stop().await;
     report.probe = Some(match ending {

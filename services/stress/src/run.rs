@@ -11,7 +11,7 @@ use tokio::time::{Instant, sleep};
 use tonic::Status;
 
 use crate::load::{Load, arrivals};
-use crate::plan::{self, MAX_CONCURRENCY, MAX_RATE, MIN_INPUT_TOKENS};
+use crate::plan::{self, MAX_RATE, MIN_INPUT_TOKENS};
 use crate::target::{Address, Failure, Reply, Target};
 use crate::workload::{Feed, Requests};
 use crate::{REPORT_FORMAT, conclusions, machine, probe};
@@ -145,6 +145,7 @@ impl Run {
             result = self.send_one(&first).await;
         }
         if let Ok(Reply { told, .. }) = &result {
+            self.target.adapt().await;
             self.setup.server_version = told.version.clone().unwrap_or_default();
             if let Some(counted) = told.input_tokens.filter(|_| first.questions.is_none()) {
                 self.requests.overhead = counted.saturating_sub(first.workload.shared_prefix_tokens + MIN_INPUT_TOKENS);
@@ -255,7 +256,7 @@ impl Run {
         let most_bad = if is_search { (requests as f64 * bad_percent / 100.0) as u64 } else { u64::MAX };
         let (concurrency, questions) = (limit.unwrap_or(0), self.requests.questions);
         let level = StressLevel { concurrency, offered_rate: Some(rate), questions, ..StressLevel::default() };
-        self.showing(&level.name(), &load, requests, load.open(schedule, limit.unwrap_or(MAX_CONCURRENCY), most_bad))
+        self.showing(&level.name(), &load, requests, load.open(schedule, limit, most_bad))
             .await;
         self.finish(&load, level).await
     }

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep_until};
 
+use crate::plan;
 use crate::target::Target;
 use crate::workload::Feed;
 
@@ -59,8 +60,10 @@ impl Load {
 
     /// One pass: a request is due at each offset, and its clock starts then, even if it has to wait for one of the
     /// `limit` places. Sending ends early once over `most_bad` have missed the budget.
-    pub async fn open(self: &Arc<Self>, schedule: arrivals::Schedule, limit: u32, most_bad: u64) {
-        let (places, mut tasks) = (Arc::new(Semaphore::new(limit as usize)), JoinSet::new());
+    pub async fn open(self: &Arc<Self>, schedule: arrivals::Schedule, limit: Option<u32>, most_bad: u64) {
+        let requests = &self.feed.requests;
+        let places = limit.unwrap_or_else(|| plan::most_in_flight(&requests.workload, requests.questions));
+        let (places, mut tasks) = (Arc::new(Semaphore::new(places as usize)), JoinSet::new());
         let (start, rate, mut sent) = (self.tally().begin_pass(), schedule.rate, 0.0);
         let mut had_to_wait_until = start;
         for offset in schedule.offsets {
@@ -70,6 +73,7 @@ impl Load {
             let place = places.clone().acquire_owned().await.expect("nothing closes the semaphore");
             if is_full {
                 had_to_wait_until = Instant::now();
+                self.tally().ran_out_of_places |= limit.is_none();
             }
             if self.tally().gives_up_past(most_bad) {
                 break;

@@ -8,7 +8,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_stats::{Histogram, Trend};
 use tokio::time::Instant;
 
-use crate::plan::MAX_CONCURRENCY;
+
 use crate::recheck::Sample;
 use crate::target::{Failure, Reply, Request};
 
@@ -29,6 +29,8 @@ pub struct Tally {
     failures: BTreeMap<FailureKind, FailureCount>,
     timeouts_in_a_row: u32,
     pub stopped_early: bool,
+    /// Whether a request had to wait for the tester's own limit.
+    pub(super) ran_out_of_places: bool,
     latency: Histogram,
     ttft: Histogram,
     token_gap: Histogram,
@@ -215,11 +217,11 @@ impl Tally {
             uncounted_replies: self.uncounted,
             passes: self.passes.clone(),
             consistency: None,
-            generator: Some(self.generator(seconds, concurrency == 0 && peak_concurrency >= MAX_CONCURRENCY)),
+            generator: Some(self.generator(seconds)),
         }
     }
 
-    fn generator(&self, seconds: f64, ran_out_of_places: bool) -> GeneratorLoad {
+    fn generator(&self, seconds: f64) -> GeneratorLoad {
         let busy_share = (self.busy.as_secs_f64() / seconds).min(1.0);
         let harmless_delay =
             BOTTLENECK_DELAY_MS.max(self.latency.percentile(50).unwrap_or(0.0) * BOTTLENECK_DELAY_SHARE);
@@ -229,7 +231,7 @@ impl Tally {
         GeneratorLoad {
             busy_share,
             send_delay_ms: distribution(&self.send_delay),
-            bottleneck: busy_share >= BOTTLENECK_BUSY_SHARE || is_late || ran_out_of_places || ran_out_of_files,
+            bottleneck: busy_share >= BOTTLENECK_BUSY_SHARE || is_late || self.ran_out_of_places || ran_out_of_files,
         }
     }
 }

@@ -72,6 +72,9 @@ pub trait Target: Send + Sync {
     /// Has no limit on time of its own.
     async fn exchange(&self, request: &Request) -> Result<Reply, Failure>;
 
+    /// Is called after the first reply, and before any load.
+    async fn adapt(&self) {}
+
     /// Only our own servers tell.
     async fn replica(&self) -> Option<Replica>;
 

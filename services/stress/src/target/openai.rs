@@ -1,5 +1,7 @@
 //! Any server with OpenAI's completions or chat completions.
 
+use std::net::SocketAddr;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -7,7 +9,8 @@ use gauntlet_chat::Invalid;
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{ChatRequest, FailureKind, Replica};
 use gauntlet_spine::client::Channel;
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue, SERVER};
+use hyper_util::client::legacy::connect::HttpInfo;
+use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue, SERVER};
 use reqwest::{Client, Response, StatusCode, Url};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
@@ -28,9 +31,13 @@ pub struct OpenAi {
     address: Address,
     chat_url: Url,
     completions_url: Url,
+    models_url: Url,
     api_key: Option<String>,
     /// Our own servers give a queue time, and answer gRPC on the same port.
     seems_ours: AtomicBool,
+    /// Our end of the connection that the first stream came on.
+    first_connection: OnceLock<Option<SocketAddr>>,
+    reuses_connections: AtomicBool,
 }
 
 impl OpenAi {
@@ -54,18 +61,21 @@ impl OpenAi {
             address: address.clone(),
             chat_url: route("chat/completions")?,
             completions_url: route("completions")?,
+            models_url: route("models")?,
+            first_connection: OnceLock::new(),
+            reuses_connections: AtomicBool::new(true),
             api_key: api_key.map(str::to_owned),
             seems_ours: AtomicBool::new(false),
         };
         if model.is_empty() {
-            target.model = target.only_model(route("models")?).await?;
+            target.model = target.only_model().await?;
         }
         Ok(target)
     }
 
     /// A server that lists none may still take any name. If it does not, its answer will say so.
-    async fn only_model(&self, list: Url) -> Result<String, Invalid> {
-        let fetch = async { serde_json::from_slice(&body_of(self.client.get(list).send().await.ok()?).await).ok() };
+    async fn only_model(&self) -> Result<String, Invalid> {
+        let fetch = async { serde_json::from_slice(&body_of(self.list_models().await?).await).ok() };
         let list: Value = timeout(ASIDE_TIMEOUT, fetch).await.ok().flatten().unwrap_or_default();
         let names: Vec<_> = list["data"].as_array().into_iter().flatten().filter_map(|it| it["id"].as_str()).collect();
         match names[..] {
@@ -73,6 +83,10 @@ impl OpenAi {
             [only] => Ok(only.into()),
             _ => Err(Invalid(format!("model: the server has several, so name one: {:.500}", names.join(", ")))),
         }
+    }
+
+    async fn list_models(&self) -> Option<Response> {
+        self.client.get(self.models_url.clone()).send().await.ok()
     }
 
     fn body(&self, request: &Request) -> Result<(Url, Value), Failure> {
@@ -105,7 +119,11 @@ impl OpenAi {
 
     async fn stream(&self, request: &Request) -> Result<Reply, Failure> {
         let (url, body) = self.body(request)?;
-        let mut response = self.client.post(url).json(&body).send().await.map_err(lost)?;
+        let mut post = self.client.post(url).json(&body);
+        if !self.reuses_connections.load(Ordering::Relaxed) {
+            post = post.header(CONNECTION, "close");
+        }
+        let mut response = post.send().await.map_err(lost)?;
         let header = |name| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
         let (server, content_type) = (header(SERVER), header(CONTENT_TYPE).unwrap_or_default());
         if !response.status().is_success() {
@@ -117,6 +135,7 @@ impl OpenAi {
                 format!("it sent {content_type}, not a stream of events"),
             ));
         }
+        self.first_connection.get_or_init(|| connection_of(&response));
         let mut events = Events::new();
         while let Some(bytes) = response.chunk().await.map_err(lost)? {
             events.read(&bytes, Instant::now())?;
@@ -141,6 +160,14 @@ impl Target for OpenAi {
         })
     }
 
+    /// llama.cpp closes a connection after each stream without saying so, and a request that raced the closing would
+    /// count as dropped.
+    async fn adapt(&self) {
+        let next = timeout(ASIDE_TIMEOUT, self.list_models()).await.ok().flatten();
+        let was_kept = next.is_some_and(|next| self.first_connection.get() == Some(&connection_of(&next)));
+        self.reuses_connections.store(was_kept, Ordering::Relaxed);
+    }
+
     async fn replica(&self) -> Option<Replica> {
         let speaks_grpc = self.seems_ours.load(Ordering::Relaxed) && self.address.url.scheme() == "http";
         Grpc::new(&Channel::new(&speaks_grpc.then(|| self.address.authority())?).ok()?, &self.model).replica().await
@@ -148,8 +175,14 @@ impl Target for OpenAi {
 
     fn transport(&self, input: &Input) -> String {
         let url = if matches!(input, Input::Chat(_)) { &self.chat_url } else { &self.completions_url };
-        format!("HTTP/1.1{}, streamed {}", if url.scheme() == "https" { " over TLS" } else { "" }, url.path())
+        let tls = if url.scheme() == "https" { " over TLS" } else { "" };
+        let fresh = if self.reuses_connections.load(Ordering::Relaxed) { "" } else { ", a new connection for each" };
+        format!("HTTP/1.1{tls}, streamed {}{fresh}", url.path())
     }
+}
+
+fn connection_of(response: &Response) -> Option<SocketAddr> {
+    response.extensions().get().map(HttpInfo::local_addr)
 }
 
 fn messages(chat: &ChatRequest) -> Value {

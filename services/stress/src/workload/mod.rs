@@ -20,7 +20,7 @@ use self::words::Words;
 use crate::plan::MIN_INPUT_TOKENS;
 use crate::target::Request;
 
-const WORDS_IN_A_QUESTION: usize = 12;
+pub const WORDS_IN_A_QUESTION: usize = 12;
 
 /// Makes requests. The same numbers give the same request, but for the salt.
 #[derive(Clone)]
