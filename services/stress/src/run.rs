@@ -256,8 +256,7 @@ impl Run {
         let most_bad = if is_search { (requests as f64 * bad_percent / 100.0) as u64 } else { u64::MAX };
         let (concurrency, questions) = (limit.unwrap_or(0), self.requests.questions);
         let level = StressLevel { concurrency, offered_rate: Some(rate), questions, ..StressLevel::default() };
-        self.showing(&level.name(), &load, requests, load.open(schedule, limit, most_bad))
-            .await;
+        self.showing(&level.name(), &load, requests, load.open(schedule, limit, most_bad)).await;
         self.finish(&load, level).await
     }
 

@@ -249,7 +249,10 @@ async fn only_a_change_beyond_noise_is_a_regression() {
 async fn a_plan_that_cannot_be_carried_out_names_its_field() {
     for (plan, expected) in [
         (plan!("concurrency": [0]), "concurrency: must be from 1 to 10000, not 0"),
-        (plan!("workload": {"input_tokens": 1_000_000}), "concurrency: with prompts of this length: must be from 1 to 67"),
+        (
+            plan!("workload": {"input_tokens": 1_000_000}),
+            "concurrency: with prompts of this length: must be from 1 to 67",
+        ),
         (plan!("rates": ["NaN"]), "rates: must be from"),
         (plan!("kind": "sweep", "rates": [1]), "rates: a run of the kind sweep does not use it"),
         (plan!("rates": [1], "concurrency": [1, 2]), "concurrency: a run of the kind rate takes one"),

@@ -8,7 +8,6 @@ use gauntlet_proto::v1::*;
 use gauntlet_stats::{Histogram, Trend};
 use tokio::time::Instant;
 
-
 use crate::recheck::Sample;
 use crate::target::{Failure, Reply, Request};
 
