@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Time a best-of-8 reply on one GPU, in Gauntlet and in `transformers`, on random weights of the same shape.
 
-pip install torch transformers
+pip install torch "transformers<6"
 python tests/benchmarks/gpu.py --gauntlet target/release/gauntlet
 
 Each result is a line of JSON. It needs no network. `transformers` runs in bf16, and reads the prompt once for all
@@ -63,7 +63,7 @@ def time_transformers(shape: str, prompt_tokens: int, device: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gauntlet", type=Path, required=True)
+    parser.add_argument("--gauntlet", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--shape", choices=SHAPES, default="mistral-24b")
     parser.add_argument("--profile", action="append", help="fp8 and int4, if not given")
     parser.add_argument("--torch-device", default="cuda")

@@ -87,7 +87,7 @@ def measure(gauntlet: Path, source: Path, profile: str) -> dict[str, object]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gauntlet", type=Path, required=True)
+    parser.add_argument("--gauntlet", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--layers", type=int, action="append")
     parser.add_argument("--profile", action="append")
     args = parser.parse_args()

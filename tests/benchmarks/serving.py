@@ -232,7 +232,7 @@ def decide(bench: Bench) -> Iterator[Json]:
 def main() -> None:
     benchmarks = {run.__name__: run for run in [start_up, next_turn, reward, gateway, concurrency, decide]}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--gauntlet", type=Path, required=True)
+    parser.add_argument("--gauntlet", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--reward-model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
     parser.add_argument("--only", choices=benchmarks, action="append")

@@ -171,7 +171,7 @@ def main() -> None:
         benchmark.__name__: benchmark for benchmark in [accuracy, speed, memory, agreement]
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--binaries", type=Path, default=Path("target/release"))
+    parser.add_argument("--binaries", type=lambda path: Path(path).resolve(), default=Path("target/release"))
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--llama-server", type=Path)
     parser.add_argument("--gguf", type=Path, help="the tokenizer's model")

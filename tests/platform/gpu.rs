@@ -65,6 +65,12 @@ async fn each_planted_bug_is_caught_and_the_checks_after_it_still_run() {
             "min(first + row, (tile.end - 1) | 15), side);\n        copy_later(&stage.sides[side][row][column], from + column, true",
         ),
         ("another group's scale", "linear int4", "0x2222 * group", "0x2222 * (group / 2)"),
+        (
+            "fp8 inputs 8% too large",
+            "linear fp8",
+            "p.input_scales[this_row()] :",
+            "1.08f * p.input_scales[this_row()] :",
+        ),
         ("a split left out", "linear int8", "split < p.splits", "split < 1"),
         (
             "a read past the end",

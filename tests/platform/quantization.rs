@@ -148,3 +148,11 @@ async fn a_kill_or_a_failed_write_leaves_nothing_that_looks_finished() {
     assert_eq!(std::fs::read_dir(parent.path()).unwrap().count(), 0);
     succeed(&mut gauntlet(&args)).await;
 }
+
+#[tokio::test]
+async fn a_model_too_narrow_for_any_group_is_still_served_as_int4() {
+    let model = TinyModel::recorded("gemma2");
+    let server = Server::serve(&[model.name(), "--profile", "int4"]).await;
+    let reply = server.complete(json!({"prompt": "a", "max_tokens": 2, "ignore_eos": true})).await;
+    assert_eq!(reply["usage"]["completion_tokens"], 2);
+}

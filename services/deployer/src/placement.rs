@@ -12,7 +12,7 @@ use gauntlet_engine::blocks_for_any_prompt;
 use gauntlet_proto::v1::ChatSettings;
 use gauntlet_quant::Profile;
 
-/// A KV cache is made for this many full-length chats, if that takes at most half of the memory that is left.
+/// A KV cache is made for this many full-length chats, if its share of the memory that is left allows.
 const CHATS_WANTED: usize = 64;
 const MIB: usize = 1 << 20;
 
@@ -69,7 +69,9 @@ impl Gpus {
             gpu.index,
             gpu.name,
         );
-        let cache_mib = ((*room - need.fixed) / 2).clamp(need.least_cache, need.wanted_cache);
+        // Where it can, it leaves room for the latency profile's replica to get the same cache. One share is for others.
+        let copies = if 2 * least <= *room { 2 } else { 1 };
+        let cache_mib = ((*room - copies * need.fixed) / (copies + 1)).clamp(need.least_cache, need.wanted_cache);
         *room -= need.fixed + cache_mib;
         Ok(Place { gpu: gpu.index, cache_mib, mib: need.fixed + cache_mib, gpus: self.clone() })
     }
@@ -93,7 +95,7 @@ mod tests {
         let (gpus, need) =
             (Gpus::new(vec![gpu(1, 48), gpu(3, 80)]), Need { fixed: 30, least_cache: 1, wanted_cache: 16 });
         let mut places = Vec::from_iter((0..3).map(|_| gpus.place(need).unwrap()));
-        assert_eq!(Vec::from_iter(places.iter().map(|place| (place.gpu, place.cache_mib))), [(3, 16), (1, 9), (3, 2)]);
+        assert_eq!(Vec::from_iter(places.iter().map(|place| (place.gpu, place.cache_mib))), [(3, 6), (1, 9), (3, 7)]);
 
         let refusal = gpus.place(need).err().unwrap().to_string();
         assert!(refusal.contains("needs 31 MiB") && refusal.contains("9 of the 48 MiB on cuda:1"), "{refusal}");

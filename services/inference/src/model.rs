@@ -56,7 +56,9 @@ impl ModelArgs {
             (Options::resolve(&profile.to_string(), &Default::default(), Default::default())?, TempDir::new()?);
         let (job, path) =
             (Job { source, source_revision: None, reference: None, options }, folder.path().join("artifact"));
-        let made = job.run(&self.device.cpu()?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
-        Ok(Model { checkpoint: Checkpoint::open(&path)?, profile: made.profile, revision, _folder: Some(folder) })
+        job.run(&self.device.cpu()?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
+        // Where no group divides a row, even an int4 artifact holds only int8.
+        let checkpoint = Checkpoint::open(&path)?;
+        Ok(Model { profile: Profile::stored_in(&checkpoint), checkpoint, revision, _folder: Some(folder) })
     }
 }

@@ -63,7 +63,8 @@ impl<'a> Seen<'a> {
 
         let (peak, mut totals) = (simd.highest(peaks), simd.splat(0.0));
         let span = |index: usize| start.max(index * SPAN)..end.min((index + 1) * SPAN);
-        for index in start / SPAN..end.div_ceil(SPAN) {
+        let spans = start / SPAN..end.div_ceil(SPAN);
+        for (scale, index) in span_scales[spans.clone()].iter_mut().zip(spans.clone()) {
             let (blocks, mut sums) = (span(index), simd.splat(0.0));
             for ((score, &id), block) in scores[blocks.clone()].iter_mut().zip(&self.table[blocks.clone()]).zip(blocks)
             {
@@ -75,10 +76,10 @@ impl<'a> Seen<'a> {
                 }
                 (*score, sums) = (simd.to_array(scaled), simd.add(sums, scaled));
             }
-            span_scales[index] = N::scale(simd.sum(sums));
+            *scale = N::scale(simd.sum(sums));
         }
-        for index in start / SPAN..end.div_ceil(SPAN) {
-            let (inverse, mut place) = (simd.splat(1.0 / span_scales[index]), span(index).start * stride);
+        for (scale, index) in span_scales[spans.clone()].iter().zip(spans) {
+            let (inverse, mut place) = (simd.splat(1.0 / scale), span(index).start * stride);
             for scaled in &scores[span(index)] {
                 weights[place] = N::from_floats(simd, simd.mul(simd.load(scaled), inverse));
                 place += stride;

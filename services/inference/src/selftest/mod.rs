@@ -11,6 +11,7 @@ use std::sync::Arc;
 use anyhow::bail;
 use gauntlet_cpu::Cpu;
 use gauntlet_cuda::{Cuda, FastPath, FastPaths};
+use gauntlet_engine::Fault;
 
 pub use self::check::Outcome;
 use self::check::{Check, Pair};
@@ -21,12 +22,18 @@ fn checks() -> Vec<Check> {
     [operations::checks(), draws::checks(), models::checks()].into_iter().flatten().collect()
 }
 
+fn warn_if_without_cublas(cuda: &Cuda) {
+    if !cuda.has(FastPath::CublasBf16) {
+        tracing::warn!(
+            "cuBLASLt (libcublasLt.so.13) is left out or not on the library path, so large batches will be slow"
+        );
+    }
+}
+
 /// Takes away the fast paths with which the quick checks fail.
 pub(crate) fn keep_what_passes(cuda: &Arc<Cuda>, reference: Cpu) -> anyhow::Result<()> {
     let (pair, wanted) = (Pair { reference: Arc::new(reference), device: Device::Cuda(cuda.clone()) }, cuda.paths());
-    if !cuda.has(FastPath::CublasBf16) {
-        tracing::warn!("cuBLASLt (libcublasLt.so.13) is not on the library path, so large batches will be slow");
-    }
+    warn_if_without_cublas(cuda);
     let first_failure = |paths: &FastPaths| {
         cuda.use_only(paths);
         match checks().iter().filter(|check| check.is_quick).map(|check| check.run(&pair)).find(|it| !it.passed) {
@@ -41,6 +48,9 @@ pub(crate) fn keep_what_passes(cuda: &Arc<Cuda>, reference: Cpu) -> anyhow::Resu
     }
     let mut kept = FastPaths::new();
     if let Some(outcome) = first_failure(&kept)? {
+        if outcome.to_string().contains(&Fault::OutOfMemory.to_string()) {
+            bail!("the GPU is full: its {} MiB free are too few even for the self-test", cuda.free_bytes()? >> 20);
+        }
         bail!("the GPU fails its self-test even with no fast path ({outcome}): run `gauntlet selftest`");
     }
     for path in wanted {

@@ -43,7 +43,7 @@ pub fn checks() -> Vec<Check> {
                 let layer = Layer::new(format, outputs, columns, None)?;
                 compare!(pair, |ops| linear(ops.as_ref(), &layer.linear, tokens))
             });
-            all.push(check.quick(is_quick).with_fast_path().in_fp8(format == Some(Format::Fp8)));
+            all.push(check.quick(is_quick).with_fast_path());
         }
     }
     // The last is wide enough for several blocks to share a row.
@@ -123,10 +123,20 @@ fn embed<B: Backend>(ops: &B, table: &Linear) -> Result<Vec<f32>> {
     Ok(ops.download(&mut out)?.into())
 }
 
+/// Whole sevenths of each row's largest value, which scale to E4M3 with no rounding. So a product that rounds its
+/// inputs can be held to the same limit as any other.
+fn exact_in_fp8(tokens: usize, columns: usize) -> Vec<f32> {
+    let value = |(index, random): (usize, f32)| {
+        let sevenths = if index % columns == index / columns % columns { 7.0 } else { random.round().clamp(-7.0, 7.0) };
+        sevenths * (2 + index / columns % 5) as f32 / 16.0
+    };
+    random(1, tokens * columns, 7.0).into_iter().enumerate().map(value).collect()
+}
+
 fn linear<B: Backend>(ops: &B, linear: &Linear, tokens: usize) -> Result<Vec<f32>> {
     let (matrix, [outputs, columns]) = (ops.matrix(linear.clone())?, [linear.stack[0].rows, linear.stack[0].columns]);
     let (input, mut out) =
-        (random_rows(ops, 1, tokens, columns), rows(ops, &random(2, tokens * outputs, 0.5), outputs));
+        (rows(ops, &exact_in_fp8(tokens, columns), columns), rows(ops, &random(2, tokens * outputs, 0.5), outputs));
     ops.linear(&input, &matrix, Add, &mut out);
     Ok(ops.download(&mut out)?.into())
 }

@@ -55,6 +55,9 @@ pub fn selftest(args: &SelftestArgs, on_check: impl Fn(usize, usize)) -> anyhow:
         return Ok(None);
     }
 
+    if let Device::Cuda(cuda) = &device {
+        super::warn_if_without_cublas(cuda);
+    }
     let (hardware, mut checks) = (device.hardware(), Vec::<Outcome>::new());
     drop(device);
     while checks.len() < trials.len() {
