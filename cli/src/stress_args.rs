@@ -68,7 +68,7 @@ struct LoadArgs {
     /// The requests of each level, all passes together [default: a pass has two for each client, and at least 8]
     #[arg(long, value_name = "N")]
     requests: Option<u32>,
-    /// How long each level sends for [default at a rate: 30, or 30 requests]
+    /// How long each level sends for [default at a rate: 30, or as long as 30 requests take if that is longer]
     #[arg(long, value_name = "SECONDS", conflicts_with = "requests")]
     duration: Option<f64>,
     /// How many times a level of concurrency is measured [default: 3, or as many as --requests fills]
@@ -133,7 +133,8 @@ struct WorkloadArgs {
     /// Play each conversation over its last N user turns, with the server's own replies [default: 1]
     #[arg(long, value_name = "N")]
     turns: Option<u32>,
-    /// Send Decide requests with this many questions. With --kind questions, one level for each [default: 1,8,32,128,512]
+    /// Send Decide requests, over gRPC, with this many questions. With --kind questions, one level for each
+    /// [default: 1,8,32,128,512]
     #[arg(long, value_delimiter = ',', value_name = "N,...")]
     questions: Vec<u32>,
     /// Begin all synthetic prompts with the same N tokens
