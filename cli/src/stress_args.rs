@@ -1,6 +1,6 @@
 //! The flags that make a stress plan.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::ensure;
 use gauntlet_proto::v1::{self as api, Budget, Demand, RunKind, StressPlan, TextApi, Workload};
@@ -158,6 +158,9 @@ struct WorkloadArgs {
 }
 
 impl PlanArgs {
+    pub fn file(&self) -> Option<&Path> {
+        self.workload.workload.as_deref()
+    }
     /// The plan, and a warning about its file.
     pub fn plan(self) -> anyhow::Result<(StressPlan, Option<String>)> {
         let Self { model, load, budget, workload } = self;

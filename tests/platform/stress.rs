@@ -90,6 +90,28 @@ async fn replies_that_end_early_are_flagged() {
 }
 
 #[tokio::test]
+async fn empty_replies_are_not_good_and_are_a_regression() {
+    let (folder, url) = (TempDir::new().unwrap(), mock());
+    let run = async |flags| report(stress(&url, flags).args(["--concurrency", "1"]).current_dir(&folder)).await;
+    run("--out a.json").await;
+    assert_eq!(run("--model eos=0 --out b.json").await["levels"][0]["goodput"], 0.0);
+    let said = gauntlet(&["stress", "compare", "a.json", "b.json"]).current_dir(&folder).output().await.unwrap();
+    assert!(stderr(&said).contains("a regression") && stderr(&said).contains("differ in length"), "{}", stderr(&said));
+    let said = fail(stress(&url, "--workload a.json --out ./a.json").current_dir(&folder)).await;
+    assert!(said.contains("would overwrite the workload"), "{said}");
+}
+
+#[tokio::test]
+async fn a_probe_that_may_not_have_reached_its_model_is_inconclusive() {
+    for (path, model, outcome) in
+        [("", "mock", "supported"), ("", "other", "inconclusive"), ("/wrong", "mock", "inconclusive")]
+    {
+        let report = report(&mut stress(&(mock() + path), &format!("--kind probe --model {model}"))).await;
+        assert_eq!(report["probe"]["outcome"], outcome, "{report}");
+    }
+}
+
+#[tokio::test]
 async fn a_generator_that_cannot_keep_up_says_so() {
     let report = report(&mut stress(&mock(), "--rate 100000 --requests 300 --input-tokens 50000 --rechecks 0")).await;
     assert!(report["warnings"].to_string().contains("the load generator itself was the bottleneck"), "{report}");

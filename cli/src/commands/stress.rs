@@ -67,6 +67,9 @@ pub async fn stress(args: StressArgs, out: Output, shutdown: &CancellationToken)
     }
     let address: Address = args.url.unwrap_or_default().parse().map_err(|error| explain(format!("{error}")))?;
     let files: Vec<_> = args.out.iter().map(|path| Ok((path, format_of(path)?))).collect::<anyhow::Result<_>>()?;
+    let workload = args.plan.file().and_then(|path| path.canonicalize().ok());
+    let overwrites_it = args.out.iter().any(|path| workload.is_some() && path.canonicalize().ok() == workload);
+    ensure!(!overwrites_it, "--out: it would overwrite the workload");
     let api_key = args.api_key_env.map(|name| api_key(&name, &address)).transpose()?;
     let (plan, warning) = args.plan.plan()?;
     ensure!(args.engine.is_empty() || plan.kind() == RunKind::Probe, "only --kind probe starts an engine");
@@ -79,6 +82,8 @@ pub async fn stress(args: StressArgs, out: Output, shutdown: &CancellationToken)
         Some(status) if status.code() == Code::InvalidArgument => explain(status.message().into()),
         _ => error,
     })?;
+    // Nothing must replace an earlier report.
+    ensure!(!report.interrupted || !report.levels.is_empty(), "interrupted before any level had finished");
     report.warnings.extend(warning);
     report.setup.get_or_insert_default().labels.extend(args.label);
 

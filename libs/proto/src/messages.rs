@@ -60,6 +60,12 @@ impl StressLevel {
         }
     }
 
+    /// Replies that succeeded with no text.
+    pub fn empty_replies(&self) -> u64 {
+        let [written, with_text] = [self.output_tokens, self.ttft_ms].map(|values| values.unwrap_or_default().samples);
+        written.saturating_sub(with_text)
+    }
+
     /// Whether every request failed, so that more load would tell nothing more.
     pub fn ends_the_run(&self) -> bool {
         self.failed == self.requests

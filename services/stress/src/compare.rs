@@ -87,6 +87,7 @@ pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> R
         (setup_before.workload_sha256 != setup_after.workload_sha256, "the workloads differ"),
         (budget(&setup_before) != budget(&setup_after), "the budgets differ"),
         (setup_before.transport != setup_after.transport, "the transports differ"),
+        (differ_in_length(before, after), "the replies differ in length by over a tenth, so their times do too"),
         (before.interrupted || after.interrupted, "a run was interrupted"),
         (is_limited(before) || is_limited(after), "the load generator was the bottleneck in a run"),
     ];
@@ -95,6 +96,11 @@ pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> R
         warnings: warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect(),
         differences,
     })
+}
+
+fn differ_in_length(before: &StressReport, after: &StressReport) -> bool {
+    let length = |report: &StressReport| Some(report.levels.first()?.output_tokens?.mean);
+    length(before).zip(length(after)).is_some_and(|(before, after)| (after - before).abs() > before / 10.0)
 }
 
 fn verdict(is_worse: bool, is_better: bool) -> Verdict {
@@ -110,13 +116,15 @@ fn overall(before: &StressReport, after: &StressReport, tolerance: f64) -> Vec<D
     // Each with the most that its true value can be.
     let figures = |report: &StressReport| {
         let capacity = report.capacity.unwrap_or_default();
-        let is_search =
-            report.setup.as_ref().and_then(|it| it.plan.as_ref()).is_some_and(|it| it.kind() == RunKind::Search);
+        let kind = report.setup.as_ref().and_then(|setup| setup.plan.as_ref()).map(StressPlan::kind);
+        let is_search = kind == Some(RunKind::Search);
+        let passed = report.levels.first().filter(|_| kind == Some(RunKind::Check)).map(|it| f64::from(it.failed == 0));
         let supported = report.probe.as_ref().map(|probe| f64::from(probe.outcome() == ProbeOutcome::Supported));
         [
             ("highest rate", is_search.then(|| capacity.highest_rate()), capacity.lowest_failing_rate),
             ("most questions", capacity.most_questions.map(f64::from), None),
             ("supported", supported, None),
+            ("passed", passed, None),
         ]
     };
     let pairs = figures(before).into_iter().zip(figures(after)).filter(|(old, new)| old.1.is_some() || new.1.is_some());
@@ -144,6 +152,8 @@ impl Levels<'_> {
         all.extend(self.times("first token", |level| level.ttft_ms));
         all.extend(self.times("token gap", |level| level.token_gap_ms));
         all.push(self.share("failed %", |level| (level.failed, level.requests)));
+        let cut_short = |level: &StressLevel| (level.wrong_lengths.max(level.empty_replies()), level.requests);
+        all.push(self.share("empty or wrong length %", cut_short));
         if self.old.consistency.is_some() && self.new.consistency.is_some() {
             let changed = |level: &StressLevel| {
                 let found = level.consistency.unwrap_or_default();

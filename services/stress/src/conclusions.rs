@@ -65,6 +65,11 @@ pub fn warnings(plan: &StressPlan, report: &StressReport, input_tokens: Option<u
         &|level| level.wrong_lengths > 0,
         "replies did not have the length asked for: the server may not honour ignore_eos",
     );
+    warn(&|level| level.empty_replies() > 0, "some replies had no text, and do not count as good");
+    warn(
+        &|level| level.saturated && level.peak_concurrency == level.concurrency,
+        "requests waited for the given limit on concurrency, so the server alone may take more",
+    );
     let counted = if workload.tokenizer.is_empty() { "each piece of text counts as one" } else { "the tokenizer did" };
     warn(&|level| level.uncounted_replies > 0, &format!("the server did not count the tokens, so {counted}"));
     if let Some(asked) = input_tokens.map(f64::from) {

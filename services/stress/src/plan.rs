@@ -66,11 +66,14 @@ fn refuse_if(wrong: bool, message: impl Into<String>) -> Result<(), Invalid> {
 fn check_use(plan: &StressPlan) -> Result<(), Invalid> {
     use RunKind::{Check, Profile, Questions, Rate, Search, Sweep};
     let kind = plan.kind();
-    let uses: [(&str, bool, &[RunKind]); 7] = [
+    let demand = plan.demand.unwrap_or_default();
+    let uses: [(&str, bool, &[RunKind]); 9] = [
         ("concurrency", !plan.concurrency.is_empty(), &[Sweep, Rate, Search, Questions]),
         ("rates", !plan.rates.is_empty(), &[Rate, Search]),
         ("arrivals", plan.arrivals() != Arrivals::Unspecified, &[Rate, Search]),
-        ("demand", plan.demand.is_some_and(|demand| demand != Default::default()), &[Rate, Search]),
+        ("demand.load", demand.load.is_some(), &[Rate, Search]),
+        ("demand.price_per_hour", demand.price_per_hour.is_some(), &[Rate, Search]),
+        ("demand.user_period_seconds", demand.user_period_seconds.is_some(), &[Rate, Search]),
         ("passes", plan.passes.is_some(), &[Sweep, Questions, Profile]),
         ("requests", plan.requests.is_some(), &[Sweep, Rate, Search, Questions, Profile, Check]),
         ("duration_seconds", plan.duration_seconds.is_some(), &[Sweep, Rate, Search, Questions, Profile]),
@@ -125,8 +128,12 @@ fn check_ranges(plan: &StressPlan) -> Result<(), Invalid> {
 fn resolve_workload(workload: &mut Workload, plan: &StressPlan) -> Result<(), Invalid> {
     let synthetic = workload.rows.is_empty();
     if synthetic {
-        let input_tokens =
-            *workload.input_tokens.get_or_insert(if plan.kind() == RunKind::Profile { 1024 } else { 128 });
+        let usual = match plan.kind() {
+            RunKind::Profile => 1024,
+            RunKind::Probe => 16,
+            _ => 128,
+        };
+        let input_tokens = *workload.input_tokens.get_or_insert(usual);
         in_range("input_tokens", input_tokens, MIN_INPUT_TOKENS..=MAX_TOKENS)?;
         in_range("shared_prefix_tokens", workload.shared_prefix_tokens, 0..=input_tokens - MIN_INPUT_TOKENS)?;
         workload.output_tokens.get_or_insert(DEFAULT_OUTPUT_TOKENS);

@@ -29,9 +29,14 @@ const LINE_BYTES: u64 = 2000;
 /// How a probe's cause begins while the server may only be starting.
 const STILL_STARTING: [FailureKind; 3] = [FailureKind::Unreachable, FailureKind::Overloaded, FailureKind::Timeout];
 
-pub fn from_reply(model: &str, result: Result<Reply, Failure>) -> Probe {
+/// `other_models` is what the server lists, if that is not `model`.
+pub fn from_reply(model: &str, other_models: Option<String>, result: Result<Reply, Failure>) -> Probe {
     use FailureKind::{OutOfMemory, Overloaded, Timeout, Unreachable};
     let (outcome, cause, seen) = match result {
+        Ok(_) if other_models.is_some() => {
+            let cause = format!("it answered, but the models that it lists are: {}", other_models.unwrap_or_default());
+            (ProbeOutcome::Inconclusive, cause, "a reply".into())
+        }
         Ok(reply) if reply.text_times.is_none() && reply.decisions.is_empty() => {
             (ProbeOutcome::Inconclusive, "its reply had no text".into(), "an empty reply".into())
         }
@@ -41,7 +46,7 @@ pub fn from_reply(model: &str, result: Result<Reply, Failure>) -> Probe {
         Ok(_) => (ProbeOutcome::Supported, String::new(), "a decision".into()),
         Err(failure) => {
             let is_not_the_model = matches!(failure.kind, Unreachable | Timeout | Overloaded | OutOfMemory);
-            let outcome = match is_not_the_model || failure.is_unauthorized() {
+            let outcome = match is_not_the_model || failure.is_wrong_door() {
                 true => ProbeOutcome::Inconclusive,
                 false => ProbeOutcome::Unsupported,
             };

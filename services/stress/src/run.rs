@@ -96,7 +96,10 @@ impl Run {
     /// Fails only if the server cannot be reached at the start. Any other failure is a result.
     pub async fn execute(&mut self) -> Result<(), Status> {
         match (self.plan.kind(), self.introduce().await) {
-            (RunKind::Probe, first) => self.report.probe = Some(probe::from_reply(&self.plan.model, first)),
+            (RunKind::Probe, first) => {
+                let others = if first.is_ok() { self.target.other_models().await } else { None };
+                self.report.probe = Some(probe::from_reply(&self.plan.model, others, first));
+            }
             (_, Err(Failure { kind: FailureKind::Unreachable, message })) => {
                 return Err(Status::unavailable(format!("cannot reach {}: {message}", self.setup.target)));
             }
@@ -137,7 +140,9 @@ impl Run {
         self.watcher.reporter.report(Progress::items("the first request", 0, 0));
         // A synthetic prompt is as short as can be, since at full length the template might not fit beside it.
         let mut first = self.requests.clone();
-        (first.overhead, first.questions) = (u32::MAX, first.questions.map(|_| 1));
+        if self.plan.kind() != RunKind::Probe {
+            (first.overhead, first.questions) = (u32::MAX, first.questions.map(|_| 1));
+        }
         let mut result = self.send_one(&first).await;
         let may_choose = first.workload.api() == TextApi::Unspecified && first.api == TextApi::Completions;
         if may_choose && result.as_ref().is_err_and(Failure::is_missing_route) {

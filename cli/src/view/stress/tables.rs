@@ -45,6 +45,7 @@ fn throughput(level: &StressLevel) -> Row {
     let verdict = match (level.saturated, level.meets_budget) {
         (true, _) => "saturated",
         (false, true) => "met",
+        (false, false) if level.stopped_early => "missed, cut short",
         (false, false) => "missed",
     };
     vec![

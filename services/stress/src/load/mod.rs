@@ -12,6 +12,7 @@ pub use tally::Tally;
 use tokio::sync::Semaphore;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep_until};
+use tracing::Instrument;
 
 use crate::plan;
 use crate::target::Target;
@@ -43,14 +44,15 @@ impl Load {
         let (start, taken, mut tasks) = (self.tally().begin_pass(), Arc::new(AtomicU64::new(0)), JoinSet::new());
         for _ in 0..clients {
             let (load, taken) = (self.clone(), taken.clone());
-            tasks.spawn(async move {
+            let client = async move {
                 while duration.is_none_or(|duration| start.elapsed() < duration)
                     && taken.fetch_add(1, Ordering::Relaxed) < requests
                     && !load.tally().gives_up_on_hang(clients)
                 {
                     load.send(None).await;
                 }
-            });
+            };
+            tasks.spawn(client.in_current_span());
             // Requests made all at once would wait for one another in here, with their clocks running.
             tokio::task::yield_now().await;
         }
@@ -76,14 +78,17 @@ impl Load {
                 self.tally().ran_out_of_places |= limit.is_none();
             }
             if self.tally().gives_up_past(most_bad) {
+                // A schedule that is cut short has only the time that it took.
+                sent = 0.0;
                 break;
             }
             let load = self.clone();
-            tasks.spawn(async move {
+            let request = async move {
                 load.tally().left(due.max(had_to_wait_until));
                 load.send(Some(due)).await;
                 drop(place);
-            });
+            };
+            tasks.spawn(request.in_current_span());
             sent += 1.0;
             while tasks.try_join_next().is_some() {}
         }

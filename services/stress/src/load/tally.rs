@@ -87,7 +87,7 @@ impl Tally {
 
     /// A schedule's last request has a share of time too, so a pass counts as lasting `at_least`.
     pub(super) fn end_pass(&mut self, at_least: Duration) {
-        let Some(pass) = self.pass.take() else { return };
+        let Some(pass) = self.pass.take().filter(|pass| pass.requests > 0 || self.passes.is_empty()) else { return };
         let seconds = pass.start.elapsed().max(at_least).max(Duration::from_nanos(1)).as_secs_f64();
         self.busy += busy_time() - pass.busy_before;
         self.passes.push(StressPass {
@@ -143,11 +143,13 @@ impl Tally {
         }
         let (told, longest_gap) = (&reply.told, reply.gaps_ms.iter().copied().reduce(f32::max).map(f64::from));
         let Budget { latency_seconds, ttft_seconds, gap_seconds, .. } = self.budget;
-        // Where there is no text, the answer is the first thing that a user gets.
+        // For Decide, the answer is the first thing that a user gets.
         let limits =
             [(Some(latency), latency_seconds), (ttft.or(Some(latency)), ttft_seconds), (longest_gap, gap_seconds)];
-        self.good +=
-            u64::from(limits.iter().all(|&(took, limit)| took.zip(limit).is_none_or(|(ms, s)| ms <= s * 1000.0)));
+        let has_answer = ttft.is_some() || !reply.decisions.is_empty();
+        self.good += u64::from(
+            has_answer && limits.iter().all(|&(took, limit)| took.zip(limit).is_none_or(|(ms, s)| ms <= s * 1000.0)),
+        );
 
         let generates = !matches!(request.input, Input::Decide(_));
         for (histogram, value) in [

@@ -57,8 +57,12 @@ impl Failure {
         ["HTTP 404", "HTTP 405"].iter().any(|status| self.message.starts_with(status))
     }
 
-    pub fn is_unauthorized(&self) -> bool {
-        ["HTTP 401", "HTTP 403"].iter().any(|status| self.message.starts_with(status))
+    /// Whether the key, the route or the protocol is wrong, so that no model was asked.
+    pub fn is_wrong_door(&self) -> bool {
+        let is_unauthorized = ["HTTP 401", "HTTP 403"].iter().any(|status| self.message.starts_with(status));
+        is_unauthorized
+            || self.is_missing_route() && !self.message.to_lowercase().contains("model")
+            || self.message.starts_with("grpc-status header missing")
     }
 }
 
@@ -74,6 +78,11 @@ pub trait Target: Send + Sync {
 
     /// Is called after the first reply, and before any load.
     async fn adapt(&self) {}
+
+    /// The models that the server lists, if they do not include the one that is asked for.
+    async fn other_models(&self) -> Option<String> {
+        None
+    }
 
     /// Only our own servers tell.
     async fn replica(&self) -> Option<Replica>;

@@ -73,14 +73,18 @@ impl OpenAi {
         Ok(target)
     }
 
-    /// A server that lists none may still take any name. If it does not, its answer will say so.
-    async fn only_model(&self) -> Result<String, Invalid> {
+    async fn model_names(&self) -> Vec<String> {
         let fetch = async { serde_json::from_slice(&body_of(self.list_models().await?).await).ok() };
         let list: Value = timeout(ASIDE_TIMEOUT, fetch).await.ok().flatten().unwrap_or_default();
-        let names: Vec<_> = list["data"].as_array().into_iter().flatten().filter_map(|it| it["id"].as_str()).collect();
-        match names[..] {
+        list["data"].as_array().into_iter().flatten().filter_map(|it| Some(it["id"].as_str()?.to_owned())).collect()
+    }
+
+    /// A server that lists none may still take any name. If it does not, its answer will say so.
+    async fn only_model(&self) -> Result<String, Invalid> {
+        let names = self.model_names().await;
+        match &names[..] {
             [] => Ok("default".into()),
-            [only] => Ok(only.into()),
+            [only] => Ok(only.clone()),
             _ => Err(Invalid(format!("model: the server has several, so name one: {:.500}", names.join(", ")))),
         }
     }
@@ -163,9 +167,16 @@ impl Target for OpenAi {
     /// llama.cpp closes a connection after each stream without saying so, and a request that raced the closing would
     /// count as dropped.
     async fn adapt(&self) {
+        // The connection goes back to the pool in a task of its own.
+        tokio::time::sleep(DRAIN_TIMEOUT).await;
         let next = timeout(ASIDE_TIMEOUT, self.list_models()).await.ok().flatten();
         let was_kept = next.is_some_and(|next| self.first_connection.get() == Some(&connection_of(&next)));
         self.reuses_connections.store(was_kept, Ordering::Relaxed);
+    }
+
+    async fn other_models(&self) -> Option<String> {
+        let names = self.model_names().await;
+        (!names.is_empty() && !names.contains(&self.model)).then(|| format!("{:.500}", names.join(", ")))
     }
 
     async fn replica(&self) -> Option<Replica> {

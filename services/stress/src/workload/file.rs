@@ -33,12 +33,16 @@ pub struct Rows {
 }
 
 pub fn read(path: &Path, options: Options) -> Result<Rows, Invalid> {
-    let is_table = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("csv") || it.eq_ignore_ascii_case("tsv"));
+    let is_table = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("csv" | "tsv") => Some(true),
+        Some("json" | "jsonl" | "ndjson") => Some(false),
+        _ => None,
+    };
     parse(&files::read_text(path)?, is_table, options)
         .map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
-fn parse(text: &str, is_table: bool, options: Options) -> Result<Rows, String> {
+fn parse(text: &str, is_table: Option<bool>, options: Options) -> Result<Rows, String> {
     let (mut rows, mut skipped, mut first_problem) = (Vec::new(), 0, None);
     let take = |place: &str, value: Result<Value, String>| {
         match value.and_then(|value| row(value, options.replay)).map_err(|problem| format!("{place}: {problem}")) {
@@ -48,7 +52,7 @@ fn parse(text: &str, is_table: bool, options: Options) -> Result<Rows, String> {
         }
         Ok(())
     };
-    if !is_table && text.trim_start().starts_with(['{', '[']) {
+    if !is_table.unwrap_or_else(|| !text.trim_start().starts_with(['{', '['])) {
         files::each_json_row(text, take)?;
     } else if !text.trim().is_empty() {
         csv_rows::each(text, take)?;
@@ -80,7 +84,16 @@ fn row(mut value: Value, replay: bool) -> Result<WorkloadRow, String> {
         let (state, by_head) = (field(fields, &["state"]), field(fields, &["use_reward_model"]));
         Input::Decide(files::from_value(json!({"state": state, "questions": questions, "use_reward_model": by_head}))?)
     } else if let Some(prompt) = field(fields, &PROMPT) {
-        Input::Prompt(prompt.as_str().ok_or("prompt: expected a text")?.to_owned())
+        let text = |name| field(fields, &[name]).and_then(Value::as_str).filter(|text| !text.trim().is_empty());
+        let mut prompt = prompt.as_str().ok_or("prompt: expected a text")?.to_owned();
+        // Alpaca's and Dolly's rows keep apart what an instruction is about.
+        if let Some(subject) = text("input").or(text("context")).filter(|_| text("instruction") == Some(&prompt)) {
+            prompt = format!("{prompt}\n\n{subject}");
+        }
+        match text("system").filter(|_| !prompt.trim().is_empty()) {
+            Some(system) => Input::Chat(chat(&json!([{"role": "user", "content": prompt}]), Some(system))?),
+            None => Input::Prompt(prompt),
+        }
     } else {
         return Err("needs chat_history, messages, conversations, prompt, or state and questions".into());
     };
@@ -100,8 +113,9 @@ fn chat(messages: &Value, system: Option<&str>) -> Result<ChatRequest, String> {
         let problem = |problem: &str| format!("message {}: {problem}", index + 1);
         let part = |names| field(message.as_object()?, names);
         let role = part(&["role", "from"]).and_then(Value::as_str).ok_or_else(|| problem("needs a role or a from"))?;
-        let message =
-            part(&["content", "value"]).and_then(text_of).ok_or_else(|| problem("needs text as its content"))?;
+        let message = part(&["content", "value"])
+            .and_then(text_of)
+            .ok_or_else(|| problem("its content must be text, and only text"))?;
         match role.trim().to_lowercase().as_str() {
             "system" | "developer" => memory.push(message),
             "user" | "human" => chat_history.push(Turn { sender: DEFAULT_USER_NAME.into(), message }),
@@ -155,7 +169,7 @@ mod tests {
     use super::*;
 
     fn rows(text: &str) -> Result<Vec<WorkloadRow>, String> {
-        parse(text, false, Options::default()).map(|read| read.rows)
+        parse(text, None, Options::default()).map(|read| read.rows)
     }
 
     #[test]
@@ -185,12 +199,21 @@ mod tests {
     }
 
     #[test]
+    fn an_instruction_keeps_its_input_and_its_system_message() {
+        let whole =
+            rows(r#"{"system": "Be kind.", "messages": [{"role": "user", "content": "Translate\n\nBonjour"}]}"#);
+        assert_eq!(rows("instruction,input,output,system\nTranslate,Bonjour,Hello,Be kind.").unwrap(), whole.unwrap());
+    }
+
+    #[test]
     fn timestamps_are_seconds_milliseconds_or_dates() {
         let text =
             "prompt,time\na,1769851800.5\nb,1769851800500\nc,2026-01-31T09:30:00.5Z\nd,2026-01-31 10:30:00.5+01:00";
         let replay = Options { replay: true, ..Options::default() };
-        assert!(parse(text, true, replay).unwrap().rows.iter().all(|row| row.timestamp_seconds == Some(1769851800.5)));
-        let error = parse("prompt,time\na,01/02/2026", true, replay).unwrap_err();
+        assert!(
+            parse(text, Some(true), replay).unwrap().rows.iter().all(|row| row.timestamp_seconds == Some(1769851800.5))
+        );
+        let error = parse("prompt,time\na,01/02/2026", Some(true), replay).unwrap_err();
         assert!(error.starts_with("line 2: timestamp: expected"), "{error}");
     }
 
@@ -220,7 +243,7 @@ mod tests {
     #[test]
     fn bad_rows_can_be_skipped_and_are_counted() {
         let options = Options { skip_bad_rows: true, ..Options::default() };
-        let read = parse("{\"prompt\": \"a\"}\n{}\n{\"prompt\n{\"prompt\": \"b\"}", false, options).unwrap();
+        let read = parse("{\"prompt\": \"a\"}\n{}\n{\"prompt\n{\"prompt\": \"b\"}", None, options).unwrap();
         assert_eq!(read.rows.len(), 2);
         assert!(read.warning.unwrap().starts_with("bad rows skipped: 2, the first at line 2"));
     }
