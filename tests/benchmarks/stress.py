@@ -147,7 +147,8 @@ def agreement(bench: Bench) -> Iterator[Json]:
     if not (bench.llama_server and bench.gguf):
         yield {"skipped": "it needs --llama-server and --gguf"}
         return
-    streams, requests, tokens, rounds = 2, 8, (32, 16), 4
+    # At 32 tokens, one of them from the cache would change which kernel llama.cpp takes.
+    streams, requests, tokens, rounds = 2, 8, (64, 12), 4
     flags = f"--concurrency {streams} --requests {requests} --passes 1"
     flags += f" --input-tokens {tokens[0]} --output-tokens {tokens[1]}"
     ours, theirs = [], []
