@@ -123,10 +123,11 @@ def memory(bench: Bench) -> Iterator[Json]:
 
 
 @contextmanager
-def llama_cpp(program: Path, gguf: Path, streams: int) -> Iterator[str]:
+def llama_cpp(program: Path, gguf: Path) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = f"{program} -m {gguf} --host 127.0.0.1 --port {port} --parallel {streams} --threads 1".split()
+    own_core, *others = cores = sorted(os.sched_getaffinity(0))
+    command = f"taskset -c {own_core} {program} -m {gguf} --host 127.0.0.1 --port {port} -np 1 -t 1".split()
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + START_SECONDS
@@ -137,13 +138,16 @@ def llama_cpp(program: Path, gguf: Path, streams: int) -> Iterator[str]:
                 except OSError:
                     assert time.monotonic() < deadline, "llama-server did not start"
                     time.sleep(0.2)
+            os.sched_setaffinity(0, others)
             yield url
         finally:
+            os.sched_setaffinity(0, cores)
             process.kill()
 
 
 def agreement(bench: Bench) -> Iterator[Json]:
-    """The testers take turns. The server has one thread, so that neither tester takes its core."""
+    """The testers take turns. The server has a core that neither tester uses, and one slot, since
+    with more its speed depends on whether two prompts come within the same step."""
     if not (bench.llama_server and bench.gguf):
         yield {"skipped": "it needs --llama-server and --gguf"}
         return
@@ -152,7 +156,7 @@ def agreement(bench: Bench) -> Iterator[Json]:
     flags = f"--concurrency {streams} --requests {requests} --passes 1"
     flags += f" --input-tokens {tokens[0]} --output-tokens {tokens[1]}"
     ours, theirs = [], []
-    with llama_cpp(bench.llama_server, bench.gguf, streams) as url:
+    with llama_cpp(bench.llama_server, bench.gguf) as url:
         for _ in range(rounds):
             level = bench.stress(url, f"{flags} --tokenizer {bench.tokenizer}")
             means = [level[name]["mean"] for name in ["latency_ms", "ttft_ms", "time_per_token_ms", "input_tokens"]]
