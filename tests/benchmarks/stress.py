@@ -153,7 +153,8 @@ def agreement(bench: Bench) -> Iterator[Json]:
         return
     # At 32 tokens, one of them from the cache would change which kernel llama.cpp takes.
     streams, requests, tokens, rounds = 2, 8, (64, 12), 4
-    flags = f"--concurrency {streams} --requests {requests} --passes 1"
+    # guidellm's prompts all begin with the same two tokens, and llama.cpp takes longer over 62 than over 64.
+    flags = f"--concurrency {streams} --requests {requests} --passes 1 --shared-prefix-tokens 2"
     flags += f" --input-tokens {tokens[0]} --output-tokens {tokens[1]}"
     ours, theirs = [], []
     with llama_cpp(bench.llama_server, bench.gguf) as url:
