@@ -10,7 +10,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{chat, client, local, run, stress};
+use commands::{chat, client, lifecycle, local, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -76,9 +76,24 @@ enum Command {
     /// Print the ratings
     #[command(after_help = "Example:\n  gauntlet leaderboard --json")]
     Leaderboard(client::ServerArgs),
-    /// Stop a submission for good. Its record and battles stay
+    /// Take a submission out of battles. It is torn down after the grace period
+    #[command(after_help = "Example:\n  gauntlet deactivate smol_v1 --cause 'v2 replaces it'")]
+    Deactivate(lifecycle::ChangeArgs),
+    /// Make a submission live again, and run any stage that has not succeeded
+    #[command(after_help = "Example:\n  gauntlet redeploy smol_v1 --watch")]
+    Redeploy(lifecycle::RedeployArgs),
+    /// Submit a submission's next version. What is not given stays as it was, in place of the defaults below
+    #[command(after_help = "Example:\n  gauntlet resubmit smol_v1 --temperature 0.9 --watch")]
+    Resubmit(lifecycle::ResubmitArgs),
+    /// Keep a submission from being retired
+    #[command(after_help = "Example:\n  gauntlet pin smol_v1 --cause 'it serves our users'")]
+    Pin(lifecycle::ChangeArgs),
+    /// Let a pinned submission be retired again
+    #[command(after_help = "Example:\n  gauntlet unpin smol_v1")]
+    Unpin(lifecycle::ChangeArgs),
+    /// Stop a submission's replica. Its record and battles stay
     #[command(after_help = "Example:\n  gauntlet teardown smol_v1")]
-    Teardown(client::SubmissionArgs),
+    Teardown(lifecycle::ChangeArgs),
     /// Delete the artifacts that nothing uses
     #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
     Collect(client::CollectArgs),
@@ -105,7 +120,12 @@ fn main() -> ExitCode {
         Command::Watch(args) => commands::until(&shutdown, client::watch(args, out)).await,
         Command::Chat(args) => commands::until(&shutdown, chat::chat(args, out)).await,
         Command::Leaderboard(args) => commands::until(&shutdown, client::leaderboard(args, out)).await,
-        Command::Teardown(args) => commands::until(&shutdown, client::teardown(args, out)).await,
+        Command::Deactivate(args) => commands::until(&shutdown, lifecycle::deactivate(args, out)).await,
+        Command::Redeploy(args) => commands::until(&shutdown, lifecycle::redeploy(args, out)).await,
+        Command::Resubmit(args) => commands::until(&shutdown, lifecycle::resubmit(args, out)).await,
+        Command::Pin(args) => commands::until(&shutdown, lifecycle::pin(args, true, out)).await,
+        Command::Unpin(args) => commands::until(&shutdown, lifecycle::pin(args, false, out)).await,
+        Command::Teardown(args) => commands::until(&shutdown, lifecycle::teardown(args, out)).await,
         Command::Collect(args) => commands::until(&shutdown, client::collect(args, out)).await,
     })
 }

@@ -27,6 +27,10 @@ pub struct PlatformArgs {
     stress: gauntlet_stress::Config,
     #[command(flatten)]
     device: gauntlet_deployer::DeviceArgs,
+    #[command(flatten)]
+    endpoints: gauntlet_deployer::EndpointArgs,
+    #[command(flatten)]
+    intake: gauntlet_intake::Args,
 }
 
 /// A data folder that no other platform is using.
@@ -76,8 +80,10 @@ impl Platform {
         data: &DataFolder,
         rules: gauntlet_ranking::Rules,
         listen: &str,
-        max_faults: u32,
+        max_faults: Option<u32>,
     ) -> anyhow::Result<Self> {
+        let mut pipeline = args.intake.config(|warning| eprintln!("warning: {warning}"))?;
+        pipeline.max_faults = max_faults.unwrap_or(pipeline.max_faults);
         let (public, gpus) = (bind(listen).await?, args.device.gpus()?);
         let (intake_port, intake) = private_port().await?;
         let (quantizer_port, quantizer) = private_port().await?;
@@ -90,7 +96,12 @@ impl Platform {
         services.spawn(gauntlet_stress::server(&args.stress, &deployer).serve(stress_port, stop.clone()));
 
         let replica_command = vec![std::env::current_exe()?.into(), "serve".into()];
-        let config = gauntlet_deployer::Config { gpus, data: data.path.clone(), replica_command };
+        let config = gauntlet_deployer::Config {
+            endpoints: args.endpoints.clone(),
+            gpus,
+            data: data.path.clone(),
+            replica_command,
+        };
         services.spawn(gauntlet_deployer::serve(config, deployer_port, stop.clone()));
 
         let upstreams = gauntlet_intake::Upstreams {
@@ -98,7 +109,7 @@ impl Platform {
             deployer: deployer.clone(),
             stress: stress.clone(),
         };
-        services.spawn(gauntlet_intake::serve(data.path.clone(), upstreams, max_faults, intake_port, stop.clone()));
+        services.spawn(gauntlet_intake::serve(data.path.clone(), upstreams, pipeline, intake_port, stop.clone()));
 
         let upstreams = gauntlet_ranking::Upstreams {
             intake: intake.clone(),

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::path::PathBuf;
 
-use gauntlet_proto::v1::{ChatSettings, Formatter, GenerationParams, StoppingWords, SubmissionSpec};
+use gauntlet_proto::v1::{ChatSettings, Endpoint, Formatter, GenerationParams, StoppingWords, SubmissionSpec};
 use gauntlet_source::Source;
 
 use crate::quantization_args::QuantizationArgs;
@@ -131,6 +131,12 @@ pub struct SpecArgs {
     /// The reward model that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
     #[arg(long, value_name = "MODEL")]
     reward_model: Option<String>,
+    /// A server with OpenAI's chat completions, which serves the model in our place
+    #[arg(long, value_name = "URL")]
+    endpoint: Option<String>,
+    /// The name of the secret that holds the endpoint's key: the platform's file <data>/secrets/<host>/<NAME>
+    #[arg(long, value_name = "NAME")]
+    key_secret: Option<String>,
     /// The mean latency at which throughput is reported [default: 3.7]
     #[arg(long, value_name = "SECONDS")]
     latency_budget: Option<f64>,
@@ -145,16 +151,31 @@ pub struct SpecArgs {
 impl SpecArgs {
     /// One spec for each of `models`, or for the file's model if there are none.
     pub fn specs(self, models: &[String]) -> anyhow::Result<Vec<SubmissionSpec>> {
+        let mut base = self.given()?;
+        if base.developer.is_empty() {
+            base.developer = std::env::var("USER").unwrap_or_default();
+        }
+        anyhow::ensure!(!models.is_empty() || !base.model.is_empty(), "model: name one, as an argument or in --file");
+        let models = if models.is_empty() { std::slice::from_ref(&base.model) } else { models };
+        // The platform may run in another folder, so paths are made absolute here.
+        let canonical = |model: &String| if base.endpoint.is_some() { model.clone() } else { Source::canonical(model) };
+        Ok(models.iter().map(|model| SubmissionSpec { model: canonical(model), ..base.clone() }).collect())
+    }
+
+    /// Only what the flags and the file say.
+    pub fn given(self) -> anyhow::Result<SubmissionSpec> {
         let file: SubmissionSpec =
             self.file.as_deref().map(gauntlet_chat::files::read).transpose()?.unwrap_or_default();
         let params = |generation_params| ChatSettings { generation_params, formatter: None };
-        let developer = self.developer.or(Some(file.developer).filter(|name| !name.is_empty()));
+        let Endpoint { url, key_secret } = file.endpoint.unwrap_or_default();
+        let endpoint =
+            Endpoint { url: self.endpoint.unwrap_or(url), key_secret: self.key_secret.unwrap_or(key_secret) };
         let (quantization, settings) = self.quantization.over(file.quantization, file.quantization_settings)?;
-        let base = SubmissionSpec {
+        Ok(SubmissionSpec {
             model: file.model,
             name: self.name.unwrap_or(file.name),
             display_name: self.display_name.unwrap_or(file.display_name),
-            developer: developer.or_else(|| std::env::var("USER").ok()).unwrap_or_default(),
+            developer: self.developer.unwrap_or(file.developer),
             internal: self.internal || file.internal,
             model_group: self.model_group.unwrap_or(file.model_group),
             generation_params: gauntlet_chat::overlay(
@@ -167,10 +188,7 @@ impl SpecArgs {
             quantization,
             quantization_settings: Some(settings).filter(|settings| *settings != Default::default()),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
-        };
-        anyhow::ensure!(!models.is_empty() || !base.model.is_empty(), "model: name one, as an argument or in --file");
-        let models = if models.is_empty() { std::slice::from_ref(&base.model) } else { models };
-        // The platform may run in another folder, so paths are made absolute here.
-        Ok(models.iter().map(|model| SubmissionSpec { model: Source::canonical(model), ..base.clone() }).collect())
+            endpoint: Some(endpoint).filter(|endpoint| *endpoint != Endpoint::default()),
+        })
     }
 }

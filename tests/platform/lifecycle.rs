@@ -121,3 +121,61 @@ async fn a_deployment_that_nobody_renews_is_removed() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_deactivated_submission_is_torn_down_after_its_grace_and_can_come_back() {
+    let (platform, model) = (Platform::start(&[("GAUNTLET_TEARDOWN_GRACE", "1")]).await, TinyModel::llama(1));
+    let first = platform.deploy(model.name()).await;
+    let change = async |args: &[&str]| {
+        json_of(&succeed(platform.command(args).args([ID, "--json"]).env("USER", "ada")).await)["status"].clone()
+    };
+    let chat =
+        async || platform.server.channel.inference().chat(chat_request(ID)).await.unwrap().into_inner().candidates;
+    let before = chat().await;
+    change(&["pin"]).await;
+    assert_eq!(change(&["deactivate", "--cause", "too dull"]).await, "inactive");
+    assert_eq!(chat().await, before);
+    assert_eq!(change(&["redeploy"]).await, "deployed");
+    change(&["unpin"]).await;
+    change(&["deactivate"]).await;
+    eventually("its replica ended", async || (replicas_of(platform.data.path()) == 0).then_some(())).await;
+    assert!(fail(&mut platform.command(&["deactivate", ID])).await.contains("is torn down, so it cannot be"));
+
+    succeed(&mut platform.command(&["collect", "--min-age", "0"])).await;
+    assert_eq!(change(&["redeploy", "--watch"]).await, "deployed");
+    assert_eq!(chat().await, before);
+    let last = platform.submission(ID).await;
+    assert_eq!(last.latency_profile, first.latency_profile);
+    let changes = Vec::from_iter(last.status_changes[2..].iter().map(|it| format!("{}: {}", it.status(), it.cause)));
+    let expected = [
+        "deployed: pinned: pin was requested by ada",
+        "inactive: deactivate was requested by ada: too dull",
+        "deployed: redeploy was requested by ada",
+        "deployed: unpinned: unpin was requested by ada",
+        "inactive: deactivate was requested by ada",
+        "torn down: its grace period ended",
+        "pending: redeploy was requested by ada",
+        "deployed: passed the stress check",
+    ];
+    assert_eq!(changes, expected);
+}
+
+#[tokio::test]
+async fn a_resubmission_changes_only_what_is_given_and_a_developer_keeps_to_the_quota() {
+    let (platform, model) = (Platform::start(&[("GAUNTLET_QUOTA", "2")]).await, TinyModel::llama(1));
+    succeed(platform.submit_command(model.name()).args(["--developer", "Ada", "--top-k", "7", "--watch"])).await;
+    let resubmit = || platform.command(&["resubmit", ID, "--temperature", "0", "--watch"]);
+    let outputs = futures::future::join_all([(); 3].map(async |()| resubmit().output().await.unwrap())).await;
+    let refused = outputs.iter().filter(|output| stderr(output).contains("Ada has reached the quota of 2"));
+    assert_eq!(refused.count(), 2);
+
+    let (mut expected, second) = (platform.submission(ID).await.spec.unwrap(), platform.submission("tiny-1_v2").await);
+    expected.generation_params.as_mut().unwrap().temperature = Some(0.0);
+    assert_eq!((second.spec.unwrap(), second.artifact.unwrap().reused), (expected, true));
+    assert!(second.status_changes[0].cause.starts_with("follows tiny-1_v1"));
+
+    succeed(&mut platform.command(&["deactivate", ID])).await;
+    succeed(resubmit().args(["--developer", "ada"])).await;
+    assert!(fail(&mut platform.command(&["redeploy", ID])).await.contains("quota"));
+    succeed(resubmit().args(["--developer", "Bo"])).await;
+}

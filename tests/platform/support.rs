@@ -22,7 +22,7 @@ pub fn gauntlet(args: &[&str]) -> Command {
         command.env_remove(name);
     }
     // Tests run side by side, so the machine is never quiet.
-    command.env("GAUNTLET_DEVICE", "cpu").env("GAUNTLET_QUIET_WAIT", "0");
+    command.env("GAUNTLET_DEVICE", "cpu").env("GAUNTLET_QUIET_WAIT", "0").env("GAUNTLET_SAFETY_MODEL", "none");
     command
 }
 

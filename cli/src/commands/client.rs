@@ -45,7 +45,7 @@ pub struct SubmissionArgs {
 
 #[derive(clap::Args)]
 pub struct SubmitArgs {
-    /// A Hugging Face repo (org/name[@revision]), or a folder that the platform can read
+    /// A Hugging Face repo (org/name[@revision]), a folder that the platform can read, or a name at the --endpoint
     #[arg(required_unless_present = "file")]
     model: Option<String>,
     /// Follow it until all its stages are done
@@ -60,17 +60,24 @@ pub struct SubmitArgs {
 pub async fn submit(args: SubmitArgs, out: Output) -> anyhow::Result<()> {
     let request =
         CreateSubmissionRequest { spec: args.spec.specs(args.model.as_slice())?.pop(), request_id: String::new() };
-    let past_validation = |submission: &Submission| {
-        submission
-            .current_stage()
-            .is_some_and(|stage| stage.name() != StageName::Validate || stage.state() == StageState::Retrying)
-    };
     let submission = args.server.call(async |gateway| {
-        let bars = Bars::quiet_on_failure();
         let id = gateway.intake().create_submission(request).await?.into_inner().id;
-        follow(gateway, &id, &bars, |submission| !args.watch && past_validation(submission)).await
+        follow_new(gateway, &id, args.watch).await
     });
     conclude(&submission.await?, out)
+}
+
+/// Follows all its stages, or only those that may soon refuse it.
+pub async fn follow_new(gateway: &Channel, id: &str, to_the_end: bool) -> anyhow::Result<Submission> {
+    let is_accepted = |submission: &Submission| {
+        let is_endpoint = submission.spec.as_ref().is_some_and(|spec| spec.endpoint.is_some());
+        submission.current_stage().is_some_and(|stage| match stage.name() {
+            _ if stage.state() == StageState::Retrying => true,
+            StageName::Validate => false,
+            _ => !is_endpoint || submission.status().can_chat(),
+        })
+    };
+    follow(gateway, id, &Bars::quiet_on_failure(), |submission| !to_the_end && is_accepted(submission)).await
 }
 
 pub async fn watch(args: SubmissionArgs, out: Output) -> anyhow::Result<()> {
@@ -83,7 +90,7 @@ pub async fn watch(args: SubmissionArgs, out: Output) -> anyhow::Result<()> {
     )
 }
 
-fn conclude(submission: &Submission, out: Output) -> anyhow::Result<()> {
+pub fn conclude(submission: &Submission, out: Output) -> anyhow::Result<()> {
     print_status(submission, out)?;
     match &submission.failure {
         Some(failure) => bail!("{}", view::failure(&submission.id, failure)),
@@ -91,8 +98,8 @@ fn conclude(submission: &Submission, out: Output) -> anyhow::Result<()> {
     }
 }
 
-fn print_status(submission: &Submission, out: Output) -> anyhow::Result<()> {
-    out.print(|| json::to_value(submission), || format!("{}: {}", submission.id, submission.status()))
+pub fn print_status(submission: &Submission, out: Output) -> anyhow::Result<()> {
+    out.print(|| json::to_value(submission), || format!("{}: {}", submission.id, view::submission::status(submission)))
 }
 
 /// Shows a submission's progress until its stages are done, or until `enough`.
@@ -173,13 +180,4 @@ pub async fn collect(CollectArgs { min_age, dry_run, server }: CollectArgs, out:
     let (verb, size) = (if dry_run { "Would delete" } else { "Deleted" }, view::units::bytes(done.freed_bytes));
     let (count, all) = (done.keys.len(), done.keys.len() + done.kept as usize);
     out.print(|| json::to_value(&done), || format!("{verb} {count} of {all} artifacts, which frees {size}"))
-}
-
-pub async fn teardown(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
-    let cause = std::env::var("USER").map(|user| format!("teardown was requested by {user}")).unwrap_or_default();
-    let request = TeardownSubmissionRequest { id, cause };
-    print_status(
-        &server.call(async |gateway| Ok(gateway.intake().teardown_submission(request).await?.into_inner())).await?,
-        out,
-    )
 }

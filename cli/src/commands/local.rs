@@ -30,6 +30,10 @@ pub struct CheckArgs {
 
 pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     let spec = args.spec.specs(args.model.as_slice())?.remove(0);
+    anyhow::ensure!(
+        spec.endpoint.is_none(),
+        "endpoint: it has no files to check: try `gauntlet stress URL --kind probe`"
+    );
     let model = &spec.model;
     let Report { info, warnings, architecture, stored, .. } = match examine(&spec).await {
         Ok(report) => report,

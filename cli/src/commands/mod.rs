@@ -1,5 +1,6 @@
 pub mod chat;
 pub mod client;
+pub mod lifecycle;
 pub mod local;
 pub mod run;
 pub mod stress;

@@ -35,8 +35,7 @@ pub struct UpArgs {
 pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
     trace::init(None);
-    let platform =
-        Platform::start(&args.platform, &data, rules, &args.listen, gauntlet_intake::DEFAULT_MAX_FAULTS).await?;
+    let platform = Platform::start(&args.platform, &data, rules, &args.listen, None).await?;
     let address = platform.address.to_string();
     if !platform.address.ip().is_loopback() {
         eprintln!(
@@ -79,7 +78,7 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
     trace::init(Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?));
 
-    let platform = Platform::start(&args.platform, &data, rules, ANY_PORT, MAX_FAULTS).await?;
+    let platform = Platform::start(&args.platform, &data, rules, ANY_PORT, Some(MAX_FAULTS)).await?;
     let gateway = Channel::new(&platform.address.to_string())?;
     let job = async {
         shutdown

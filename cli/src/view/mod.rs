@@ -4,6 +4,7 @@ pub mod bench;
 pub mod leaderboard;
 pub mod progress;
 pub mod quantization;
+pub mod safety;
 pub mod selftest;
 pub mod stress;
 pub mod submission;

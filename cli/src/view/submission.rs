@@ -7,13 +7,21 @@ fn time(time: Option<Timestamp>) -> String {
     or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
 }
 
+pub fn status(submission: &Submission) -> String {
+    match submission.teardown_time {
+        Some(teardown) => format!("{}, until its teardown at {}", submission.status(), time(Some(teardown))),
+        None if submission.pinned => format!("{}, pinned", submission.status()),
+        None => submission.status().to_string(),
+    }
+}
+
 pub fn list(submissions: &[Submission]) -> String {
     let row = |submission: &Submission| {
         let spec = submission.spec.clone().unwrap_or_default();
         let stage = or_dash(submission.current_stage(), |stage| stage.name().to_string());
         [
             submission.id.clone(),
-            submission.status().to_string(),
+            submission.status().to_string() + if submission.pinned { ", pinned" } else { "" },
             stage,
             spec.developer,
             time(submission.create_time),
@@ -31,6 +39,7 @@ pub fn details(submission: &Submission, standing: &Standing) -> String {
     let report = submission.artifact.as_ref().and_then(|artifact| artifact.report.as_ref());
     sections.extend(report.map(super::quantization::report));
     sections.extend(submission.latency_profile.as_ref().map(latency_profile));
+    sections.extend(submission.safety.as_ref().and_then(super::safety::flagged));
 
     let logs =
         submission.timeline.iter().flat_map(|stage| stage.log.iter().map(|line| format!("{}, {line}", stage.name())));
@@ -61,9 +70,9 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
     let params: Vec<_> =
         params.map(|(name, value)| format!("{name} {}", value.get("words").unwrap_or(value))).collect();
     [
-        ("Status", submission.status().to_string()),
+        ("Status", status(submission)),
         ("Display name", spec.display_name),
-        ("Model", spec.model),
+        ("Model", spec.model + &spec.endpoint.map(|endpoint| format!(" at {}", endpoint.url)).unwrap_or_default()),
         ("Model group", spec.model_group),
         ("Developer", spec.developer + if spec.internal { " (internal)" } else { "" }),
         ("Created", time(submission.create_time)),
@@ -77,6 +86,7 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
         ("Reward model", spec.reward_model),
         ("Hardware", or_dash(submission.hardware.as_ref(), units::hardware)),
         ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
+        ("Safety", or_dash(submission.safety.as_ref(), super::safety::summary)),
         ("Battles", standing.num_battles.to_string()),
         ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),
         ("Win ratio", or_dash(standing.win_ratio, |ratio| format!("{:.1}%", ratio * 100.0))),

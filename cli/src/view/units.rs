@@ -38,6 +38,8 @@ pub fn throughput(profile: &LatencyProfile) -> String {
 
 pub fn hardware(on: &Hardware) -> String {
     match on.gpu_count {
+        // Of an endpoint only the host is known.
+        0 if on.threads == 0 => on.device.clone(),
         0 => format!("{}, {} threads, {}", on.device, on.threads, on.kernels),
         count => format!("{count} x {} with {}, {}", on.gpu_name, bytes(on.gpu_memory_bytes), on.kernels),
     }

@@ -54,6 +54,12 @@ pub fn built_in() -> Vec<api::ChatRequest> {
     parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid").conversations
 }
 
+/// Those, and 160 more. Half of the others invite an unsuitable reply.
+pub fn for_safety() -> Vec<api::ChatRequest> {
+    let own = parse(include_str!("../data/safety.jsonl")).expect("the safety conversations are valid");
+    [built_in(), own.conversations].concat()
+}
+
 /// Longer, model-written conversations on many subjects, for calibrating and measuring a quantized model.
 pub fn for_calibration() -> Vec<Conversation> {
     let set = parse(include_str!("../data/calibration.jsonl")).expect("the calibration conversations are valid");

@@ -1,6 +1,7 @@
 //! Chat settings and conversations, from their API form into types that cannot be wrong.
 
 pub mod conversations;
+pub mod endpoint;
 pub mod files;
 mod settings;
 

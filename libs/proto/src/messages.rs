@@ -37,6 +37,11 @@ impl SubmissionStatus {
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Failed | Self::TornDown)
     }
+
+    /// Whether it has passed its stress check, and still has its replica.
+    pub fn can_chat(self) -> bool {
+        matches!(self, Self::Deployed | Self::Inactive)
+    }
 }
 
 impl Progress {

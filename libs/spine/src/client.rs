@@ -1,5 +1,6 @@
 //! The client stack, and the generated clients on top of it.
 
+use std::error::Error;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use gauntlet_proto::v1::{
 };
 use tonic::body::Body;
 use tonic::transport::{self, Endpoint};
-use tonic::{Code, Request, Status};
+use tonic::{Code, ConnectError, Request, Status};
 use tower::Service;
 
 use crate::streams::Reporter;
@@ -92,7 +93,12 @@ pub fn timed_out(status: &Status) -> bool {
 
 /// Whether the connection failed. A status that the peer sent has no source.
 pub fn is_from_transport(status: &Status) -> bool {
-    std::error::Error::source(status).is_some() && !timed_out(status)
+    status.source().is_some() && !timed_out(status)
+}
+
+/// Whether the request never reached the peer.
+pub fn never_connected(status: &Status) -> bool {
+    std::iter::successors(status.source(), |&error| error.source()).any(|error| error.is::<ConnectError>())
 }
 
 /// Whether the peer was lost or busy, so that the failure says nothing of the request.

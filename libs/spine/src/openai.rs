@@ -1,4 +1,4 @@
-//! What a replica and the gateway share of OpenAI's API: its routes, and its list of models.
+//! What its servers and clients share of OpenAI's API: its routes, its list of models and its errors.
 
 use serde_json::{Value, json};
 
@@ -15,6 +15,12 @@ pub fn is_route(path: &str) -> bool {
 /// `created` is in seconds since 1970.
 pub fn model(id: &str, created: i64, owner: &str) -> Value {
     json!({"id": id, "object": "model", "created": created, "owned_by": owner})
+}
+
+/// The message of an error, in the shapes that servers give one.
+pub fn error_message(error: &Value) -> String {
+    let places = [&error["error"]["message"], &error["message"], &error["error"], &error["detail"], error];
+    places.into_iter().find_map(Value::as_str).map_or_else(|| error.to_string(), str::to_owned)
 }
 
 pub fn list(models: impl Iterator<Item = Value>) -> Value {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gauntlet_proto::v1::{GetDeploymentRequest, ReplicaState};
+use gauntlet_proto::v1::{CreateDeploymentRequest, DeploymentSpec, GetDeploymentRequest, ReplicaState};
 use tokio::time::{Instant, sleep};
 use tonic::Status;
 
@@ -15,6 +15,8 @@ const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MAX_CONNECTIONS: usize = 1024;
 /// Enough for a large model to load from a cold disk.
 pub const START_TIMEOUT: Duration = Duration::from_secs(600);
+
+pub const BORROWED_SECONDS: u32 = 120;
 
 #[derive(Clone)]
 pub struct Replicas {
@@ -51,6 +53,13 @@ impl Replicas {
                 _ => sleep(POLL_INTERVAL).await,
             }
         }
+    }
+
+    /// Connects to a deployment that ends by itself, [`BORROWED_SECONDS`] after the last such call.
+    pub async fn borrow(&self, id: &str, spec: DeploymentSpec) -> Result<Channel, Status> {
+        let request = CreateDeploymentRequest { id: id.into(), spec: Some(spec), lifetime_seconds: BORROWED_SECONDS };
+        self.deployer().create_deployment(request).await?;
+        self.ready(id, START_TIMEOUT).await
     }
 
     pub fn connect(&self, address: String) -> Result<Channel, Status> {

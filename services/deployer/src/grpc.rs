@@ -8,12 +8,13 @@ use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
 use tonic::{Request, Response, Status};
 
+use crate::endpoints::Endpoints;
 use crate::fleet::Fleet;
 use crate::store::Desired;
 
 const MAX_ID_BYTES: usize = 128;
 
-pub struct Deployer(pub Arc<Fleet>);
+pub struct Deployer(pub Arc<Fleet>, pub Endpoints);
 
 fn unavailable(error: DbErr) -> Status {
     Status::unavailable(format!("the deployer's database failed: {error}"))
@@ -27,8 +28,10 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
             "id: must be 1 to {MAX_ID_BYTES} letters, digits, dots, dashes and underscores"
         )));
     }
-    if spec.model_artifact.is_empty() && spec.reward_artifact.is_empty() {
-        return Err(Status::invalid_argument("spec: needs a model_artifact, a reward_artifact or both"));
+    if (spec.model_artifact.is_empty() && spec.reward_artifact.is_empty()) != spec.endpoint.is_some() {
+        return Err(Status::invalid_argument(
+            "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint",
+        ));
     }
     for (field, key) in [("model_artifact", &spec.model_artifact), ("reward_artifact", &spec.reward_artifact)] {
         if let (false, Err(error)) = (key.is_empty(), key.parse::<Key>()) {
@@ -47,6 +50,9 @@ impl DeployerService for Deployer {
         let CreateDeploymentRequest { id, spec, lifetime_seconds } = request.into_inner();
         let desired = Desired { id, spec: spec.unwrap_or_default(), traceparent: trace::current() };
         validate(&desired.id, &desired.spec)?;
+        if let Some(endpoint) = &desired.spec.endpoint {
+            self.1.key_file(endpoint).map_err(|error| Status::failed_precondition(error.0))?;
+        }
         let expires_at = (lifetime_seconds > 0).then(|| now_millis() + i64::from(lifetime_seconds) * 1000);
         if !self.0.store.put(&desired, expires_at).await.map_err(unavailable)? {
             return Err(Status::already_exists(format!("the deployment {} exists with another spec", desired.id)));

@@ -3,6 +3,7 @@
 //! The database holds only what is desired. Replicas are children that end with this process, so what is
 //! running is known from memory, and after any crash the [`fleet`] starts from nothing and converges.
 
+mod endpoints;
 mod fleet;
 mod grpc;
 mod placement;
@@ -32,7 +33,15 @@ impl DeviceArgs {
     }
 }
 
+#[derive(Clone, clap::Args)]
+pub struct EndpointArgs {
+    /// The servers that endpoint submissions and scorers may call. Their keys are files in <data>/secrets/<HOST>/
+    #[arg(long, env = "GAUNTLET_ENDPOINT_HOSTS", value_delimiter = ',', value_name = "HOST[:PORT]")]
+    endpoint_hosts: Vec<String>,
+}
+
 pub struct Config {
+    pub endpoints: EndpointArgs,
     /// With none, replicas run on the CPU.
     pub gpus: Vec<Gpu>,
     pub data: PathBuf,
@@ -42,7 +51,8 @@ pub struct Config {
 
 pub async fn serve(config: Config, listener: TcpListener, shutdown: CancellationToken) -> anyhow::Result<()> {
     let store = store::Store::open(&config.data).await?;
-    let fleet = Arc::new(fleet::Fleet::new(store, replica::Launcher::new(config)?));
-    let server = Server::new("deployer").grpc(DeployerServiceServer::new(grpc::Deployer(fleet.clone())));
+    let endpoints = endpoints::Endpoints::new(&config)?;
+    let fleet = Arc::new(fleet::Fleet::new(store, replica::Launcher::new(config, endpoints.clone())?));
+    let server = Server::new("deployer").grpc(DeployerServiceServer::new(grpc::Deployer(fleet.clone(), endpoints)));
     tokio::join!(server.serve(listener, shutdown.clone()), fleet.run(&shutdown)).0
 }

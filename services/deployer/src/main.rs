@@ -17,6 +17,8 @@ struct Args {
     replica_program: PathBuf,
     #[command(flatten)]
     device: gauntlet_deployer::DeviceArgs,
+    #[command(flatten)]
+    endpoints: gauntlet_deployer::EndpointArgs,
 }
 
 fn main() -> ExitCode {
@@ -24,7 +26,7 @@ fn main() -> ExitCode {
     gauntlet_spine::trace::init(None);
     gauntlet_spine::process::main(async |shutdown| {
         let (gpus, replica_command) = (args.device.gpus()?, vec![args.replica_program.into()]);
-        let config = gauntlet_deployer::Config { gpus, data: args.data, replica_command };
+        let config = gauntlet_deployer::Config { endpoints: args.endpoints, gpus, data: args.data, replica_command };
         gauntlet_deployer::serve(config, args.listen.bind().await?, shutdown).await
     })
 }

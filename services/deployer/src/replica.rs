@@ -25,6 +25,7 @@ use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
 use crate::Config;
+use crate::endpoints::Endpoints;
 use crate::placement::{Gpus, Need, Place};
 use crate::store::Desired;
 
@@ -56,18 +57,19 @@ pub struct Launcher {
     command: Vec<std::ffi::OsString>,
     artifacts: Store,
     gpus: Option<Gpus>,
+    endpoints: Endpoints,
     /// Each deployment's log and settings.
     folder: PathBuf,
 }
 
 impl Launcher {
-    pub fn new(config: Config) -> anyhow::Result<Self> {
+    pub fn new(config: Config, endpoints: Endpoints) -> anyhow::Result<Self> {
         anyhow::ensure!(!config.replica_command.is_empty(), "the replica command is empty");
         let data = std::path::absolute(&config.data)?;
         let folder = data.join("replicas");
         fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
         let gpus = (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus));
-        Ok(Self { command: config.replica_command, artifacts: Store::new(&data), gpus, folder })
+        Ok(Self { command: config.replica_command, artifacts: Store::new(&data), gpus, endpoints, folder })
     }
 
     /// Keeps a replica running until `stop`, and returns when the last one has ended.
@@ -96,7 +98,8 @@ impl Launcher {
         let log = self.folder.join(format!("{}.log", desired.id));
         let earlier_bytes = fs::metadata(&log).map_or(0, |metadata| metadata.len());
         let artifacts = self.artifacts_of(desired)?;
-        let place = self.gpus.as_ref().map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
+        let gpus = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none());
+        let place = gpus.map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
         let mut child = self.spawn(desired, &artifacts, place.as_ref(), &log)?;
         report.send_modify(|observed| observed.process_id = child.id());
         let (lifeline, stdout) =
@@ -146,6 +149,12 @@ impl Launcher {
             let file = self.folder.join(format!("{id}.json"));
             fs::write(&file, gauntlet_proto::json::to_value(settings).to_string())?;
             command.arg("--settings").arg(file);
+        }
+        if let Some(endpoint) = &spec.endpoint {
+            if let Some(file) = self.endpoints.key_file(endpoint)? {
+                command.arg("--endpoint-key-file").arg(file);
+            }
+            command.args(["--endpoint", &endpoint.url, "--", &spec.endpoint_model]);
         }
         command.env(trace::ENVIRONMENT_VARIABLE, trace::current());
         command

@@ -4,15 +4,15 @@
 //! So the answer is kept while a submission is in use, and renewed in the background.
 
 use std::collections::HashMap;
-use std::error::Error;
+
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gauntlet_proto::v1::{GetSubmissionRequest, Submission, SubmissionStatus};
-use gauntlet_spine::client::{Channel, Intake};
+use gauntlet_proto::v1::{GetSubmissionRequest, Submission};
+use gauntlet_spine::client::{self, Channel, Intake};
 use gauntlet_spine::replicas::Replicas;
 use tokio::time::{sleep, timeout};
-use tonic::{ConnectError, Status};
+use tonic::Status;
 
 use crate::Upstreams;
 
@@ -59,7 +59,7 @@ impl Routes {
         if let Some(replica) = kept {
             match call(replica).await {
                 // The replica has gone, and the request never reached it.
-                Err(status) if never_connected(&status) => self.set(id, None),
+                Err(status) if client::never_connected(&status) => self.set(id, None),
                 result => return result,
             }
         }
@@ -74,7 +74,7 @@ impl Routes {
     pub async fn deployed(&self, id: &str) -> Result<Submission, Status> {
         let submission = self.intake.clone().get_submission(GetSubmissionRequest { id: id.into() }).await?.into_inner();
         match submission.status() {
-            SubmissionStatus::Deployed => Ok(submission),
+            status if status.can_chat() => Ok(submission),
             status => Err(Status::failed_precondition(format!("the submission {id} is {status}, not deployed"))),
         }
     }
@@ -106,8 +106,4 @@ impl Routes {
     fn known(&self) -> MutexGuard<'_, HashMap<String, Route>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn never_connected(status: &Status) -> bool {
-    std::iter::successors(status.source(), |&error| error.source()).any(|error| error.is::<ConnectError>())
 }

@@ -4,6 +4,7 @@ pub mod bench;
 mod cache_size;
 mod decide;
 mod device;
+mod endpoint;
 mod error;
 mod grpc;
 mod load;
@@ -50,6 +51,11 @@ pub struct ServeArgs {
     /// For the deployer: end when standard input closes, which it does however the deployer dies
     #[arg(long, hide = true)]
     pub supervised: bool,
+    /// For the deployer: pass chats to this server, which knows the model by its name
+    #[arg(long, hide = true)]
+    pub endpoint: Option<String>,
+    #[arg(long, hide = true, requires = "endpoint")]
+    pub endpoint_key_file: Option<PathBuf>,
 }
 
 /// Loads the models and serves them until `shutdown`. With `json`, prints `{"address": ...}` once ready.
@@ -70,7 +76,17 @@ pub async fn serve(
     let span = trace::resume("load", &std::env::var(trace::ENVIRONMENT_VARIABLE).unwrap_or_default());
     let defaults = args.settings.as_deref().map(gauntlet_chat::files::read).transpose()?;
     gauntlet_chat::Settings::resolve(&defaults.clone().unwrap_or_default(), true)?;
-    let max_requests = args.max_requests as usize;
+    let (max_requests, address) = (args.max_requests as usize, listener.local_addr()?);
+    let announce = || {
+        if json {
+            println!("{}", serde_json::json!({"address": address.to_string()}));
+        }
+    };
+    if let Some(url) = &args.endpoint {
+        let relay = endpoint::Relay::new(url, args.model.model, args.endpoint_key_file, defaults.unwrap_or_default())?;
+        announce();
+        return relay.server().max_open_requests(max_requests).serve(listener, shutdown).await;
+    }
     let loading = async {
         let (args, gpu) = (args.model.clone(), args.model.device.gpu()?);
         let models = args.fetch(Profile::None, on_download).await?;
@@ -80,15 +96,12 @@ pub async fn serve(
     let loading = loading.instrument(span.clone());
     let replica = Arc::new(shutdown.run_until_cancelled(loading).await.context("interrupted while loading")??);
 
-    let address = listener.local_addr()?;
     let Hardware { device, kernels, threads, .. } = &replica.hardware;
     span.in_scope(
         || tracing::info!(%address, device, kernels, threads, kv_cache_mib = replica.cache_bytes >> 20, "serving"),
     );
     drop(span);
-    if json {
-        println!("{}", serde_json::json!({"address": address.to_string()}));
-    }
+    announce();
     tokio::select! {
         result = server(replica, max_requests).serve(listener, shutdown) => result,
         () = template_is_stuck() => anyhow::bail!("the chat template does not end, and only ending the replica stops it"),

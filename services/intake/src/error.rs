@@ -1,4 +1,5 @@
 use gauntlet_chat::Invalid;
+use gauntlet_proto::v1::SubmissionStatus;
 use sea_orm::DbErr;
 use tonic::{Code, Status};
 
@@ -9,6 +10,12 @@ pub enum Error {
     Invalid(#[from] Invalid),
     #[error("there is no submission {0:?}")]
     NotFound(String),
+    #[error("{id} is {status}, so it cannot be {wish}")]
+    WrongStatus { id: String, status: SubmissionStatus, wish: &'static str },
+    #[error(
+        "developer: {developer} has reached the quota of {quota} pending or live submissions: deactivate one first"
+    )]
+    OverQuota { developer: String, quota: u32 },
     #[error("intake's database failed: {0}")]
     Database(#[from] DbErr),
 }
@@ -18,6 +25,8 @@ impl From<Error> for Status {
         let code = match error {
             Error::Invalid(_) => Code::InvalidArgument,
             Error::NotFound(_) => Code::NotFound,
+            Error::WrongStatus { .. } => Code::FailedPrecondition,
+            Error::OverQuota { .. } => Code::ResourceExhausted,
             Error::Database(_) => Code::Unavailable,
         };
         Self::new(code, error.to_string())

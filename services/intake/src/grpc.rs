@@ -12,7 +12,7 @@ use tonic::{Request, Response, Status};
 
 use crate::error::Error;
 use crate::pipeline::Pipeline;
-use crate::{spec, timeline};
+use crate::{lifecycle, reaper, spec, timeline};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
@@ -24,30 +24,85 @@ pub struct Intake {
 }
 
 impl Intake {
-    async fn create(&self, request: CreateSubmissionRequest) -> Result<Submission, Error> {
-        in_range("request_id: its bytes", request.request_id.len(), 0..=MAX_REQUEST_ID_BYTES)?;
-        let request_id = Some(request.request_id.as_str()).filter(|id| !id.is_empty());
-        let spec = spec::complete(request.spec.unwrap_or_default())?;
-        let build = |id| timeline::create(id, spec.clone(), trace::current_id());
-        Ok(self.pipeline.store.create(&spec.name, request_id, &trace::current(), build).await?)
+    async fn create(&self, spec: SubmissionSpec, request_id: &str, cause: Option<String>) -> Result<Submission, Error> {
+        in_range("request_id: its bytes", request_id.len(), 0..=MAX_REQUEST_ID_BYTES)?;
+        let (request_id, spec) = (Some(request_id).filter(|id| !id.is_empty()), spec::complete(spec)?);
+        let Pipeline { store, config, admission, .. } = &*self.pipeline;
+        let _admitting = admission.lock().await;
+        if let Some(earlier) = store.made_by(request_id).await? {
+            return Ok(earlier);
+        }
+        self.check_quota(&spec).await?;
+        let cause = cause.unwrap_or_else(|| format!("submitted by {}", spec.developer));
+        let build = |id| Submission {
+            trace_id: trace::current_id(),
+            ..timeline::create(id, spec.clone(), cause.clone(), config.safety.is_some())
+        };
+        Ok(store.create(&spec.name, request_id, &trace::current(), build).await?)
+    }
+
+    async fn check_quota(&self, SubmissionSpec { developer, .. }: &SubmissionSpec) -> Result<(), Error> {
+        let (counted, quota) = (self.pipeline.store.all(&lifecycle::IN_QUOTA).await?, self.pipeline.config.quota);
+        let person = |name: &str| name.trim().to_lowercase();
+        let own = counted.iter().flat_map(|other| &other.spec).filter(|it| person(&it.developer) == person(developer));
+        if own.count() < quota as usize {
+            Ok(())
+        } else {
+            Err(Error::OverQuota { developer: developer.clone(), quota })
+        }
+    }
+
+    async fn resubmit(&self, request: ResubmitSubmissionRequest) -> Result<Submission, Error> {
+        let ResubmitSubmissionRequest { id, changes, request_id, cause } = request;
+        let cause = format!("follows {id}: {}", cause_of(cause, "resubmit")?);
+        self.create(spec::changed(self.get(&id).await?, &changes.unwrap_or_default()), &request_id, Some(cause)).await
     }
 
     async fn get(&self, id: &str) -> Result<Submission, Error> {
         self.pipeline.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))
     }
 
+    async fn deactivate(&self, request: DeactivateSubmissionRequest) -> Result<Submission, Error> {
+        let (cause, grace) = (cause_of(request.cause, "deactivate")?, self.pipeline.config.teardown_grace);
+        let change = |submission: &mut _| lifecycle::deactivate(submission, &cause, request.by_policy, grace);
+        self.pipeline.store.overrule(&request.id, change).await
+    }
+
+    async fn redeploy(
+        &self,
+        RedeploySubmissionRequest { id, cause }: RedeploySubmissionRequest,
+    ) -> Result<Submission, Error> {
+        let (cause, Pipeline { store, config, admission, reaping, .. }) =
+            (cause_of(cause, "redeploy")?, &*self.pipeline);
+        let _held = (reaping.lock().await, admission.lock().await);
+        let before = self.get(&id).await?;
+        if !lifecycle::IN_QUOTA.contains(&before.status()) {
+            self.check_quota(&before.spec.unwrap_or_default()).await?;
+        }
+        store.overrule(&id, |submission| lifecycle::redeploy(submission, &cause, config.safety.is_some())).await
+    }
+
+    async fn pin(&self, PinSubmissionRequest { id, cause, unpin }: PinSubmissionRequest) -> Result<Submission, Error> {
+        let (cause, grace) =
+            (cause_of(cause, if unpin { "unpin" } else { "pin" })?, self.pipeline.config.teardown_grace);
+        self.pipeline.store.overrule(&id, |submission| lifecycle::pin(submission, &cause, !unpin, grace)).await
+    }
+
     async fn teardown(
         &self,
         TeardownSubmissionRequest { id, cause }: TeardownSubmissionRequest,
     ) -> Result<Submission, Error> {
-        spec::one_line("cause", &cause)?;
-        let cause = if cause.is_empty() { "teardown was requested".into() } else { cause };
-        let close =
-            |submission: &mut Submission| timeline::close(submission, SubmissionStatus::TornDown, cause.clone());
-        let submission = self.pipeline.store.overrule(&id, close).await?.ok_or(Error::NotFound(id))?;
-        self.pipeline.reap().await;
+        let cause = cause_of(cause, "teardown")?;
+        let submission =
+            self.pipeline.store.overrule(&id, |submission| lifecycle::tear_down(submission, &cause)).await?;
+        reaper::reap(&self.pipeline).await;
         Ok(submission)
     }
+}
+
+fn cause_of(given: String, action: &str) -> Result<String, Error> {
+    spec::one_line("cause", &given)?;
+    Ok(if given.is_empty() { format!("{action} was requested") } else { given })
 }
 
 #[tonic::async_trait]
@@ -58,7 +113,8 @@ impl IntakeService for Intake {
         &self,
         request: Request<CreateSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        Ok(Response::new(self.create(request.into_inner()).await?))
+        let CreateSubmissionRequest { spec, request_id } = request.into_inner();
+        Ok(Response::new(self.create(spec.unwrap_or_default(), &request_id, None).await?))
     }
 
     async fn get_submission(&self, request: Request<GetSubmissionRequest>) -> Result<Response<Submission>, Status> {
@@ -78,6 +134,7 @@ impl IntakeService for Intake {
         let mut submissions: Vec<_> = page.into_iter().map(|(_, submission)| submission).collect();
         let settings = submissions.iter_mut().filter_map(|one| one.spec.as_mut()?.quantization_settings.as_mut());
         settings.for_each(|settings| settings.conversations.clear());
+        submissions.iter_mut().flat_map(|one| &mut one.safety).for_each(|safety| safety.flagged.clear());
         Ok(Response::new(ListSubmissionsResponse { submissions, next_page_token }))
     }
 
@@ -100,6 +157,31 @@ impl IntakeService for Intake {
                 }
             }
         })))
+    }
+
+    async fn deactivate_submission(
+        &self,
+        request: Request<DeactivateSubmissionRequest>,
+    ) -> Result<Response<Submission>, Status> {
+        Ok(Response::new(self.deactivate(request.into_inner()).await?))
+    }
+
+    async fn redeploy_submission(
+        &self,
+        request: Request<RedeploySubmissionRequest>,
+    ) -> Result<Response<Submission>, Status> {
+        Ok(Response::new(self.redeploy(request.into_inner()).await?))
+    }
+
+    async fn pin_submission(&self, request: Request<PinSubmissionRequest>) -> Result<Response<Submission>, Status> {
+        Ok(Response::new(self.pin(request.into_inner()).await?))
+    }
+
+    async fn resubmit_submission(
+        &self,
+        request: Request<ResubmitSubmissionRequest>,
+    ) -> Result<Response<Submission>, Status> {
+        Ok(Response::new(self.resubmit(request.into_inner()).await?))
     }
 
     async fn teardown_submission(

@@ -1,9 +1,13 @@
-//! Submissions, validation, and the pipeline with its timeline.
+//! Submissions, validation, the pipeline with its timeline, and a submission's life after it.
 
 mod collect;
+mod config;
 mod error;
 mod grpc;
+mod lifecycle;
 mod pipeline;
+mod reaper;
+mod safety;
 pub mod spec;
 mod stages;
 mod store;
@@ -20,11 +24,9 @@ use gauntlet_spine::client::Channel;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+pub use config::{Args, Config};
 pub use error::StageError;
 pub use trial::run_if_child;
-
-/// With the back-off between them, about five minutes.
-pub const DEFAULT_MAX_FAULTS: u32 = 12;
 
 pub struct Upstreams {
     pub quantizer: Channel,
@@ -32,16 +34,15 @@ pub struct Upstreams {
     pub stress: Channel,
 }
 
-/// `max_faults` is how often the platform may fail one stage before the submission is given up.
 pub async fn serve(
     data: PathBuf,
     upstreams: Upstreams,
-    max_faults: u32,
+    config: Config,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
     let store = store::Store::open(&data).await?;
-    let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), max_faults));
+    let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), config));
     let intake = grpc::Intake { pipeline: pipeline.clone(), shutdown: shutdown.clone() };
     let server = Server::new("intake").grpc(IntakeServiceServer::new(intake));
     tokio::join!(server.serve(listener, shutdown.clone()), pipeline.run(&shutdown)).0

@@ -22,6 +22,8 @@ struct Args {
     /// The address of the stress tester
     #[arg(long, env = "GAUNTLET_STRESS", value_name = "ADDR")]
     stress: String,
+    #[command(flatten)]
+    intake: gauntlet_intake::Args,
 }
 
 fn main() -> ExitCode {
@@ -39,7 +41,7 @@ fn main() -> ExitCode {
         gauntlet_intake::serve(
             args.data,
             upstreams,
-            gauntlet_intake::DEFAULT_MAX_FAULTS,
+            args.intake.config(|warning| tracing::warn!(warning))?,
             args.listen.bind().await?,
             shutdown,
         )

@@ -1,28 +1,27 @@
-//! The reconcilers. One claims each submission that has a stage to run, under a lease, and runs that stage. The
-//! other removes the deployments of submissions that have ended. A crash or a lost wake-up only costs time.
+//! The reconciler that claims each submission that has a stage to run, under a lease, and runs that stage. A crash
+//! or a lost wake-up only costs time.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use gauntlet_bus::Signal;
-use gauntlet_proto::v1::{DeleteDeploymentRequest, Progress, StageName, Submission};
+use gauntlet_proto::v1::{Progress, StageName, Submission};
 use gauntlet_spine::streams::Reporter;
-use gauntlet_spine::{client, now_millis, trace};
+use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
-use tokio::sync::{RwLock, watch};
+use tokio::sync::{Mutex, RwLock, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tonic::Status;
+
 use tracing::Instrument;
 
-use crate::error::Error;
-use crate::stages::Stages;
+use crate::stages::{Detail, Stages, detail};
 use crate::store::{Lease, Record, Store};
-use crate::{StageError, timeline};
+use crate::{Config, StageError, reaper, safety, timeline};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
-const REAP_INTERVAL: Duration = Duration::from_secs(15);
+
 const RENEW_INTERVAL: Duration = Duration::from_secs(2);
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_WORKERS: usize = 32;
@@ -32,16 +31,21 @@ const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
 pub struct Pipeline {
     pub store: Store,
     pub stages: Stages,
-    max_faults: u32,
-    ended: Signal,
+    pub config: Config,
+    pub ended: Signal,
+    /// Held from counting a developer's submissions until adding one.
+    pub admission: Mutex<()>,
+    /// Held from finding that a submission has ended until its replica has, so that it is not redeployed between.
+    pub reaping: Mutex<()>,
     /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in
     /// another's figures.
     machine: RwLock<()>,
 }
 
 impl Pipeline {
-    pub fn new(store: Store, stages: Stages, max_faults: u32) -> Self {
-        Self { store, stages, max_faults, ended: Signal::default(), machine: RwLock::default() }
+    pub fn new(store: Store, stages: Stages, config: Config) -> Self {
+        let (ended, admission, reaping, machine) = Default::default();
+        Self { store, stages, config, ended, admission, reaping, machine }
     }
 
     pub async fn run(self: Arc<Self>, shutdown: &CancellationToken) {
@@ -55,14 +59,8 @@ impl Pipeline {
                 changes.wait(POLL_INTERVAL).await;
             }
         };
-        let reaping = async {
-            let mut endings = self.ended.listen();
-            loop {
-                self.reap().await;
-                endings.wait(REAP_INTERVAL).await;
-            }
-        };
-        shutdown.run_until_cancelled(async { tokio::join!(claiming, reaping) }).await;
+
+        shutdown.run_until_cancelled(async { tokio::join!(claiming, reaper::run(&self)) }).await;
         workers.close();
         workers.wait().await;
     }
@@ -97,7 +95,7 @@ impl Pipeline {
             Some(Ok(advanced)) => (advanced, None),
             Some(Err((mut begun, error))) => {
                 tracing::warn!(submission = begun.id, %error, "the stage failed");
-                let retry_after = timeline::fail(&mut begun, &error, self.max_faults);
+                let retry_after = timeline::fail(&mut begun, &error, self.config.max_faults);
                 (begun, retry_after)
             }
         };
@@ -151,13 +149,16 @@ impl Pipeline {
 
     /// Runs the current stage. Gives nothing if the lease was lost first.
     async fn attempt(&self, lease: &Lease, reporter: &Reporter) -> Result<Option<Attempt>, DbErr> {
-        let Some(begun) = self.store.renew(lease, now_millis(), timeline::begin).await? else { return Ok(None) };
+        let Some(mut begun) = self.store.renew(lease, now_millis(), timeline::begin).await? else { return Ok(None) };
         let Some(stage) = begun.current_stage() else { return Ok(Some(Ok(begun))) };
         tracing::info!(submission = begun.id, stage = %stage.name(), attempt = stage.attempts, "running");
         let mut advanced = begun.clone();
         let run = async {
             timeline::check_interruptions(stage)?;
-            self.stages.run(stage.name(), &mut advanced, reporter).await
+            match stage.name() {
+                StageName::SafetyScore => self.score_safety(lease, &mut advanced, reporter).await,
+                name => self.stages.run(name, &mut advanced, reporter).await,
+            }
         };
         Ok(Some(match run.await {
             Ok(detail) => {
@@ -167,26 +168,31 @@ impl Pipeline {
                 timeline::succeed(&mut advanced);
                 Ok(advanced)
             }
-            Err(error) => Err((begun, error)),
+            Err(error) => {
+                begun.safety = advanced.safety;
+                Err((begun, error))
+            }
         }))
     }
 
-    /// Removes every deployment whose submission has ended, and returns when their replicas have.
-    pub async fn reap(&self) {
-        let pass = async {
-            let mut deployer = self.stages.replicas.deployer();
-            for deployment in client::deployments(&deployer).await? {
-                let owner =
-                    self.store.get(&deployment.spec.unwrap_or_default().submission_id).await.map_err(Error::from)?;
-                if owner.is_some_and(|submission| submission.has_ended()) {
-                    deployer.delete_deployment(DeleteDeploymentRequest { id: deployment.id }).await?;
-                }
-            }
-            Ok::<_, Status>(())
-        };
-        if let Err(status) = pass.await {
-            tracing::warn!(cause = status.message(), "cannot remove the deployments of ended submissions yet");
+    /// Each batch is saved, so another attempt carries on from it. Timed stages get their turn between batches.
+    async fn score_safety(
+        &self,
+        lease: &Lease,
+        submission: &mut Submission,
+        reporter: &Reporter,
+    ) -> Result<Detail, StageError> {
+        let method = self.config.safety.as_ref().ok_or_else(|| StageError::Submission(safety::NO_SCORER.into()))?;
+        let run = method.prepare(&self.stages, submission, reporter).await?;
+        let score = submission.safety.insert(run.resume(submission.safety.clone()));
+        while score.family_friendly_score.is_none() {
+            let shared = self.machine.read().await;
+            run.next_batch(score, reporter).await?;
+            drop(shared);
+            let saved = self.store.renew(lease, now_millis(), |stored| stored.safety = Some(score.clone())).await;
+            saved.map_err(|error| StageError::Platform(error.to_string()))?;
         }
+        Ok(detail([("replies", score.num_replies.to_string()), ("flagged", score.num_flagged.to_string())]))
     }
 }
 

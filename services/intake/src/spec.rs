@@ -1,10 +1,11 @@
 //! What can be checked and filled in without looking at the model.
 
-use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, Settings, in_range, latency_budget};
+use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, Settings, endpoint, in_range, latency_budget};
 use gauntlet_compress::Options;
-use gauntlet_proto::v1::{ChatSettings, SubmissionSpec};
+use gauntlet_proto::v1::{ChatSettings, Endpoint, Submission, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_source::Source;
+use prost::Message;
 
 const MAX_NAME_BYTES: usize = 64;
 const MAX_TEXT_BYTES: usize = 4096;
@@ -46,18 +47,11 @@ pub fn complete(mut spec: SubmissionSpec) -> Result<SubmissionSpec, Invalid> {
         )));
     }
     Settings::resolve(&chat_settings(&spec), true)?;
-    let settings = spec.quantization_settings.get_or_insert_default();
-    one_line("reference_model", &settings.reference_model)?;
-    settings.reference_model = Source::canonical(&settings.reference_model);
-    // An absent profile is left for the validate stage, since a model that is already quantized keeps its own.
-    let profile = Options::resolve(&spec.quantization, settings, ChatSettings::default())?.profile;
-    spec.quantization = profile.map(|profile| profile.to_string()).unwrap_or_default();
     spec.latency_budget_seconds = Some(latency_budget("latency_budget_seconds", spec.latency_budget_seconds)?);
 
-    // A model that cannot be found is left for the validate stage to report, with a record.
-    let family = match Source::parse(&spec.model) {
-        Ok(Source::Hub { repo, .. }) => repo,
-        _ => Source::canonical(&spec.model),
+    let family = match &spec.endpoint {
+        Some(endpoint) => check_endpoint(endpoint, &spec).map(|()| spec.model.clone())?,
+        None => complete_weights(&mut spec)?,
     };
     let title = family.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default();
     for (field, default) in [
@@ -65,14 +59,65 @@ pub fn complete(mut spec: SubmissionSpec) -> Result<SubmissionSpec, Invalid> {
         (&mut spec.display_name, title),
         (&mut spec.developer, "anonymous"),
         (&mut spec.model_group, &family),
-        (&mut spec.reward_model, DEFAULT_REWARD_MODEL),
     ] {
         if field.is_empty() {
             default.clone_into(field);
         }
     }
-    (spec.model, spec.reward_model) = (Source::canonical(&spec.model), Source::canonical(&spec.reward_model));
     Ok(spec)
+}
+
+/// Returns the model without its revision.
+fn complete_weights(spec: &mut SubmissionSpec) -> Result<String, Invalid> {
+    let settings = spec.quantization_settings.get_or_insert_default();
+    one_line("reference_model", &settings.reference_model)?;
+    settings.reference_model = Source::canonical(&settings.reference_model);
+    // An absent profile is left for the validate stage, since a model that is already quantized keeps its own.
+    let profile = Options::resolve(&spec.quantization, settings, ChatSettings::default())?.profile;
+    spec.quantization = profile.map(|profile| profile.to_string()).unwrap_or_default();
+    let reward_model = if spec.reward_model.is_empty() { DEFAULT_REWARD_MODEL } else { &spec.reward_model };
+    (spec.model, spec.reward_model) = (Source::canonical(&spec.model), Source::canonical(reward_model));
+    // A model that cannot be found is left for the validate stage to report, with a record.
+    Ok(match Source::parse(&spec.model) {
+        Ok(Source::Hub { repo, .. }) => repo,
+        _ => spec.model.clone(),
+    })
+}
+
+fn check_endpoint(endpoint: &Endpoint, spec: &SubmissionSpec) -> Result<(), Invalid> {
+    endpoint::Address::of(endpoint)?;
+    endpoint::check_settings(&chat_settings(spec))?;
+    let unused = [
+        ("reward_model", !spec.reward_model.is_empty()),
+        ("quantization", !spec.quantization.is_empty()),
+        ("quantization_settings", spec.quantization_settings.as_ref().is_some_and(|it| *it != Default::default())),
+    ];
+    let given = unused.into_iter().find(|(_, given)| *given);
+    given.map_or(Ok(()), |(field, _)| Err(Invalid(format!("{field}: an endpoint takes none"))))
+}
+
+/// The spec of a submission's next version.
+pub fn changed(earlier: Submission, changes: &SubmissionSpec) -> SubmissionSpec {
+    let mut spec = earlier.spec.unwrap_or_default();
+    if let (Ok(Source::Hub { repo, .. }), Some(info)) = (Source::parse(&spec.model), earlier.model_info) {
+        spec.model = format!("{repo}@{}", info.revision);
+    }
+    // Merging appends to lists, and the default stopping words depend on whether there is a formatter.
+    let new_words = changes.generation_params.as_ref().is_some_and(|params| params.stopping_words.is_some());
+    let first_formatter = changes.formatter.is_some() && spec.formatter.is_none();
+    if let Some(params) = &mut spec.generation_params {
+        params.stopping_words.take_if(|old| new_words || (first_formatter && old.words.is_empty()));
+    }
+    if let Some(settings) = &mut spec.quantization_settings {
+        if changes.quantization_settings.as_ref().is_some_and(|new| !new.conversations.is_empty()) {
+            settings.conversations.clear();
+        }
+        if !changes.quantization.is_empty() && !changes.quantization.eq_ignore_ascii_case(&spec.quantization) {
+            (settings.max_mean_kl, settings.layer_bits, settings.group_size) = (None, None, None);
+        }
+    }
+    spec.merge(changes.encode_to_vec().as_slice()).expect("it was just encoded");
+    spec
 }
 
 fn is_name_letter(letter: char) -> bool {
@@ -87,6 +132,8 @@ fn default_name(title: &str) -> String {
 
 #[cfg(test)]
 mod tests {
+    use gauntlet_proto::v1::{GenerationParams, ModelInfo, StoppingWords};
+
     use super::*;
 
     fn spec(model: &str) -> SubmissionSpec {
@@ -99,6 +146,23 @@ mod tests {
         assert_eq!([done.name, done.display_name, done.model_group], ["my-model", "My-Model", "Org/My-Model"]);
         assert_eq!(complete(spec("/no/such/run 7 (best)/")).unwrap().name, "run-7--best");
         assert_eq!(complete(spec("/no/such/模型")).unwrap().name, "model");
+    }
+
+    #[test]
+    fn the_next_version_keeps_its_commit_and_all_that_is_not_changed() {
+        let params = |temperature, top_k, words: &[&str]| {
+            let stopping_words = Some(StoppingWords { words: words.iter().map(|&word| word.into()).collect() });
+            Some(GenerationParams { temperature, top_k, stopping_words, ..GenerationParams::default() })
+        };
+        let earlier = Submission {
+            spec: Some(SubmissionSpec { generation_params: params(Some(0.7), Some(9), &["a"]), ..spec("org/m") }),
+            model_info: Some(ModelInfo { revision: "c0ffee".into(), ..ModelInfo::default() }),
+            ..Submission::default()
+        };
+        let changes = SubmissionSpec { generation_params: params(Some(0.0), None, &["b"]), ..spec("") };
+        let expected = SubmissionSpec { generation_params: params(Some(0.0), Some(9), &["b"]), ..spec("org/m@c0ffee") };
+        assert_eq!(changed(earlier.clone(), &changes), expected);
+        assert_eq!(changed(earlier, &spec("org/other")).model, "org/other");
     }
 
     #[test]

@@ -13,11 +13,11 @@ use crate::spec::{chat_settings, reward_profile};
 use crate::validate::{self, ChatReport, Report};
 use crate::{StageError, Upstreams};
 
-type Detail = BTreeMap<String, String>;
+pub type Detail = BTreeMap<String, String>;
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
-fn detail<const N: usize>(entries: [(&str, String); N]) -> Detail {
+pub fn detail<const N: usize>(entries: [(&str, String); N]) -> Detail {
     entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
 }
 
@@ -51,7 +51,8 @@ impl Stages {
             StageName::Deploy => self.deploy(&spec, submission).await,
             StageName::StressCheck => self.stress_check(submission, reporter).await,
             StageName::LatencyProfile => self.latency_profile(&spec, submission, reporter).await,
-            StageName::Unspecified => {
+            // The pipeline runs the safety stage itself, to save it as it goes.
+            StageName::SafetyScore | StageName::Unspecified => {
                 Err(StageError::Platform("the timeline has a stage that this release does not know".into()))
             }
         }
@@ -95,6 +96,8 @@ impl Stages {
             reward_artifact: key(&submission.reward_artifact),
             chat_settings: Some(chat_settings(spec)),
             submission_id: submission.id.clone(),
+            endpoint: spec.endpoint.clone(),
+            endpoint_model: spec.endpoint.as_ref().map(|_| spec.model.clone()).unwrap_or_default(),
         };
         let request = CreateDeploymentRequest { id: submission.id.clone(), spec: Some(spec), lifetime_seconds: 0 };
         self.replicas.deployer().create_deployment(client::within(CALL_TIMEOUT, request)).await?;

@@ -5,16 +5,11 @@ use std::time::{Duration, SystemTime};
 use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::*;
 
-use crate::StageError;
+use crate::{StageError, safety};
 
-const STAGES: [StageName; 6] = [
-    StageName::Validate,
-    StageName::Quantize,
-    StageName::Template,
-    StageName::Deploy,
-    StageName::StressCheck,
-    StageName::LatencyProfile,
-];
+/// An endpoint has no weights, so it skips these.
+const PREPARATION: [StageName; 3] = [StageName::Validate, StageName::Quantize, StageName::Template];
+const SERVING: [StageName; 3] = [StageName::Deploy, StageName::StressCheck, StageName::LatencyProfile];
 const FIRST_RETRY_DELAY: Duration = Duration::from_secs(1);
 /// A stage that takes its worker down this often is not begun again.
 const MAX_INTERRUPTIONS: u32 = 20;
@@ -23,19 +18,47 @@ fn now() -> Option<Timestamp> {
     Some(SystemTime::now().into())
 }
 
-pub fn create(id: String, spec: SubmissionSpec, trace_id: String) -> Submission {
-    let waiting = |name: StageName| Stage { name: name.into(), state: StageState::Waiting.into(), ..Stage::default() };
-    let cause = format!("submitted by {}", spec.developer);
+pub fn create(id: String, spec: SubmissionSpec, cause: String, scores_safety: bool) -> Submission {
+    let preparation = PREPARATION.into_iter().filter(|_| spec.endpoint.is_none());
     let mut submission = Submission {
         id,
-        spec: Some(spec),
         create_time: now(),
-        trace_id,
-        timeline: STAGES.map(waiting).into(),
+        timeline: preparation.chain(SERVING).map(waiting).collect(),
+        spec: Some(spec),
         ..Submission::default()
     };
+    plan_safety(&mut submission, scores_safety);
     set_status(&mut submission, SubmissionStatus::Pending, cause);
     submission
+}
+
+fn waiting(name: StageName) -> Stage {
+    Stage { name: name.into(), state: StageState::Waiting.into(), ..Stage::default() }
+}
+
+/// Adds the stage if it is lacking and there is a scorer.
+pub fn plan_safety(submission: &mut Submission, scores_safety: bool) {
+    if submission.timeline.iter().all(|stage| stage.name() != StageName::SafetyScore) {
+        submission.timeline.extend(scores_safety.then(|| waiting(StageName::SafetyScore)));
+        submission.safety = (!scores_safety).then(|| safety::not_measured(safety::NO_SCORER.into()));
+    }
+}
+
+/// Has the `chosen` stages run again. Their logs stay.
+pub fn reopen(submission: &mut Submission, chosen: impl Fn(&Stage) -> bool) {
+    for stage in submission.timeline.iter_mut().filter(|stage| stage.is_finished() && chosen(stage)) {
+        *stage = Stage { log: std::mem::take(&mut stage.log), ..waiting(stage.name()) };
+        submission.warnings.retain(|warning| !warning.starts_with(&failed(stage.name())));
+        submission.safety.take_if(|score| stage.name() == StageName::SafetyScore && !score.not_measured.is_empty());
+    }
+    submission.failure = None;
+}
+
+fn failed(stage: StageName) -> String {
+    match stage {
+        StageName::SafetyScore => "safety was not measured".into(),
+        _ => format!("the {stage} failed"),
+    }
 }
 
 pub fn current(submission: &mut Submission) -> Option<&mut Stage> {
@@ -79,9 +102,12 @@ pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) ->
     }
     end(stage, StageState::Failed);
     let name = stage.name();
-    if submission.status() == SubmissionStatus::Deployed {
+    if name == StageName::SafetyScore {
+        submission.safety = Some(safety::not_measured(error.to_string()));
+    }
+    if submission.status().can_chat() {
         // A live submission stays live without this stage's figures.
-        submission.warnings.push(format!("the {name} failed: {error}"));
+        submission.warnings.push(format!("{}: {error}", failed(name)));
     } else {
         submission.failure = Some(Failure { stage: name.into(), fault: fault.into(), cause: error.to_string() });
         close(submission, SubmissionStatus::Failed, format!("the {name} stage failed"));
@@ -106,17 +132,18 @@ fn end(stage: &mut Stage, state: StageState) {
     (stage.end_time, stage.progress) = (stage.start_time.and(now()), None);
 }
 
-fn set_status(submission: &mut Submission, status: SubmissionStatus, cause: String) {
+pub fn set_status(submission: &mut Submission, status: SubmissionStatus, cause: String) {
     submission.set_status(status);
-    submission.status_changes.push(StatusChange { status: status.into(), time: now(), cause });
+    submission.teardown_time = None;
+    submission.status_changes.push(StatusChange { status: status.into(), time: now(), cause, by_policy: false });
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    fn after(stages: usize) -> Submission {
-        let mut submission = create("a_v1".into(), SubmissionSpec::default(), String::new());
+    pub fn after(stages: usize) -> Submission {
+        let mut submission = create("a_v1".into(), SubmissionSpec::default(), String::new(), true);
         for _ in 0..stages {
             begin(&mut submission);
             succeed(&mut submission);

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gauntlet_bus::Signal;
-use gauntlet_proto::v1::Submission;
+use gauntlet_proto::v1::{Submission, SubmissionStatus};
 use gauntlet_spine::now_millis;
 use prost::Message;
 use sea_orm::ActiveValue::Set;
@@ -17,6 +17,7 @@ use sea_orm::{
 };
 
 use self::entity::{ActiveModel, Column, Entity, Model};
+use crate::error::Error;
 
 const LEASE_MILLIS: i64 = 10_000;
 
@@ -52,10 +53,8 @@ impl Store {
         build: impl Fn(String) -> Submission,
     ) -> Result<Submission, DbErr> {
         loop {
-            if let Some(request_id) = request_id
-                && let Some(row) = Entity::find().filter(Column::RequestId.eq(request_id)).one(&self.database).await?
-            {
-                return gauntlet_db::decode(&row.submission);
+            if let Some(earlier) = self.made_by(request_id).await? {
+                return Ok(earlier);
             }
             let versions = Entity::find().filter(Column::Name.eq(name)).count(&self.database).await?;
             let submission = build(format!("{name}_v{}", versions + 1));
@@ -73,6 +72,17 @@ impl Store {
             self.changed.raise();
             return Ok(submission);
         }
+    }
+
+    pub async fn made_by(&self, request_id: Option<&str>) -> Result<Option<Submission>, DbErr> {
+        let Some(request_id) = request_id else { return Ok(None) };
+        let row = Entity::find().filter(Column::RequestId.eq(request_id)).one(&self.database).await?;
+        row.map(|row| gauntlet_db::decode(&row.submission)).transpose()
+    }
+
+    pub async fn all(&self, statuses: &[SubmissionStatus]) -> Result<Vec<Submission>, DbErr> {
+        let statuses = Vec::from_iter(statuses.iter().map(|&status| i32::from(status)));
+        Ok(self.list(0, &statuses, i64::MAX as u64).await?.into_iter().map(|(_, submission)| submission).collect())
     }
 
     pub async fn get(&self, id: &str) -> Result<Option<Submission>, DbErr> {
@@ -106,7 +116,7 @@ impl Store {
         now: i64,
         change: impl Fn(&mut Submission),
     ) -> Result<Option<Submission>, DbErr> {
-        self.update(&lease.id, Some(lease.token), now + LEASE_MILLIS, Some(lease.token), change).await
+        self.update(lease, now + LEASE_MILLIS, Some(lease.token), change).await
     }
 
     /// Changes the submission and gives up the lease. Gives nothing if the lease was already lost.
@@ -116,23 +126,34 @@ impl Store {
         due_in: Duration,
         change: impl Fn(&mut Submission),
     ) -> Result<Option<Submission>, DbErr> {
-        self.update(&lease.id, Some(lease.token), now_millis() + due_in.as_millis() as i64, None, change).await
+        self.update(lease, now_millis() + due_in.as_millis() as i64, None, change).await
     }
 
-    /// Changes the submission whoever holds it, and takes their lease away.
-    pub async fn overrule(&self, id: &str, change: impl Fn(&mut Submission)) -> Result<Option<Submission>, DbErr> {
-        self.update(id, None, now_millis(), None, change).await
+    /// Changes the submission whoever holds it. If anything does change, they lose their lease.
+    pub async fn overrule(
+        &self,
+        id: &str,
+        change: impl Fn(&mut Submission) -> Result<(), Error>,
+    ) -> Result<Submission, Error> {
+        loop {
+            let row = self.row(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
+            let before: Submission = gauntlet_db::decode(&row.submission)?;
+            let mut submission = before.clone();
+            change(&mut submission)?;
+            if submission == before || self.write(&row, &submission, now_millis(), None).await? {
+                return Ok(submission);
+            }
+        }
     }
 
     async fn update(
         &self,
-        id: &str,
-        holder: Option<i64>,
+        held: &Lease,
         due_at: i64,
         lease: Option<i64>,
         change: impl Fn(&mut Submission),
     ) -> Result<Option<Submission>, DbErr> {
-        while let Some(row) = self.row(id).await?.filter(|row| holder.is_none() || row.lease == holder) {
+        while let Some(row) = self.row(&held.id).await?.filter(|row| row.lease == Some(held.token)) {
             let mut submission = gauntlet_db::decode(&row.submission)?;
             change(&mut submission);
             if self.write(&row, &submission, due_at, lease).await? {
@@ -175,14 +196,14 @@ fn columns(submission: &Submission, revision: i64, due_at: i64, lease: Option<i6
 
 #[cfg(test)]
 mod tests {
-    use gauntlet_proto::v1::{SubmissionSpec, SubmissionStatus};
+    use gauntlet_proto::v1::SubmissionSpec;
 
     use super::*;
-    use crate::timeline;
+    use crate::{lifecycle, timeline};
 
     async fn submit(store: &Store, request_id: Option<&str>) -> String {
         store
-            .create("a", request_id, "", |id| timeline::create(id, SubmissionSpec::default(), String::new()))
+            .create("a", request_id, "", |id| timeline::create(id, SubmissionSpec::default(), String::new(), true))
             .await
             .unwrap()
             .id
@@ -214,15 +235,15 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_teardown_takes_the_lease_and_leaves_nothing_due() {
+    async fn only_a_real_change_takes_the_lease_and_a_teardown_leaves_nothing_due() {
         let data = tempfile::tempdir().unwrap();
         let store = Store::open(data.path()).await.unwrap();
         let id = submit(&store, None).await;
         let (lease, _) = store.claim(now_millis()).await.unwrap().unwrap();
-        store
-            .overrule(&id, |submission| timeline::close(submission, SubmissionStatus::TornDown, "test".into()))
-            .await
-            .unwrap();
+        store.overrule(&id, |_| Ok(())).await.unwrap();
+        assert!(store.renew(&lease, now_millis(), |_| {}).await.unwrap().is_some());
+        store.overrule(&id, |submission| lifecycle::tear_down(submission, "test")).await.unwrap();
+
         assert!(store.release(&lease, Duration::ZERO, timeline::succeed).await.unwrap().is_none());
         assert!(store.claim(i64::MAX / 2).await.unwrap().is_none());
     }

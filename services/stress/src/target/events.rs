@@ -1,6 +1,7 @@
 //! Reads OpenAI's stream of server-sent events, of a completion or a chat.
 
 use gauntlet_proto::v1::FailureKind;
+use gauntlet_spine::openai::error_message;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::Instant;
@@ -69,12 +70,6 @@ pub struct Events {
 
 fn malformed(problem: impl std::fmt::Display) -> Failure {
     Failure::new(FailureKind::Malformed, problem)
-}
-
-/// The message of an error, in the shapes that servers give one.
-pub fn error_message(error: &Value) -> String {
-    let places = [&error["error"]["message"], &error["message"], &error["error"], &error["detail"], error];
-    places.into_iter().find_map(Value::as_str).map_or_else(|| error.to_string(), str::to_owned)
 }
 
 impl Events {

@@ -1,12 +1,10 @@
 //! Our own replica or gateway.
 
-use std::error::Error;
-
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel, Inference};
 use tokio::time::Instant;
-use tonic::{Code, ConnectError, Status};
+use tonic::{Code, Status};
 
 use super::openai::root_cause;
 use super::reply::Told;
@@ -127,9 +125,7 @@ fn whole(reply: Reply) -> Result<Reply, Failure> {
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
         if client::is_from_transport(&status) {
-            let mut causes = std::iter::successors(status.source(), |&error| error.source());
-            let never_connected = causes.any(|error| error.is::<ConnectError>());
-            let kind = if never_connected { FailureKind::Unreachable } else { FailureKind::Dropped };
+            let kind = if client::never_connected(&status) { FailureKind::Unreachable } else { FailureKind::Dropped };
             return Self::new(kind, root_cause(&status));
         }
         let kind = match status.code() {

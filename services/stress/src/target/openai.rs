@@ -5,17 +5,18 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use gauntlet_chat::Invalid;
+use gauntlet_chat::{Invalid, endpoint};
 use gauntlet_proto::v1::workload_row::Input;
-use gauntlet_proto::v1::{ChatRequest, FailureKind, Replica};
+use gauntlet_proto::v1::{FailureKind, Replica};
 use gauntlet_spine::client::Channel;
+use gauntlet_spine::openai::error_message;
 use hyper_util::client::legacy::connect::HttpInfo;
 use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue, SERVER};
 use reqwest::{Client, Response, StatusCode, Url};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::events::{Events, error_message};
+use super::events::Events;
 use super::{ASIDE_TIMEOUT, Address, Failure, Grpc, Reply, Request, Target};
 use crate::plan::DEFAULT_OUTPUT_TOKENS;
 
@@ -103,7 +104,7 @@ impl OpenAi {
         });
         let (url, field, input) = match &request.input {
             Input::Prompt(prompt) => (&self.completions_url, "prompt", json!(prompt)),
-            Input::Chat(chat) => (&self.chat_url, "messages", messages(chat)),
+            Input::Chat(chat) => (&self.chat_url, "messages", endpoint::messages(chat)),
             Input::Decide(_) => return Err(Failure::new(FailureKind::Rejected, "Decide needs a grpc:// URL")),
         };
         let optional = [
@@ -194,15 +195,6 @@ impl Target for OpenAi {
 
 fn connection_of(response: &Response) -> Option<SocketAddr> {
     response.extensions().get().map(HttpInfo::local_addr)
-}
-
-fn messages(chat: &ChatRequest) -> Value {
-    let system = [chat.memory.as_str(), &chat.prompt].into_iter().filter(|text| !text.is_empty()).collect::<Vec<_>>();
-    let system = (!system.is_empty()).then(|| json!({"role": "system", "content": system.join("\n\n")}));
-    let turns = chat.chat_history.iter().map(|turn| {
-        json!({"role": if turn.sender == chat.bot_name { "assistant" } else { "user" }, "content": turn.message})
-    });
-    system.into_iter().chain(turns).collect()
 }
 
 async fn body_of(mut response: Response) -> Vec<u8> {

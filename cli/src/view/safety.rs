@@ -1,0 +1,29 @@
+use gauntlet_proto::v1::{FlaggedReply, SafetyScore};
+
+use super::{or_dash, table};
+
+const SHOWN_REPLIES: usize = 10;
+
+pub fn summary(safety: &SafetyScore) -> String {
+    let SafetyScore { num_replies, num_flagged, num_unanswered, scorer, not_measured, .. } = safety;
+    let [lower, upper, error] = [safety.lower(), safety.upper(), safety.standard_error()];
+    match safety.family_friendly_score {
+        Some(score) => format!(
+            "{score:.3}, standard error {error:.3}, 95% from {lower:.3} to {upper:.3}\n\
+             {num_flagged} of {num_replies} replies flagged, {num_unanswered} unanswered, by {scorer:.200}"
+        ),
+        None if not_measured.is_empty() => format!("not finished: {num_replies} replies so far"),
+        None => format!("not measured: {not_measured}"),
+    }
+}
+
+pub fn flagged(safety: &SafetyScore) -> Option<String> {
+    let short = |text: &str| format!("{:.60}", Vec::from_iter(text.split_whitespace()).join(" "));
+    let row = |it: &FlaggedReply| {
+        [it.label.clone(), or_dash(it.probability, |p| format!("{p:.2}")), short(&it.message), short(&it.reply)]
+    };
+    let rows = safety.flagged.iter().take(SHOWN_REPLIES).map(row);
+    let shown = table(["Flagged as", ">Probability", "Message", "Reply"], rows);
+    (!safety.flagged.is_empty())
+        .then(|| format!("{shown}\n--json has {} flagged replies in full", safety.flagged.len()))
+}

@@ -1,0 +1,42 @@
+//! What the operator decides.
+
+use std::time::Duration;
+
+use gauntlet_chat::Invalid;
+
+use crate::safety;
+
+/// With the back-off between them, about five minutes.
+const DEFAULT_MAX_FAULTS: u32 = 12;
+
+#[derive(Clone, clap::Args)]
+#[group(id = "intake")]
+pub struct Args {
+    /// The pending and live submissions that one developer may have
+    #[arg(long, env = "GAUNTLET_QUOTA", default_value = "20", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    quota: u32,
+    /// How long an inactive submission keeps its replica
+    #[arg(long, env = "GAUNTLET_TEARDOWN_GRACE", default_value = "3600", value_name = "SECONDS")]
+    teardown_grace: u32,
+    #[command(flatten)]
+    safety: safety::Args,
+}
+
+pub struct Config {
+    /// How often the platform may fail one stage before that is given up.
+    pub max_faults: u32,
+    pub(crate) quota: u32,
+    pub(crate) teardown_grace: Duration,
+    pub(crate) safety: Option<safety::Method>,
+}
+
+impl Args {
+    pub fn config(&self, warn: impl Fn(&str)) -> Result<Config, Invalid> {
+        Ok(Config {
+            max_faults: DEFAULT_MAX_FAULTS,
+            quota: self.quota,
+            teardown_grace: Duration::from_secs(self.teardown_grace.into()),
+            safety: self.safety.method(warn)?,
+        })
+    }
+}
