@@ -1,4 +1,4 @@
-//! The safety stage. No toxicity model runs here: other classifiers and a scripted server stand in.
+//! The safety stage. Other classifiers and a scripted server stand in for a toxicity model.
 
 use std::sync::Arc;
 
