@@ -8,6 +8,7 @@ mod endpoints;
 mod gpu;
 mod hub;
 mod lifecycle;
+mod origin;
 mod quantization;
 mod references;
 mod replica;

@@ -121,7 +121,7 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
 }
 
 pub async fn bench(args: gauntlet_inference::bench::BenchArgs, out: Output) -> anyhow::Result<()> {
-    gauntlet_spine::trace::init(None);
+    gauntlet_spine::trace::init("bench", None)?;
     let (model, bar) = (args.model.model.clone(), Arc::new(Bars::default().bar(&args.model.model)));
     let downloads = bar.clone();
     let on_download = move |file: &str, done, total| downloads.show("", Some(&Progress::download(file, done, total)));
@@ -136,7 +136,7 @@ pub async fn bench(args: gauntlet_inference::bench::BenchArgs, out: Output) -> a
 }
 
 pub async fn selftest(args: gauntlet_inference::selftest::SelftestArgs, out: Output) -> anyhow::Result<()> {
-    gauntlet_spine::trace::init(None);
+    gauntlet_spine::trace::init("selftest", None)?;
     let run = move || {
         let bar = Bars::default().bar("selftest");
         gauntlet_inference::selftest::selftest(&args, |done, total| {
@@ -160,7 +160,7 @@ pub async fn serve(
     out: Output,
     shutdown: &CancellationToken,
 ) -> anyhow::Result<()> {
-    gauntlet_spine::trace::init(None);
+    gauntlet_spine::trace::init("inference", None)?;
     let bar = Bars::default().bar(&args.model.model);
     let on_download = move |file: &str, done, total| bar.show("", Some(&Progress::download(file, done, total)));
     gauntlet_inference::serve(args, out.json, Arc::new(on_download), shutdown.clone()).await

@@ -34,7 +34,7 @@ pub struct UpArgs {
 
 pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
-    trace::init(None);
+    trace::init("platform", None)?;
     let platform = Platform::start(&args.platform, &data, rules, &args.listen, None).await?;
     let address = platform.address.to_string();
     if !platform.address.ip().is_loopback() {
@@ -76,7 +76,7 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
         None => *judge = Some(specs[0].reward_model.clone()).filter(|model| !model.is_empty()),
     }
     let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
-    trace::init(Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?));
+    trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
 
     let platform = Platform::start(&args.platform, &data, rules, ANY_PORT, Some(MAX_FAULTS)).await?;
     let gateway = Channel::new(&platform.address.to_string())?;

@@ -11,6 +11,7 @@ impl HttpError {
     fn code(&self) -> StatusCode {
         match self.0.code() {
             Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+            Code::PermissionDenied => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
             Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
             Code::ResourceExhausted => StatusCode::TOO_MANY_REQUESTS,

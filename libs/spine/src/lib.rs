@@ -4,7 +4,7 @@ pub mod client;
 mod connections;
 mod http_error;
 mod layers;
-mod metrics;
+pub mod metrics;
 pub mod openai;
 pub mod process;
 pub mod replicas;

@@ -5,12 +5,15 @@ use std::process::ExitCode;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
+use crate::trace;
+
 /// Runs `program`, and prints its error as one line. The token is cancelled by the first SIGINT or
 /// SIGTERM; a second ends the process at once.
 pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
     let run = || {
         let runtime = tokio::runtime::Runtime::new()?;
         let result = runtime.block_on(async { program(on_signal()?).await });
+        trace::flush();
         // Blocking work, such as quantizing, is safe to abandon and must not delay the exit.
         runtime.shutdown_background();
         result
@@ -22,6 +25,14 @@ pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) 
             ExitCode::FAILURE
         }
     }
+}
+
+/// As [`main`], with tracing started under the service's name.
+pub fn service(name: &str, program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
+    main(async |shutdown| {
+        trace::init(name, None)?;
+        program(shutdown).await
+    })
 }
 
 /// Keeps a model's or a user's text from acting on the terminal that shows it.

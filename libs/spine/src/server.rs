@@ -21,7 +21,7 @@ use tonic_health::ServingStatus;
 use tonic_reflection::server::Builder as Reflection;
 use tower::{Service, ServiceBuilder};
 
-use crate::layers::{self, deadline, limit, observe};
+use crate::layers::{self, deadline, limit, observe, origin};
 use crate::{MAX_REQUEST_BYTES, metrics};
 
 const MAX_OPEN_REQUESTS: usize = 1024;
@@ -143,6 +143,8 @@ impl Server {
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let router =
             self.router.layer(stack).merge(about).fallback(unknown_route).method_not_allowed_fallback(wrong_method);
+        let router =
+            router.layer(from_fn_with_state(Arc::new(origin::Guard::new(listener.local_addr()?)), origin::apply));
 
         // More than the limit, so that it is the limit which refuses.
         let streams = u32::try_from(self.max_open_requests).unwrap_or(u32::MAX).saturating_mul(2).max(LEAST_STREAMS);

@@ -3,12 +3,17 @@
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::IsTerminal;
+use std::sync::OnceLock;
+use std::time::Duration;
 
+use anyhow::Context as _;
 use opentelemetry::Context;
 use opentelemetry::propagation::TextMapPropagator;
 use opentelemetry::trace::{TraceContextExt, TracerProvider};
+use opentelemetry_otlp::SpanExporter;
+use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::propagation::TraceContextPropagator;
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SdkTracerProvider};
 use tracing::{Level, Span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 use tracing_subscriber::filter::Targets;
@@ -20,20 +25,53 @@ pub const HEADER: &str = "traceparent";
 /// Carries the trace into a child process.
 pub const ENVIRONMENT_VARIABLE: &str = "TRACEPARENT";
 
-/// Starts tracing. Logs go to `file` or else to standard error, filtered by `GAUNTLET_LOG`.
-pub fn init(file: Option<File>) {
+const COLLECTOR_VARIABLES: [&str; 2] = ["OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"];
+/// A collector that is down must not hold up the exit for long.
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+static PROVIDER: OnceLock<SdkTracerProvider> = OnceLock::new();
+
+/// Starts tracing, within the runtime. Logs go to `file` or else to standard error, and spans to a collector if one is named.
+pub fn init(service: &str, file: Option<File>) -> anyhow::Result<()> {
     let colour = file.is_none() && std::io::stderr().is_terminal();
-    let writer = file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new);
+    let logs = fmt::layer().with_writer(file.map_or_else(|| BoxMakeWriter::new(std::io::stderr), BoxMakeWriter::new));
+    let logs = match std::env::var("GAUNTLET_LOG_FORMAT").unwrap_or_default().to_lowercase().as_str() {
+        "" | "text" => logs.with_ansi(colour).boxed(),
+        "json" => logs.json().flatten_event(true).with_span_list(false).boxed(),
+        other => anyhow::bail!("GAUNTLET_LOG_FORMAT: must be text or json, not {other:?}"),
+    };
     let filter = EnvFilter::try_from_env("GAUNTLET_LOG").unwrap_or_else(|_| EnvFilter::new("error,gauntlet=info"));
-    let tracer = SdkTracerProvider::builder().build().tracer("gauntlet");
+    // However quiet the log, a line needs its span for the trace id.
+    let filter = filter.add_directive(format!("{}=info", module_path!()).parse()?);
+
+    let resource = Resource::builder().with_service_name(format!("gauntlet-{service}")).build();
+    let mut provider = SdkTracerProvider::builder().with_resource(resource);
+    if COLLECTOR_VARIABLES.iter().any(|name| std::env::var(name).is_ok_and(|value| !value.is_empty())) {
+        provider =
+            provider.with_batch_exporter(SpanExporter::builder().with_tonic().build().context(COLLECTOR_VARIABLES[0])?);
+    }
+    let tracer = PROVIDER.get_or_init(|| provider.build()).tracer("gauntlet");
     // The spans have their own filter, so that quiet logs do not break the trace.
     let spans = tracing_opentelemetry::layer()
+        .with_location(false)
+        .with_threads(false)
+        .with_target(false)
+        .with_tracked_inactivity(false)
         .with_tracer(tracer)
         .with_filter(Targets::new().with_target("gauntlet", Level::INFO));
-    tracing_subscriber::registry()
-        .with(spans)
-        .with(fmt::layer().with_ansi(colour).with_writer(writer).with_filter(filter))
-        .init();
+    tracing_subscriber::registry().with(spans).with(logs.with_filter(filter)).init();
+    Ok(())
+}
+
+/// Sends the spans that are still waiting. The runtime must be running on other threads.
+pub(crate) fn flush() {
+    let _ = PROVIDER.get().map(|provider| provider.shutdown_with_timeout(FLUSH_TIMEOUT));
+}
+
+/// A `traceparent` for work that repeats all the time. No service exports its spans.
+pub fn unsampled() -> String {
+    let ids = RandomIdGenerator::default();
+    format!("00-{}-{}-00", ids.new_trace_id(), ids.new_span_id())
 }
 
 /// A span that continues the trace in `traceparent`, or starts one if that is empty or malformed.

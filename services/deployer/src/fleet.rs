@@ -6,17 +6,19 @@ use std::time::Duration;
 
 use gauntlet_bus::Signal;
 use gauntlet_proto::v1::{Deployment, DeploymentSpec, ReplicaState};
-use gauntlet_spine::{now_millis, trace};
+use gauntlet_spine::metrics::Gauges;
+use gauntlet_spine::now_millis;
 use sea_orm::DbErr;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
-use tracing::Instrument;
 
 use crate::replica::{Launcher, Observed};
 use crate::store::{Desired, Store};
 
 const INTERVAL: Duration = Duration::from_secs(2);
+
+static REPLICAS: Gauges<1> = Gauges::new("replicas", "Replicas that should be running", ["state"]);
 
 struct Supervisor {
     spec: DeploymentSpec,
@@ -79,6 +81,11 @@ impl Fleet {
         for (id, desired) in desired {
             supervisors.entry(id).or_insert_with(|| self.supervise(desired));
         }
+        for (state, name) in
+            [(ReplicaState::Starting, "starting"), (ReplicaState::Ready, "ready"), (ReplicaState::Failing, "failing")]
+        {
+            REPLICAS.set([name], supervisors.values().filter(|it| it.observed.borrow().state() == state).count());
+        }
         Ok(())
     }
 
@@ -86,12 +93,12 @@ impl Fleet {
         let (report, observed) = watch::channel(Observed::default());
         let supervisor = Supervisor { spec: desired.spec.clone(), stop: CancellationToken::new(), observed };
         let (launcher, stop, changed) = (self.launcher.clone(), supervisor.stop.clone(), self.changed.clone());
-        let span = trace::resume("supervise", &desired.traceparent);
+
         let task = async move {
             launcher.keep_running(&desired, report, &stop).await;
             changed.raise();
         };
-        self.tasks.spawn(task.instrument(span));
+        self.tasks.spawn(task);
         supervisor
     }
 
@@ -115,15 +122,11 @@ impl Fleet {
         let supervisors = self.supervisors();
         let current = supervisors.get(&id).filter(|supervisor| !supervisor.stop.is_cancelled());
         let observed = current.map(|supervisor| supervisor.observed.borrow().clone()).unwrap_or_default();
-        let state = match &observed.address {
-            Some(_) => ReplicaState::Ready,
-            None if observed.is_failing() => ReplicaState::Failing,
-            None => ReplicaState::Starting,
-        };
+
         Deployment {
             id,
             spec: Some(spec),
-            state: state.into(),
+            state: observed.state().into(),
             address: observed.address.unwrap_or_default(),
             process_id: observed.process_id.unwrap_or_default(),
             restarts: observed.restarts,

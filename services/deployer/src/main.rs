@@ -23,8 +23,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("deployer", async |shutdown| {
         let (gpus, replica_command) = (args.device.gpus()?, vec![args.replica_program.into()]);
         let config = gauntlet_deployer::Config { endpoints: args.endpoints, gpus, data: args.data, replica_command };
         gauntlet_deployer::serve(config, args.listen.bind().await?, shutdown).await

@@ -12,7 +12,9 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::Store;
 use gauntlet_checkpoint::Checkpoint;
+use gauntlet_proto::v1::ReplicaState;
 use gauntlet_spine::client::Channel;
+use gauntlet_spine::metrics::Counters;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::{back_off, trace};
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -37,6 +39,8 @@ const FIRST_RESTART_DELAY: Duration = Duration::from_millis(250);
 /// A little longer than a replica gives its open requests.
 const STOP_TIMEOUT: Duration = Duration::from_secs(7);
 
+static RESTARTS: Counters<0> = Counters::new("replica_restarts", "Replicas that were replaced", []);
+
 #[derive(Clone, Default)]
 pub struct Observed {
     /// Present while the replica is ready.
@@ -48,8 +52,12 @@ pub struct Observed {
 }
 
 impl Observed {
-    pub fn is_failing(&self) -> bool {
-        self.failed_starts >= FAILED_STARTS
+    pub fn state(&self) -> ReplicaState {
+        match self.address {
+            Some(_) => ReplicaState::Ready,
+            None if self.failed_starts >= FAILED_STARTS => ReplicaState::Failing,
+            None => ReplicaState::Starting,
+        }
     }
 }
 
@@ -75,7 +83,10 @@ impl Launcher {
     /// Keeps a replica running until `stop`, and returns when the last one has ended.
     pub async fn keep_running(&self, desired: &Desired, report: watch::Sender<Observed>, stop: &CancellationToken) {
         while let Err(error) = self.run_once(desired, &report, stop).await {
-            tracing::warn!(deployment = desired.id, "replacing the replica: {error:#}");
+            let span = trace::resume("replace replica", &desired.traceparent);
+            span.in_scope(|| tracing::warn!(deployment = desired.id, "replacing the replica: {error:#}"));
+            drop(span);
+            RESTARTS.count([]);
             report.send_modify(|observed| {
                 observed.failed_starts = if observed.address.take().is_some() { 0 } else { observed.failed_starts + 1 };
                 (observed.process_id, observed.last_error) = (None, format!("{error:#}"));
@@ -100,7 +111,9 @@ impl Launcher {
         let artifacts = self.artifacts_of(desired)?;
         let gpus = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none());
         let place = gpus.map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
-        let mut child = self.spawn(desired, &artifacts, place.as_ref(), &log)?;
+        // A span is exported only when it ends, so this one does not last as long as the replica.
+        let start = || self.spawn(desired, &artifacts, place.as_ref(), &log);
+        let mut child = trace::resume("start replica", &desired.traceparent).in_scope(start)?;
         report.send_modify(|observed| observed.process_id = child.id());
         let (lifeline, stdout) =
             (child.stdin.take(), child.stdout.take().context("the replica has no standard output")?);

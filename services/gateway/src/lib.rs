@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::Request;
+use axum::http::header;
 use axum::response::Response;
 use axum::routing::post;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
@@ -45,7 +46,11 @@ pub fn server(upstreams: Upstreams) -> Server {
     })
 }
 
-async fn forward(upstream: Channel, name: &str, request: Request) -> Result<Response, Status> {
+async fn forward(upstream: Channel, name: &str, mut request: Request) -> Result<Response, Status> {
+    // These were for this port, and have been checked.
+    for name in [header::HOST, header::ORIGIN] {
+        request.headers_mut().remove(name);
+    }
     let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
     let response = response.map_err(|error| {
         let mut status = Status::unavailable(format!("cannot reach {name}: {error}"));

@@ -16,8 +16,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("inference", async |shutdown| {
         gauntlet_inference::serve(args.serve, args.json, Arc::new(|_, _, _| {}), shutdown).await
     })
 }

@@ -43,6 +43,13 @@ pub enum StageError {
 }
 
 impl StageError {
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Submission(_) => "submission fault",
+            Self::Platform(_) => "platform fault",
+        }
+    }
+
     /// Says that the fault is in another of the submission's models.
     pub(crate) fn of(self, role: &str, model: &str) -> Self {
         match self {

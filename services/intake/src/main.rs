@@ -31,8 +31,7 @@ fn main() -> ExitCode {
         return code;
     }
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("intake", async |shutdown| {
         let upstreams = gauntlet_intake::Upstreams {
             quantizer: Channel::new(&args.quantizer)?,
             deployer: Channel::new(&args.deployer)?,

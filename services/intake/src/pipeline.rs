@@ -2,10 +2,11 @@
 //! or a lost wake-up only costs time.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gauntlet_bus::Signal;
 use gauntlet_proto::v1::{Progress, StageName, Submission};
+use gauntlet_spine::metrics::{Counters, Timers};
 use gauntlet_spine::streams::Reporter;
 use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
@@ -27,6 +28,9 @@ const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_WORKERS: usize = 32;
 /// A long download must not keep other submissions from going live.
 const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
+
+static STAGES: Counters<2> = Counters::new("stage_attempts", "Attempts at a stage that ended", ["stage", "outcome"]);
+static STAGE_SECONDS: Timers<1> = Timers::new("stage_seconds", "Time of one attempt at a stage", ["stage"]);
 
 pub struct Pipeline {
     pub store: Store,
@@ -70,7 +74,8 @@ impl Pipeline {
             && let Some((lease, record)) = self.store.claim(now_millis()).await?
         {
             let (pipeline, shutdown) = (self.clone(), shutdown.clone());
-            let span = trace::resume("stage", &record.traceparent);
+            let stage = record.submission.current_stage().map(|stage| stage.name()).unwrap_or_default();
+            let span = trace::resume(&format!("stage {stage}"), &record.traceparent);
             let work = async move {
                 if let Err(error) = pipeline.work(&lease, record, &shutdown).await {
                     tracing::error!(%error, "cannot record the stage; it runs again when its lease ends");
@@ -160,7 +165,11 @@ impl Pipeline {
                 name => self.stages.run(name, &mut advanced, reporter).await,
             }
         };
-        Ok(Some(match run.await {
+        let (start, name) = (Instant::now(), stage.name().to_string());
+        let result = run.await;
+        STAGE_SECONDS.observe([&name], start.elapsed());
+        STAGES.count([&name, result.as_ref().map_or_else(StageError::kind, |_| "succeeded")]);
+        Ok(Some(match result {
             Ok(detail) => {
                 if let Some(stage) = timeline::current(&mut advanced) {
                     stage.detail = detail;

@@ -16,8 +16,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("quantizer", async |shutdown| {
         gauntlet_quantizer::server(gauntlet_artifacts::Store::new(&args.data))
             .serve(args.listen.bind().await?, shutdown)
             .await

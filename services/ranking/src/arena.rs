@@ -59,7 +59,7 @@ impl Arena {
     pub async fn run(&self) {
         let mut failures = 0;
         loop {
-            match self.round().instrument(trace::resume("round", "")).await {
+            match self.round().instrument(trace::resume("round", &trace::unsampled())).await {
                 Ok(held) => {
                     failures = 0;
                     self.blocked_by.send_replace(String::new());

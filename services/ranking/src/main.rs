@@ -28,8 +28,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("ranking", async |shutdown| {
         let upstreams = gauntlet_ranking::Upstreams {
             intake: Channel::new(&args.intake)?,
             quantizer: Channel::new(&args.quantizer)?,

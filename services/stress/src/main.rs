@@ -18,8 +18,7 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    gauntlet_spine::trace::init(None);
-    gauntlet_spine::process::main(async |shutdown| {
+    gauntlet_spine::process::service("stress", async |shutdown| {
         gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?)
             .serve(args.listen.bind().await?, shutdown)
             .await

@@ -3,6 +3,7 @@
 pub mod deadline;
 pub mod limit;
 pub mod observe;
+pub mod origin;
 
 use axum::response::{IntoResponse, Response};
 use http::HeaderMap;

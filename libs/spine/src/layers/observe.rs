@@ -10,23 +10,40 @@ use axum::middleware::Next;
 use axum::response::Response;
 use http::HeaderMap;
 use http_body::{Frame, SizeHint};
+use opentelemetry::trace::Status;
 use tonic::Code;
 use tracing::{Instrument, Span};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 use super::is_grpc;
-use crate::{metrics, trace};
+use crate::metrics::{Counters, Timers};
+use crate::trace;
+
+static REQUESTS: Counters<3> = Counters::new("requests", "Finished requests", ["server", "method", "code"]);
+static SECONDS: Timers<2> = Timers::new("request_seconds", "Time to the end of the response", ["server", "method"]);
+const SERVER_FAULTS: [&str; 8] =
+    ["Unknown", "Internal", "Unavailable", "DataLoss", "DeadlineExceeded", "500", "503", "504"];
 
 pub async fn apply(State(server): State<&'static str>, request: Request, next: Next) -> Response {
     let path = request.uri().path();
     let method = if gauntlet_proto::is_method(path) || crate::openai::is_route(path) { path } else { "other" };
     let traceparent = request.headers().get(trace::HEADER).and_then(|value| value.to_str().ok());
-    let span = trace::resume(method, traceparent.unwrap_or_default());
+    let span = match traceparent {
+        None if is_polled(method) => trace::resume(method, &trace::unsampled()),
+        _ => trace::resume(method, traceparent.unwrap_or_default()),
+    };
+    span.set_attribute("gauntlet.server", server);
     let grpc = is_grpc(request.headers());
     let mut call = Call { server, method: method.to_owned(), code: None, start: Instant::now(), span: span.clone() };
 
     let response = next.run(request).instrument(span).await;
     call.code = if grpc { grpc_code(response.headers()) } else { Some(response.status().as_u16().to_string()) };
     response.map(|body| Body::new(Observed { body, call }))
+}
+
+/// Reads come all the time, and would drown the log and the collector.
+fn is_polled(method: &str) -> bool {
+    method == "other" || method.contains("/Get") || method.contains("/List")
 }
 
 fn grpc_code(headers: &HeaderMap) -> Option<String> {
@@ -45,9 +62,13 @@ struct Call {
 impl Drop for Call {
     fn drop(&mut self) {
         let (code, elapsed) = (self.code.as_deref().unwrap_or("Cancelled"), self.start.elapsed());
-        metrics::record(self.server, &self.method, code, elapsed);
-        // Reads are polled, and would drown the log.
-        if self.method == "other" || self.method.contains("/Get") || self.method.contains("/List") {
+        SECONDS.observe([self.server, &self.method], elapsed);
+        REQUESTS.count([self.server, &self.method, code]);
+        self.span.set_attribute("gauntlet.code", code.to_owned());
+        if SERVER_FAULTS.contains(&code) {
+            self.span.set_status(Status::error(code.to_owned()));
+        }
+        if is_polled(&self.method) {
             self.span.in_scope(|| tracing::debug!(server = self.server, code, ?elapsed, "served"));
         } else {
             self.span.in_scope(|| tracing::info!(server = self.server, code, ?elapsed, "served"));
