@@ -53,8 +53,9 @@ class Cluster:
         return self.folder / f"{name}.log"
 
     def run(self, name: str, command: Sequence[str | Path], **environment: str) -> None:
+        environment = {**self.environment, **environment}
         with self.log(name).open("a") as log:
-            self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, env=self.environment | environment)
+            self.processes[name] = subprocess.Popen(command, stdout=log, stderr=log, env=environment)
 
     def start(self, *services: str) -> None:
         """A service that has run before takes the same port."""

@@ -1,0 +1,57 @@
+# A service's image without nixpkgs: from this machine's Rust, C compiler and libraries, and the crates in Cargo's cache.
+# `infra/scripts/build-image` gives the arguments, and lets the sandbox see those folders.
+{ service, sysroot, crateCache }:
+let
+  project = import ./project.nix;
+  programs = project.programsOf service;
+  system = builtins.currentSystem;
+
+  run =
+    name: script:
+    derivation {
+      inherit name script system;
+      passAsFile = [ "script" ];
+      builder = "/bin/bash";
+      args = [ "-euo" "pipefail" "-c" "source $scriptPath" ];
+      PATH = "${sysroot}/bin:/usr/bin:/bin";
+    };
+
+  # Each archive is checked against its hash in the lock file.
+  unpack =
+    { name, version, checksum, ... }:
+    let
+      archive = builtins.path {
+        path = "${crateCache}/${name}-${version}.crate";
+        recursive = false;
+        sha256 = checksum;
+      };
+    in
+    ''
+      tar --extract --gzip --no-same-owner --file ${archive} --directory $out
+      echo '{"package": "${checksum}", "files": {}}' >$out/${name}-${version}/.cargo-checksum.json
+    '';
+  locked = (builtins.fromTOML (builtins.readFile project.lockFile)).package;
+  crates = run "gauntlet-crates" ''
+    mkdir $out
+    ${toString (map unpack (builtins.filter (crate: crate ? checksum) locked))}
+  '';
+in
+rec {
+  package = run "gauntlet-${service}-${project.version}" ''
+    export CARGO_HOME=$PWD/cargo CARGO_TARGET_DIR=$PWD/target
+    cd ${project.source}
+    cargo build --release --frozen ${toString (map (program: "--package ${program}") programs)} \
+      --config 'source.crates-io.replace-with="store"' --config 'source.store.directory="${crates}"'
+    cd $CARGO_TARGET_DIR/release
+    install -D --strip --target-directory $out/bin ${toString programs}
+  '';
+
+  image = run "gauntlet-${service}-image" ''
+    mkdir libraries
+    ldd ${package}/bin/* | grep '^\s' | grep -o '/\S*' | sort -u | xargs cp --dereference --parents --target-directory libraries
+    bash ${./oci-image} \
+      --libraries libraries --certificates /etc/ssl/certs/ca-certificates.crt \
+      --architecture ${{ x86_64-linux = "amd64"; aarch64-linux = "arm64"; }.${system}} \
+      ${toString (map (program: "${package}/bin/${program}") programs)}
+  '';
+}

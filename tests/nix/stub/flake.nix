@@ -1,0 +1,3 @@
+{
+  outputs = _: { inherit (import ./. { system = "x86_64-linux"; }) lib; };
+}
