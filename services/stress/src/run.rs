@@ -60,7 +60,7 @@ impl Run {
         }
         let mut plan = plan::resolve(plan).map_err(invalid)?;
         let target = address.connect(&mut plan.model, api_key).await.map_err(invalid)?;
-        let run = Self::new(address.to_string(), target, plan, watcher).await?;
+        let run = Self::of_resolved(address.to_string(), target, plan, watcher).await?;
         if run.requests.has_decide() && !address.is_grpc() {
             let message = format!("url: Decide is only in Gauntlet's gRPC: give grpc://{}", address.authority());
             return Err(Status::invalid_argument(message));
@@ -74,7 +74,15 @@ impl Run {
         plan: StressPlan,
         watcher: Watcher,
     ) -> Result<Self, Status> {
-        let mut plan = plan::resolve(plan).map_err(invalid)?;
+        Self::of_resolved(name, target, plan::resolve(plan).map_err(invalid)?, watcher).await
+    }
+
+    async fn of_resolved(
+        name: String,
+        target: Arc<dyn Target>,
+        mut plan: StressPlan,
+        watcher: Watcher,
+    ) -> Result<Self, Status> {
         let workload = plan.workload.take().unwrap_or_default();
         let tokenizer = match workload.tokenizer.as_str() {
             "" => None,
