@@ -10,7 +10,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{chat, client, local, run, stress};
+use commands::{chat, client, local, rate, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -56,6 +56,9 @@ enum Command {
         gauntlet stress grpc://127.0.0.1:7070 --model smol_v1 --api chat --kind search --load 50 --price-per-hour 0.1"
     )]
     Stress(Box<stress::StressArgs>),
+    /// Rate models from a file of votes
+    #[command(after_help = "Example:\n  gauntlet rate votes.csv --matrix --export ratings.csv")]
+    Rate(rate::RateArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
@@ -99,6 +102,7 @@ fn main() -> ExitCode {
         Command::Selftest(args) => commands::until(&shutdown, local::selftest(args, out)).await,
         Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,
         Command::Quantize(args) => commands::until(&shutdown, local::quantize(args, out)).await,
+        Command::Rate(args) => commands::until(&shutdown, rate::rate(args, out)).await,
         Command::Submit(args) => commands::until(&shutdown, client::submit(args, out)).await,
         Command::List(args) => commands::until(&shutdown, client::list(args, out)).await,
         Command::Show(args) => commands::until(&shutdown, client::show(args, out)).await,

@@ -8,6 +8,7 @@ mod gpu;
 mod hub;
 mod lifecycle;
 mod quantization;
+mod rate;
 mod references;
 mod replica;
 mod run;

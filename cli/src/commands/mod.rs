@@ -1,6 +1,7 @@
 pub mod chat;
 pub mod client;
 pub mod local;
+pub mod rate;
 pub mod run;
 pub mod stress;
 

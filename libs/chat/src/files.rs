@@ -1,9 +1,11 @@
 //! Messages from files that people write: JSON, YAML or TOML.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -44,10 +46,34 @@ pub fn is_same_name(a: &str, b: &str) -> bool {
     letters(a).eq(letters(b))
 }
 
+/// Where a row is in its file.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub(crate) line: usize,
+    /// In a JSON array.
+    pub(crate) item: Option<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}", self.line)?;
+        self.item.map_or(Ok(()), |item| write!(f, ", item {item}"))
+    }
+}
+
+/// Whether a file of rows holds JSON and not a table: by its extension, or else by how it begins.
+pub fn holds_json(path: &Path, text: &str) -> bool {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("csv" | "tsv") => false,
+        Some("json" | "jsonl" | "ndjson") => true,
+        _ => text.trim_start().starts_with(['{', '[']),
+    }
+}
+
 /// Gives `take` each row of JSON Lines or of a JSON array, with its place in the text, until it returns an error.
-pub fn each_json_row(
-    text: &str,
-    mut take: impl FnMut(&str, Result<Value, String>) -> Result<(), String>,
+pub fn each_json_row<'a, Row: Deserialize<'a>>(
+    text: &'a str,
+    mut take: impl FnMut(Place, Result<Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
     let (mut line, mut counted) = (1, 0);
     let mut line_of = |part: &str| {
@@ -55,7 +81,11 @@ pub fn each_json_row(
         line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
         line
     };
-    let parse = |raw: &RawValue| serde_json::from_str(raw.get()).map_err(|error| format!("not valid JSON: {error}"));
+    let parse = |raw: &'a RawValue| {
+        serde_json::from_str(raw.get()).map_err(|error| {
+            if error.is_data() { "expected an object".into() } else { format!("not valid JSON: {error}") }
+        })
+    };
     let mut rest = text.trim_start();
     while !rest.is_empty() {
         let (line, mut values) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>());
@@ -63,10 +93,10 @@ pub fn each_json_row(
             Some(Ok(array)) if rest.starts_with('[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(array.get()).map_err(|error| error.to_string())?;
                 for (item, number) in items.into_iter().zip(1..) {
-                    take(&format!("line {}, item {number}", line_of(item.get())), parse(item))?;
+                    take(Place { line: line_of(item.get()), item: Some(number) }, parse(item))?;
                 }
             }
-            Some(Ok(row)) => take(&format!("line {line}"), parse(row))?,
+            Some(Ok(row)) => take(Place { line, item: None }, parse(row))?,
             Some(Err(error)) => {
                 let said = error.to_string();
                 let (cause, at) = (said.split(" at line ").next().unwrap_or_default(), line + error.line() - 1);
@@ -75,7 +105,7 @@ pub fn each_json_row(
                 if rest.starts_with('[') {
                     return Err(problem);
                 }
-                take(&format!("line {line}"), Err(problem))?;
+                take(Place { line, item: None }, Err(problem))?;
                 rest = rest[rest.find('\n').unwrap_or(rest.len())..].trim_start();
                 continue;
             }

@@ -3,6 +3,7 @@
 pub mod conversations;
 pub mod files;
 mod settings;
+pub mod table;
 
 pub use settings::{MAX_CANDIDATES, Settings, fit_default_input, overlay};
 

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use crate::Z_95;
+
 /// A value keeps 13 of its 52 bits of fraction, so it moves by under 0.007%, and whole numbers to 16,384 not at all.
 const DROPPED_BITS: u32 = 39;
-const Z_95: f64 = 1.96;
 
 /// Holds values that are not negative.
 #[derive(Clone, Debug, Default)]

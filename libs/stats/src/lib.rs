@@ -2,13 +2,21 @@
 
 mod histogram;
 mod latency;
+mod matchmaking;
 mod noise;
 mod rating;
+pub mod retirement;
+pub mod style;
+mod votes;
 
 pub use histogram::Histogram;
 pub use latency::{mean, percentile, throughput_at_budget};
+pub use matchmaking::{Lottery, Prospects};
 pub use noise::{Trend, margin_of_difference};
-pub use rating::{Match, Rating, rate};
+pub use rating::{Rating, Ratings, Record, SETTLED_BATTLES, rate};
+pub use votes::{Match, Vote, Votes, Winner, matches};
+
+pub const Z_95: f64 = 1.959_963_984_540_054;
 
 /// A share of trials.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -23,7 +31,15 @@ impl Proportion {
         let share = successes / f64::from(trials);
         (trials > 0).then(|| Self { share, standard_error: (share * (1.0 - share) / f64::from(trials)).sqrt() })
     }
+
+    /// Half the width of Wilson's 95% interval, which does not vanish when every trial ends alike.
+    pub fn margin(successes: f64, trials: u32) -> f64 {
+        let (trials, z_squared) = (f64::from(trials), Z_95 * Z_95);
+        Z_95 * (successes * (trials - successes) / trials.max(1.0) + z_squared / 4.0).sqrt() / (trials + z_squared)
+    }
 }
 
 #[cfg(test)]
 mod reference_figures;
+#[cfg(test)]
+mod simulations;

@@ -34,13 +34,14 @@ pub fn standings(submissions: Vec<Submission>, tallies: &[Tally]) -> Vec<Standin
                 left_wins: count(Outcome::Left),
                 right_wins: count(Outcome::Right),
                 ties: count(Outcome::Tie),
+                ..Match::default()
             });
         }
     }
 
-    let ratings = rate(entry_of.len(), &matches);
+    let ratings = rate(entry_of.len(), &matches, None).entries;
     for (row, entry) in entry_of {
-        let (row, rating) = (&mut rows[row], ratings[entry]);
+        let (row, Some(rating)) = (&mut rows[row], ratings[entry]) else { continue };
         (row.rating, row.lower, row.upper, row.rank) =
             (Some(rating.rating), Some(rating.lower), Some(rating.upper), Some(rating.rank));
         let wins = Proportion::of(f64::from(row.num_wins) + f64::from(row.num_ties) / 2.0, row.num_battles);

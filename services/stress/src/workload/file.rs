@@ -3,17 +3,17 @@
 use std::path::Path;
 
 use gauntlet_chat::conversations::{self, DEFAULT_BOT_NAME, DEFAULT_USER_NAME};
+use gauntlet_chat::files::Place;
+use gauntlet_chat::table::Table;
 use gauntlet_chat::{Invalid, files};
 use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{ChatRequest, Turn, WorkloadRow};
 use serde_json::{Map, Value, json};
 
-use super::csv_rows;
 use crate::plan::check_row;
 
-pub(super) const PROMPT: [&str; 8] =
-    ["prompt", "prompts", "question", "instruction", "input", "query", "text", "message"];
+const PROMPT: [&str; 8] = ["prompt", "prompts", "question", "instruction", "input", "query", "text", "message"];
 const MAX_TOKENS: [&str; 4] = ["max_tokens", "max_completion_tokens", "max_output_tokens", "output_tokens"];
 const TIMESTAMP: [&str; 4] = ["timestamp", "timestamp_seconds", "time", "created_at"];
 /// As seconds this would be the year 5138, and as milliseconds it is 1973.
@@ -33,18 +33,14 @@ pub struct Rows {
 }
 
 pub fn read(path: &Path, options: Options) -> Result<Rows, Invalid> {
-    let is_table = match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
-        Some("csv" | "tsv") => Some(true),
-        Some("json" | "jsonl" | "ndjson") => Some(false),
-        _ => None,
-    };
-    parse(&files::read_text(path)?, is_table, options)
+    let text = files::read_text(path)?;
+    parse(&text, files::holds_json(path, &text), options)
         .map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
-fn parse(text: &str, is_table: Option<bool>, options: Options) -> Result<Rows, String> {
+fn parse(text: &str, is_json: bool, options: Options) -> Result<Rows, String> {
     let (mut rows, mut skipped, mut first_problem) = (Vec::new(), 0, None);
-    let take = |place: &str, value: Result<Value, String>| {
+    let take = |place: Place, value: Result<Value, String>| {
         match value.and_then(|value| row(value, options.replay)).map_err(|problem| format!("{place}: {problem}")) {
             Ok(row) => rows.push(row),
             Err(problem) if options.skip_bad_rows => (skipped, _) = (skipped + 1, first_problem.get_or_insert(problem)),
@@ -52,15 +48,34 @@ fn parse(text: &str, is_table: Option<bool>, options: Options) -> Result<Rows, S
         }
         Ok(())
     };
-    if !is_table.unwrap_or_else(|| !text.trim_start().starts_with(['{', '['])) {
+    if is_json {
         files::each_json_row(text, take)?;
     } else if !text.trim().is_empty() {
-        csv_rows::each(text, take)?;
+        each_table_row(text, take)?;
     }
     if rows.is_empty() {
         return Err(first_problem.unwrap_or_else(|| "it holds no request".into()));
     }
     Ok(Rows { rows, warning: first_problem.map(|first| format!("bad rows skipped: {skipped}, the first at {first}")) })
+}
+
+/// Gives `take` each row as an object.
+fn each_table_row(
+    text: &str,
+    mut take: impl FnMut(Place, Result<Value, String>) -> Result<(), String>,
+) -> Result<(), String> {
+    let names_prompts = |name: &str| PROMPT.iter().any(|known| files::is_same_name(name.trim(), known));
+    let table = Table::find(text, |header| header.iter().any(names_prompts))
+        .ok_or("no header names a column prompt, and it is not JSON: put a line with `prompt` above the prompts")?;
+    let header = table.header.clone();
+    let is_given = |&(name, cell): &(&str, &str)| !cell.trim().is_empty() || names_prompts(name);
+    table.each(|place, record| {
+        let cells = record.map(|record| header.iter().zip(record).filter(is_given));
+        take(
+            place,
+            cells.map(|cells| cells.map(|(name, cell)| (name.trim(), cell.trim().replace("\r\n", "\n"))).collect()),
+        )
+    })
 }
 
 /// The first of `names` that the object has, however it is cased or spaced.
@@ -169,7 +184,7 @@ mod tests {
     use super::*;
 
     fn rows(text: &str) -> Result<Vec<WorkloadRow>, String> {
-        parse(text, None, Options::default()).map(|read| read.rows)
+        parse(text, files::holds_json(Path::new("rows"), text), Options::default()).map(|read| read.rows)
     }
 
     #[test]
@@ -210,10 +225,8 @@ mod tests {
         let text =
             "prompt,time\na,1769851800.5\nb,1769851800500\nc,2026-01-31T09:30:00.5Z\nd,2026-01-31 10:30:00.5+01:00";
         let replay = Options { replay: true, ..Options::default() };
-        assert!(
-            parse(text, Some(true), replay).unwrap().rows.iter().all(|row| row.timestamp_seconds == Some(1769851800.5))
-        );
-        let error = parse("prompt,time\na,01/02/2026", Some(true), replay).unwrap_err();
+        assert!(parse(text, false, replay).unwrap().rows.iter().all(|row| row.timestamp_seconds == Some(1769851800.5)));
+        let error = parse("prompt,time\na,01/02/2026", false, replay).unwrap_err();
         assert!(error.starts_with("line 2: timestamp: expected"), "{error}");
     }
 
@@ -243,7 +256,7 @@ mod tests {
     #[test]
     fn bad_rows_can_be_skipped_and_are_counted() {
         let options = Options { skip_bad_rows: true, ..Options::default() };
-        let read = parse("{\"prompt\": \"a\"}\n{}\n{\"prompt\n{\"prompt\": \"b\"}", None, options).unwrap();
+        let read = parse("{\"prompt\": \"a\"}\n{}\n{\"prompt\n{\"prompt\": \"b\"}", true, options).unwrap();
         assert_eq!(read.rows.len(), 2);
         assert!(read.warning.unwrap().starts_with("bad rows skipped: 2, the first at line 2"));
     }

@@ -1,6 +1,5 @@
 //! The requests of a run.
 
-mod csv_rows;
 pub mod file;
 mod words;
 

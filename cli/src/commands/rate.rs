@@ -1,0 +1,77 @@
+//! `gauntlet rate`: ratings from a file of votes, with no platform.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use gauntlet_stats::style::Control;
+use gauntlet_stats::{matches, rate as fit};
+use gauntlet_votes::{Files, Read};
+
+use crate::view::Output;
+use crate::view::ratings::Report;
+
+#[derive(clap::Args)]
+pub struct VoteFiles {
+    /// CSV or JSON Lines, with left,right,winner or model_a,model_b,winner
+    file: PathBuf,
+    /// A file with the replies behind the votes, joined on `id`, if their own rows do not hold them
+    #[arg(long, value_name = "FILE")]
+    pairs: Option<PathBuf>,
+}
+
+impl VoteFiles {
+    pub fn paths(&self) -> Files<'_> {
+        Files { votes: &self.file, pairs: self.pairs.as_deref() }
+    }
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum ControlArg {
+    /// The replies' length
+    Length,
+    /// Their length, headings, list items and bold text
+    Style,
+}
+
+#[derive(clap::Args)]
+pub struct RatingArgs {
+    /// Give this entry 1000, and the others their gap to it [default: the mean is 1000]
+    #[arg(long, value_name = "NAME")]
+    pub anchor: Option<String>,
+    /// Take out of the ratings what this has won
+    #[arg(long)]
+    pub control: Option<ControlArg>,
+    /// Also show how often each entry has beaten each other
+    #[arg(long)]
+    pub matrix: bool,
+    /// Also write the rows as CSV, safe to open in a spreadsheet
+    #[arg(long, value_name = "FILE")]
+    pub export: Option<PathBuf>,
+}
+
+#[derive(clap::Args)]
+pub struct RateArgs {
+    #[command(flatten)]
+    files: VoteFiles,
+    #[command(flatten)]
+    rating: RatingArgs,
+}
+
+pub async fn rate(args: RateArgs, out: Output) -> anyhow::Result<()> {
+    tokio::task::spawn_blocking(move || report(&args)?.print(args.rating.export.as_deref(), out)).await?
+}
+
+fn report(RateArgs { files, rating }: &RateArgs) -> anyhow::Result<Report> {
+    let control = match rating.control {
+        None => Control::None,
+        Some(ControlArg::Length) => Control::Length,
+        Some(ControlArg::Style) => Control::Style,
+    };
+    anyhow::ensure!(files.pairs.is_none() || control != Control::None, "--pairs: it is read only for --control");
+    let Read { votes, warnings } = gauntlet_votes::read(files.paths(), control != Control::None)?;
+    warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
+    let find = |name: &String| votes.entry(name).with_context(|| format!("--anchor: no vote names {name:?}"));
+    let anchor = rating.anchor.as_ref().map(find).transpose()?;
+    let ratings = fit(votes.names().len(), &matches(&votes.all, control), anchor);
+    Ok(Report::new(&votes, &ratings, control, rating.matrix))
+}

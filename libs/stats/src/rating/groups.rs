@@ -1,0 +1,23 @@
+use crate::Match;
+
+/// The sets of entries that matches connect, directly or through others. The largest comes first.
+pub fn connected(entries: usize, matches: &[Match]) -> Vec<Vec<usize>> {
+    let mut parents = Vec::from_iter(0..entries);
+    for played in matches {
+        let [left, right] = [played.left, played.right].map(|entry| root(&mut parents, entry));
+        parents[left.max(right)] = left.min(right);
+    }
+    let mut groups = vec![Vec::new(); entries];
+    (0..entries).for_each(|entry| groups[root(&mut parents, entry)].push(entry));
+    groups.retain(|group| group.len() > 1);
+    groups.sort_by_key(|group| std::cmp::Reverse(group.len()));
+    groups
+}
+
+fn root(parents: &mut [usize], mut entry: usize) -> usize {
+    while parents[entry] != entry {
+        parents[entry] = parents[parents[entry]];
+        entry = parents[entry];
+    }
+    entry
+}

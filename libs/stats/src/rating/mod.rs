@@ -1,0 +1,100 @@
+//! Bradley-Terry ratings, with 95% intervals.
+
+mod fit;
+mod groups;
+#[cfg(test)]
+mod tests;
+
+use nalgebra::DMatrix;
+
+use self::fit::Fit;
+use crate::style::FEATURES;
+use crate::{Match, Z_95};
+
+const CENTRE: f64 = 1000.0;
+pub(crate) const POINTS_PER_UNIT: f64 = 400.0 / std::f64::consts::LN_10;
+/// With fewer battles than this, the interval is itself a rough estimate.
+pub const SETTLED_BATTLES: u32 = 30;
+/// The contrast of a reply that has twice as much of a feature as its rival.
+const TWICE_AS_MUCH: f64 = 1.0 / 3.0;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Record {
+    pub wins: u32,
+    pub losses: u32,
+    pub ties: u32,
+}
+
+impl Record {
+    pub fn battles(&self) -> u32 {
+        self.wins + self.losses + self.ties
+    }
+
+    /// Whether its battles are too few, or all ended alike, so that they cannot place it.
+    pub fn is_provisional(&self) -> bool {
+        self.battles() < SETTLED_BATTLES || [self.wins, self.losses, self.ties].contains(&self.battles())
+    }
+
+    /// Adds the left side's results.
+    pub fn add(&mut self, played: &Match) {
+        self.wins += played.left_wins;
+        self.losses += played.right_wins;
+        self.ties += played.ties;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Rating {
+    pub rating: f64,
+    pub lower: f64,
+    pub upper: f64,
+    /// 1 + the number of entries in its group whose lower bound is above this one's upper bound.
+    pub rank: u32,
+    /// From 1, for the largest. No battle connects two groups, so their ratings cannot be compared.
+    pub group: u32,
+    pub record: Record,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ratings {
+    /// Absent for an entry with no battle.
+    pub entries: Vec<Option<Rating>>,
+    /// For each feature of style, the points that a reply gains by having twice as much of it as its rival.
+    pub style_points: [f64; FEATURES.len()],
+}
+
+/// Each group is centred on 1000, except that an `anchor` is itself 1000, and its group's intervals are then those
+/// of the gaps to it.
+pub fn rate(entries: usize, matches: &[Match], anchor: Option<usize>) -> Ratings {
+    let counts = |played: &&Match| played.battles() > 0 && played.left != played.right;
+    let matches: Vec<_> = matches.iter().filter(counts).copied().collect();
+    let (fit, groups) = (Fit::new(entries, &matches), groups::connected(entries, &matches));
+    let mut records = vec![Record::default(); entries];
+    for played in matches.iter().flat_map(|played| [*played, played.mirrored()]) {
+        records[played.left].add(&played);
+    }
+
+    // Only differences mean anything, so each column takes its group's level from an entry's strength.
+    let mut gaps = DMatrix::identity(fit.parameters.len(), entries);
+    for group in &groups {
+        let level = anchor.filter(|anchor| group.contains(anchor)).map_or_else(|| group.clone(), |anchor| vec![anchor]);
+        for &entry in group {
+            level.iter().for_each(|&member| gaps[(member, entry)] -= 1.0 / level.len() as f64);
+        }
+    }
+    let (strengths, variances) = (gaps.tr_mul(&fit.parameters), fit.variances(&gaps));
+    let bound =
+        |entry: usize, errors: f64| CENTRE + (strengths[entry] + errors * variances[entry].sqrt()) * POINTS_PER_UNIT;
+
+    let mut rated = vec![None; entries];
+    for (members, group) in groups.iter().zip(1..) {
+        for &entry in members {
+            let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| bound(entry, errors));
+            let rank = 1 + members.iter().filter(|&&other| bound(other, -Z_95) > upper).count() as u32;
+            rated[entry] = Some(Rating { rating, lower, upper, rank, group, record: records[entry] });
+        }
+    }
+    let style_points =
+        std::array::from_fn(|feature| fit.parameters[entries + feature] * TWICE_AS_MUCH * POINTS_PER_UNIT);
+    Ratings { entries: rated, style_points }
+}

@@ -1,0 +1,137 @@
+//! Votes between named entries, and their sums.
+
+use foldhash::HashMap;
+
+use crate::style::{Contrast, Control};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Winner {
+    Left,
+    Right,
+    Tie,
+}
+
+/// One result between two entries, which are numbered from 0.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Vote {
+    pub left: u32,
+    pub right: u32,
+    pub winner: Winner,
+    pub style: Contrast,
+}
+
+/// Votes in their order, with the entries' names in the order of their first vote.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Votes {
+    pub all: Vec<Vote>,
+    names: Vec<String>,
+    numbers: HashMap<String, u32>,
+}
+
+impl Votes {
+    pub fn add(&mut self, left: &str, right: &str, winner: Winner, style: Contrast) {
+        let [left, right] = [left, right].map(|name| self.enter(name));
+        self.all.push(Vote { left, right, winner, style });
+    }
+
+    pub fn names(&self) -> &[String] {
+        &self.names
+    }
+
+    pub fn entry(&self, name: &str) -> Option<usize> {
+        self.numbers.get(name).map(|&number| number as usize)
+    }
+
+    fn enter(&mut self, name: &str) -> u32 {
+        self.numbers.get(name).copied().unwrap_or_else(|| {
+            self.names.push(name.to_owned());
+            *self.numbers.entry(name.to_owned()).or_insert(self.names.len() as u32 - 1)
+        })
+    }
+}
+
+/// Battles between two entries whose replies differ in style in the same way.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Match {
+    pub left: usize,
+    pub right: usize,
+    pub left_wins: u32,
+    pub right_wins: u32,
+    pub ties: u32,
+    pub style: Contrast,
+}
+
+impl Match {
+    pub fn between(left: usize, right: usize) -> Self {
+        Self { left, right, ..Self::default() }
+    }
+
+    pub fn count(&mut self, winner: Winner) {
+        match winner {
+            Winner::Left => self.left_wins += 1,
+            Winner::Right => self.right_wins += 1,
+            Winner::Tie => self.ties += 1,
+        }
+    }
+
+    pub fn battles(&self) -> u32 {
+        self.left_wins + self.right_wins + self.ties
+    }
+
+    /// The left side's share of wins, a tie being half a win.
+    pub fn win_rate(&self) -> f64 {
+        (f64::from(self.left_wins) + f64::from(self.ties) / 2.0) / f64::from(self.battles())
+    }
+
+    /// The same battles, as the right side saw them.
+    pub fn mirrored(&self) -> Self {
+        let Self { left, right, left_wins, right_wins, ties, style } = *self;
+        Self {
+            left: right,
+            right: left,
+            left_wins: right_wins,
+            right_wins: left_wins,
+            ties,
+            style: style.map(|it| -it),
+        }
+    }
+}
+
+/// One match for each pair of entries. Under a control each vote has its own style, and so its own match.
+pub fn matches(votes: &[Vote], control: Control) -> Vec<Match> {
+    let (mut matches, mut places) = (Vec::new(), HashMap::default());
+    for vote in votes {
+        let pair = (vote.left.min(vote.right), vote.left.max(vote.right));
+        let next = matches.len();
+        let place = if control == Control::None { *places.entry(pair).or_insert(next) } else { next };
+        if place == next {
+            let style = control.keep(vote.style);
+            matches.push(Match { style, ..Match::between(vote.left as usize, vote.right as usize) });
+        }
+        let is_mirrored = matches[place].left != vote.left as usize;
+        matches[place].count(match vote.winner {
+            Winner::Left if is_mirrored => Winner::Right,
+            Winner::Right if is_mirrored => Winner::Left,
+            winner => winner,
+        });
+    }
+    matches
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pair_is_summed_whichever_side_each_was_on() {
+        let mut votes = Votes::default();
+        for (left, right, winner) in
+            [("a", "b", Winner::Left), ("b", "a", Winner::Right), ("b", "a", Winner::Left), ("b", "a", Winner::Tie)]
+        {
+            votes.add(left, right, winner, Contrast::default());
+        }
+        let summed = matches(&votes.all, Control::None);
+        assert_eq!(summed, [Match { left_wins: 2, right_wins: 1, ties: 1, ..Match::between(0, 1) }]);
+        assert_eq!((summed[0].win_rate(), summed[0].mirrored().win_rate()), (0.625, 0.375));
+    }
+}
