@@ -5,6 +5,7 @@ pub mod leaderboard;
 pub mod progress;
 pub mod quantization;
 pub mod ratings;
+pub mod safety;
 pub mod selftest;
 pub mod sheet;
 pub mod stress;
