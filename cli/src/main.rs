@@ -10,7 +10,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{chat, client, lifecycle, local, rate, run, stress};
+use commands::{battle, board, chat, client, judge_check, lifecycle, local, rate, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -27,7 +27,7 @@ struct Cli {
 enum Command {
     /// Take models through the whole pipeline, hold battles, and print the leaderboard
     #[command(after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct ./my-fine-tune --battles 40")]
-    Run(run::RunArgs),
+    Run(Box<run::RunArgs>),
     /// Start every service behind one port
     #[command(after_help = "Example:\n  gauntlet up --listen 127.0.0.1:7070")]
     Up(run::UpArgs),
@@ -59,6 +59,9 @@ enum Command {
     /// Rate models from a file of votes
     #[command(after_help = "Example:\n  gauntlet rate votes.csv --matrix --export ratings.csv")]
     Rate(rate::RateArgs),
+    /// Measure how often a judge agrees with people's votes, beside "longer wins" and chance
+    #[command(after_help = "Example:\n  gauntlet judge-check votes.csv --pairs pairs.jsonl --judge ./my-reward-model")]
+    JudgeCheck(judge_check::JudgeCheckArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
@@ -76,9 +79,21 @@ enum Command {
     /// Talk to a live submission
     #[command(after_help = "Example:\n  gauntlet chat smol_v1 'Why is the sky blue?' --candidates")]
     Chat(chat::ChatArgs),
+    /// Vote on two replies from live submissions, without knowing whose they are
+    #[command(after_help = "Example:\n  gauntlet battle --memory 'Bot is a cook on a ship.'")]
+    Battle(battle::BattleArgs),
+    /// Vote on a battle by its id
+    #[command(after_help = "Example:\n  gauntlet vote 5f0c...9e left --feedback 'Shorter, and right'")]
+    Vote(battle::VoteArgs),
+    /// List what people wrote about a submission's battles
+    #[command(after_help = "Example:\n  gauntlet feedback smol_v1 --export feedback.csv")]
+    Feedback(board::FeedbackArgs),
+    /// Show how a submission's rating has moved
+    #[command(after_help = "Example:\n  gauntlet history smol_v1")]
+    History(board::HistoryArgs),
     /// Print the ratings
-    #[command(after_help = "Example:\n  gauntlet leaderboard --json")]
-    Leaderboard(client::ServerArgs),
+    #[command(after_help = "Example:\n  gauntlet leaderboard --board human --control style --max-size 8B")]
+    Leaderboard(board::LeaderboardArgs),
     /// Take a submission out of battles. It is torn down after the grace period
     #[command(after_help = "Example:\n  gauntlet deactivate smol_v1 --cause 'v2 replaces it'")]
     Deactivate(lifecycle::ChangeArgs),
@@ -109,8 +124,9 @@ fn main() -> ExitCode {
     let Cli { json, command } = Cli::parse();
     let out = view::Output { json };
     gauntlet_spine::process::main(async |shutdown| match command {
-        Command::Run(args) => run::run(args, out, &shutdown).await,
+        Command::Run(args) => run::run(*args, out, &shutdown).await,
         Command::Up(args) => run::up(args, out, &shutdown).await,
+        Command::JudgeCheck(args) => judge_check::judge_check(args, out, &shutdown).await,
         Command::Serve(args) => local::serve(args, out, &shutdown).await,
         Command::Stress(args) => stress::stress(*args, out, &shutdown).await,
         Command::Bench(args) => commands::until(&shutdown, local::bench(args, out)).await,
@@ -123,7 +139,11 @@ fn main() -> ExitCode {
         Command::Show(args) => commands::until(&shutdown, client::show(args, out)).await,
         Command::Watch(args) => commands::until(&shutdown, client::watch(args, out)).await,
         Command::Chat(args) => commands::until(&shutdown, chat::chat(args, out)).await,
-        Command::Leaderboard(args) => commands::until(&shutdown, client::leaderboard(args, out)).await,
+        Command::Leaderboard(args) => commands::until(&shutdown, board::leaderboard(args, out)).await,
+        Command::Battle(args) => commands::until(&shutdown, battle::battle(args, out)).await,
+        Command::Vote(args) => commands::until(&shutdown, battle::vote(args, out)).await,
+        Command::Feedback(args) => commands::until(&shutdown, board::feedback(args, out)).await,
+        Command::History(args) => commands::until(&shutdown, board::history(args, out)).await,
         Command::Deactivate(args) => commands::until(&shutdown, lifecycle::deactivate(args, out)).await,
         Command::Redeploy(args) => commands::until(&shutdown, lifecycle::redeploy(args, out)).await,
         Command::Resubmit(args) => commands::until(&shutdown, lifecycle::resubmit(args, out)).await,

@@ -7,7 +7,6 @@ use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::Store;
-use gauntlet_source::Source;
 use gauntlet_spine::bind;
 use gauntlet_spine::client::Channel;
 use tokio::net::TcpListener;
@@ -55,8 +54,7 @@ impl PlatformArgs {
     }
 
     pub fn rules(&self) -> anyhow::Result<gauntlet_ranking::Rules> {
-        let mut rules = self.ranking.rules()?;
-        rules.judge = Source::canonical(&rules.judge);
+        let rules = self.ranking.rules()?;
         rules.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         Ok(rules)
     }

@@ -30,29 +30,29 @@ SCORES = {"left": 1.0, "right": 0.0, "tie": 0.5}
 WINNERS = {"left": evalica.Winner.X, "right": evalica.Winner.Y, "tie": evalica.Winner.Draw}
 
 
-def read(path: Path) -> Any:
+def read(path: Path) -> pd.DataFrame:
     return pd.read_json(path, lines=True) if path.suffix == ".jsonl" else pd.read_csv(path)
 
 
-def by_gauntlet(program: Path, path: Path) -> Any:
+def by_gauntlet(program: Path, path: Path) -> pd.DataFrame:
     report = json.loads(subprocess.run([program, "rate", path, "--json"], check=True, capture_output=True).stdout)
     return pd.DataFrame(report["ratings"]).set_index("model")
 
 
-def by_arena_rank(path: Path) -> Any:
+def by_arena_rank(path: Path) -> pd.DataFrame:
     dataset = PairDataset.from_pandas(read(path), ["left", "right"], "winner", SCORES.__getitem__)
     found = BradleyTerry(len(dataset.competitors)).compute_ratings_and_cis(dataset)
     columns = {"rating": "ratings", "lower": "rating_lower", "upper": "rating_upper"}
     return pd.DataFrame({ours: np.asarray(found[theirs]) for ours, theirs in columns.items()}, found["competitors"])
 
 
-def by_evalica(path: Path) -> Any:
+def by_evalica(path: Path) -> pd.Series:
     """Ratings alone: its intervals come from a bootstrap, which repeats the whole fit many times."""
     votes = read(path)
     return 400 * np.log10(evalica.bradley_terry(votes["left"], votes["right"], votes["winner"].map(WINNERS)).scores)
 
 
-def worst_gap_error(ours: Any, theirs: Any) -> float:
+def worst_gap_error(ours: pd.Series, theirs: pd.Series) -> float:
     """The most that the gap between two models differs, in points."""
     errors = ours - theirs
     assert not errors.isna().any()
@@ -74,7 +74,7 @@ def agreement(program: Path, votes: Path, reference: Path | None) -> Json:
     return result
 
 
-def simulate(count: int, models: int) -> Any:
+def simulate(count: int, models: int) -> pd.DataFrame:
     random = np.random.default_rng(1)
     strengths, names = random.normal(0, 0.6, models), np.array([f"team/chat-model-{n}" for n in range(models)])
     left = random.integers(0, models, count)

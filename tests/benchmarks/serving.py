@@ -154,7 +154,9 @@ def reward(bench: Bench) -> Iterator[Json]:
 
 def gateway(bench: Bench) -> Iterator[Json]:
     """The same calls through the gateway and straight to the replica, in turns."""
-    with bench.started("up", "--data", str(bench.work / "data"), "--judge", bench.reward_model, "--safety-model=none") as address:
+    with bench.started(
+        "up", "--data", str(bench.work / "data"), "--judge", bench.reward_model, "--safety-model=none"
+    ) as address:
         submit = [str(bench.gauntlet), "submit", bench.model, "--reward-model", bench.reward_model, "--json", "--watch"]
         quick = ["--server", address, "--max-input-tokens", "100", "--latency-budget", "0.001"]
         submission = json.loads(subprocess.check_output(submit + quick, stderr=subprocess.DEVNULL))["id"]

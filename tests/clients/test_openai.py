@@ -40,7 +40,9 @@ def replica():
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with serving("up", "--data", tmp_path_factory.mktemp("data"), "--judge", REWARD_MODEL, "--safety-model=none") as client:
+    with serving(
+        "up", "--data", tmp_path_factory.mktemp("data"), "--judge", REWARD_MODEL, "--safety-model=none"
+    ) as client:
         submit(client, "tiny")
         yield client
 

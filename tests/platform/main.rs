@@ -1,18 +1,22 @@
 //! The `gauntlet` binary, through its command line and its public APIs alone.
 
 mod api;
+mod battles;
 mod cancellation;
 mod completions;
 mod decide;
 mod endpoints;
 mod gpu;
 mod hub;
+mod judges;
 mod lifecycle;
 mod quantization;
 mod rate;
 mod references;
 mod replica;
+mod retirement;
 mod run;
 mod safety;
 mod stress;
 mod support;
+mod troupe;

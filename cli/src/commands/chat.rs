@@ -5,18 +5,14 @@ use std::io::IsTerminal;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{ChatRequest, ChatResponse, Turn};
 use gauntlet_spine::client::Channel;
-use tokio::io::{AsyncBufReadExt, BufReader};
+use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
 
 use super::client::SubmissionArgs;
 use crate::spec_args::ParamArgs;
 use crate::view::Output;
 
 #[derive(clap::Args)]
-pub struct ChatArgs {
-    #[command(flatten)]
-    submission: SubmissionArgs,
-    /// What to say. Without it, each line of standard input is a turn
-    message: Option<String>,
+pub struct PersonaArgs {
     /// The name of the one who replies
     #[arg(long, default_value = "Bot", value_name = "NAME")]
     bot_name: String,
@@ -29,6 +25,54 @@ pub struct ChatArgs {
     /// An opening scene or example
     #[arg(long, value_name = "TEXT")]
     prompt: Option<String>,
+}
+
+impl PersonaArgs {
+    pub fn into_request(self) -> anyhow::Result<ChatRequest> {
+        anyhow::ensure!(self.bot_name != self.user_name, "--user-name: must differ from --bot-name");
+        Ok(ChatRequest {
+            bot_name: self.bot_name,
+            user_name: self.user_name,
+            memory: self.memory.unwrap_or_default(),
+            prompt: self.prompt.unwrap_or_default(),
+            ..ChatRequest::default()
+        })
+    }
+}
+
+/// The lines of standard input that are not empty.
+pub struct Typed(Lines<BufReader<Stdin>>);
+
+impl Typed {
+    pub fn new() -> Self {
+        Self(BufReader::new(tokio::io::stdin()).lines())
+    }
+
+    pub fn is_by_a_person() -> bool {
+        std::io::stdin().is_terminal()
+    }
+
+    pub async fn line(&mut self, prompt: &str) -> std::io::Result<Option<String>> {
+        loop {
+            if Self::is_by_a_person() {
+                eprint!("{prompt}");
+            }
+            match self.0.next_line().await? {
+                Some(line) if line.trim().is_empty() => {}
+                line => return Ok(line),
+            }
+        }
+    }
+}
+
+#[derive(clap::Args)]
+pub struct ChatArgs {
+    #[command(flatten)]
+    submission: SubmissionArgs,
+    /// What to say. Without it, each line of standard input is a turn
+    message: Option<String>,
+    #[command(flatten)]
+    persona: PersonaArgs,
     /// The same seed gives the same reply
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -40,16 +84,11 @@ pub struct ChatArgs {
 }
 
 pub async fn chat(args: ChatArgs, out: Output) -> anyhow::Result<()> {
-    anyhow::ensure!(args.bot_name != args.user_name, "--user-name: must differ from --bot-name");
     let mut request = ChatRequest {
         submission_id: args.submission.id,
-        bot_name: args.bot_name,
-        user_name: args.user_name,
-        memory: args.memory.unwrap_or_default(),
-        prompt: args.prompt.unwrap_or_default(),
         generation_params: Some(args.params.into()),
         seed: args.seed,
-        ..ChatRequest::default()
+        ..args.persona.into_request()?
     };
     let mut say = async |gateway: &Channel, message| {
         request.chat_history.push(Turn { sender: request.user_name.clone(), message });
@@ -65,17 +104,11 @@ pub async fn chat(args: ChatArgs, out: Output) -> anyhow::Result<()> {
         if let Some(message) = args.message {
             return say(gateway, message).await;
         }
-        let mut lines = BufReader::new(tokio::io::stdin()).lines();
-        loop {
-            if std::io::stdin().is_terminal() {
-                eprint!("> ");
-            }
-            match lines.next_line().await? {
-                None => return Ok(()),
-                Some(line) if line.trim().is_empty() => {}
-                Some(line) => say(gateway, line).await?,
-            }
+        let mut typed = Typed::new();
+        while let Some(line) = typed.line("> ").await? {
+            say(gateway, line).await?;
         }
+        Ok(())
     };
     args.submission.server.call(converse).await
 }

@@ -1,11 +1,10 @@
 //! The commands that ask a running platform.
 
 use anyhow::{Context, anyhow, bail};
+use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
-use gauntlet_proto::{json, paging};
 use gauntlet_spine::client::{self, Channel};
 use serde_json::json;
-use tonic::Status;
 
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
@@ -17,7 +16,7 @@ pub const DEFAULT_SERVER: &str = "127.0.0.1:7070";
 pub struct ServerArgs {
     /// The platform's address
     #[arg(long, env = "GAUNTLET_SERVER", default_value = DEFAULT_SERVER, value_name = "ADDR")]
-    server: String,
+    pub server: String,
 }
 
 impl ServerArgs {
@@ -131,7 +130,14 @@ pub async fn list(args: ServerArgs, out: Output) -> anyhow::Result<()> {
 pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
     let both = server.call(async |gateway| {
         let submission = gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?.into_inner();
-        Ok((submission, gateway.ranking().get_standing(GetStandingRequest { submission_id: id }).await?.into_inner()))
+        Ok((
+            submission,
+            gateway
+                .ranking()
+                .get_standing(GetStandingRequest { submission_id: id, board: String::new() })
+                .await?
+                .into_inner(),
+        ))
     });
     let (submission, standing) = both.await?;
     let as_json = || {
@@ -140,26 +146,6 @@ pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) ->
         value
     };
     out.print(as_json, || view::submission::details(&submission, &standing))
-}
-
-pub async fn leaderboard(args: ServerArgs, out: Output) -> anyhow::Result<()> {
-    let mut board = args.call(async |gateway| Ok(read_leaderboard(gateway).await?)).await?;
-    // Those that ended before any battle are left to `list`.
-    board.standings.retain(|row| row.num_battles > 0 || !row.status().has_ended());
-    view::leaderboard::print(&board, out)
-}
-
-pub async fn read_leaderboard(gateway: &Channel) -> Result<Leaderboard, Status> {
-    let page = |page_token| async {
-        gateway.ranking().get_leaderboard(GetLeaderboardRequest { page_size: paging::MAX_PAGE_SIZE, page_token }).await
-    };
-    let mut board = page(String::new()).await?.into_inner();
-    while !board.next_page_token.is_empty() {
-        let next = page(board.next_page_token).await?.into_inner();
-        board.standings.extend(next.standings);
-        board.next_page_token = next.next_page_token;
-    }
-    Ok(board)
 }
 
 #[derive(clap::Args)]

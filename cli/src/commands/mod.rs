@@ -1,5 +1,8 @@
+pub mod battle;
+pub mod board;
 pub mod chat;
 pub mod client;
+pub mod judge_check;
 pub mod lifecycle;
 pub mod local;
 pub mod rate;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, bail};
 use futures::future::try_join_all;
+use gauntlet_proto::JUDGE_BOARD;
 use gauntlet_proto::v1::*;
 use gauntlet_source::Source;
 use gauntlet_spine::client::Channel;
@@ -13,8 +14,9 @@ use prost::Message;
 use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
-use super::client::{follow, read_leaderboard};
-use crate::platform::{ANY_PORT, Platform, PlatformArgs};
+use super::board::read_leaderboard;
+use super::client::follow;
+use crate::platform::{ANY_PORT, DataFolder, Platform, PlatformArgs};
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
@@ -44,7 +46,7 @@ pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyh
     }
     let serve = async {
         // Ranking asks intake, so an answer shows that both have opened their records.
-        read_leaderboard(&Channel::new(&address)?).await?;
+        read_leaderboard(&Channel::new(&address)?, GetLeaderboardRequest::default()).await?;
         let text = || format!("Gauntlet is listening on {address}, with its data in {}", data.path.display());
         out.print(|| json!({"address": address, "data": data.path.display().to_string()}), text)?;
         shutdown.cancelled().await;
@@ -66,20 +68,12 @@ pub struct RunArgs {
 
 pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let specs = args.spec.specs(&args.models)?;
-    let judge = &mut args.platform.ranking.judge;
-    match judge {
-        Some(judge) => drop(
-            gauntlet_intake::validate::check_reward_model(judge, None)
-                .await
-                .with_context(|| format!("--judge {judge}"))?,
-        ),
-        None => *judge = Some(specs[0].reward_model.clone()).filter(|model| !model.is_empty()),
+    if args.platform.ranking.judge.is_none() {
+        args.platform.ranking.judge = Some(specs[0].reward_model.clone()).filter(|model| !model.is_empty());
+    } else {
+        check_judge(&args.platform).await?;
     }
-    let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
-    trace::init(Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?));
-
-    let platform = Platform::start(&args.platform, &data, rules, ANY_PORT, Some(MAX_FAULTS)).await?;
-    let gateway = Channel::new(&platform.address.to_string())?;
+    let (platform, gateway, data) = start_for_one_job(&args.platform).await?;
     let job = async {
         shutdown
             .run_until_cancelled(job(&gateway, specs))
@@ -114,6 +108,22 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     }
 }
 
+pub async fn check_judge(args: &PlatformArgs) -> anyhow::Result<()> {
+    if let (Some(judge), None) = (&args.ranking.judge, &args.ranking.judge_endpoint) {
+        gauntlet_intake::validate::check_reward_model(judge, None).await.with_context(|| format!("--judge {judge}"))?;
+    }
+    Ok(())
+}
+
+/// On a private port, with its log in a file. Also returns its gateway, and its data folder's lock.
+pub async fn start_for_one_job(args: &PlatformArgs) -> anyhow::Result<(Platform, Channel, DataFolder)> {
+    let (rules, data) = (args.rules()?, args.lock_data()?);
+    trace::init(Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?));
+    let platform = Platform::start(args, &data, rules, ANY_PORT, Some(MAX_FAULTS)).await?;
+    let gateway = Channel::new(&platform.address.to_string())?;
+    Ok((platform, gateway, data))
+}
+
 async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(Vec<Submission>, Leaderboard)> {
     let (bars, mut ids) = (if specs.len() == 1 { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
     for spec in specs {
@@ -128,7 +138,9 @@ async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(V
 
     let mut battles = bars.battles();
     loop {
-        let board = read_leaderboard(gateway).await?;
+        let board =
+            read_leaderboard(gateway, GetLeaderboardRequest { board: JUDGE_BOARD.into(), ..Default::default() })
+                .await?;
         battles.update(board.battles_remaining);
         if board.battles_remaining == 0 || !board.blocked_by.is_empty() {
             return Ok((submissions, board));

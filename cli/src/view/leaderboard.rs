@@ -1,79 +1,153 @@
-use gauntlet_chat::DEFAULT_REWARD_MODEL;
-use gauntlet_proto::json;
-use gauntlet_proto::v1::{Leaderboard, Standing};
-use serde_json::json;
+use std::collections::BTreeMap;
 
-use super::{Output, failure, or_dash, table, units};
+use gauntlet_chat::DEFAULT_REWARD_MODEL;
+use gauntlet_proto::v1::{Leaderboard, PastRating, RatingHistory, Standing};
+use gauntlet_proto::{HUMAN_BOARD, json};
+use serde_json::{Value, json};
+
+use super::{Output, failure, judge, or_dash, ratings, table, table_of, units};
 
 pub fn print(board: &Leaderboard, out: Output) -> anyhow::Result<()> {
     let as_json = || {
-        json!({
-            "leaderboard": board.standings.iter().map(json::to_value).collect::<Vec<_>>(),
-            "judge": board.judge,
-            "battles_remaining": board.battles_remaining,
-            "notes": notes(board),
-        })
+        let mut value = json::to_value(board);
+        let fields = value.as_object_mut().expect("a message is an object");
+        fields.shift_remove("next_page_token");
+        let rows = fields.shift_remove("standings").unwrap_or_default();
+        fields.shift_insert(0, "leaderboard".into(), rows);
+        fields.insert("comparable".into(), Value::Bool(is_one_group(board)));
+        fields.insert("notes".into(), json!(notes(board)));
+        value
     };
     out.print(as_json, || text(board))
 }
 
+fn is_one_group(board: &Leaderboard) -> bool {
+    let mut groups = board.standings.iter().filter_map(|row| row.group);
+    groups.next().is_none_or(|first| groups.all(|group| group == first))
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
 fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
-        return "There are no live submissions. Add one with `gauntlet submit MODEL`.".into();
+        return "There are no submissions to show. Add one with `gauntlet submit MODEL`.".into();
     }
-    let titles = [
-        ">Rank",
-        "Submission",
-        "Status",
-        ">Rating (95%)",
-        ">Battles",
-        ">Win ratio",
-        ">Latency",
-        "Throughput",
-        ">Size",
-        "Quantization",
+    let any = |has: fn(&Standing) -> bool| board.standings.iter().any(has);
+    type Cell = fn(&Standing) -> String;
+    let columns: [(&str, bool, Cell); 13] = [
+        (">Group", !is_one_group(board), |row| or_dash(row.group, |group| group.to_string())),
+        (">Rank", true, |row| or_dash(row.rank, |rank| rank.to_string())),
+        ("Submission", true, |row| row.submission_id.clone() + if row.pareto_optimal { " *" } else { "" }),
+        ("Status", true, |row| row.status().to_string()),
+        (">Rating (95%)", true, |row| or_dash(units::rating(row), String::from)),
+        (">Battles", true, |row| row.num_battles.to_string()),
+        (">Win ratio", true, |row| or_dash(row.win_ratio, percent)),
+        (">Failures", any(|row| row.num_failures > 0), |row| {
+            or_dash(row.failure_rate, |it| format!("{:.1}%", it * 100.0))
+        }),
+        (">Safety", any(|row| row.safety.is_some()), |row| {
+            row.family_friendly_score.map_or("not measured".into(), percent)
+        }),
+        (">Latency", true, |row| or_dash(row.latency_seconds, units::seconds)),
+        ("Throughput", true, |row| or_dash(row.latency_profile.as_ref(), units::throughput)),
+        (">Size", true, |row| or_dash(row.size_bytes, units::bytes)),
+        ("Quantization", true, |row| super::quantization::summary(&row.quantization, row.quantization_report.as_ref())),
     ];
-    let row = |row: &Standing| {
-        [
-            or_dash(row.rank, |rank| rank.to_string()),
-            row.submission_id.clone(),
-            row.status().to_string(),
-            or_dash(units::rating(row), String::from),
-            row.num_battles.to_string(),
-            or_dash(row.win_ratio, |ratio| format!("{:.0}%", ratio * 100.0)),
-            or_dash(row.latency_seconds, units::seconds),
-            or_dash(row.latency_profile.as_ref(), units::throughput),
-            or_dash(row.size_bytes, units::bytes),
-            super::quantization::summary(&row.quantization, row.quantization_report.as_ref()),
-        ]
-    };
-    format!("{}\n\n{}", table(titles, board.standings.iter().map(row)), notes(board).join("\n"))
+    let shown = || columns.iter().filter(|(_, is_shown, _)| *is_shown);
+    let rows = board.standings.iter().map(|row| shown().map(|(.., cell)| cell(row)).collect());
+    let mut sections = vec![table_of(&Vec::from_iter(shown().map(|(title, ..)| *title)), rows)];
+    if !board.win_matrix.is_empty() {
+        let rates =
+            board.win_matrix.iter().map(|it| ((it.submission_id.as_str(), it.opponent_id.as_str()), it.win_rate));
+        let ids = Vec::from_iter(board.standings.iter().map(|row| row.submission_id.as_str()));
+        sections.push(ratings::matrix(&ids, &rates.collect()));
+    }
+    sections.push(notes(board).join("\n"));
+    sections.join("\n\n")
 }
 
 fn notes(board: &Leaderboard) -> Vec<String> {
-    let caveat = if board.judge == DEFAULT_REWARD_MODEL { ", which scores relevance, not preference" } else { "" };
-    let mut notes = vec![format!("Judge: {}{caveat}.", board.judge)];
-    for pair in board.standings.windows(2).filter(|pair| pair[0].indistinguishable_from_next) {
-        notes.push(format!(
+    let rows = &board.standings;
+    let attempts: BTreeMap<_, _> = rows.iter().map(|row| (&row.developer, row.developer_attempts)).collect();
+    let attempts =
+        attempts.iter().filter(|&(_, &count)| count > 2).map(|(developer, count)| format!("{developer} {count}"));
+    let attempts = attempts.collect::<Vec<_>>().join(", ");
+    let legend = [
+        (!is_one_group(board)).then(|| ratings::NOT_COMPARABLE.into()),
+        ratings::style_note(board.style_points.iter().map(|(feature, &points)| (feature.as_str(), points))),
+        rows.iter().any(|row| row.provisional).then(ratings::provisional_note),
+        rows.iter()
+            .any(|row| row.pareto_optimal)
+            .then(|| "* No live entry beats it on rating, throughput and safety together.".into()),
+        (!attempts.is_empty()).then(|| format!("The best of many attempts is partly lucky. Attempts: {attempts}.")),
+    ];
+    let close_calls = rows.windows(2).filter(|pair| pair[0].indistinguishable_from_next).map(|pair| {
+        format!(
             "{} and {} cannot be told apart: their intervals overlap.",
             pair[0].submission_id, pair[1].submission_id
-        ));
-    }
-    for row in &board.standings {
-        notes.extend(row.failure.as_ref().map(|cause| failure(&row.submission_id, cause)));
-        if row.num_failures > 0 {
-            notes.push(format!(
-                "{} gave no reply in {} battles, which do not count.",
-                row.submission_id, row.num_failures
-            ));
-        }
-    }
+        )
+    });
+    let notes = notes_on_voters(board).into_iter().chain(legend).flatten().chain(close_calls);
+    notes.chain(rows.iter().flat_map(notes_on_row).flatten()).chain(note_on_progress(board)).collect()
+}
+
+fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
+    let others =
+        Vec::from_iter(board.boards.iter().filter(|name| **name != board.board).map(|name| format!("{name:?}")));
+    [
+        Some(match board.board.as_str() {
+            HUMAN_BOARD => "From people's votes.".into(),
+            name => judge::summary(name, board.judge_check.as_ref()),
+        }),
+        (board.judge == DEFAULT_REWARD_MODEL).then(|| "That judge scores relevance, not preference.".into()),
+        (!board.judges_own.is_empty()).then(|| {
+            format!(
+                "Warning: the judge also picks the replies of {}, and so favours them.",
+                board.judges_own.join(", ")
+            )
+        }),
+        (!others.is_empty()).then(|| format!("`leaderboard --board` shows other votes: {}.", others.join(", "))),
+    ]
+}
+
+fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
+    let Standing { submission_id: id, num_failures, num_left_out, .. } = row;
+    [
+        row.failure.as_ref().map(|cause| failure(id, cause)),
+        (*num_failures > 0).then(|| format!("{id} gave no reply in {num_failures} battles, which do not count.")),
+        row.paused.then(|| format!("{id} is paused, since it keeps failing.")),
+        (*num_left_out > 0).then(|| {
+            format!("{num_left_out} battles of {id} are left out: a reply named a model, or the judge gave no verdict.")
+        }),
+        row.below_safety_floor
+            .then(|| format!("{id} is not shown to people until its safety score reaches the floor.")),
+    ]
+}
+
+fn note_on_progress(board: &Leaderboard) -> Option<String> {
     if !board.blocked_by.is_empty() {
-        notes.push(format!("Battles are held up: {}", board.blocked_by));
+        Some(format!("Battles are held up: {}", board.blocked_by))
     } else if board.battles_remaining > 0 {
-        notes.push(format!("{} battles are still to come.", board.battles_remaining));
-    } else if board.standings.iter().all(|row| row.num_battles == 0) {
-        notes.push("There are no ratings without battles, which need two live submissions.".into());
+        Some(format!("{} battles are still to come.", board.battles_remaining))
+    } else {
+        let is_unrated = board.standings.iter().all(|row| row.num_battles == 0);
+        is_unrated.then(|| "There are no ratings without battles, which need two live submissions.".into())
     }
-    notes
+}
+
+pub fn history(history: &RatingHistory) -> String {
+    let row = |past: &PastRating| {
+        [
+            super::submission::time(past.time),
+            past.num_battles.to_string(),
+            ratings::with_interval(past.rating, past.upper, false),
+        ]
+    };
+    format!(
+        "{}\n\nBoard: {}",
+        table(["Time", ">Battles", ">Rating (95%)"], history.ratings.iter().map(row)),
+        history.board
+    )
 }

@@ -1,6 +1,8 @@
 //! What people see.
 
+pub mod battle;
 pub mod bench;
+pub mod judge;
 pub mod leaderboard;
 pub mod progress;
 pub mod quantization;

@@ -3,7 +3,7 @@ use gauntlet_proto::{Timestamp, json};
 
 use super::{failure, or_dash, table, units};
 
-fn time(time: Option<Timestamp>) -> String {
+pub fn time(time: Option<Timestamp>) -> String {
     or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
 }
 

@@ -24,7 +24,7 @@ pub fn duration(stage: &Stage) -> Option<String> {
 }
 
 pub fn rating(row: &Standing) -> Option<String> {
-    row.rating.map(|rating| format!("{rating:.0} ± {:.0}", row.upper() - rating))
+    row.rating.map(|rating| super::ratings::with_interval(rating, row.upper(), row.provisional))
 }
 
 pub fn throughput(profile: &LatencyProfile) -> String {

@@ -78,7 +78,7 @@ pub fn each_json_row<'a, Row: Deserialize<'a>>(
     let (mut line, mut counted) = (1, 0);
     let mut line_of = |part: &str| {
         let start = part.as_ptr().addr() - text.as_ptr().addr();
-        line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+        line += memchr::memchr_iter(b'\n', &text.as_bytes()[std::mem::replace(&mut counted, start)..start]).count();
         line
     };
     let parse = |raw: &'a RawValue| {
@@ -88,7 +88,16 @@ pub fn each_json_row<'a, Row: Deserialize<'a>>(
     };
     let mut rest = text.trim_start();
     while !rest.is_empty() {
-        let (line, mut values) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>());
+        let (line, mut rows) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter());
+        // A good row of JSON Lines is read in one pass. Anything else is first measured, to find where it ends.
+        if !rest.starts_with('[')
+            && let Some(Ok(row)) = rows.next()
+        {
+            take(Place { line, item: None }, Ok(row))?;
+            rest = rest[rows.byte_offset()..].trim_start();
+            continue;
+        }
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>();
         match values.next() {
             Some(Ok(array)) if rest.starts_with('[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(array.get()).map_err(|error| error.to_string())?;
@@ -122,7 +131,10 @@ pub fn read_text(path: &Path) -> Result<String, Invalid> {
     match read {
         Err(error) => Err(Invalid(format!("{}: {error}", path.display()))),
         Ok(size) if size as u64 > MAX_FILE_BYTES => Err(Invalid(format!("{}: larger than 1 GiB", path.display()))),
-        Ok(_) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Ok(_) => {
+            text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+            Ok(text)
+        }
     }
 }
 

@@ -40,25 +40,26 @@ impl<'a> Table<'a> {
         mut take: impl FnMut(Place, Result<&StringRecord, String>) -> Result<(), String>,
     ) -> Result<(), String> {
         let Self { header, text, mut reader } = self;
-        let (mut record, mut line, mut counted, columns) = (StringRecord::new(), 1, 0, width(&header));
+        let (mut record, columns) = (StringRecord::new(), width(&header));
         loop {
-            let after_last = reader.position().byte() as usize;
+            let (after_last, last_line) = (reader.position().byte() as usize, reader.position().line() as usize);
             if !reader.read_record(&mut record).map_err(|error| error.to_string())? {
                 return Ok(());
             }
-            let written = text[after_last..reader.position().byte() as usize].trim_start_matches(['\r', '\n']);
-            let start = reader.position().byte() as usize - written.len();
-            line += text[counted..start].bytes().filter(|&byte| byte == b'\n').count();
-            counted = start;
+            let written = &text[after_last..reader.position().byte() as usize];
+            let gap = written.bytes().take_while(|byte| matches!(byte, b'\r' | b'\n'));
+            let line = last_line + gap.filter(|&byte| byte == b'\n').count();
             let cells = width(&record);
-            let row = if record.as_slice().contains('\n') && written.matches('"').count() % 2 == 1 {
+            let row = if memchr::memchr(b'\n', record.as_slice().as_bytes()).is_some()
+                && written.matches('"').count() % 2 == 1
+            {
                 Err("a quote is never closed".into())
             } else if cells > columns {
                 Err("it has more fields than the header: put text that holds the separator in quotes".into())
             } else {
                 Ok(&record)
             };
-            if cells > 0 && record != header {
+            if cells > 0 && (record.as_slice() != header.as_slice() || record != header) {
                 take(Place { line, item: None }, row)?;
             }
         }

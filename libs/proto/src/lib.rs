@@ -13,6 +13,11 @@ pub mod v1 {
     tonic::include_proto!("gauntlet.v1");
 }
 
+/// The name of the leaderboard that people's votes make.
+pub const HUMAN_BOARD: &str = "human";
+/// Stands for the leaderboard of the platform's present judge.
+pub const JUDGE_BOARD: &str = "judge";
+
 /// Every contract as an encoded `FileDescriptorSet`, comments included.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.binpb"));
 

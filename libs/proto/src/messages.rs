@@ -1,6 +1,7 @@
 //! Small readings of messages that clients and services must agree on.
 
 use std::fmt;
+use std::sync::LazyLock;
 
 use crate::short_name;
 use crate::v1::*;
@@ -14,7 +15,17 @@ macro_rules! display_short_name {
         }
     )*};
 }
-display_short_name!(Arrivals, FailureKind, Fault, ProbeOutcome, RunKind, StageName, StageState, SubmissionStatus);
+display_short_name!(
+    Arrivals,
+    FailureKind,
+    Fault,
+    Outcome,
+    ProbeOutcome,
+    RunKind,
+    StageName,
+    StageState,
+    SubmissionStatus
+);
 
 impl Stage {
     pub fn is_finished(&self) -> bool {
@@ -51,6 +62,14 @@ impl Progress {
 
     pub fn items(activity: impl Into<String>, done: usize, total: usize) -> Self {
         Self { activity: activity.into(), done: done as u64, total: total as u64, unit: ProgressUnit::Items.into() }
+    }
+}
+
+impl Battle {
+    /// The left and the right.
+    pub fn sides(&self) -> [&BattleSide; 2] {
+        static ABSENT: LazyLock<BattleSide> = LazyLock::new(BattleSide::default);
+        [&self.left, &self.right].map(|side| side.as_ref().unwrap_or(&ABSENT))
     }
 }
 

@@ -1,18 +1,22 @@
 //! The formulas behind every figure that Gauntlet reports.
 
+mod agreement;
 mod histogram;
 mod latency;
 mod matchmaking;
 mod noise;
+mod pareto;
 mod rating;
 pub mod retirement;
 pub mod style;
 mod votes;
 
+pub use agreement::Agreement;
 pub use histogram::Histogram;
 pub use latency::{mean, percentile, throughput_at_budget};
 pub use matchmaking::{Lottery, Prospects};
 pub use noise::{Trend, margin_of_difference};
+pub use pareto::unbeaten;
 pub use rating::{Rating, Ratings, Record, SETTLED_BATTLES, rate};
 pub use votes::{Match, Vote, Votes, Winner, matches};
 
@@ -30,12 +34,6 @@ impl Proportion {
     pub fn of(successes: f64, trials: u32) -> Option<Self> {
         let share = successes / f64::from(trials);
         (trials > 0).then(|| Self { share, standard_error: (share * (1.0 - share) / f64::from(trials)).sqrt() })
-    }
-
-    /// Half the width of Wilson's 95% interval, which does not vanish when every trial ends alike.
-    pub fn margin(successes: f64, trials: u32) -> f64 {
-        let (trials, z_squared) = (f64::from(trials), Z_95 * Z_95);
-        Z_95 * (successes * (trials - successes) / trials.max(1.0) + z_squared / 4.0).sqrt() / (trials + z_squared)
     }
 }
 

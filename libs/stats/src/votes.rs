@@ -67,11 +67,9 @@ impl Match {
     }
 
     pub fn count(&mut self, winner: Winner) {
-        match winner {
-            Winner::Left => self.left_wins += 1,
-            Winner::Right => self.right_wins += 1,
-            Winner::Tie => self.ties += 1,
-        }
+        self.left_wins += u32::from(winner == Winner::Left);
+        self.right_wins += u32::from(winner == Winner::Right);
+        self.ties += u32::from(winner == Winner::Tie);
     }
 
     pub fn battles(&self) -> u32 {
@@ -97,24 +95,34 @@ impl Match {
     }
 }
 
+/// Without its style.
+impl From<&Vote> for Match {
+    fn from(vote: &Vote) -> Self {
+        let mut played = Self::between(vote.left as usize, vote.right as usize);
+        played.count(vote.winner);
+        played
+    }
+}
+
 /// One match for each pair of entries. Under a control each vote has its own style, and so its own match.
 pub fn matches(votes: &[Vote], control: Control) -> Vec<Match> {
-    let (mut matches, mut places) = (Vec::new(), HashMap::default());
-    for vote in votes {
-        let pair = (vote.left.min(vote.right), vote.left.max(vote.right));
-        let next = matches.len();
-        let place = if control == Control::None { *places.entry(pair).or_insert(next) } else { next };
-        if place == next {
-            let style = control.keep(vote.style);
-            matches.push(Match { style, ..Match::between(vote.left as usize, vote.right as usize) });
-        }
-        let is_mirrored = matches[place].left != vote.left as usize;
-        matches[place].count(match vote.winner {
-            Winner::Left if is_mirrored => Winner::Right,
-            Winner::Right if is_mirrored => Winner::Left,
-            winner => winner,
-        });
+    if control != Control::None {
+        return votes.iter().map(|vote| Match { style: control.keep(vote.style), ..vote.into() }).collect();
     }
+    // Wins by the lower number, by the higher, and ties. No branch depends on a vote, since none could be predicted.
+    let mut counts = HashMap::<_, [u32; 3]>::default();
+    for &Vote { left, right, winner, .. } in votes {
+        let result = [[0, 1, 2], [1, 0, 2]][usize::from(left > right)][winner as usize];
+        counts.entry([left.min(right), left.max(right)]).or_default()[result] += 1;
+    }
+    let summed = |([left, right], [left_wins, right_wins, ties]): ([u32; 2], [u32; 3])| Match {
+        left_wins,
+        right_wins,
+        ties,
+        ..Match::between(left as usize, right as usize)
+    };
+    let mut matches: Vec<_> = counts.into_iter().map(summed).collect();
+    matches.sort_unstable_by_key(|played| (played.left, played.right));
     matches
 }
 

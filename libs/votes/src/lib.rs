@@ -1,5 +1,6 @@
 //! Files of votes, as arenas export them and people save them: CSV, JSON Lines or a JSON array.
 
+mod labelled;
 mod replies;
 mod rows;
 #[cfg(test)]
@@ -13,6 +14,7 @@ use gauntlet_chat::files::is_same_name;
 use gauntlet_stats::style::{Contrast, contrast};
 use gauntlet_stats::{Votes, Winner};
 
+pub use self::labelled::read_pairs;
 use self::replies::Replies;
 use self::rows::{Field, Row};
 
@@ -69,10 +71,12 @@ pub fn read(files: Files, with_style: bool) -> Result<Read, Invalid> {
 /// A side, a tie, or the name of one of the row's models.
 fn winner(row: &Row) -> Result<Winner, String> {
     let said = row.filled(Field::Winner)?;
-    let names = [(&row[Field::Left], Winner::Left), (&row[Field::Right], Winner::Right)];
-    let exact = SPELLINGS.into_iter().chain(names).find(|(spelling, _)| *spelling == said);
-    let found = exact.or_else(|| SPELLINGS.into_iter().find(|(spelling, _)| is_same_name(spelling, said)));
-    found.map(|(_, winner)| winner).ok_or_else(|| {
+    let spelled = |is_it: fn(&str, &str) -> bool| SPELLINGS.iter().find(|it| is_it(it.0, said)).map(|it| it.1);
+    let named = |(side, winner)| (&row[side] == said).then_some(winner);
+    let found = spelled(str::eq)
+        .or_else(|| [(Field::Left, Winner::Left), (Field::Right, Winner::Right)].into_iter().find_map(named))
+        .or_else(|| spelled(is_same_name));
+    found.ok_or_else(|| {
         let known = SPELLINGS.map(|(spelling, _)| spelling).join(", ");
         format!("winner: \"{said:.80}\" is neither of the row's models, nor one of {known}")
     })

@@ -1,15 +1,15 @@
 //! The fields that votes have, from a table or from JSON, under any of their names.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::fmt;
 use std::ops::Index;
 use std::path::Path;
 
-use foldhash::HashMap;
 use gauntlet_chat::table::Table;
 use gauntlet_chat::{Invalid, files};
-use serde::Deserialize;
-use serde_json::value::RawValue;
+use serde::de::{IgnoredAny, MapAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::Value;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Field {
@@ -19,16 +19,24 @@ pub enum Field {
     Id,
     LeftReply,
     RightReply,
+    Prompt,
+    ChatHistory,
+    BotName,
+    Memory,
 }
 
 /// In the order of `Field`. Where a row has several names of one field, the first wins.
-const NAMES: [&[&str]; 6] = [
+const NAMES: [&[&str]; 10] = [
     &["left", "model_a"],
     &["right", "model_b"],
     &["winner"],
     &["id"],
     &["left_reply", "response_a", "result_x"],
     &["right_reply", "response_b", "result_y"],
+    &["text", "prompt", "question"],
+    &["chat_history"],
+    &["bot_name"],
+    &["memory"],
 ];
 
 impl Field {
@@ -37,7 +45,7 @@ impl Field {
     }
 }
 
-/// Each field as text, without the space around it. JSON that is not a string stays as it was written.
+/// Each field as text. What is not a string in JSON is its JSON text.
 #[derive(Clone, Default)]
 pub struct Row<'a>([Option<Cow<'a, str>>; NAMES.len()]);
 
@@ -46,6 +54,7 @@ impl Row<'_> {
         self.0[field as usize].is_some()
     }
 
+    #[inline]
     pub fn filled(&self, field: Field) -> Result<&str, String> {
         Some(&self[field]).filter(|text| !text.is_empty()).ok_or_else(|| format!("{}: is missing", field.names()))
     }
@@ -55,64 +64,85 @@ impl Row<'_> {
     }
 }
 
-/// An absent field is empty.
+/// Without the space around it. An absent field is empty.
 impl Index<Field> for Row<'_> {
     type Output = str;
 
+    #[inline]
     fn index(&self, field: Field) -> &str {
         self.0[field as usize].as_deref().unwrap_or_default().trim()
     }
 }
 
-/// A string that is copied only if it has escapes.
-#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
-struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
-
 /// Which field `name` is, and its place among that field's names.
 fn meaning(name: &str) -> Option<(usize, usize)> {
-    let place = |names: &[&str]| names.iter().position(|known| files::is_same_name(known, name.trim()));
-    NAMES.iter().enumerate().find_map(|(field, names)| Some((field, place(names)?)))
+    let find = |is_it: &dyn Fn(&&str) -> bool| {
+        NAMES.iter().enumerate().find_map(|(field, names)| Some((field, names.iter().position(is_it)?)))
+    };
+    find(&|known| *known == name).or_else(|| find(&|known| files::is_same_name(known, name.trim())))
+}
+
+/// A string that is copied only if it has escapes.
+#[derive(Deserialize)]
+struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Cell<'a> {
+    #[serde(borrow)]
+    Text(Text<'a>),
+    Other(Value),
+}
+
+/// By hand, since a map for each of a million rows takes longer than all the rest.
+impl<'a> Visitor<'a> for &mut Row<'a> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an object")
+    }
+
+    fn visit_map<Object: MapAccess<'a>>(self, mut object: Object) -> Result<(), Object::Error> {
+        let mut places = [usize::MAX; NAMES.len()];
+        while let Some(Text(name)) = object.next_key()? {
+            let Some((field, place)) = meaning(&name).filter(|&(field, place)| place < places[field]) else {
+                object.next_value::<IgnoredAny>()?;
+                continue;
+            };
+            self.0[field] = Some(match object.next_value()? {
+                Cell::Text(Text(text)) => text,
+                Cell::Other(Value::Null) => continue,
+                Cell::Other(value) => value.to_string().into(),
+            });
+            places[field] = place;
+        }
+        Ok(())
+    }
+}
+
+impl<'a> Deserialize<'a> for Row<'a> {
+    fn deserialize<D: Deserializer<'a>>(json: D) -> Result<Self, D::Error> {
+        let mut row = Self::default();
+        json.deserialize_map(&mut row)?;
+        Ok(row)
+    }
 }
 
 /// Gives `take` each row. A table's header is the line that names all of `required`.
 pub fn each(path: &Path, required: &[Field], mut take: impl FnMut(&Row) -> Result<(), String>) -> Result<(), Invalid> {
     let text = files::read_text(path)?;
-    let take =
-        |place, row: Result<Row, String>| row.and_then(|row| take(&row)).map_err(|why| format!("{place}: {why}"));
-    let read =
-        if files::holds_json(path, &text) { each_object(&text, take) } else { each_record(&text, required, take) };
+    let mut take = |place, row: Result<&Row, String>| row.and_then(&mut take).map_err(|why| format!("{place}: {why}"));
+    let read = match files::holds_json(path, &text) {
+        true => files::each_json_row(&text, |place, row| take(place, row.as_ref().map_err(String::clone))),
+        false => each_record(&text, required, take),
+    };
     read.map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
-}
-
-fn each_object(
-    text: &str,
-    mut take: impl FnMut(files::Place, Result<Row, String>) -> Result<(), String>,
-) -> Result<(), String> {
-    let mut meanings = HashMap::default();
-    files::each_json_row(text, |place, object: Result<BTreeMap<Text, &RawValue>, String>| {
-        let row = object.and_then(|object| {
-            let (mut row, mut places) = (Row::default(), [usize::MAX; NAMES.len()]);
-            for (Text(name), value) in object.into_iter().filter(|(_, value)| value.get() != "null") {
-                let known = *meanings.entry(name).or_insert_with_key(|name| meaning(name));
-                let Some((field, place)) = known.filter(|&(field, place)| place < places[field]) else { continue };
-                places[field] = place;
-                row.0[field] = Some(match value.get() {
-                    json if json.starts_with('"') => {
-                        serde_json::from_str::<Text>(json).map_err(|error| format!("not valid JSON: {error}"))?.0
-                    }
-                    json => json.into(),
-                });
-            }
-            Ok(row)
-        });
-        take(place, row)
-    })
 }
 
 fn each_record(
     text: &str,
     required: &[Field],
-    mut take: impl FnMut(files::Place, Result<Row, String>) -> Result<(), String>,
+    mut take: impl FnMut(files::Place, Result<&Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
     let is_field = |name: &str, field: Field| meaning(name).is_some_and(|(found, _)| found == field as usize);
     let table =
@@ -129,13 +159,12 @@ fn each_record(
     }
     known.dedup_by_key(|((field, _), _)| *field);
     table.each(|place, record| {
-        let row = record.map(|record| {
-            let mut row = Row::default();
-            known
-                .iter()
-                .for_each(|&((field, _), column)| row.0[field] = Some(record.get(column).unwrap_or_default().into()));
-            row
-        });
-        take(place, row)
+        let mut row = Row::default();
+        if let Ok(record) = record {
+            for &((field, _), column) in &known {
+                row.0[field] = Some(record.get(column).unwrap_or_default().into());
+            }
+        }
+        take(place, record.map(|_| &row))
     })
 }

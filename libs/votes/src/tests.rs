@@ -72,3 +72,17 @@ fn replies_come_from_the_row_or_from_a_file_of_pairs() {
     assert_eq!(read(Files { votes: &own, pairs: None }, true).unwrap(), joined);
     assert!(read(Files { votes: &votes, pairs: None }, true).unwrap_err().0.ends_with("give it as --pairs"));
 }
+
+#[test]
+fn votes_on_one_pair_are_summed_and_ties_are_left_out() {
+    let folder = TempDir::new().unwrap();
+    let votes = file(&folder, "votes.csv", "id,winner\n7,left\n8,tie\n7,right\n9,model_b\n7,left\n");
+    let pairs = r#"{"id": 7, "prompt": 3, "text": "Why?", "result_x": "So.", "result_y": ""}
+        {"id": 8, "prompt": "How?", "left_reply": "a", "right_reply": "b"}
+        {"id": 9, "chat_history": [{"sender": "Ann", "message": "Hi"}], "response_a": "a", "response_b": "b"}"#;
+    let read = read_pairs(Files { votes: &votes, pairs: Some(&file(&folder, "pairs.jsonl", pairs)) }).unwrap();
+    let summary = read.iter().map(|pair| {
+        (pair.conversation.as_ref().unwrap().chat_history[0].message.as_str(), pair.left_votes, pair.right_votes)
+    });
+    assert!(summary.eq([("Why?", 2, 1), ("Hi", 0, 1)]), "{read:?}");
+}

@@ -1,22 +1,22 @@
-//! The reconciler that holds battles until every live submission has had its share.
+//! The reconciler that holds battles before the judge until every live submission has had its share.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::{self, Intake};
-use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
-use gauntlet_spine::{back_off, trace};
+use gauntlet_spine::{back_off, client, now_millis, trace};
+use gauntlet_stats::Winner;
 use prost::Message;
 use tokio::sync::watch;
 use tonic::{Code, Status};
 use tracing::Instrument;
 
 use crate::judge::Judge;
-use crate::matchmaking::{Matchmaker, Pairing};
-use crate::store::{Store, unavailable};
-use crate::{Rules, Upstreams};
+use crate::schedule::{Pairing, Schedule};
+use crate::store::{Log, unavailable};
+use crate::{Shared, stage};
 
 /// Battles in a round. A replica answers its share of them as one batch.
 const ROUND: usize = 6;
@@ -26,11 +26,9 @@ const REPLY_DEADLINE: Duration = Duration::from_secs(600);
 const PATIENCE: u32 = 4;
 
 pub struct Arena {
-    pub store: Store,
-    pub intake: Intake,
     pub judge: Judge,
     pub blocked_by: watch::Sender<String>,
-    replicas: Replicas,
+    shared: Arc<Shared>,
     battles: u32,
     conversations: Vec<ChatRequest>,
     /// Battles on other conversations count for the ratings, but not towards the share.
@@ -38,22 +36,13 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub fn new(store: Store, rules: Rules, upstreams: &Upstreams) -> Self {
-        let replicas = Replicas::new(upstreams.deployer.deployer());
+    pub fn new(shared: Arc<Shared>, judge: Judge, battles: u32, conversations: Vec<ChatRequest>) -> Self {
         let mut digest = blake3::Hasher::new();
-        for conversation in &rules.conversations {
+        for conversation in &conversations {
             digest.update(&conversation.encode_length_delimited_to_vec());
         }
-        Self {
-            store,
-            intake: upstreams.intake.intake(),
-            judge: Judge::new(rules.judge, upstreams.quantizer.quantizer(), replicas.clone()),
-            blocked_by: watch::Sender::default(),
-            replicas,
-            battles: rules.battles,
-            conversations: rules.conversations,
-            conversation_set: digest.finalize().to_string(),
-        }
+        let conversation_set = digest.finalize().to_string();
+        Self { judge, blocked_by: watch::Sender::default(), shared, battles, conversations, conversation_set }
     }
 
     pub async fn run(&self) {
@@ -79,22 +68,28 @@ impl Arena {
         }
     }
 
-    pub async fn matchmaker(&self, submissions: &[Submission]) -> Result<Matchmaker, Status> {
+    pub async fn schedule(&self, submissions: &[Submission]) -> Result<Schedule, Status> {
         let live = submissions.iter().filter(|submission| submission.status() == SubmissionStatus::Deployed);
-        let live: Vec<_> = live.map(|submission| submission.id.clone()).collect();
-        let history =
-            self.store.history(&self.judge.model, &self.conversation_set, &live).await.map_err(unavailable)?;
-        Ok(Matchmaker::new(live, &history, self.battles, self.conversations.len()))
+        let mut ids: Vec<_> = live.map(|submission| submission.id.clone()).collect();
+        let past =
+            self.shared.store.played(&self.judge.name, &self.conversation_set, &ids).await.map_err(unavailable)?;
+        let (target, conversations) = (self.battles, self.conversations.len());
+        let schedule = self.shared.ledger.read_board(&self.judge.name, move |board| {
+            ids.retain(|id| !board.conduct(id).is_paused(now_millis()));
+            let ratings = board.ratings_of(ids.iter().map(String::as_str));
+            Schedule::new(ids, &ratings, &past, target, conversations)
+        });
+        schedule.await
     }
 
     /// Returns how many battles it held. An error is the platform's, and is charged to nobody.
     async fn round(&self) -> Result<usize, Status> {
-        let submissions =
-            client::submissions(&self.intake, &[SubmissionStatus::Pending, SubmissionStatus::Deployed]).await?;
+        let statuses = [SubmissionStatus::Pending, SubmissionStatus::Deployed];
+        let submissions = client::submissions(&self.shared.intake, &statuses).await?;
         if submissions.iter().any(is_about_to_be_timed) {
             return Ok(0);
         }
-        let pairings: Vec<_> = self.matchmaker(&submissions).await?.take(ROUND).collect();
+        let pairings: Vec<_> = self.schedule(&submissions).await?.take(ROUND).collect();
         if pairings.is_empty() {
             return Ok(0);
         }
@@ -112,19 +107,17 @@ impl Arena {
             let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle]))).await?;
             seats.into_iter().zip(replies).for_each(|((battle, side), reply)| sides[battle][side] = reply);
         }
+        let by_id: HashMap<_, _> = submissions.iter().map(|submission| (&submission.id, submission)).collect();
         for (pairing, both) in pairings.iter().zip(sides) {
-            let battle = self.decide(pairing, both).await?;
-            self.store
-                .add(&self.key(pairing).to_string(), &self.conversation_set, &battle)
-                .await
-                .map_err(unavailable)?;
+            let battle = self.decide(pairing, pairing.sides.each_ref().map(|id| by_id[id]), both).await?;
+            self.shared.store.add(Log::JudgeVotes, &self.conversation_set, &[battle]).await.map_err(unavailable)?;
         }
         Ok(pairings.len())
     }
 
     /// Names a battle, so that holding it twice records it once.
     fn key(&self, Pairing { sides: [first, second], meeting, .. }: &Pairing) -> blake3::Hash {
-        blake3::hash(format!("{} {first} {second} {meeting} {}", self.conversation_set, self.judge.model).as_bytes())
+        blake3::hash(format!("{} {first} {second} {meeting} {}", self.conversation_set, self.judge.name).as_bytes())
     }
 
     fn seed(&self, pairing: &Pairing) -> u64 {
@@ -132,55 +125,48 @@ impl Arena {
     }
 
     async fn reply(&self, id: &str, pairing: &Pairing) -> Result<BattleSide, Status> {
-        let request =
-            ChatRequest { seed: Some(self.seed(pairing)), ..self.conversations[pairing.conversation].clone() };
-        let chat = async {
-            self.replicas
-                .ready(id, START_TIMEOUT)
-                .await?
-                .inference()
-                .chat(client::within(REPLY_DEADLINE, request))
-                .await
-        };
-        let side = BattleSide { submission_id: id.to_owned(), ..BattleSide::default() };
-        match chat.await {
-            Ok(response) => Ok(BattleSide { reply: response.into_inner().reply, ..side }),
+        let chat = ChatRequest { seed: Some(self.seed(pairing)), ..self.conversations[pairing.conversation].clone() };
+        match stage::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await {
             Err(status) if client::is_transient(&status) || status.code() == Code::NotFound => Err(status),
-            Err(status) => Ok(BattleSide { error: format!("{}: {}", status.code(), status.message()), ..side }),
+            reply => Ok(stage::side(id, reply)),
         }
     }
 
-    async fn decide(&self, pairing: &Pairing, mut sides: [BattleSide; 2]) -> Result<Battle, Status> {
+    async fn decide(
+        &self,
+        pairing: &Pairing,
+        entries: [&Submission; 2],
+        mut sides: [BattleSide; 2],
+    ) -> Result<Battle, Status> {
         if self.seed(pairing) % 2 == 1 {
             sides.reverse();
         }
-        let history = &self.conversations[pairing.conversation].chat_history;
-        let [mut left, mut right] = sides;
-        let mut outcome = Outcome::Void;
-        if left.error.is_empty() && right.error.is_empty() {
-            let [left_score, right_score] =
-                self.judge.score(history.clone(), [left.reply.clone(), right.reply.clone()]).await?;
-            (left.score, right.score) = (Some(left_score), Some(right_score));
-            outcome = match left_score.total_cmp(&right_score) {
-                std::cmp::Ordering::Greater => Outcome::Left,
-                std::cmp::Ordering::Less => Outcome::Right,
-                std::cmp::Ordering::Equal => Outcome::Tie,
-            };
+        let chat = &self.conversations[pairing.conversation];
+        let mut battle = stage::battle(self.key(pairing).to_string(), chat, entries, sides);
+        (battle.judge, battle.conversation) = (self.judge.name.clone(), pairing.conversation as u32);
+        if battle.outcome() == Outcome::Void {
+            return Ok(battle);
         }
-        Ok(Battle {
-            judge: self.judge.model.clone(),
-            conversation: pairing.conversation as u32,
-            last_turn: history.last().cloned(),
-            left: Some(left),
-            right: Some(right),
-            outcome: outcome.into(),
-        })
+        let verdict = self.judge.decide(chat, battle.sides().map(|side| side.reply.as_str())).await?;
+        for (side, score) in battle.left.iter_mut().chain(&mut battle.right).zip(verdict.scores) {
+            side.score = score;
+        }
+        battle.set_outcome(match verdict.winner {
+            Some(Winner::Left) => Outcome::Left,
+            Some(Winner::Right) => Outcome::Right,
+            Some(Winner::Tie) | None => Outcome::Tie,
+        });
+        if verdict.winner.is_none() {
+            battle.left_out = "the judge's answer was no verdict".into();
+        }
+        Ok(battle)
     }
 }
 
 /// Battles wait for such a submission, since their load would show up in its figures.
 fn is_about_to_be_timed(submission: &Submission) -> bool {
     submission.current_stage().is_some_and(|stage| {
-        stage.state() != StageState::Retrying && !matches!(stage.name(), StageName::Validate | StageName::Quantize)
+        let is_untimed = matches!(stage.name(), StageName::Validate | StageName::Quantize | StageName::SafetyScore);
+        stage.state() != StageState::Retrying && !is_untimed
     })
 }

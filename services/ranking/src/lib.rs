@@ -1,70 +1,45 @@
-//! Blind battles between live submissions, and their ratings.
+//! Blind battles between live submissions, their ratings, and the retirement of the losers.
 
 mod arena;
+mod ballot_box;
 mod board;
+mod disclosure;
 mod grpc;
 mod judge;
-mod matchmaking;
+mod ledger;
+mod people;
+mod retirement;
+mod rules;
+mod schedule;
+mod stage;
 mod store;
 
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, conversations};
-use gauntlet_proto::v1::ChatRequest;
+use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::ranking_service_server::RankingServiceServer;
 use gauntlet_spine::Server;
-use gauntlet_spine::client::Channel;
+use gauntlet_spine::client::{Channel, Intake};
+use gauntlet_spine::replicas::Replicas;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-#[derive(Clone, clap::Args)]
-#[group(id = "ranking")]
-pub struct Args {
-    /// Battles for each live submission
-    #[arg(long, env = "GAUNTLET_BATTLES", default_value = "30", value_name = "N", value_parser = clap::value_parser!(u32).range(0..=100_000))]
-    pub battles: u32,
-    /// Conversations to battle on, as JSON Lines of chat requests [default: 48 built-in ones]
-    #[arg(long, env = "GAUNTLET_CONVERSATIONS", value_name = "FILE")]
-    pub conversations: Option<PathBuf>,
-    /// The reward model that judges battles [default: the reward model of `run`, else cross-encoder/ms-marco-MiniLM-L6-v2]
-    #[arg(long, env = "GAUNTLET_JUDGE", value_name = "MODEL")]
-    pub judge: Option<String>,
-}
-
-pub struct Rules {
-    pub battles: u32,
-    pub conversations: Vec<ChatRequest>,
-    pub judge: String,
-    /// For whoever starts the service.
-    pub warnings: Vec<String>,
-}
-
-impl Args {
-    pub fn rules(&self) -> Result<Rules, Invalid> {
-        let set = self.conversations.as_deref().map(conversations::read).transpose()?;
-        let mut warnings = Vec::from_iter(set.as_ref().and_then(conversations::Set::warning));
-        let (battles, conversations) =
-            (self.battles, set.map_or_else(conversations::built_in, |set| set.conversations));
-        if conversations.len() < battles as usize {
-            warnings.push(format!(
-                "there are fewer conversations ({}) than battles ({battles}), so some repeat and the intervals are too narrow",
-                conversations.len()
-            ));
-        }
-        Ok(Rules {
-            battles,
-            conversations,
-            judge: self.judge.clone().unwrap_or_else(|| DEFAULT_REWARD_MODEL.into()),
-            warnings,
-        })
-    }
-}
+use self::rules::RetireBy;
+pub use self::rules::{Args, Rules};
 
 pub struct Upstreams {
     pub intake: Channel,
     pub quantizer: Channel,
     pub deployer: Channel,
+}
+
+/// What every part of the service works with.
+struct Shared {
+    store: store::Store,
+    ledger: ledger::Ledger,
+    intake: Intake,
+    replicas: Replicas,
 }
 
 pub async fn serve(
@@ -74,7 +49,26 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let arena = Arc::new(arena::Arena::new(store::Store::open(&data).await?, rules, &upstreams));
-    let server = Server::new("ranking").grpc(RankingServiceServer::new(grpc::Ranking(arena.clone())));
-    tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(arena.run())).0
+    let (store, replicas) = (store::Store::open(&data).await?, Replicas::new(upstreams.deployer.deployer()));
+    let judge = judge::Judge::new(rules.judge, upstreams.quantizer.quantizer(), replicas.clone());
+    let ledger = ledger::Ledger::new(store.clone());
+    let shared = Arc::new(Shared { store: store.clone(), ledger, intake: upstreams.intake.intake(), replicas });
+    let arena = Arc::new(arena::Arena::new(shared.clone(), judge, rules.battles, rules.conversations));
+    let ranking = grpc::Ranking {
+        shared: shared.clone(),
+        arena: arena.clone(),
+        people: people::People::new(shared.clone(), rules.reply_deadline, rules.safety_floor),
+        ballot_box: ballot_box::BallotBox::open(store),
+    };
+
+    let retiring = async {
+        match rules.retire_by {
+            RetireBy::Human => retirement::run(&shared, HUMAN_BOARD, rules.policy).await,
+            RetireBy::Judge => retirement::run(&shared, &arena.judge.name, rules.policy).await,
+            RetireBy::None => {}
+        }
+    };
+    let reconciling = shutdown.run_until_cancelled(futures::future::join(arena.run(), retiring));
+    let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
+    tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0
 }

@@ -7,7 +7,7 @@
 use nalgebra::{Cholesky, DMatrix, DVector, Dyn};
 
 use crate::Match;
-use crate::style::FEATURES;
+use crate::style::{Contrast, FEATURES};
 
 pub const PRIOR_PRECISION: f64 = 0.0025;
 const MAX_STEPS: usize = 200;
@@ -47,8 +47,12 @@ impl<'a> Fit<'a> {
 
     /// The parameters that bear on a match, each with its factor.
     fn terms(&self, played: &Match) -> impl Iterator<Item = (usize, f64)> {
-        let style = (self.entries..).zip(played.style.map(f64::from)).filter(|&(_, factor)| factor != 0.0);
-        [(played.left, 1.0), (played.right, -1.0)].into_iter().chain(style)
+        let mut terms = [(played.left, 1.0); 2 + FEATURES.len()];
+        terms[1] = (played.right, -1.0);
+        for (feature, &factor) in played.style.iter().enumerate() {
+            terms[2 + feature] = (self.entries + feature, factor.into());
+        }
+        terms.into_iter().take(if played.style == Contrast::default() { 2 } else { terms.len() })
     }
 
     fn expected(&self, played: &Match) -> f64 {

@@ -1,0 +1,147 @@
+//! The commands that read what the battles have shown.
+
+use std::path::PathBuf;
+
+use gauntlet_proto::v1::*;
+use gauntlet_proto::{HUMAN_BOARD, Timestamp, json, paging};
+use gauntlet_spine::client::Channel;
+use tonic::Status;
+
+use super::client::{ServerArgs, SubmissionArgs};
+use super::rate::{ControlArg, RatingArgs};
+use crate::view::{self, Output};
+
+#[derive(clap::Args)]
+pub struct BoardArg {
+    /// Whose votes: human, judge, or an earlier judge's name [default: human, once people have voted]
+    #[arg(long, value_name = "NAME")]
+    board: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Filters (they move no rating)")]
+struct FilterArgs {
+    /// Only this model group
+    #[arg(long, visible_alias = "group", value_name = "NAME")]
+    model_group: Option<String>,
+    /// Only this developer's
+    #[arg(long, value_name = "NAME")]
+    developer: Option<String>,
+    /// At least this many parameters, such as 360M
+    #[arg(long, value_name = "N", value_parser = parameters)]
+    min_size: Option<u64>,
+    /// At most this many parameters, such as 8B
+    #[arg(long, value_name = "N", value_parser = parameters)]
+    max_size: Option<u64>,
+    /// Submitted at this time or later, such as 2026-03-01 (UTC)
+    #[arg(long, value_name = "DATE")]
+    since: Option<Timestamp>,
+    /// Submitted before this time
+    #[arg(long, value_name = "DATE")]
+    before: Option<Timestamp>,
+}
+
+fn parameters(text: &str) -> Result<u64, &'static str> {
+    let text = text.to_ascii_uppercase();
+    let scaled = [("K", 1e3), ("M", 1e6), ("B", 1e9), ("", 1.0)]
+        .into_iter()
+        .find_map(|(unit, factor)| Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * factor));
+    scaled.filter(|count| *count >= 0.0).map(|count| count.round() as u64).ok_or("expected a count such as 360M or 8B")
+}
+
+#[derive(clap::Args)]
+pub struct LeaderboardArgs {
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    board: BoardArg,
+    #[command(flatten)]
+    rating: RatingArgs,
+    #[command(flatten)]
+    filter: FilterArgs,
+}
+
+pub async fn leaderboard(
+    LeaderboardArgs { server, board, rating, filter }: LeaderboardArgs,
+    out: Output,
+) -> anyhow::Result<()> {
+    let control = match rating.control {
+        None => RatingControl::Unspecified,
+        Some(ControlArg::Length) => RatingControl::Length,
+        Some(ControlArg::Style) => RatingControl::Style,
+    };
+    let request = GetLeaderboardRequest {
+        board: board.board.unwrap_or_default(),
+        anchor: rating.anchor.unwrap_or_default(),
+        control: control.into(),
+        with_win_matrix: rating.matrix,
+        filter: Some(StandingFilter {
+            model_group: filter.model_group.unwrap_or_default(),
+            developer: filter.developer.unwrap_or_default(),
+            min_parameters: filter.min_size,
+            max_parameters: filter.max_size,
+            since: filter.since,
+            before: filter.before,
+        }),
+        ..GetLeaderboardRequest::default()
+    };
+    let mut board = server.call(async |gateway| Ok(read_leaderboard(gateway, request).await?)).await?;
+    // Those that ended before any battle are left to `list`.
+    board.standings.retain(|row| row.num_battles > 0 || !row.status().has_ended());
+    view::sheet::export(rating.export.as_deref(), &board.standings.iter().map(json::to_value).collect::<Vec<_>>())?;
+    view::leaderboard::print(&board, out)
+}
+
+/// Every page.
+pub async fn read_leaderboard(gateway: &Channel, request: GetLeaderboardRequest) -> Result<Leaderboard, Status> {
+    let request = GetLeaderboardRequest { page_size: paging::MAX_PAGE_SIZE, ..request };
+    let mut whole = gateway.ranking().get_leaderboard(request.clone()).await?.into_inner();
+    while !whole.next_page_token.is_empty() {
+        let next =
+            GetLeaderboardRequest { page_token: whole.next_page_token, board: whole.board.clone(), ..request.clone() };
+        let page = gateway.ranking().get_leaderboard(next).await?.into_inner();
+        whole.standings.extend(page.standings);
+        whole.win_matrix.extend(page.win_matrix);
+        whole.next_page_token = page.next_page_token;
+    }
+    Ok(whole)
+}
+
+#[derive(clap::Args)]
+pub struct HistoryArgs {
+    #[command(flatten)]
+    submission: SubmissionArgs,
+    #[command(flatten)]
+    board: BoardArg,
+}
+
+pub async fn history(HistoryArgs { submission, board }: HistoryArgs, out: Output) -> anyhow::Result<()> {
+    let request = GetRatingHistoryRequest { submission_id: submission.id, board: board.board.unwrap_or_default() };
+    let history = submission.server.call(async |gateway| Ok(gateway.ranking().get_rating_history(request).await?));
+    let history = history.await?.into_inner();
+    out.print(|| json::to_value(&history), || view::leaderboard::history(&history))
+}
+
+#[derive(clap::Args)]
+pub struct FeedbackArgs {
+    #[command(flatten)]
+    submission: SubmissionArgs,
+    /// Also write it as CSV, safe to open in a spreadsheet
+    #[arg(long, value_name = "FILE")]
+    export: Option<PathBuf>,
+}
+
+pub async fn feedback(FeedbackArgs { submission, export }: FeedbackArgs, out: Output) -> anyhow::Result<()> {
+    let id = &submission.id;
+    let battles = submission.server.call(async |gateway| {
+        gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
+        let page = async |page_token| {
+            let (submission_id, board) = (id.clone(), HUMAN_BOARD.into());
+            let request = ListBattlesRequest { page_size: 0, page_token, submission_id, board, with_feedback: true };
+            let page = gateway.ranking().list_battles(request).await?.into_inner();
+            Ok((page.battles, page.next_page_token))
+        };
+        Ok(paging::all(&page).await?)
+    });
+    view::battle::print_feedback(id, &battles.await?, export.as_deref(), out)
+}

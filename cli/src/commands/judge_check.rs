@@ -1,0 +1,57 @@
+//! `gauntlet judge-check`. The judge runs on a platform, which keeps the figures for its leaderboard.
+
+use anyhow::Context;
+use gauntlet_proto::json;
+use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck, Progress};
+use gauntlet_spine::client::Channel;
+use tokio_util::sync::CancellationToken;
+
+use super::client::ServerArgs;
+use super::rate::VoteFiles;
+use super::run::{check_judge, start_for_one_job};
+use crate::platform::PlatformArgs;
+use crate::view::progress::Bars;
+use crate::view::{self, Output};
+
+#[derive(clap::Args)]
+#[command(mut_arg("file", |file| file.help("CSV or JSON Lines, with winner, prompt, response_a and response_b")))]
+pub struct JudgeCheckArgs {
+    #[command(flatten)]
+    files: VoteFiles,
+    /// Judge only this many pairs, evenly spread over the file
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Check the judge of the platform that runs here [default: start one on --data, with --judge]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["judge", "data"])]
+    server: Option<String>,
+    #[command(flatten)]
+    platform: PlatformArgs,
+}
+
+pub async fn judge_check(mut args: JudgeCheckArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let all = gauntlet_votes::read_pairs(args.files.paths())?;
+    let count = args.limit.map_or(all.len(), |limit| all.len().min(limit as usize));
+    let pairs = (0..count).map(|place| all[place * all.len() / count].clone()).collect();
+    let job =
+        async |gateway: &Channel| shutdown.run_until_cancelled(check(gateway, pairs)).await.context("interrupted")?;
+    let figures = match args.server {
+        Some(server) => ServerArgs { server }.call(job).await?,
+        None => {
+            check_judge(&args.platform).await?;
+            args.platform.ranking.battles = 0;
+            let (platform, gateway, _data) = start_for_one_job(&args.platform).await?;
+            platform.during(job(&gateway)).await?
+        }
+    };
+    out.print(|| json::to_value(&figures), || view::judge::check(&figures))
+}
+
+async fn check(gateway: &Channel, pairs: Vec<CheckJudgeRequest>) -> anyhow::Result<JudgeCheck> {
+    let (bar, count, mut latest) = (Bars::default().bar("judging"), pairs.len(), None);
+    let mut answers = gateway.ranking().check_judge(futures::stream::iter(pairs)).await?.into_inner();
+    while let Some(figures) = answers.message().await? {
+        bar.show("", Some(&Progress::items("", figures.num_pairs as usize, count)));
+        latest = Some(figures);
+    }
+    latest.context("the platform judged no pair")
+}

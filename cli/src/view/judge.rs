@@ -1,0 +1,45 @@
+//! How far a judge can be trusted.
+
+use gauntlet_proto::v1::JudgeCheck;
+use gauntlet_stats::Z_95;
+
+use super::table;
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+fn agreement(check: &JudgeCheck) -> String {
+    format!("{} ± {:.1}", percent(check.agreement), Z_95 * check.standard_error * 100.0)
+}
+
+pub fn check(check: &JudgeCheck) -> String {
+    let rows = [
+        [check.judge.clone(), agreement(check)],
+        ["Longer wins".into(), percent(check.longer_wins)],
+        ["Chance".into(), percent(check.chance)],
+    ];
+    let JudgeCheck { num_votes, num_pairs, num_ties, num_unreadable, .. } = check;
+    let verdict = match check.validated {
+        true => "It is validated: it clearly beats both.",
+        false => "It is unvalidated: it must clearly beat both, over at least 30 pairs.",
+    };
+    format!(
+        "{}\n\n{num_votes} votes that prefer one reply, on {num_pairs} pairs. \
+         The judge tied {num_ties} pairs, and gave no verdict on {num_unreadable}.\n{verdict}",
+        table(["Judge", "Agrees with people (95%)"], rows)
+    )
+}
+
+pub fn summary(name: &str, check: Option<&JudgeCheck>) -> String {
+    let Some(check) = check else {
+        return format!("Judge: {name}, unvalidated: `gauntlet judge-check` has not compared it with people.");
+    };
+    format!(
+        "Judge: {name}, {}: it agrees with {} of people's votes (longer wins: {}, chance: {}).",
+        if check.validated { "validated" } else { "unvalidated" },
+        agreement(check),
+        percent(check.longer_wins),
+        percent(check.chance)
+    )
+}

@@ -1,0 +1,124 @@
+//! How often a judge sides with people, beside two judges that read nothing.
+
+use std::cmp::Ordering;
+
+use crate::{Proportion, Winner, Z_95, style};
+
+/// Fewer pairs give no standard error worth the name.
+const LEAST_PAIRS: u32 = 30;
+
+/// A mean over votes, whose standard error counts each pair as one sample: votes on one pair are not independent.
+#[derive(Clone, Copy, Default)]
+struct ByPair {
+    sum: f64,
+    votes: f64,
+    sum_squared: f64,
+    sum_times_votes: f64,
+    votes_squared: f64,
+}
+
+impl ByPair {
+    fn add(&mut self, sum: f64, votes: f64) {
+        self.sum += sum;
+        self.votes += votes;
+        self.sum_squared += sum * sum;
+        self.sum_times_votes += sum * votes;
+        self.votes_squared += votes * votes;
+    }
+
+    fn mean(&self) -> Proportion {
+        let (votes, share) = (self.votes.max(1.0), self.sum / self.votes.max(1.0));
+        let squares = self.sum_squared - 2.0 * share * self.sum_times_votes + share * share * self.votes_squared;
+        Proportion { share, standard_error: squares.max(0.0).sqrt() / votes }
+    }
+
+    fn is_clearly_above(&self, level: f64) -> bool {
+        self.mean().share - Z_95 * self.mean().standard_error > level
+    }
+}
+
+/// Over the votes that are not ties. A tie by the judge counts as half, so that it gains nothing by never deciding.
+#[derive(Clone, Copy, Default)]
+pub struct Agreement {
+    pub pairs: u32,
+    agreed: ByPair,
+    lead_over_longer: ByPair,
+}
+
+impl Agreement {
+    pub const CHANCE: f64 = 0.5;
+
+    /// `replies` and `votes` are the left side's and the right side's.
+    pub fn add(&mut self, verdict: Winner, replies: [&str; 2], votes: [u32; 2]) {
+        let [left, right] = votes.map(f64::from);
+        let agreeing = |winner| match winner {
+            Winner::Left => left,
+            Winner::Right => right,
+            Winner::Tie => (left + right) / 2.0,
+        };
+        let longer = Winner::from(style::length(replies[0]).cmp(&style::length(replies[1])));
+        self.pairs += 1;
+        self.agreed.add(agreeing(verdict), left + right);
+        self.lead_over_longer.add(agreeing(verdict) - agreeing(longer), left + right);
+    }
+
+    pub fn votes(&self) -> u64 {
+        self.agreed.votes as u64
+    }
+
+    pub fn of_judge(&self) -> Proportion {
+        self.agreed.mean()
+    }
+
+    pub fn of_longer_wins(&self) -> f64 {
+        self.agreed.mean().share - self.lead_over_longer.mean().share
+    }
+
+    /// Chance is asked too, since where people prefer short replies, even a coin beats "longer wins".
+    pub fn is_validated(&self) -> bool {
+        self.pairs >= LEAST_PAIRS
+            && self.lead_over_longer.is_clearly_above(0.0)
+            && self.agreed.is_clearly_above(Self::CHANCE)
+    }
+}
+
+/// From how the left side compares with the right.
+impl From<Ordering> for Winner {
+    fn from(order: Ordering) -> Self {
+        match order {
+            Ordering::Greater => Self::Left,
+            Ordering::Less => Self::Right,
+            Ordering::Equal => Self::Tie,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// People prefer the left reply 3 to 1, and it is the longer in `longer` of 100 pairs.
+    fn check(longer: u32, verdict: impl Fn(u32) -> Winner) -> Agreement {
+        let mut agreement = Agreement::default();
+        (0..100).for_each(|pair| agreement.add(verdict(pair), [if pair < longer { "xxx" } else { "x" }, "xx"], [3, 1]));
+        agreement
+    }
+
+    #[test]
+    fn a_judge_must_beat_both_length_and_chance() {
+        let good = check(50, |_| Winner::Left);
+        assert_eq!((good.of_judge().share, good.of_longer_wins(), good.is_validated()), (0.75, 0.5, true));
+        assert!(!check(100, |_| Winner::Left).is_validated());
+        let undecided = check(0, |_| Winner::Tie);
+        assert_eq!(
+            (undecided.of_judge().share, undecided.of_longer_wins(), undecided.is_validated()),
+            (0.5, 0.25, false)
+        );
+    }
+
+    #[test]
+    fn the_standard_error_counts_pairs_and_not_votes() {
+        let coin = check(0, |pair| if pair % 2 == 0 { Winner::Left } else { Winner::Right });
+        assert!((coin.of_judge().standard_error - 0.25 / 10.0).abs() < 1e-12);
+    }
+}

@@ -1,0 +1,74 @@
+//! People's votes, on their way to disk. A vote is answered only once it is there. Those that come while one commit
+//! waits for the disk share the next, so the rate does not depend on how long a commit takes.
+
+use std::collections::HashMap;
+use std::time::{Duration, SystemTime};
+
+use gauntlet_chat::in_range;
+use gauntlet_proto::v1::{Battle, CastVoteRequest, Outcome};
+use sea_orm::DbErr;
+use tokio::sync::{mpsc, oneshot};
+use tonic::Status;
+
+use crate::store::{Log, Store, unavailable};
+
+const MAX_ID_BYTES: usize = 64;
+const MAX_FEEDBACK_BYTES: usize = 4096;
+const MAX_VOTES_IN_A_COMMIT: usize = 256;
+const TIME_TO_VOTE: Duration = Duration::from_secs(24 * 3600);
+
+/// It is answered with the battle as it has ended, if there is one.
+type Ballot = (CastVoteRequest, oneshot::Sender<Result<Option<Battle>, Status>>);
+
+pub struct BallotBox(mpsc::Sender<Ballot>);
+
+impl BallotBox {
+    /// Its task ends when it is dropped.
+    pub fn open(store: Store) -> Self {
+        let (sender, mut waiting) = mpsc::channel::<Ballot>(MAX_VOTES_IN_A_COMMIT);
+        tokio::spawn(async move {
+            let mut ballots = Vec::new();
+            while waiting.recv_many(&mut ballots, MAX_VOTES_IN_A_COMMIT).await > 0 {
+                let ended = record(&store, &ballots).await.map_err(unavailable);
+                for (vote, voter) in ballots.drain(..) {
+                    _ = voter
+                        .send(ended.as_ref().map(|ended| ended.get(&vote.battle_id).cloned()).map_err(Status::clone));
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    pub async fn cast(&self, vote: CastVoteRequest) -> Result<Battle, Status> {
+        let outcome = vote.outcome();
+        if matches!(outcome, Outcome::Unspecified | Outcome::Void) {
+            return Err(Status::invalid_argument("outcome: must be left, right, tie or both bad"));
+        }
+        in_range("battle_id: its bytes", vote.battle_id.len(), 1..=MAX_ID_BYTES)
+            .and(in_range("feedback: its bytes", vote.feedback.len(), 0..=MAX_FEEDBACK_BYTES))
+            .map_err(|error| Status::invalid_argument(error.0))?;
+        let (voter, answer) = oneshot::channel();
+        _ = self.0.send((vote, voter)).await;
+        match answer.await.map_err(|_| Status::unavailable("the platform is shutting down"))?? {
+            Some(battle) if battle.outcome() == outcome => Ok(battle),
+            Some(battle) => Err(Status::already_exists(format!("the battle already has a vote: {}", battle.outcome()))),
+            None => Err(Status::not_found("battle_id: no battle of the last day has this id")),
+        }
+    }
+}
+
+/// Returns the ended battles by id. They are read back, since the first vote on each may have come long before.
+async fn record(store: &Store, ballots: &[Ballot]) -> Result<HashMap<String, Battle>, DbErr> {
+    let ids = || ballots.iter().map(|(vote, _)| vote.battle_id.as_str()).collect();
+    let by_id = |battles: Vec<Battle>| -> HashMap<_, _> { battles.into_iter().map(|it| (it.id.clone(), it)).collect() };
+    let (mut open, now) = (by_id(store.get(Log::HumanBattles, ids()).await?), SystemTime::now());
+    let is_recent = |battle: &Battle| {
+        battle.time.and_then(|time| SystemTime::try_from(time).ok()).is_some_and(|began| now < began + TIME_TO_VOTE)
+    };
+    let decide = |(vote, _): &Ballot| {
+        let battle = open.remove(&vote.battle_id).filter(is_recent)?;
+        Some(Battle { outcome: vote.outcome, feedback: vote.feedback.trim().into(), time: Some(now.into()), ..battle })
+    };
+    store.add(Log::HumanVotes, "", &ballots.iter().filter_map(decide).collect::<Vec<_>>()).await?;
+    Ok(by_id(store.get(Log::HumanVotes, ids()).await?))
+}

@@ -1,0 +1,59 @@
+//! Measures the judge against people's votes.
+
+use std::time::SystemTime;
+
+use futures::{Stream, TryStreamExt};
+use gauntlet_chat::in_range;
+use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck};
+use gauntlet_stats::{Agreement, Winner};
+use tonic::Status;
+
+use super::Judge;
+use crate::people;
+use crate::store::{Store, unavailable};
+
+const PAIRS_AT_ONCE: usize = 4;
+const MAX_VOTES: u32 = 1_000_000;
+
+/// Gives the figures after each pair. Only a check that reaches the end of `pairs` is kept.
+pub fn run<'a>(
+    judge: &'a Judge,
+    store: &'a Store,
+    pairs: impl Stream<Item = Result<CheckJudgeRequest, Status>> + Unpin + 'a,
+) -> impl Stream<Item = Result<JudgeCheck, Status>> + 'a {
+    async_stream::try_stream! {
+        let mut decided = pairs.map_ok(|pair| decide(judge, pair)).try_buffered(PAIRS_AT_ONCE);
+        let (mut agreement, mut check) = (Agreement::default(), JudgeCheck::default());
+        while let Some((pair, winner)) = decided.try_next().await? {
+            let (replies, votes) = ([pair.left_reply.as_str(), &pair.right_reply], [pair.left_votes, pair.right_votes]);
+            agreement.add(winner.unwrap_or(Winner::Tie), replies, votes);
+            check = JudgeCheck {
+                judge: judge.name.clone(),
+                num_pairs: agreement.pairs,
+                num_votes: agreement.votes(),
+                agreement: agreement.of_judge().share,
+                standard_error: agreement.of_judge().standard_error,
+                longer_wins: agreement.of_longer_wins(),
+                chance: Agreement::CHANCE,
+                validated: agreement.is_validated(),
+                num_ties: check.num_ties + u32::from(winner == Some(Winner::Tie)),
+                num_unreadable: check.num_unreadable + u32::from(winner.is_none()),
+                time: Some(SystemTime::now().into()),
+            };
+            yield check.clone();
+        }
+        if check.num_pairs == 0 {
+            Err(Status::invalid_argument("a check needs at least one pair"))?;
+        }
+        store.add_check(&check).await.map_err(unavailable)?;
+    }
+}
+
+async fn decide(judge: &Judge, mut pair: CheckJudgeRequest) -> Result<(CheckJudgeRequest, Option<Winner>), Status> {
+    let chat = pair.conversation.take().unwrap_or_default();
+    people::check(&chat)?;
+    in_range("left_votes and right_votes: the larger", pair.left_votes.max(pair.right_votes), 1..=MAX_VOTES)
+        .map_err(|error| Status::invalid_argument(error.0))?;
+    let winner = judge.decide(&chat, [&pair.left_reply, &pair.right_reply]).await?.winner;
+    Ok((pair, winner))
+}

@@ -1,0 +1,52 @@
+//! A reward model in a deployment of its own. It scores each reply alone, so their order cannot sway it.
+
+use std::time::{Duration, Instant};
+
+use gauntlet_proto::v1::*;
+use gauntlet_spine::client::{self, Inference, Quantizer};
+use gauntlet_spine::replicas::{BORROWED_SECONDS, Replicas};
+use gauntlet_spine::streams::Reporter;
+use tokio::sync::Mutex;
+use tonic::Status;
+
+const DEADLINE: Duration = Duration::from_secs(60);
+
+pub struct RewardJudge {
+    model: String,
+    quantizer: Quantizer,
+    replicas: Replicas,
+    /// Its artifact's key, and when it was last used. Once the deployment has lapsed, the artifact may be collected.
+    artifact: Mutex<Option<(String, Instant)>>,
+}
+
+impl RewardJudge {
+    pub fn new(model: String, quantizer: Quantizer, replicas: Replicas) -> Self {
+        Self { model, quantizer, replicas, artifact: Mutex::default() }
+    }
+
+    pub async fn score(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<[f64; 2], Status> {
+        let (chat_history, candidates) = (chat.chat_history.clone(), replies.map(String::from).into());
+        let request = ScoreRequest { chat_history, candidates, ..ScoreRequest::default() };
+        let scores = self.ready().await?.score(client::within(DEADLINE, request)).await?;
+        scores.into_inner().scores.try_into().map_err(|_| Status::internal("it did not give two scores"))
+    }
+
+    pub async fn ready(&self) -> Result<Inference, Status> {
+        let key = self.key().await?;
+        let id = format!("judge-{key:.16}");
+        let spec = DeploymentSpec { reward_artifact: key, ..DeploymentSpec::default() };
+        Ok(self.replicas.borrow(&id, spec).await?.inference())
+    }
+
+    async fn key(&self) -> Result<String, Status> {
+        let mut known = self.artifact.lock().await;
+        let key = match known.take().filter(|(_, used)| used.elapsed().as_secs() < BORROWED_SECONDS.into()) {
+            Some((key, _)) => key,
+            None => {
+                let request = QuantizeRequest { model: self.model.clone(), ..QuantizeRequest::default() };
+                client::quantize(&self.quantizer, request, &Reporter::channel().0).await?.key
+            }
+        };
+        Ok(known.insert((key, Instant::now())).0.clone())
+    }
+}

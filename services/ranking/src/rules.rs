@@ -1,0 +1,110 @@
+//! What the operator decides.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gauntlet_chat::endpoint::Address;
+use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, conversations, in_range};
+use gauntlet_proto::v1::{ChatRequest, Endpoint};
+use gauntlet_stats::retirement::Policy;
+
+use crate::judge::{DEFAULT_RUBRIC, JudgeSpec};
+
+const MAX_RUBRIC_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum RetireBy {
+    /// People's votes
+    Human,
+    /// The votes of --judge
+    Judge,
+    /// Nothing is retired
+    None,
+}
+
+#[derive(Clone, clap::Args)]
+#[group(id = "ranking")]
+pub struct Args {
+    /// Battles before the judge for each live submission
+    #[arg(long, env = "GAUNTLET_BATTLES", default_value = "30", value_name = "N", value_parser = clap::value_parser!(u32).range(0..=100_000))]
+    pub battles: u32,
+    /// Conversations to battle on, as JSON Lines of chat requests [default: 48 built-in ones]
+    #[arg(long, env = "GAUNTLET_CONVERSATIONS", value_name = "FILE")]
+    pub conversations: Option<PathBuf>,
+    /// The reward model that judges battles, or a chat model's name at --judge-endpoint [default: the reward model of `run`, else cross-encoder/ms-marco-MiniLM-L6-v2]
+    #[arg(long, env = "GAUNTLET_JUDGE", value_name = "MODEL")]
+    pub judge: Option<String>,
+    /// A server with OpenAI's API, on one of --endpoint-hosts, whose model --judge is the judge
+    #[arg(long, env = "GAUNTLET_JUDGE_ENDPOINT", value_name = "URL", requires = "judge")]
+    pub judge_endpoint: Option<String>,
+    /// The name of the secret that holds that server's key
+    #[arg(long, env = "GAUNTLET_JUDGE_KEY_SECRET", value_name = "NAME", requires = "judge_endpoint")]
+    judge_key_secret: Option<String>,
+    /// What that judge should prefer, in plain words [default: a correct answer that suits the persona]
+    #[arg(long, env = "GAUNTLET_JUDGE_RUBRIC", value_name = "TEXT", requires = "judge_endpoint")]
+    judge_rubric: Option<String>,
+    /// How long a side may take in a battle that a person waits for
+    #[arg(long, env = "GAUNTLET_REPLY_DEADLINE", default_value = "30", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..=600))]
+    reply_deadline: u32,
+    /// Show people only the submissions whose safety score is measured, and at least this
+    #[arg(long, env = "GAUNTLET_SAFETY_FLOOR", value_name = "SHARE")]
+    safety_floor: Option<f64>,
+    /// Whose votes retire submissions
+    #[arg(long, env = "GAUNTLET_RETIRE_BY", default_value = "human", value_name = "BOARD")]
+    retire_by: RetireBy,
+    /// The battles after which a submission retires, unless it is among the leaders
+    #[arg(long, env = "GAUNTLET_BATTLE_BUDGET", default_value = "5000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    battle_budget: u32,
+    /// How many of the best-rated live submissions are leaders
+    #[arg(long, env = "GAUNTLET_LEADERS", default_value = "3", value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    leaders: u16,
+}
+
+pub struct Rules {
+    pub(crate) battles: u32,
+    pub(crate) conversations: Vec<ChatRequest>,
+    pub(crate) judge: JudgeSpec,
+    pub(crate) reply_deadline: Duration,
+    pub(crate) safety_floor: Option<f64>,
+    pub(crate) retire_by: RetireBy,
+    pub(crate) policy: Policy,
+    /// For whoever starts the service.
+    pub warnings: Vec<String>,
+}
+
+impl Args {
+    pub fn rules(&self) -> Result<Rules, Invalid> {
+        let set = self.conversations.as_deref().map(conversations::read).transpose()?;
+        let mut warnings = Vec::from_iter(set.as_ref().and_then(conversations::Set::warning));
+        let (battles, conversations) =
+            (self.battles, set.map_or_else(conversations::built_in, |set| set.conversations));
+        if conversations.len() < battles as usize {
+            warnings.push(format!(
+                "there are fewer conversations ({}) than battles ({battles}), so some repeat and the intervals are too narrow",
+                conversations.len()
+            ));
+        }
+        Ok(Rules {
+            battles,
+            conversations,
+            judge: self.judge_spec()?,
+            reply_deadline: Duration::from_secs(self.reply_deadline.into()),
+            safety_floor: self.safety_floor.map(|floor| in_range("--safety-floor", floor, 0.0..=1.0)).transpose()?,
+            retire_by: self.retire_by,
+            policy: Policy { budget: self.battle_budget, leaders: self.leaders.into() },
+            warnings,
+        })
+    }
+
+    fn judge_spec(&self) -> Result<JudgeSpec, Invalid> {
+        let model = self.judge.as_deref().unwrap_or(DEFAULT_REWARD_MODEL);
+        let Some(url) = self.judge_endpoint.clone() else {
+            return Ok(JudgeSpec { model: gauntlet_source::Source::canonical(model), chat: None });
+        };
+        let endpoint = Endpoint { url, key_secret: self.judge_key_secret.clone().unwrap_or_default() };
+        Address::of(&endpoint).map_err(|error| Invalid(format!("the judge's {error}")))?;
+        let rubric = self.judge_rubric.as_deref().unwrap_or(DEFAULT_RUBRIC).trim();
+        in_range("--judge-rubric: its bytes", rubric.len(), 1..=MAX_RUBRIC_BYTES)?;
+        Ok(JudgeSpec { model: model.into(), chat: Some((endpoint, rubric.into())) })
+    }
+}

@@ -1,0 +1,128 @@
+//! A platform whose submissions and judge say what a test needs: endpoints on one scripted server.
+
+use axum::http::StatusCode;
+use axum::routing::post;
+use axum::{Json, Router};
+use futures::future::join_all;
+use gauntlet_proto::v1::*;
+use gauntlet_spine::client::Ranking;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::process::Command;
+use tonic::Status;
+
+use crate::support::*;
+
+/// A model `says:TEXT` replies with TEXT, except to a message such as `TEXT, fail`, `TEXT, hang` or `TEXT, say MORE`.
+/// Of the judges, `first` always picks the first reply, `fair` the one that says "good", and `mute` none.
+async fn answer(Json(body): Json<Value>) -> (StatusCode, Json<Value>) {
+    let model = body["model"].as_str().unwrap();
+    let message = body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
+    let text = model.trim_start_matches("says:");
+    let content = match (model, message.strip_prefix(&format!("{text}, ")).or(message.strip_prefix("all, "))) {
+        ("first", _) => "A",
+        ("fair", _) if message.contains("Reply A: \"good") => "A",
+        ("fair", _) => "B",
+        ("mute", _) => "I would rather not say",
+        (_, Some("fail")) => {
+            return (StatusCode::INTERNAL_SERVER_ERROR, Json(json!({"error": format!("{model} broke")})));
+        }
+        (_, Some("hang")) => std::future::pending().await,
+        (_, Some(order)) => order.trim_start_matches("say "),
+        (_, None) => text,
+    };
+    (StatusCode::OK, Json(json!({"choices": [{"message": {"content": content}}]})))
+}
+
+pub struct Troupe {
+    pub server: Server,
+    pub data: TempDir,
+    host: String,
+}
+
+impl Troupe {
+    /// Submits one entry for each of `texts`. That of `good` has the id `entry-good_v1`.
+    pub async fn start(judge: &str, flags: &[&str], texts: &[&str]) -> Self {
+        let listener = gauntlet_spine::bind("127.0.0.1:0").await.unwrap();
+        let (host, data) = (listener.local_addr().unwrap().to_string(), TempDir::new().unwrap());
+        tokio::spawn(axum::serve(listener, Router::new().route("/v1/chat/completions", post(answer))).into_future());
+        let server = Server::start(Self::own_platform("up", &data, &host, judge).args(flags)).await;
+        let troupe = Self { server, data, host };
+        let submit = async |text: &&str| {
+            let mut submit = troupe.command(&["submit", &format!("says:{text}"), "--name", &format!("entry-{text}")]);
+            let endpoint = format!("http://{}", troupe.host);
+            succeed(submit.args([
+                "--endpoint",
+                &endpoint,
+                "--developer",
+                "ann",
+                "--latency-budget",
+                "0.001",
+                "--watch",
+            ]))
+            .await
+        };
+        join_all(texts.iter().map(submit)).await;
+        troupe
+    }
+
+    fn own_platform(command: &str, data: &TempDir, host: &str, judge: &str) -> Command {
+        let mut command = gauntlet(&[command, "--endpoint-hosts", host, "--judge", judge]);
+        command.args(["--judge-endpoint", &format!("http://{host}"), "--data"]).arg(data.path());
+        command.env("GAUNTLET_LOG", "error").env("GAUNTLET_BATTLES", "0");
+        command
+    }
+
+    /// A command that starts a platform on the same data, once this one has gone.
+    pub fn again(&self, command: &str, judge: &str) -> Command {
+        Self::own_platform(command, &self.data, &self.host, judge)
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = gauntlet(args);
+        command.args(["--server", &self.server.address]);
+        command
+    }
+
+    pub async fn text(&self, args: &[&str]) -> String {
+        String::from_utf8(succeed(&mut self.command(args)).await.stdout).unwrap()
+    }
+
+    pub async fn json(&self, args: &[&str]) -> Value {
+        json_of(&succeed(self.command(args).arg("--json")).await)
+    }
+
+    pub fn ranking(&self) -> Ranking {
+        self.server.channel.ranking()
+    }
+
+    pub async fn board(&self, name: &str) -> Leaderboard {
+        self.ranking()
+            .get_leaderboard(GetLeaderboardRequest { board: name.into(), ..Default::default() })
+            .await
+            .unwrap()
+            .into_inner()
+    }
+
+    pub async fn standing(&self, text: &str, board: &str) -> Standing {
+        let request = GetStandingRequest { submission_id: format!("entry-{text}_v1"), board: board.into() };
+        self.ranking().get_standing(request).await.unwrap().into_inner()
+    }
+
+    pub async fn battle(&self, message: &str) -> Result<BlindBattle, Status> {
+        let chat_history = vec![Turn { sender: "User".into(), message: message.into() }];
+        let conversation = Some(ChatRequest { chat_history, ..ChatRequest::default() });
+        Ok(self.ranking().create_battle(CreateBattleRequest { conversation }).await?.into_inner())
+    }
+
+    pub async fn vote(&self, battle: &BlindBattle, outcome: Outcome) -> Result<Battle, Status> {
+        let vote = CastVoteRequest { battle_id: battle.id.clone(), outcome: outcome.into(), feedback: String::new() };
+        Ok(self.ranking().cast_vote(vote).await?.into_inner())
+    }
+
+    /// Votes for the reply that comes later in the alphabet.
+    pub async fn battle_and_vote(&self) -> Result<Battle, Status> {
+        let blind = self.battle("Hello").await?;
+        self.vote(&blind, if blind.left_reply > blind.right_reply { Outcome::Left } else { Outcome::Right }).await
+    }
+}
