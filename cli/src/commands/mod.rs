@@ -1,7 +1,11 @@
+pub mod battle;
+pub mod board;
 pub mod chat;
 pub mod client;
+pub mod judge_check;
 pub mod lifecycle;
 pub mod local;
+pub mod rate;
 pub mod run;
 pub mod stress;
 

@@ -1,11 +1,15 @@
 //! What people see.
 
+pub mod battle;
 pub mod bench;
+pub mod judge;
 pub mod leaderboard;
 pub mod progress;
 pub mod quantization;
+pub mod ratings;
 pub mod safety;
 pub mod selftest;
+pub mod sheet;
 pub mod stress;
 pub mod submission;
 pub mod units;

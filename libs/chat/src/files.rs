@@ -1,9 +1,11 @@
 //! Messages from files that people write: JSON, YAML or TOML.
 
+use std::fmt;
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
@@ -44,29 +46,66 @@ pub fn is_same_name(a: &str, b: &str) -> bool {
     letters(a).eq(letters(b))
 }
 
+/// Where a row is in its file.
+#[derive(Clone, Copy, Debug)]
+pub struct Place {
+    pub(crate) line: usize,
+    /// In a JSON array.
+    pub(crate) item: Option<usize>,
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "line {}", self.line)?;
+        self.item.map_or(Ok(()), |item| write!(f, ", item {item}"))
+    }
+}
+
+/// Whether a file of rows holds JSON and not a table: by its extension, or else by how it begins.
+pub fn holds_json(path: &Path, text: &str) -> bool {
+    match path.extension().unwrap_or_default().to_ascii_lowercase().to_str() {
+        Some("csv" | "tsv") => false,
+        Some("json" | "jsonl" | "ndjson") => true,
+        _ => text.trim_start().starts_with(['{', '[']),
+    }
+}
+
 /// Gives `take` each row of JSON Lines or of a JSON array, with its place in the text, until it returns an error.
-pub fn each_json_row(
-    text: &str,
-    mut take: impl FnMut(&str, Result<Value, String>) -> Result<(), String>,
+pub fn each_json_row<'a, Row: Deserialize<'a>>(
+    text: &'a str,
+    mut take: impl FnMut(Place, Result<Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
     let (mut line, mut counted) = (1, 0);
     let mut line_of = |part: &str| {
         let start = part.as_ptr().addr() - text.as_ptr().addr();
-        line += text[std::mem::replace(&mut counted, start)..start].matches('\n').count();
+        line += memchr::memchr_iter(b'\n', &text.as_bytes()[std::mem::replace(&mut counted, start)..start]).count();
         line
     };
-    let parse = |raw: &RawValue| serde_json::from_str(raw.get()).map_err(|error| format!("not valid JSON: {error}"));
+    let parse = |raw: &'a RawValue| {
+        serde_json::from_str(raw.get()).map_err(|error| {
+            if error.is_data() { "expected an object".into() } else { format!("not valid JSON: {error}") }
+        })
+    };
     let mut rest = text.trim_start();
     while !rest.is_empty() {
-        let (line, mut values) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>());
+        let (line, mut rows) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter());
+        // A good row of JSON Lines is read in one pass. Anything else is first measured, to find where it ends.
+        if !rest.starts_with('[')
+            && let Some(Ok(row)) = rows.next()
+        {
+            take(Place { line, item: None }, Ok(row))?;
+            rest = rest[rows.byte_offset()..].trim_start();
+            continue;
+        }
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<&RawValue>();
         match values.next() {
             Some(Ok(array)) if rest.starts_with('[') => {
                 let items: Vec<&RawValue> = serde_json::from_str(array.get()).map_err(|error| error.to_string())?;
                 for (item, number) in items.into_iter().zip(1..) {
-                    take(&format!("line {}, item {number}", line_of(item.get())), parse(item))?;
+                    take(Place { line: line_of(item.get()), item: Some(number) }, parse(item))?;
                 }
             }
-            Some(Ok(row)) => take(&format!("line {line}"), parse(row))?,
+            Some(Ok(row)) => take(Place { line, item: None }, parse(row))?,
             Some(Err(error)) => {
                 let said = error.to_string();
                 let (cause, at) = (said.split(" at line ").next().unwrap_or_default(), line + error.line() - 1);
@@ -75,7 +114,7 @@ pub fn each_json_row(
                 if rest.starts_with('[') {
                     return Err(problem);
                 }
-                take(&format!("line {line}"), Err(problem))?;
+                take(Place { line, item: None }, Err(problem))?;
                 rest = rest[rest.find('\n').unwrap_or(rest.len())..].trim_start();
                 continue;
             }
@@ -92,7 +131,10 @@ pub fn read_text(path: &Path) -> Result<String, Invalid> {
     match read {
         Err(error) => Err(Invalid(format!("{}: {error}", path.display()))),
         Ok(size) if size as u64 > MAX_FILE_BYTES => Err(Invalid(format!("{}: larger than 1 GiB", path.display()))),
-        Ok(_) => Ok(text.trim_start_matches('\u{feff}').to_owned()),
+        Ok(_) => {
+            text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+            Ok(text)
+        }
     }
 }
 

@@ -1,14 +1,26 @@
 //! The formulas behind every figure that Gauntlet reports.
 
+mod agreement;
 mod histogram;
 mod latency;
+mod matchmaking;
 mod noise;
+mod pareto;
 mod rating;
+pub mod retirement;
+pub mod style;
+mod votes;
 
+pub use agreement::Agreement;
 pub use histogram::Histogram;
 pub use latency::{mean, percentile, throughput_at_budget};
+pub use matchmaking::{Lottery, Prospects};
 pub use noise::{Trend, margin_of_difference};
-pub use rating::{Match, Rating, rate};
+pub use pareto::unbeaten;
+pub use rating::{Rating, Ratings, Record, SETTLED_BATTLES, rate};
+pub use votes::{Match, Vote, Votes, Winner, matches};
+
+pub const Z_95: f64 = 1.959_963_984_540_054;
 
 /// A share of trials.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,3 +39,5 @@ impl Proportion {
 
 #[cfg(test)]
 mod reference_figures;
+#[cfg(test)]
+mod simulations;
