@@ -119,7 +119,7 @@ fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
         (*num_failures > 0).then(|| format!("{id} gave no reply in {num_failures} battles, which do not count.")),
         row.paused.then(|| format!("{id} is paused, since it keeps failing.")),
         (*num_left_out > 0).then(|| {
-            format!("{num_left_out} battles of {id} are left out: a reply named a model, or the judge gave no verdict.")
+            format!("{id} has battles that are not rated ({num_left_out}): a reply named a model, or the judge gave no verdict.")
         }),
         row.below_safety_floor
             .then(|| format!("{id} is not shown to people until its safety score reaches the floor.")),
