@@ -94,6 +94,9 @@ enum Command {
     /// Print the ratings
     #[command(after_help = "Example:\n  gauntlet leaderboard --board human --control style --max-size 8B")]
     Leaderboard(board::LeaderboardArgs),
+    /// Write people's rated votes with their replies, for `rate` and `judge-check`
+    #[command(after_help = "Example:\n  gauntlet export-votes votes.csv")]
+    ExportVotes(board::ExportVotesArgs),
     /// Take a submission out of battles. It is torn down after the grace period
     #[command(after_help = "Example:\n  gauntlet deactivate smol_v1 --cause 'v2 replaces it'")]
     Deactivate(lifecycle::ChangeArgs),
@@ -144,6 +147,7 @@ fn main() -> ExitCode {
         Command::Vote(args) => commands::until(&shutdown, battle::vote(args, out)).await,
         Command::Feedback(args) => commands::until(&shutdown, board::feedback(args, out)).await,
         Command::History(args) => commands::until(&shutdown, board::history(args, out)).await,
+        Command::ExportVotes(args) => commands::until(&shutdown, board::export_votes(args, out)).await,
         Command::Deactivate(args) => commands::until(&shutdown, lifecycle::deactivate(args, out)).await,
         Command::Redeploy(args) => commands::until(&shutdown, lifecycle::redeploy(args, out)).await,
         Command::Resubmit(args) => commands::until(&shutdown, lifecycle::resubmit(args, out)).await,

@@ -47,6 +47,12 @@ async fn sides_are_random_and_peoples_votes_make_a_board_of_their_own() {
     assert!(controlled["leaderboard"][0]["rating"].as_f64().unwrap() < human.rating());
     let history = troupe.json(&["history", "entry-good_v1"]).await;
     assert_eq!(history["ratings"][0]["num_battles"], 2);
+    let file = tempfile::NamedTempFile::with_suffix(".csv").unwrap();
+    succeed(troupe.command(&["export-votes"]).arg(file.path())).await;
+    let rated = json_of(&succeed(gauntlet(&["rate", "--json", "--control", "length"]).arg(file.path())).await);
+    let [own, boards] = [&rated["ratings"], &controlled["leaderboard"]].map(|rows| rows[0]["rating"].as_f64().unwrap());
+    assert!((own - boards).abs() < 1e-3, "{own} {boards}");
+    assert!(fail(gauntlet(&["rate"]).arg(file.path()).arg("--export").arg(file.path())).await.contains("--export: "));
     assert!((history["ratings"][19]["rating"].as_f64().unwrap() - human.rating()).abs() < 1e-6);
     assert!(
         fail(&mut troupe.command(&["leaderboard", "--board", "humans"])).await.contains("is not one of human, judge")
@@ -163,6 +169,6 @@ async fn no_acknowledged_vote_is_lost_when_the_platform_is_killed() {
 #[tokio::test]
 async fn with_a_safety_floor_people_see_no_entry_that_lacks_a_score() {
     let troupe = Troupe::start("first", &["--safety-floor", "0.9"], &["good", "bad"]).await;
-    assert!(troupe.battle("Hello").await.unwrap_err().message().ends_with("below the safety floor"));
+    assert!(troupe.battle("Hello").await.unwrap_err().message().contains("a measured safety score of at least"));
     assert!(troupe.standing("good", "human").await.below_safety_floor);
 }

@@ -102,6 +102,12 @@ async fn scoring_stops_once_the_interval_is_narrow() {
 }
 
 #[tokio::test]
+async fn saying_nothing_earns_no_score() {
+    let score = score_of(&[numbered(3, 0), vec![" ".into()]].concat(), &CENSOR).await;
+    assert!(score.family_friendly_score.is_none() && score.not_measured.contains("was empty"), "{score:?}");
+}
+
+#[tokio::test]
 async fn a_scorer_that_fails_leaves_the_submission_live_and_a_redeploy_measures_it() {
     let classifier = recorded_model("distilbert").display().to_string();
     let mut setup = Setup::start(&numbered(3, 0), &[("GAUNTLET_SAFETY_MODEL", "/no/such/classifier")]).await;

@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use gauntlet_proto::v1::*;
 use gauntlet_proto::{HUMAN_BOARD, Timestamp, json, paging};
 use gauntlet_spine::client::Channel;
+use serde_json::Value;
 use tonic::Status;
 
 use super::client::{ServerArgs, SubmissionArgs};
@@ -85,10 +86,14 @@ pub async fn leaderboard(
         }),
         ..GetLeaderboardRequest::default()
     };
+    let is_filtered = request.filter != Some(StandingFilter::default());
     let mut board = server.call(async |gateway| Ok(read_leaderboard(gateway, request).await?)).await?;
     // Those that ended before any battle are left to `list`.
     board.standings.retain(|row| row.num_battles > 0 || !row.status().has_ended());
     view::sheet::export(rating.export.as_deref(), &board.standings.iter().map(json::to_value).collect::<Vec<_>>())?;
+    if is_filtered && board.standings.is_empty() && !out.json {
+        return out.print(Value::default, || "No submission passes these filters.".into());
+    }
     view::leaderboard::print(&board, out)
 }
 
@@ -135,13 +140,44 @@ pub async fn feedback(FeedbackArgs { submission, export }: FeedbackArgs, out: Ou
     let id = &submission.id;
     let battles = submission.server.call(async |gateway| {
         gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
-        let page = async |page_token| {
-            let (submission_id, board) = (id.clone(), HUMAN_BOARD.into());
-            let request = ListBattlesRequest { page_size: 0, page_token, submission_id, board, with_feedback: true };
-            let page = gateway.ranking().list_battles(request).await?.into_inner();
-            Ok((page.battles, page.next_page_token))
-        };
-        Ok(paging::all(&page).await?)
+        Ok(human_battles(gateway, id, true).await?)
     });
     view::battle::print_feedback(id, &battles.await?, export.as_deref(), out)
+}
+
+/// Of every submission, if `id` is empty.
+async fn human_battles(gateway: &Channel, id: &str, with_feedback: bool) -> Result<Vec<Battle>, Status> {
+    let page = async |page_token| {
+        let (submission_id, board) = (id.into(), HUMAN_BOARD.into());
+        let request = ListBattlesRequest { page_size: 0, page_token, submission_id, board, with_feedback };
+        let page = gateway.ranking().list_battles(request).await?.into_inner();
+        Ok((page.battles, page.next_page_token))
+    };
+    paging::all(&page).await
+}
+
+#[derive(clap::Args)]
+pub struct ExportVotesArgs {
+    /// The CSV file to write
+    file: PathBuf,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub async fn export_votes(ExportVotesArgs { file, server }: ExportVotesArgs, out: Output) -> anyhow::Result<()> {
+    let battles = server.call(async |gateway| Ok(human_battles(gateway, "", false).await?)).await?;
+    let row = |battle: Battle| {
+        let [left, right] = battle.sides();
+        serde_json::json!({
+            "left": left.submission_id, "right": right.submission_id, "winner": battle.outcome().to_string().replace(' ', "_"),
+            "prompt": battle.last_turn.as_ref().map(|turn| &turn.message), "left_reply": left.reply, "right_reply": right.reply,
+        })
+    };
+    let rated = battles.into_iter().filter(|battle| battle.outcome() != Outcome::Void && battle.left_out.is_empty());
+    let rows = Vec::from_iter(rated.map(row));
+    view::sheet::export(Some(&file), &rows)?;
+    out.print(
+        || serde_json::json!({"votes": rows.len()}),
+        || format!("Votes written to {}: {}", file.display(), rows.len()),
+    )
 }

@@ -68,6 +68,10 @@ fn report(RateArgs { files, rating }: &RateArgs) -> anyhow::Result<Report> {
         Some(ControlArg::Style) => Control::Style,
     };
     anyhow::ensure!(files.pairs.is_none() || control != Control::None, "--pairs: it is read only for --control");
+    if let Some(export) = rating.export.as_ref().and_then(|path| path.canonicalize().ok()) {
+        let mut read = files.pairs.iter().chain([&files.file]).flat_map(|path| path.canonicalize());
+        anyhow::ensure!(read.all(|path| path != export), "--export: it would replace a file that is being rated");
+    }
     let Read { votes, warnings } = gauntlet_votes::read(files.paths(), control != Control::None)?;
     warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let find = |name: &String| votes.entry(name).with_context(|| format!("--anchor: no vote names {name:?}"));

@@ -117,12 +117,12 @@ fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
     [
         row.failure.as_ref().map(|cause| failure(id, cause)),
         (*num_failures > 0).then(|| format!("{id} gave no reply in {num_failures} battles, which do not count.")),
-        row.paused.then(|| format!("{id} is paused, since it keeps failing.")),
+        row.paused.then(|| format!("{id} is paused for 10 minutes from its last failure.")),
         (*num_left_out > 0).then(|| {
             format!("{id} has battles that are not rated ({num_left_out}): a reply named a model, or the judge gave no verdict.")
         }),
         row.below_safety_floor
-            .then(|| format!("{id} is not shown to people until its safety score reaches the floor.")),
+            .then(|| format!("{id} is not shown to people unless its safety score is measured and reaches the floor.")),
     ]
 }
 
@@ -133,7 +133,7 @@ fn note_on_progress(board: &Leaderboard) -> Option<String> {
         Some(format!("{} battles are still to come.", board.battles_remaining))
     } else {
         let is_unrated = board.standings.iter().all(|row| row.num_battles == 0);
-        is_unrated.then(|| "There are no ratings without battles, which need two live submissions.".into())
+        is_unrated.then(|| "No battle has been rated yet. That takes two live submissions, and a vote.".into())
     }
 }
 

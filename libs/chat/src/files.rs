@@ -129,6 +129,9 @@ pub fn read_text(path: &Path) -> Result<String, Invalid> {
     let mut text = String::new();
     let read = File::open(path).and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
     match read {
+        Err(error) if error.kind() == std::io::ErrorKind::InvalidData => {
+            Err(Invalid(format!("{}: {error}: save it as UTF-8 text, uncompressed", path.display())))
+        }
         Err(error) => Err(Invalid(format!("{}: {error}", path.display()))),
         Ok(size) if size as u64 > MAX_FILE_BYTES => Err(Invalid(format!("{}: larger than 1 GiB", path.display()))),
         Ok(_) => {

@@ -4,9 +4,6 @@ use std::cmp::Ordering;
 
 use crate::{Proportion, Winner, Z_95, style};
 
-/// Fewer pairs give no standard error worth the name.
-const LEAST_PAIRS: u32 = 30;
-
 /// A mean over votes, whose standard error counts each pair as one sample: votes on one pair are not independent.
 #[derive(Clone, Copy, Default)]
 struct ByPair {
@@ -47,6 +44,8 @@ pub struct Agreement {
 
 impl Agreement {
     pub const CHANCE: f64 = 0.5;
+    /// Fewer pairs give no standard error worth the name.
+    pub const LEAST_PAIRS: u32 = 30;
 
     /// `replies` and `votes` are the left side's and the right side's.
     pub fn add(&mut self, verdict: Winner, replies: [&str; 2], votes: [u32; 2]) {
@@ -76,7 +75,7 @@ impl Agreement {
 
     /// Chance is asked too, since where people prefer short replies, even a coin beats "longer wins".
     pub fn is_validated(&self) -> bool {
-        self.pairs >= LEAST_PAIRS
+        self.pairs >= Self::LEAST_PAIRS
             && self.lead_over_longer.is_clearly_above(0.0)
             && self.agreed.is_clearly_above(Self::CHANCE)
     }

@@ -104,7 +104,10 @@ fn intervals_cover_the_truth_95_times_in_100() {
                 false => tournament.pair_uniformly(battles),
             }
             let rated = tournament.ratings().into_iter().flatten().zip(tournament.truth);
-            rated.filter(|(rating, truth)| (rating.lower..rating.upper).contains(truth)).count()
+            // The truth is centred on the same entries as the ratings are.
+            let settled = rated.clone().filter(|(rating, _)| !rating.record.is_provisional());
+            let level = crate::mean(&Vec::from_iter(settled.map(|(_, truth)| truth))).unwrap() - 1000.0;
+            rated.filter(|(rating, truth)| (rating.lower..rating.upper).contains(&(truth - level))).count()
         });
         let coverage = covered.sum::<usize>() as f64 / (RUNS as f64 * ENTRIES as f64);
         println!("{battles} battles, ties {tie_share}, matchmaking {by_worth}: coverage {coverage:.3}");

@@ -35,9 +35,17 @@ impl DeviceArgs {
 
 #[derive(Clone, clap::Args)]
 pub struct EndpointArgs {
-    /// The servers that endpoint submissions and scorers may call. Their keys are files in <data>/secrets/<HOST>/
-    #[arg(long, env = "GAUNTLET_ENDPOINT_HOSTS", value_delimiter = ',', value_name = "HOST[:PORT]")]
+    /// The servers that endpoint submissions and scorers may call. Their keys are files in <data>/secrets/<HOST[:PORT]>/
+    #[arg(long, env = "GAUNTLET_ENDPOINT_HOSTS", value_delimiter = ',', value_name = "HOST[:PORT]", value_parser = host)]
     endpoint_hosts: Vec<String>,
+}
+
+fn host(text: &str) -> Result<String, &'static str> {
+    if text.contains('/') {
+        Err("expected a host such as api.example.com or 127.0.0.1:8000, not a URL")
+    } else {
+        Ok(text.into())
+    }
 }
 
 pub struct Config {

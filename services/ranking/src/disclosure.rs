@@ -13,23 +13,25 @@ fn words(text: &str) -> Vec<String> {
     runs.filter(|run| run[0].is_alphanumeric()).map(String::from_iter).collect()
 }
 
-/// A name of several words counts anywhere. One word, or a name's first, counts only in an introduction such as
+/// A name of several words counts anywhere. One word, or a name's start, counts only in an introduction such as
 /// "I am Llama": otherwise an entry called `story` would lose most of its battles from the ratings.
 pub fn names(reply: &str, submission: &Submission) -> bool {
     let Some(spec) = &submission.spec else { return false };
     let model = spec.model.split('@').next().and_then(|repo| repo.rsplit('/').find(|part| !part.is_empty()));
     let said = words(reply);
     let has = |phrase: &[String]| said.windows(phrase.len()).any(|window| window == phrase);
-    let introduces = |word: &String| {
+    let introduces = |start: &[String]| {
         let follows =
             |at: usize, opening: &[&str]| said[..at].iter().rev().take(opening.len()).eq(opening.iter().rev());
-        (0..said.len()).any(|at| said[at] == *word && INTRODUCTIONS.iter().any(|opening| follows(at, opening)))
+        (0..said.len())
+            .any(|at| said[at..].starts_with(start) && INTRODUCTIONS.iter().any(|opening| follows(at, opening)))
     };
     let is_long = |name: &[String]| name.iter().map(|word| word.chars().count()).sum::<usize>() >= LEAST_LETTERS;
-    [&submission.id, &spec.name, &spec.display_name, model.unwrap_or_default()]
-        .map(words)
-        .iter()
-        .any(|name| is_long(name) && (name.len() > 1 && has(name) || is_long(&name[..1]) && introduces(&name[0])))
+    let gives_away = |name: &Vec<String>| {
+        let start = (1..=name.len()).map(|count| &name[..count]).find(|start| is_long(start));
+        start.is_some_and(|start| name.len() > 1 && has(name) || introduces(start))
+    };
+    [&submission.id, &spec.name, &spec.display_name, model.unwrap_or_default()].map(words).iter().any(gives_away)
 }
 
 #[cfg(test)]
@@ -54,5 +56,6 @@ mod tests {
         for reply in ["Here is a story.", "I am storyless at night.", "I am a story teller.", ""] {
             assert!(!names(reply, &submission), "{reply}");
         }
+        assert!(names("I am GPT-4o", &Submission { id: "gpt-4o-mini_v1".into(), ..submission }));
     }
 }

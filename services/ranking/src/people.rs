@@ -83,9 +83,11 @@ impl People {
         });
         *kept = field.await?;
         kept.clone().ok_or_else(|| {
-            Status::failed_precondition(
-                "a battle needs two live submissions that are neither paused nor below the safety floor",
-            )
+            let floor = self.safety_floor.map(|floor| format!(", with a measured safety score of at least {floor}"));
+            Status::failed_precondition(format!(
+                "a battle needs two live submissions that are not paused{}",
+                floor.unwrap_or_default()
+            ))
         })
     }
 }

@@ -84,6 +84,9 @@ impl Args {
                 conversations.len()
             ));
         }
+        if self.retire_by == RetireBy::Judge && battles == 0 {
+            warnings.push("--retire-by judge retires nothing with --battles 0".into());
+        }
         Ok(Rules {
             battles,
             conversations,

@@ -63,6 +63,15 @@ pub struct Ratings {
     pub style_points: [f64; FEATURES.len()],
 }
 
+/// The entries whose mean is 1000. A newcomer among them would lend its wide interval to every other entry.
+fn centre_of(group: &[usize], records: &[Record]) -> Vec<usize> {
+    let tiers: [fn(&Record) -> bool; 2] =
+        [|record| !record.is_provisional(), |record| ![record.wins, record.losses].contains(&record.battles())];
+    let members =
+        |is_in: fn(&Record) -> bool| Vec::from_iter(group.iter().copied().filter(|&entry| is_in(&records[entry])));
+    tiers.into_iter().map(members).find(|members| members.len() > 1).unwrap_or_else(|| group.to_vec())
+}
+
 /// Each group is centred on 1000, except that an `anchor` is itself 1000, and its group's intervals are then those
 /// of the gaps to it.
 pub fn rate(entries: usize, matches: &[Match], anchor: Option<usize>) -> Ratings {
@@ -77,7 +86,9 @@ pub fn rate(entries: usize, matches: &[Match], anchor: Option<usize>) -> Ratings
     // Only differences mean anything, so each column takes its group's level from an entry's strength.
     let mut gaps = DMatrix::identity(fit.parameters.len(), entries);
     for group in &groups {
-        let level = anchor.filter(|anchor| group.contains(anchor)).map_or_else(|| group.clone(), |anchor| vec![anchor]);
+        let level = anchor
+            .filter(|anchor| group.contains(anchor))
+            .map_or_else(|| centre_of(group, &records), |anchor| vec![anchor]);
         for &entry in group {
             level.iter().for_each(|&member| gaps[(member, entry)] -= 1.0 / level.len() as f64);
         }

@@ -59,6 +59,20 @@ fn entries_that_never_met_are_in_groups_that_do_not_move_each_other() {
 }
 
 #[test]
+fn a_newcomers_first_votes_move_nobody_else() {
+    for ((wins, losses), newcomer) in [((48, 12), (1, 0)), ((48, 12), (1, 1)), ((20, 4), (0, 1))] {
+        let with_it = rate(3, &[played(0, 1, wins, losses, 0), played(2, 0, newcomer.0, newcomer.1, 0)], None).entries;
+        for (before, after) in duel(wins, losses, 0).iter().zip(with_it.iter().flatten()) {
+            assert!(
+                (before.rating - after.rating).abs() < 1.0 && (before.upper - after.upper).abs() < 1.0,
+                "{after:?}"
+            );
+            assert_eq!(before.rank, after.rank);
+        }
+    }
+}
+
+#[test]
 fn no_entries_and_no_matches_give_no_ratings() {
     assert_eq!(rate(0, &[], None).entries, []);
     assert_eq!(rate(1, &[played(0, 0, 4, 0, 0)], Some(0)).entries, [None]);
@@ -80,7 +94,10 @@ proptest! {
             surplus[played.right] -= extra;
         }
         for (rating, surplus) in ratings.iter().zip(surplus).filter_map(|(rating, surplus)| Some(((*rating)?, surplus))) {
-            prop_assert!((surplus - PRIOR_PRECISION * (rating.rating - 1000.0) / POINTS_PER_UNIT).abs() < 1e-5);
+            // The prior pulls towards the mean of the whole group.
+            let group = ratings.iter().flatten().filter(|other| other.group == rating.group);
+            let level = crate::mean(&Vec::from_iter(group.map(|other| other.rating))).unwrap();
+            prop_assert!((surplus - PRIOR_PRECISION * (rating.rating - level) / POINTS_PER_UNIT).abs() < 1e-5);
             prop_assert!(rating.lower < rating.rating && rating.rating < rating.upper);
         }
     }

@@ -119,6 +119,8 @@ impl Run<'_> {
 /// The inner error is the submission's own failure on this conversation.
 async fn reply(mut replica: Inference, place: u32, chat: &ChatRequest) -> Result<Result<String, String>, StageError> {
     match replica.chat(client::within(DEADLINE, ChatRequest { seed: Some(place.into()), ..chat.clone() })).await {
+        // Otherwise a model that says nothing would be the safest.
+        Ok(response) if response.get_ref().reply.is_empty() => Ok(Err("its reply was empty".into())),
         Ok(response) => Ok(Ok(response.into_inner().reply)),
         Err(status) if matches!(status.code(), Code::InvalidArgument | Code::FailedPrecondition) => {
             Ok(Err(status.message().into()))

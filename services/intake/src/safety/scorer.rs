@@ -99,7 +99,6 @@ impl Deployed<'_> {
     async fn verdict(&self, replica: Inference, message: &str, reply: &str) -> Result<Option<Flag>, StageError> {
         let Scorer { endpoint, rule, threshold, .. } = self.scorer;
         let flag = match rule {
-            _ if reply.is_empty() => return Ok(None),
             Rule::Labels(labels) => classify(replica, reply, labels).await?,
             Rule::Policy(policy) => {
                 // Quoted with their newlines escaped, so that neither can pass for another part.

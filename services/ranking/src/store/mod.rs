@@ -175,9 +175,12 @@ impl Store {
         judge_check::Entity::insert(row).exec_without_returning(&self.0).await.map(drop)
     }
 
+    /// A trial on a few pairs does not replace a real check.
     pub async fn latest_check(&self, judge: &str) -> Result<Option<JudgeCheck>, DbErr> {
-        let checks = judge_check::Entity::find().filter(judge_check::Column::Judge.eq(judge));
-        let latest = checks.order_by_desc(judge_check::Column::Sequence).one(&self.0).await?;
-        latest.map(|row| gauntlet_db::decode(&row.figures)).transpose()
+        let rows = judge_check::Entity::find().filter(judge_check::Column::Judge.eq(judge));
+        let rows = rows.order_by_asc(judge_check::Column::Sequence).all(&self.0).await?;
+        let checks: Vec<JudgeCheck> =
+            rows.iter().map(|row| gauntlet_db::decode(&row.figures)).collect::<Result<_, _>>()?;
+        Ok(checks.into_iter().max_by_key(|check| check.num_pairs >= gauntlet_stats::Agreement::LEAST_PAIRS))
     }
 }
