@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -70,8 +71,28 @@ pub fn holds_json(path: &Path, text: &str) -> bool {
     }
 }
 
+/// Most files have one object on each line, and those are parsed on all cores. Returns the text from the first line that is not such.
+fn take_plain_lines<'a, Row: Deserialize<'a> + Send>(
+    mut text: &'a str,
+    mut take: impl FnMut(&str, Row) -> Result<(), String>,
+) -> Result<&'a str, String> {
+    const LINES_AT_ONCE: usize = 4096;
+    let (mut lines, mut rows) = (text.split_inclusive('\n'), Vec::new());
+    while !text.is_empty() {
+        let batch = Vec::from_iter(lines.by_ref().take(LINES_AT_ONCE));
+        let parse = |line: &&'a str| line.starts_with('{').then(|| serde_json::from_str(line).ok()).flatten();
+        batch.par_iter().map(parse).collect_into_vec(&mut rows);
+        for (line, row) in batch.into_iter().zip(rows.drain(..)) {
+            let Some(row) = row else { return Ok(text) };
+            take(line, row)?;
+            text = &text[line.len()..];
+        }
+    }
+    Ok(text)
+}
+
 /// Gives `take` each row of JSON Lines or of a JSON array, with its place in the text, until it returns an error.
-pub fn each_json_row<'a, Row: Deserialize<'a>>(
+pub fn each_json_row<'a, Row: Deserialize<'a> + Send>(
     text: &'a str,
     mut take: impl FnMut(Place, Result<Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
@@ -86,7 +107,8 @@ pub fn each_json_row<'a, Row: Deserialize<'a>>(
             if error.is_data() { "expected an object".into() } else { format!("not valid JSON: {error}") }
         })
     };
-    let mut rest = text.trim_start();
+    let mut rest =
+        take_plain_lines(text, |line, row| take(Place { line: line_of(line), item: None }, Ok(row)))?.trim_start();
     while !rest.is_empty() {
         let (line, mut rows) = (line_of(rest), serde_json::Deserializer::from_str(rest).into_iter());
         // A good row of JSON Lines is read in one pass. Anything else is first measured, to find where it ends.

@@ -7,9 +7,9 @@ use std::path::Path;
 
 use gauntlet_chat::table::Table;
 use gauntlet_chat::{Invalid, files};
-use serde::de::{Error, IgnoredAny, MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde_json::Value;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Field {
@@ -86,6 +86,14 @@ fn meaning(name: &str) -> Option<(usize, usize)> {
 #[derive(Deserialize)]
 struct Text<'a>(#[serde(borrow)] Cow<'a, str>);
 
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Cell<'a> {
+    #[serde(borrow)]
+    Text(Text<'a>),
+    Other(Value),
+}
+
 /// By hand, since a map for each of a million rows takes longer than all the rest.
 impl<'a> Visitor<'a> for &mut Row<'a> {
     type Value = ();
@@ -101,12 +109,10 @@ impl<'a> Visitor<'a> for &mut Row<'a> {
                 object.next_value::<IgnoredAny>()?;
                 continue;
             };
-            let json = object.next_value::<&RawValue>()?.get();
-            self.0[field] = Some(match json.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-                Some(plain) if !plain.bytes().any(|byte| byte == b'\\') => plain.into(),
-                Some(_) => serde_json::from_str::<String>(json).map_err(Error::custom)?.into(),
-                None if json == "null" => continue,
-                None => json.into(),
+            self.0[field] = Some(match object.next_value()? {
+                Cell::Text(Text(text)) => text,
+                Cell::Other(Value::Null) => continue,
+                Cell::Other(value) => value.to_string().into(),
             });
             places[field] = place;
         }
