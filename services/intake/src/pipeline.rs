@@ -134,22 +134,24 @@ impl Pipeline {
         submission: &Submission,
         reporter: &Reporter,
     ) -> Result<Option<Attempt>, DbErr> {
-        let mut attempt = std::pin::pin!(self.attempt(lease, reporter));
+        let attempt = self.attempt(lease, reporter);
         match submission.current_stage().map(|stage| stage.name()) {
             Some(StageName::StressCheck | StageName::LatencyProfile) => {
                 let _alone = self.machine.write().await;
                 attempt.await
             }
-            Some(StageName::Quantize | StageName::Deploy) => {
-                let shared = self.machine.read().await;
-                if let Ok(result) = timeout(LONGEST_HOLD_ON_TIMED_STAGES, &mut attempt).await {
-                    return result;
-                }
-                drop(shared);
-                attempt.await
-            }
+            Some(StageName::Quantize | StageName::Deploy) => self.between_timed_stages(attempt).await,
             _ => attempt.await,
         }
+    }
+
+    async fn between_timed_stages<T>(&self, work: impl Future<Output = T>) -> T {
+        let (mut work, shared) = (std::pin::pin!(work), self.machine.read().await);
+        if let Ok(result) = timeout(LONGEST_HOLD_ON_TIMED_STAGES, &mut work).await {
+            return result;
+        }
+        drop(shared);
+        work.await
     }
 
     /// Runs the current stage. Gives nothing if the lease was lost first.
@@ -192,12 +194,10 @@ impl Pipeline {
         reporter: &Reporter,
     ) -> Result<Detail, StageError> {
         let method = self.config.safety.as_ref().ok_or_else(|| StageError::Submission(safety::NO_SCORER.into()))?;
-        let run = method.prepare(&self.stages, submission, reporter).await?;
+        let run = self.between_timed_stages(method.prepare(&self.stages, submission, reporter)).await?;
         let score = submission.safety.insert(run.resume(submission.safety.clone()));
         while score.family_friendly_score.is_none() {
-            let shared = self.machine.read().await;
-            run.next_batch(score, reporter).await?;
-            drop(shared);
+            self.between_timed_stages(run.next_batch(score, reporter)).await?;
             let saved = self.store.renew(lease, now_millis(), |stored| stored.safety = Some(score.clone())).await;
             saved.map_err(|error| StageError::Platform(error.to_string()))?;
         }
