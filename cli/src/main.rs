@@ -10,7 +10,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{battle, board, chat, client, judge_check, lifecycle, local, rate, run, stress};
+use commands::{battle, board, chat, client, judge_check, keys, lifecycle, local, rate, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -118,6 +118,12 @@ enum Command {
     /// Delete the artifacts that nothing uses
     #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
     Collect(client::CollectArgs),
+    /// Make, list and revoke API keys
+    #[command(subcommand, after_help = "Example:\n  export GAUNTLET_API_KEY=$(gauntlet keys create ops --role admin)")]
+    Keys(keys::KeysCommand),
+    /// List who asked for which change
+    #[command(after_help = "Example:\n  gauntlet audit smol_v1")]
+    Audit(keys::AuditArgs),
 }
 
 fn main() -> ExitCode {
@@ -155,5 +161,7 @@ fn main() -> ExitCode {
         Command::Unpin(args) => commands::until(&shutdown, lifecycle::pin(args, false, out)).await,
         Command::Teardown(args) => commands::until(&shutdown, lifecycle::teardown(args, out)).await,
         Command::Collect(args) => commands::until(&shutdown, client::collect(args, out)).await,
+        Command::Keys(command) => commands::until(&shutdown, keys::keys(command, out)).await,
+        Command::Audit(args) => commands::until(&shutdown, keys::audit(args, out)).await,
     })
 }

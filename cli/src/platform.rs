@@ -6,14 +6,16 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use anyhow::{Context, anyhow, bail};
-use gauntlet_artifacts::Store;
-use gauntlet_spine::bind;
+use gauntlet_gateway::Access;
 use gauntlet_spine::client::Channel;
+use gauntlet_spine::{bind, credentials};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
-pub const ANY_PORT: &str = "127.0.0.1:0";
+const ANY_PORT: &str = "127.0.0.1:0";
+/// Someone is waiting, so the platform's faults are retried for seconds, not minutes.
+const MAX_FAULTS_IN_ONE_JOB: u32 = 4;
 
 #[derive(clap::Args)]
 pub struct PlatformArgs {
@@ -25,11 +27,17 @@ pub struct PlatformArgs {
     #[command(flatten)]
     stress: gauntlet_stress::Config,
     #[command(flatten)]
-    device: gauntlet_deployer::DeviceArgs,
-    #[command(flatten)]
-    endpoints: gauntlet_deployer::EndpointArgs,
+    deployer: gauntlet_deployer::Args,
     #[command(flatten)]
     intake: gauntlet_intake::Args,
+    #[command(flatten)]
+    folders: gauntlet_source::FolderArgs,
+    #[command(flatten)]
+    database: gauntlet_db::Args,
+    #[command(flatten)]
+    bus: gauntlet_bus::Args,
+    #[command(flatten)]
+    artifacts: gauntlet_artifacts::Args,
 }
 
 /// A data folder that no other platform is using.
@@ -60,8 +68,19 @@ impl PlatformArgs {
     }
 }
 
+/// Whom a platform serves.
+pub enum Audience<'a> {
+    /// Whoever can reach the address, with a key if it has any.
+    Callers { listen: &'a str, access: &'a gauntlet_gateway::Args },
+    /// This process, which someone is waiting for.
+    OneJob,
+}
+
 pub struct Platform {
     pub address: SocketAddr,
+    /// An admin's, for one job.
+    pub gateway: Channel,
+    pub ranking: Channel,
     services: JoinSet<anyhow::Result<()>>,
     stop: CancellationToken,
 }
@@ -77,12 +96,27 @@ impl Platform {
         args: &PlatformArgs,
         data: &DataFolder,
         rules: gauntlet_ranking::Rules,
-        listen: &str,
-        max_faults: Option<u32>,
+        audience: Audience<'_>,
     ) -> anyhow::Result<Self> {
+        credentials::invent_token();
         let mut pipeline = args.intake.config(|warning| eprintln!("warning: {warning}"))?;
-        pipeline.max_faults = max_faults.unwrap_or(pipeline.max_faults);
-        let (public, gpus) = (bind(listen).await?, args.device.gpus()?);
+        let (database, bus, gpus) = (args.database.location(&data.path)?, args.bus.connect()?, args.deployer.gpus()?);
+        let (artifacts, folders) = (args.artifacts.open(&data.path)?, args.folders.clone());
+        if folders.is_given() {
+            folders.confine()?;
+        }
+        let (listen, access) = match audience {
+            // With keys, a caller need not be the person whose files these are.
+            Audience::Callers { listen, access } => {
+                (listen, Access::open(access, &database, &bus, move || drop(folders.confine())).await?)
+            }
+            Audience::OneJob => {
+                pipeline.max_faults = MAX_FAULTS_IN_ONE_JOB;
+                let own = gauntlet_gateway::Args { admin_key: credentials::token()?, rate_limit: u32::MAX };
+                (ANY_PORT, Access::open(&own, &database, &bus, || {}).await?)
+            }
+        };
+        let public = gauntlet_gateway::bind(listen, &access).await?;
         let (intake_port, intake) = private_port().await?;
         let (quantizer_port, quantizer) = private_port().await?;
         let (deployer_port, deployer) = private_port().await?;
@@ -90,12 +124,15 @@ impl Platform {
         let (ranking_port, ranking) = private_port().await?;
         let (address, stop, mut services) = (public.local_addr()?, CancellationToken::new(), JoinSet::new());
 
-        services.spawn(gauntlet_quantizer::server(Store::new(&data.path)).serve(quantizer_port, stop.clone()));
+        services.spawn(gauntlet_quantizer::server(artifacts.clone()).serve(quantizer_port, stop.clone()));
         services.spawn(gauntlet_stress::server(&args.stress, &deployer).serve(stress_port, stop.clone()));
 
         let replica_command = vec![std::env::current_exe()?.into(), "serve".into()];
         let config = gauntlet_deployer::Config {
-            endpoints: args.endpoints.clone(),
+            args: args.deployer.clone(),
+            database: database.clone(),
+            bus: bus.clone(),
+            artifacts,
             gpus,
             data: data.path.clone(),
             replica_command,
@@ -106,19 +143,22 @@ impl Platform {
             quantizer: quantizer.clone(),
             deployer: deployer.clone(),
             stress: stress.clone(),
+            bus: bus.clone(),
         };
-        services.spawn(gauntlet_intake::serve(data.path.clone(), upstreams, pipeline, intake_port, stop.clone()));
+        services.spawn(gauntlet_intake::serve(database.clone(), upstreams, pipeline, intake_port, stop.clone()));
 
         let upstreams = gauntlet_ranking::Upstreams {
             intake: intake.clone(),
             quantizer: quantizer.clone(),
             deployer: deployer.clone(),
+            bus: bus.clone(),
         };
-        services.spawn(gauntlet_ranking::serve(data.path.clone(), rules, upstreams, ranking_port, stop.clone()));
+        services.spawn(gauntlet_ranking::serve(database, rules, upstreams, ranking_port, stop.clone()));
 
-        let upstreams = gauntlet_gateway::Upstreams { intake, quantizer, deployer, stress, ranking };
-        services.spawn(gauntlet_gateway::server(upstreams).serve(public, stop.clone()));
-        Ok(Self { address, services, stop })
+        let upstreams =
+            gauntlet_gateway::Upstreams { intake, quantizer, deployer, stress, ranking: ranking.clone(), bus };
+        services.spawn(gauntlet_gateway::serve(upstreams, access, public, stop.clone()));
+        Ok(Self { address, gateway: Channel::new(&address.to_string())?, ranking, services, stop })
     }
 
     /// Does `work`, unless a service ends first, and then stops every service and replica.

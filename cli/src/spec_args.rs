@@ -119,7 +119,7 @@ pub struct SpecArgs {
     /// The name shown to people [default: the model's name]
     #[arg(long, value_name = "NAME")]
     display_name: Option<String>,
-    /// Who submits it [default: $USER]
+    /// Who submits it. A developer's key decides this itself [default: $USER]
     #[arg(long, value_name = "NAME")]
     developer: Option<String>,
     /// Mark it as coming from the team that runs the platform
@@ -140,6 +140,12 @@ pub struct SpecArgs {
     /// The mean latency at which throughput is reported [default: 3.7]
     #[arg(long, value_name = "SECONDS")]
     latency_budget: Option<f64>,
+    /// The most replicas that it scales to under load [default: 1]
+    #[arg(long, value_name = "N")]
+    max_replicas: Option<u32>,
+    /// Give up its last replica while it is inactive and unused. A request then wakes it
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    scale_to_zero: Option<bool>,
     #[command(flatten)]
     quantization: QuantizationArgs,
     #[command(flatten)]
@@ -187,6 +193,8 @@ impl SpecArgs {
             reward_model: Source::canonical(&self.reward_model.unwrap_or(file.reward_model)),
             quantization,
             quantization_settings: Some(settings).filter(|settings| *settings != Default::default()),
+            max_replicas: self.max_replicas.or(file.max_replicas),
+            scale_to_zero: self.scale_to_zero.or(file.scale_to_zero),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
             endpoint: Some(endpoint).filter(|endpoint| *endpoint != Endpoint::default()),
         })

@@ -3,10 +3,22 @@ from pathlib import Path
 
 import pytest
 from cluster import Cluster
+from servers import Servers, running
+
+
+@pytest.fixture
+def servers() -> Iterator[Servers]:
+    with running() as servers:
+        yield servers
 
 
 @pytest.fixture
 def cluster(tmp_path: Path) -> Iterator[Cluster]:
-    cluster = Cluster(tmp_path)
-    yield cluster
-    cluster.stop(*reversed(cluster.processes))
+    with Cluster(tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def replicated(tmp_path: Path, servers: Servers) -> Iterator[Cluster]:
+    with Cluster.replicated(tmp_path, servers.settings()) as cluster:
+        yield cluster

@@ -3,6 +3,7 @@ pub mod board;
 pub mod chat;
 pub mod client;
 pub mod judge_check;
+pub mod keys;
 pub mod lifecycle;
 pub mod local;
 pub mod rate;

@@ -16,13 +16,11 @@ use tokio_util::sync::CancellationToken;
 
 use super::board::read_leaderboard;
 use super::client::follow;
-use crate::platform::{ANY_PORT, DataFolder, Platform, PlatformArgs};
+use crate::platform::{Audience, DataFolder, Platform, PlatformArgs};
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
-/// Someone is waiting, so the platform's faults are retried for seconds, not minutes.
-const MAX_FAULTS: u32 = 4;
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
 
 #[derive(clap::Args)]
@@ -31,22 +29,21 @@ pub struct UpArgs {
     #[arg(long, env = "GAUNTLET_LISTEN", default_value = super::client::DEFAULT_SERVER, value_name = "ADDR")]
     listen: String,
     #[command(flatten)]
+    access: gauntlet_gateway::Args,
+    #[command(flatten)]
     platform: PlatformArgs,
 }
 
 pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
     trace::init("platform", None)?;
-    let platform = Platform::start(&args.platform, &data, rules, &args.listen, None).await?;
-    let address = platform.address.to_string();
-    if !platform.address.ip().is_loopback() {
-        eprintln!(
-            "warning: there is no authentication, so anyone who can reach {address} can use this machine's models and files"
-        );
-    }
+    let audience = Audience::Callers { listen: &args.listen, access: &args.access };
+    let platform = Platform::start(&args.platform, &data, rules, audience).await?;
+    let scheme = if gauntlet_spine::credentials::has_tls() { "https://" } else { "" };
+    let (address, ranking) = (format!("{scheme}{}", platform.address), platform.ranking.clone());
     let serve = async {
         // Ranking asks intake, so an answer shows that both have opened their records.
-        read_leaderboard(&Channel::new(&address)?, GetLeaderboardRequest::default()).await?;
+        ranking.ranking().get_leaderboard(GetLeaderboardRequest { page_size: 1, ..Default::default() }).await?;
         let text = || format!("Gauntlet is listening on {address}, with its data in {}", data.path.display());
         out.print(|| json!({"address": address, "data": data.path.display().to_string()}), text)?;
         shutdown.cancelled().await;
@@ -119,8 +116,8 @@ pub async fn check_judge(args: &PlatformArgs) -> anyhow::Result<()> {
 pub async fn start_for_one_job(args: &PlatformArgs) -> anyhow::Result<(Platform, Channel, DataFolder)> {
     let (rules, data) = (args.rules()?, args.lock_data()?);
     trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
-    let platform = Platform::start(args, &data, rules, ANY_PORT, Some(MAX_FAULTS)).await?;
-    let gateway = Channel::new(&platform.address.to_string())?;
+    let platform = Platform::start(args, &data, rules, Audience::OneJob).await?;
+    let gateway = platform.gateway.clone();
     Ok((platform, gateway, data))
 }
 

@@ -70,7 +70,7 @@ pub async fn stress(args: StressArgs, out: Output, shutdown: &CancellationToken)
     let workload = args.plan.file().and_then(|path| path.canonicalize().ok());
     let overwrites_it = args.out.iter().any(|path| workload.is_some() && path.canonicalize().ok() == workload);
     ensure!(!overwrites_it, "--out: it would overwrite the workload");
-    let api_key = args.api_key_env.map(|name| api_key(&name, &address)).transpose()?;
+    let api_key = args.api_key_env.map(|name| api_key(&name)).transpose()?;
     let (plan, warning) = args.plan.plan()?;
     ensure!(args.engine.is_empty() || plan.kind() == RunKind::Probe, "only --kind probe starts an engine");
     // Each stream is a connection, and a shell usually allows only 1024 of the many that the system would.
@@ -100,8 +100,7 @@ fn explain(message: String) -> anyhow::Error {
     anyhow!(in_terms_of_flags(&message))
 }
 
-fn api_key(name: &str, address: &Address) -> anyhow::Result<String> {
-    ensure!(!address.is_grpc(), "--api-key-env: only OpenAI's API takes a key");
+fn api_key(name: &str) -> anyhow::Result<String> {
     // The name is not repeated, in case it is the key itself.
     let key = std::env::var(name).ok().filter(|key| !key.trim().is_empty());
     Ok(key.context("--api-key-env: no environment variable of that name is set")?.trim().to_owned())

@@ -1,5 +1,6 @@
 //! What people see.
 
+pub mod access;
 pub mod battle;
 pub mod bench;
 pub mod judge;

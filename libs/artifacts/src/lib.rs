@@ -1,7 +1,13 @@
 //! Artifacts are folders, named by a hash of what went into them. One appears whole or not at all.
+//!
+//! With a bucket, that is where they are kept, and each machine's folder is a cache of it.
 
+mod args;
+mod bucket;
+mod cache;
 mod publish;
 mod store;
 
+pub use args::Args;
 pub use publish::{Published, publish};
 pub use store::{Collected, InvalidKey, Key, Store};

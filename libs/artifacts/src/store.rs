@@ -2,13 +2,16 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 use std::{fmt, io};
 
+use crate::bucket::Bucket;
+use crate::cache::Remote;
 use crate::publish::{STAGING_SUFFIX, lock_staging};
 
 /// 64 hexadecimal digits, and so never a way out of the store.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Key(String);
 
 #[derive(Debug, thiserror::Error)]
@@ -33,6 +36,7 @@ impl fmt::Display for Key {
 #[derive(Clone)]
 pub struct Store {
     root: PathBuf,
+    pub(crate) remote: Option<Arc<Remote>>,
 }
 
 #[derive(Debug, Default)]
@@ -45,7 +49,11 @@ pub struct Collected {
 impl Store {
     /// The store inside a data folder.
     pub fn new(data: &Path) -> Self {
-        Self { root: data.join("artifacts") }
+        Self { root: data.join("artifacts"), remote: None }
+    }
+
+    pub(crate) fn caching(self, bucket: Bucket, cache_bytes: u64) -> Self {
+        Self { remote: Some(Arc::new(Remote { bucket, cache_bytes })), ..self }
     }
 
     pub fn path(&self, key: &Key) -> PathBuf {
@@ -67,10 +75,19 @@ impl Store {
 
     /// Removes each artifact that is `unused`, given when it was last wanted, and what dead writers have left.
     pub fn collect(&self, dry_run: bool, unused: impl Fn(&Key, SystemTime) -> bool) -> io::Result<Collected> {
+        let here = self.collect_here(dry_run, &unused)?;
+        self.remote.as_ref().map_or(Ok(here), |remote| remote.bucket.collect(dry_run, &unused))
+    }
+
+    pub(crate) fn collect_here(
+        &self,
+        dry_run: bool,
+        mut unused: impl FnMut(&Key, SystemTime) -> bool,
+    ) -> io::Result<Collected> {
         let mut collected = Collected::default();
         for entry in unless_absent(fs::read_dir(&self.root))?.into_iter().flatten() {
             let path = entry?.path();
-            unless_absent(self.collect_one(&path, dry_run, &unused, &mut collected))?;
+            unless_absent(self.collect_one(&path, dry_run, &mut unused, &mut collected))?;
         }
         Ok(collected)
     }
@@ -79,7 +96,7 @@ impl Store {
         &self,
         path: &Path,
         dry_run: bool,
-        unused: impl Fn(&Key, SystemTime) -> bool,
+        unused: impl FnOnce(&Key, SystemTime) -> bool,
         collected: &mut Collected,
     ) -> io::Result<()> {
         let name = path.file_name().unwrap_or_default().to_string_lossy();

@@ -1,44 +1,46 @@
-//! Wake-ups. They carry no data and may be lost: a listener also wakes on a timer, and reads the database.
+//! What the copies of a service tell one another through Redis: wake-ups and counts.
+//!
+//! Any of it may be lost. Without Redis, or while it is down, each copy knows only of itself.
 
-use std::time::Duration;
-
-use tokio::sync::watch;
-
-#[derive(Clone, Default)]
-pub struct Signal(watch::Sender<()>);
-
-impl Signal {
-    pub fn raise(&self) {
-        self.0.send_replace(());
-    }
-
-    pub fn listen(&self) -> Listener {
-        Listener(self.0.subscribe())
-    }
-}
-
-pub struct Listener(watch::Receiver<()>);
-
-impl Listener {
-    /// Returns once the signal has been raised since the last wait, or after `at_most`.
-    pub async fn wait(&mut self, at_most: Duration) {
-        tokio::select! {
-            Ok(()) = self.0.changed() => {}
-            () = tokio::time::sleep(at_most) => {}
-        }
-    }
-}
-
+mod counts;
+mod link;
+mod signal;
 #[cfg(test)]
-mod tests {
-    use super::*;
+mod tests;
 
-    #[tokio::test]
-    async fn a_signal_raised_between_waits_is_not_missed() {
-        let signal = Signal::default();
-        let mut listener = signal.listen();
-        signal.raise();
-        let woken = tokio::time::timeout(Duration::from_secs(60), listener.wait(Duration::from_secs(3600))).await;
-        assert!(woken.is_ok());
+use std::sync::Arc;
+
+use anyhow::anyhow;
+pub use counts::Counts;
+pub use signal::{Listener, Signal};
+
+#[derive(Clone, clap::Args)]
+#[group(id = "bus")]
+pub struct Args {
+    /// Share wake-ups, rate limits and replica load between copies: redis://[:PASSWORD@]HOST, or rediss:// for TLS
+    #[arg(long, env = "GAUNTLET_REDIS_URL", hide_env_values = true, value_name = "URL")]
+    redis_url: Option<String>,
+}
+
+impl Args {
+    pub fn connect(&self) -> anyhow::Result<Bus> {
+        self.redis_url.as_deref().filter(|url| !url.is_empty()).map_or_else(|| Ok(Bus::default()), Bus::redis)
+    }
+}
+
+/// The default one has no Redis.
+#[derive(Clone, Default)]
+pub struct Bus(Option<Arc<link::Link>>);
+
+impl Bus {
+    /// Redis need not be up yet.
+    pub fn redis(url: &str) -> anyhow::Result<Self> {
+        let link = link::Link::new(url).map_err(|_| anyhow!("--redis-url: must be a URL such as redis://HOST:6379"))?;
+        Ok(Self(Some(Arc::new(link))))
+    }
+
+    /// Gives nothing where Redis is absent, lost or slow.
+    pub(crate) async fn query<T: redis::FromRedisValue>(&self, commands: &redis::Pipeline) -> Option<T> {
+        self.0.as_ref()?.query(commands).await
     }
 }

@@ -163,6 +163,7 @@ impl Recipe<'_> {
         let key = key(&self.manifest);
         let folder = match destination {
             Destination::Store(store) => {
+                store.restore(&key)?;
                 if store.touch(&key)? && self.find_in(&store.path(&key)).is_err_and(|error| !error.is_transient()) {
                     store.remove(&key)?;
                 }
@@ -174,6 +175,9 @@ impl Recipe<'_> {
             let report = self.fill(staging)?;
             if let Destination::Folder(_) = destination { self.judge(&report) } else { Ok(()) }
         })?;
+        if let Destination::Store(store) = destination {
+            store.share(&key)?;
+        }
         let report = match published {
             Published::Existed if matches!(destination, Destination::Folder(_)) => {
                 self.find_in(&folder).map_err(|_| Error::Occupied(folder.clone()))?

@@ -1,10 +1,12 @@
-//! Opens a service's database and brings it to the current schema.
+//! A service's records, in a SQLite file or in PostgreSQL, brought to the current schema as they are opened.
 
-use std::path::Path;
-use std::time::Duration;
+mod location;
+mod lock;
+pub mod scratch;
 
-use sea_orm::sqlx::sqlite::{SqliteJournalMode, SqliteSynchronous};
-use sea_orm::{ConnectOptions, Database, DatabaseConnection, DbErr};
+pub use location::{Args, Location};
+pub use lock::{Lock, alone};
+use sea_orm::{Database, DatabaseConnection, DbErr};
 use sea_orm_migration::MigratorTrait;
 
 /// Decodes a column that holds an API message. The contracts stay compatible, so older rows always decode.
@@ -12,23 +14,20 @@ pub fn decode<M: prost::Message + Default>(column: &[u8]) -> Result<M, DbErr> {
     M::decode(column).map_err(|error| DbErr::Type(error.to_string()))
 }
 
-/// Opens the SQLite file at `path`, creating it if need be, and applies the migrations that it lacks.
-pub async fn open<M: MigratorTrait>(path: &Path) -> Result<DatabaseConnection, DbErr> {
-    if let Some(folder) = path.parent() {
-        std::fs::create_dir_all(folder).map_err(|error| DbErr::Custom(format!("{}: {error}", folder.display())))?;
+/// A caller's text, fit for a text column or a comparison with one. PostgreSQL fails a statement that holds a NUL.
+pub fn text(given: &str) -> String {
+    given.replace('\0', "\u{fffd}")
+}
+
+/// Any number of copies may do this at once: one applies the migrations that are lacking, and the others wait.
+pub async fn open<M: MigratorTrait>(location: &Location, service: &str) -> Result<DatabaseConnection, DbErr> {
+    let database = Database::connect(location.options(service)?).await?;
+    if location.is_shared() {
+        let transaction = alone(&database, "migrations").await?;
+        M::up(&transaction, None).await?;
+        transaction.commit().await?;
+    } else {
+        M::up(&database, None).await?;
     }
-    // The path goes in as an option, since a URL would give `?` and `%` in it a meaning.
-    let path = path.to_owned();
-    let mut options = ConnectOptions::new("sqlite://records");
-    options.max_connections(4).sqlx_logging(false).map_sqlx_sqlite_opts(move |sqlite| {
-        sqlite
-            .filename(&path)
-            .create_if_missing(true)
-            .journal_mode(SqliteJournalMode::Wal)
-            .synchronous(SqliteSynchronous::Full)
-            .busy_timeout(Duration::from_secs(30))
-    });
-    let database = Database::connect(options).await?;
-    M::up(&database, None).await?;
     Ok(database)
 }

@@ -6,7 +6,7 @@ pub mod paging;
 
 use std::sync::LazyLock;
 
-use prost_reflect::DescriptorPool;
+use prost_reflect::{DescriptorPool, MethodDescriptor};
 pub use prost_types::Timestamp;
 
 pub mod v1 {
@@ -18,6 +18,15 @@ pub const HUMAN_BOARD: &str = "human";
 /// Stands for the leaderboard of the platform's present judge.
 pub const JUDGE_BOARD: &str = "judge";
 
+/// An API key's secret is this, its id, `_` and 64 random digits.
+pub const SECRET_PREFIX: &str = "gauntlet_";
+
+/// The id in an API key's secret. Any other text is returned as it is.
+pub fn key_id(text: &str) -> &str {
+    let parts = text.strip_prefix(SECRET_PREFIX).and_then(|rest| rest.split_once('_'));
+    parts.filter(|(_, digits)| digits.len() == 64).map_or(text, |(id, _)| id)
+}
+
 /// Every contract as an encoded `FileDescriptorSet`, comments included.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.binpb"));
 
@@ -26,8 +35,12 @@ static POOL: LazyLock<DescriptorPool> =
 
 /// Whether `path`, such as `/gauntlet.v1.IntakeService/GetSubmission`, names one of our RPCs.
 pub fn is_method(path: &str) -> bool {
-    let Some((service, method)) = path.trim_start_matches('/').split_once('/') else { return false };
-    POOL.get_service_by_name(service).is_some_and(|service| service.methods().any(|known| known.name() == method))
+    method(path).is_some()
+}
+
+pub fn method(path: &str) -> Option<MethodDescriptor> {
+    let (service, method) = path.trim_start_matches('/').split_once('/')?;
+    POOL.get_service_by_name(service)?.methods().find(|known| known.name() == method)
 }
 
 /// An enum value as people read it: `SUBMISSION_STATUS_TORN_DOWN` is `torn_down`.

@@ -21,6 +21,7 @@ display_short_name!(
     Fault,
     Outcome,
     ProbeOutcome,
+    Role,
     RunKind,
     StageName,
     StageState,

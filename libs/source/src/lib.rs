@@ -1,6 +1,7 @@
 //! Finds a model on the Hugging Face hub or in a folder, and pins it to one revision.
 
 mod download;
+mod folders;
 mod hub;
 
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use std::{fmt, fs};
 
 use gauntlet_checkpoint::{Checkpoint, file_names};
 
+pub use crate::folders::FolderArgs;
 use crate::hub::Repo;
 
 #[derive(Debug, thiserror::Error)]
@@ -17,6 +19,10 @@ pub enum Error {
     NoSuchModel,
     #[error("it is a file: name the folder that holds config.json and the weights")]
     NotAFolder,
+    #[error("there is no such folder within this platform's --model-folders")]
+    NotAllowed,
+    #[error("its {0} is a link to nothing within this platform's --model-folders")]
+    LinkNotAllowed(String),
     #[error("the folder has changed since it was validated: submit it again")]
     FolderChanged,
     /// The hub gave a final answer.
@@ -59,12 +65,8 @@ pub struct Inspected {
 impl Source {
     /// A folder that exists wins over a repo of the same name.
     pub fn parse(model: &str) -> Result<Self, Error> {
-        let path = Path::new(model);
-        if path.is_dir() {
-            return Ok(Self::Folder(path.canonicalize().map_err(gauntlet_checkpoint::Error::io(path))?));
-        }
-        if path.exists() {
-            return Err(Error::NotAFolder);
+        if let Some(folder) = folders::find(model)? {
+            return Ok(Self::Folder(folder));
         }
         let (repo, revision) = model.split_once('@').map_or((model, None), |(repo, revision)| (repo, Some(revision)));
         let is_name = |part: &str| {

@@ -1,10 +1,11 @@
-//! The client stack, and the generated clients on top of it.
+//! The generated clients, on a [`Channel`].
 
 use std::error::Error;
-use std::task::{Context, Poll};
+
 use std::time::Duration;
 
 use gauntlet_proto::paging;
+use gauntlet_proto::v1::access_service_client::AccessServiceClient;
 use gauntlet_proto::v1::deployer_service_client::DeployerServiceClient;
 use gauntlet_proto::v1::inference_service_client::InferenceServiceClient;
 use gauntlet_proto::v1::intake_service_client::IntakeServiceClient;
@@ -14,29 +15,21 @@ use gauntlet_proto::v1::stress_service_client::StressServiceClient;
 use gauntlet_proto::v1::{
     Artifact, Deployment, ListDeploymentsRequest, ListSubmissionsRequest, QuantizeRequest, Submission, SubmissionStatus,
 };
-use tonic::body::Body;
-use tonic::transport::{self, Endpoint};
 use tonic::{Code, ConnectError, Request, Status};
-use tower::Service;
 
+pub use crate::channel::Channel;
 use crate::streams::Reporter;
-use crate::trace;
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// A full page of a list may be far larger than any request.
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
+pub type Access = AccessServiceClient<Channel>;
 pub type Deployer = DeployerServiceClient<Channel>;
 pub type Inference = InferenceServiceClient<Channel>;
 pub type Intake = IntakeServiceClient<Channel>;
 pub type Quantizer = QuantizerServiceClient<Channel>;
 pub type Ranking = RankingServiceClient<Channel>;
 pub type Stress = StressServiceClient<Channel>;
-
-/// A connection that dials on first use, redials, notices a silent peer, and carries the current trace.
-#[derive(Clone, Debug)]
-pub struct Channel(transport::Channel);
 
 macro_rules! clients {
     ($($name:ident: $client:ty),*) => {$(
@@ -47,36 +40,7 @@ macro_rules! clients {
 }
 
 impl Channel {
-    /// `address` is `host:port`, with or without `http://`.
-    pub fn new(address: &str) -> Result<Self, Status> {
-        let endpoint = Endpoint::from_shared(format!("http://{}", address.trim_start_matches("http://")))
-            .map_err(|_| Status::invalid_argument(format!("{address:?} is not an address such as 127.0.0.1:7070")))?
-            .connect_timeout(CONNECT_TIMEOUT)
-            .http2_keep_alive_interval(KEEP_ALIVE)
-            .keep_alive_timeout(KEEP_ALIVE);
-        Ok(Self(endpoint.connect_lazy()))
-    }
-
-    clients!(deployer: Deployer, inference: Inference, intake: Intake, quantizer: Quantizer, ranking: Ranking, stress: Stress);
-}
-
-impl Service<http::Request<Body>> for Channel {
-    type Response = http::Response<Body>;
-    type Error = transport::Error;
-    type Future = transport::channel::ResponseFuture;
-
-    fn poll_ready(&mut self, context: &mut Context<'_>) -> Poll<Result<(), Self::Error>> {
-        self.0.poll_ready(context)
-    }
-
-    fn call(&mut self, mut request: http::Request<Body>) -> Self::Future {
-        if let Ok(traceparent) = http::HeaderValue::try_from(trace::current())
-            && !traceparent.is_empty()
-        {
-            request.headers_mut().insert(trace::HEADER, traceparent);
-        }
-        self.0.call(request)
-    }
+    clients!(access: Access, deployer: Deployer, inference: Inference, intake: Intake, quantizer: Quantizer, ranking: Ranking, stress: Stress);
 }
 
 /// A request that both sides give up on after `deadline`.

@@ -11,6 +11,7 @@ impl HttpError {
     fn code(&self) -> StatusCode {
         match self.0.code() {
             Code::InvalidArgument | Code::FailedPrecondition => StatusCode::BAD_REQUEST,
+            Code::Unauthenticated => StatusCode::UNAUTHORIZED,
             Code::PermissionDenied => StatusCode::FORBIDDEN,
             Code::NotFound => StatusCode::NOT_FOUND,
             Code::OutOfRange => StatusCode::PAYLOAD_TOO_LARGE,
@@ -28,6 +29,7 @@ impl HttpError {
         let param = self.0.message().split_once(": ").map(|(start, _)| start).filter(is_field);
         let code = match self.code() {
             StatusCode::NOT_FOUND if param == Some("model") => Some("model_not_found"),
+            StatusCode::UNAUTHORIZED => Some("invalid_api_key"),
             StatusCode::TOO_MANY_REQUESTS => Some("rate_limit_exceeded"),
             _ => None,
         };

@@ -1,7 +1,10 @@
 //! What every service shares: the server and client stacks, one trace across them, metrics and shutdown.
 
+pub mod caller;
+mod channel;
 pub mod client;
 mod connections;
+pub mod credentials;
 mod http_error;
 mod layers;
 pub mod metrics;
@@ -13,7 +16,8 @@ pub mod streams;
 pub mod trace;
 
 pub use http_error::HttpError;
-pub use server::{ListenArgs, Server, bind};
+pub use layers::{is_grpc, refusal};
+pub use server::{ListenArgs, Server, bind, is_loopback};
 
 /// The largest request that any server reads.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;

@@ -21,13 +21,12 @@ use tonic_health::ServingStatus;
 use tonic_reflection::server::Builder as Reflection;
 use tower::{Service, ServiceBuilder};
 
-use crate::layers::{self, deadline, limit, observe, origin};
-use crate::{MAX_REQUEST_BYTES, metrics};
+use crate::layers::{self, deadline, limit, observe, origin, token};
+use crate::{MAX_REQUEST_BYTES, credentials, metrics};
 
 const MAX_OPEN_REQUESTS: usize = 1024;
 /// A client may open this many before it has heard the server's settings.
 const LEAST_STREAMS: u32 = 100;
-/// How long open requests have to finish at shutdown.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const HEALTH_SERVICE: &str = "grpc.health.v1.Health";
 
@@ -36,7 +35,7 @@ const HEALTH_SERVICE: &str = "grpc.health.v1.Health";
 pub struct ListenArgs {
     /// Where to listen, such as 127.0.0.1:7071
     #[arg(long, env = "GAUNTLET_LISTEN", value_name = "ADDR")]
-    listen: String,
+    pub listen: String,
 }
 
 impl ListenArgs {
@@ -47,7 +46,26 @@ impl ListenArgs {
     }
 }
 
+pub async fn is_loopback(address: &str) -> anyhow::Result<bool> {
+    let mut places = tokio::net::lookup_host(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    Ok(places.all(|place| place.ip().is_loopback()))
+}
+
 pub async fn bind(address: &str) -> anyhow::Result<TcpListener> {
+    let (token, tls) = (credentials::token()?, credentials::acceptor()?);
+    if !is_loopback(address).await? {
+        anyhow::ensure!(
+            token.is_some(),
+            "cannot listen on {address}: beyond loopback, anyone could call it. Set {} to a secret that its callers share",
+            credentials::TOKEN
+        );
+        if tls.is_none() {
+            tracing::warn!(
+                address,
+                "there is no GAUNTLET_TLS_CERT, so keys and conversations cross the network as they are"
+            );
+        }
+    }
     TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
 }
 
@@ -56,6 +74,8 @@ pub struct Server {
     router: Router,
     services: Vec<&'static str>,
     max_open_requests: usize,
+    drain_timeout: Duration,
+    has_own_guard: bool,
     failed: CancellationToken,
 }
 
@@ -67,6 +87,8 @@ impl Server {
             router: Router::new(),
             services: Vec::new(),
             max_open_requests: MAX_OPEN_REQUESTS,
+            drain_timeout: DRAIN_TIMEOUT,
+            has_own_guard: false,
             failed: CancellationToken::new(),
         }
     }
@@ -93,6 +115,17 @@ impl Server {
     pub fn max_open_requests(mut self, limit: usize) -> Self {
         self.max_open_requests = limit;
         self
+    }
+
+    /// How long open requests have to finish at shutdown.
+    pub fn drain_timeout(mut self, timeout: Duration) -> Self {
+        self.drain_timeout = timeout;
+        self
+    }
+
+    /// Puts `guard` before every route, in place of the check for the platform's token. It comes after the last route.
+    pub fn guarded_by(self, guard: impl FnOnce(Router) -> Router) -> Self {
+        Self { router: guard(self.router), has_own_guard: true, ..self }
     }
 
     /// Health turns to NOT_SERVING for good once `failed` is cancelled.
@@ -141,19 +174,22 @@ impl Server {
             .layer(from_fn(deadline::apply))
             .layer(from_fn_with_state(Arc::new(Semaphore::new(self.max_open_requests)), limit::apply))
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
-        let router =
-            self.router.layer(stack).merge(about).fallback(unknown_route).method_not_allowed_fallback(wrong_method);
+        let router = match credentials::token()?.filter(|_| !self.has_own_guard) {
+            Some(secret) => self.router.route_layer(from_fn_with_state(blake3::hash(secret.as_bytes()), token::apply)),
+            None => self.router,
+        };
+        let router = router.layer(stack).merge(about).fallback(unknown_route).method_not_allowed_fallback(wrong_method);
         let router =
             router.layer(from_fn_with_state(Arc::new(origin::Guard::new(listener.local_addr()?)), origin::apply));
 
         // More than the limit, so that it is the limit which refuses.
         let streams = u32::try_from(self.max_open_requests).unwrap_or(u32::MAX).saturating_mul(2).max(LEAST_STREAMS);
-        let serving = crate::connections::serve(listener, router, streams, shutdown.clone());
+        let serving = crate::connections::serve(listener, credentials::acceptor()?, router, streams, shutdown.clone());
         let draining = async {
             shutdown.run_until_cancelled(self.failed.cancelled()).await;
             report(ServingStatus::NotServing).await;
             shutdown.cancelled().await;
-            tokio::time::sleep(DRAIN_TIMEOUT).await;
+            tokio::time::sleep(self.drain_timeout).await;
         };
         tokio::select! {
             () = serving => Ok(()),

@@ -19,7 +19,7 @@ pub struct Endpoints {
 impl Endpoints {
     pub fn new(config: &Config) -> std::io::Result<Self> {
         let secrets = std::path::absolute(config.data.join("secrets"))?;
-        Ok(Self { hosts: config.endpoints.endpoint_hosts.clone(), secrets })
+        Ok(Self { hosts: config.args.endpoint_hosts.clone(), secrets })
     }
 
     /// The file that holds its key, if it has one. An error if it may not be called.

@@ -20,24 +20,22 @@ use gauntlet_spine::Server;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
-#[derive(Clone, Copy, clap::Args)]
-pub struct DeviceArgs {
+/// The settings that the deployer's own binary shares with `gauntlet up`.
+#[derive(Clone, clap::Args)]
+#[group(id = "deployer")]
+pub struct Args {
     /// Where replicas run: auto, cpu, cuda for all the GPUs, or cuda:N for only GPU number N
     #[arg(long, env = "GAUNTLET_DEVICE", default_value = "auto")]
     pub device: gauntlet_cuda::DeviceChoice,
-}
-
-impl DeviceArgs {
-    pub fn gpus(self) -> anyhow::Result<Vec<Gpu>> {
-        self.device.gpus().context("--device")
-    }
-}
-
-#[derive(Clone, clap::Args)]
-pub struct EndpointArgs {
     /// The servers that endpoint submissions and scorers may call. Their keys are files in <data>/secrets/<HOST[:PORT]>/
     #[arg(long, env = "GAUNTLET_ENDPOINT_HOSTS", value_delimiter = ',', value_name = "HOST[:PORT]", value_parser = host)]
     endpoint_hosts: Vec<String>,
+}
+
+impl Args {
+    pub fn gpus(&self) -> anyhow::Result<Vec<Gpu>> {
+        self.device.gpus().context("--device")
+    }
 }
 
 fn host(text: &str) -> Result<String, &'static str> {
@@ -49,7 +47,10 @@ fn host(text: &str) -> Result<String, &'static str> {
 }
 
 pub struct Config {
-    pub endpoints: EndpointArgs,
+    pub args: Args,
+    pub database: gauntlet_db::Location,
+    pub bus: gauntlet_bus::Bus,
+    pub artifacts: gauntlet_artifacts::Store,
     /// With none, replicas run on the CPU.
     pub gpus: Vec<Gpu>,
     pub data: PathBuf,
@@ -58,7 +59,7 @@ pub struct Config {
 }
 
 pub async fn serve(config: Config, listener: TcpListener, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let store = store::Store::open(&config.data).await?;
+    let store = store::Store::open(&config.database).await?;
     let endpoints = endpoints::Endpoints::new(&config)?;
     let fleet = Arc::new(fleet::Fleet::new(store, replica::Launcher::new(config, endpoints.clone())?));
     let server = Server::new("deployer").grpc(DeployerServiceServer::new(grpc::Deployer(fleet.clone(), endpoints)));

@@ -16,16 +16,27 @@ struct Args {
     #[arg(long, env = "GAUNTLET_REPLICA_PROGRAM", default_value = "gauntlet-inference", value_name = "PATH")]
     replica_program: PathBuf,
     #[command(flatten)]
-    device: gauntlet_deployer::DeviceArgs,
+    deployer: gauntlet_deployer::Args,
     #[command(flatten)]
-    endpoints: gauntlet_deployer::EndpointArgs,
+    database: gauntlet_db::Args,
+    #[command(flatten)]
+    bus: gauntlet_bus::Args,
+    #[command(flatten)]
+    artifacts: gauntlet_artifacts::Args,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("deployer", async |shutdown| {
-        let (gpus, replica_command) = (args.device.gpus()?, vec![args.replica_program.into()]);
-        let config = gauntlet_deployer::Config { endpoints: args.endpoints, gpus, data: args.data, replica_command };
+        let config = gauntlet_deployer::Config {
+            gpus: args.deployer.gpus()?,
+            args: args.deployer,
+            database: args.database.location(&args.data)?,
+            bus: args.bus.connect()?,
+            artifacts: args.artifacts.open(&args.data)?,
+            data: args.data,
+            replica_command: vec![args.replica_program.into()],
+        };
         gauntlet_deployer::serve(config, args.listen.bind().await?, shutdown).await
     })
 }

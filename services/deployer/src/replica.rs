@@ -77,7 +77,7 @@ impl Launcher {
         let folder = data.join("replicas");
         fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
         let gpus = (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus));
-        Ok(Self { command: config.replica_command, artifacts: Store::new(&data), gpus, endpoints, folder })
+        Ok(Self { command: config.replica_command, artifacts: config.artifacts, gpus, endpoints, folder })
     }
 
     /// Keeps a replica running until `stop`, and returns when the last one has ended.
@@ -108,7 +108,7 @@ impl Launcher {
     ) -> anyhow::Result<()> {
         let log = self.folder.join(format!("{}.log", desired.id));
         let earlier_bytes = fs::metadata(&log).map_or(0, |metadata| metadata.len());
-        let artifacts = self.artifacts_of(desired)?;
+        let artifacts = self.artifacts_of(desired).await?;
         let gpus = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none());
         let place = gpus.map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
         // A span is exported only when it ends, so this one does not last as long as the replica.
@@ -131,13 +131,12 @@ impl Launcher {
     }
 
     /// The chat model's folder, and then the reward model's.
-    fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<PathBuf>> {
-        let folder = |key: &String| {
-            let artifact = self.artifacts.path(&key.parse()?);
-            anyhow::ensure!(artifact.is_dir(), "the artifact {key} is missing from the store");
-            Ok(artifact)
-        };
-        [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty()).map(folder).collect()
+    async fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<PathBuf>> {
+        let mut folders = Vec::new();
+        for key in [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty()) {
+            folders.push(self.artifacts.fetch(&key.parse()?).await?);
+        }
+        Ok(folders)
     }
 
     fn spawn(
@@ -169,7 +168,7 @@ impl Launcher {
             }
             command.args(["--endpoint", &endpoint.url, "--", &spec.endpoint_model]);
         }
-        command.env(trace::ENVIRONMENT_VARIABLE, trace::current());
+        command.env(trace::ENVIRONMENT_VARIABLE, trace::current()).envs(gauntlet_spine::credentials::environment());
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

@@ -1,7 +1,6 @@
 //! The deployments that should exist.
 
-use std::path::Path;
-
+use gauntlet_db::Location;
 use gauntlet_proto::v1::DeploymentSpec;
 use prost::Message;
 use sea_orm::sea_query::{Expr, OnConflict};
@@ -84,8 +83,8 @@ impl TryFrom<entity::Model> for Desired {
 pub struct Store(DatabaseConnection);
 
 impl Store {
-    pub async fn open(data: &Path) -> Result<Self, DbErr> {
-        Ok(Self(gauntlet_db::open::<migrations::Migrator>(&data.join("deployer.sqlite")).await?))
+    pub async fn open(location: &Location) -> Result<Self, DbErr> {
+        Ok(Self(gauntlet_db::open::<migrations::Migrator>(location, "deployer").await?))
     }
 
     /// Adds the deployment or renews its lifetime. False if its id is taken by another spec.

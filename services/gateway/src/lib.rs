@@ -1,21 +1,27 @@
 //! The one public port. Calls to the control services pass through as bytes; inference goes to the replica of
 //! the submission that the request names.
 
+mod access;
 mod inference;
 mod openai;
 mod routes;
 
 use std::sync::Arc;
 
+pub use access::{Access, Args};
 use axum::Router;
 use axum::extract::Request;
 use axum::http::header;
+use axum::middleware::from_fn_with_state;
 use axum::response::Response;
 use axum::routing::post;
+use gauntlet_proto::v1::access_service_server::AccessServiceServer;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
+use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tower::ServiceExt;
 
@@ -25,9 +31,32 @@ pub struct Upstreams {
     pub deployer: Channel,
     pub stress: Channel,
     pub ranking: Channel,
+    pub bus: gauntlet_bus::Bus,
 }
 
-pub fn server(upstreams: Upstreams) -> Server {
+/// Refuses an address beyond loopback unless callers need keys.
+pub async fn bind(address: &str, access: &Access) -> anyhow::Result<TcpListener> {
+    anyhow::ensure!(
+        access.keyring.is_in_use() || gauntlet_spine::is_loopback(address).await?,
+        "cannot listen on {address}: beyond loopback, callers need keys. Set GAUNTLET_ADMIN_KEY, or first listen on \
+         127.0.0.1 and run `gauntlet keys create`"
+    );
+    gauntlet_spine::bind(address).await
+}
+
+pub async fn serve(
+    upstreams: Upstreams,
+    access: Arc<Access>,
+    listener: TcpListener,
+    shutdown: CancellationToken,
+) -> anyhow::Result<()> {
+    let server = server(upstreams).grpc(AccessServiceServer::from_arc(access.clone()));
+    let server = server.guarded_by(|routes| routes.route_layer(from_fn_with_state(access.clone(), access::guard)));
+    tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(access.keyring.keep_current()))
+        .0
+}
+
+fn server(upstreams: Upstreams) -> Server {
     let routes = routes::Routes::new(&upstreams);
     let server = Server::new("gateway").http(openai::router(routes.clone()));
     let server = server.grpc(InferenceServiceServer::new(inference::Inference(routes)));

@@ -1,3 +1,4 @@
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -24,6 +25,15 @@ struct Args {
     /// The address of ranking
     #[arg(long, env = "GAUNTLET_RANKING", value_name = "ADDR")]
     ranking: String,
+    /// Where its keys and its audit are kept
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: PathBuf,
+    #[command(flatten)]
+    database: gauntlet_db::Args,
+    #[command(flatten)]
+    bus: gauntlet_bus::Args,
+    #[command(flatten)]
+    access: gauntlet_gateway::Args,
 }
 
 fn main() -> ExitCode {
@@ -35,7 +45,12 @@ fn main() -> ExitCode {
             deployer: Channel::new(&args.deployer)?,
             stress: Channel::new(&args.stress)?,
             ranking: Channel::new(&args.ranking)?,
+            bus: args.bus.connect()?,
         };
-        gauntlet_gateway::server(upstreams).serve(args.listen.bind().await?, shutdown).await
+        let database = args.database.location(&args.data)?;
+        let access = gauntlet_gateway::Access::open(&args.access, &database, &upstreams.bus, || {}).await?;
+        let listener = gauntlet_gateway::bind(&args.listen.listen, &access).await?;
+        tracing::info!(address = %listener.local_addr()?, "listening");
+        gauntlet_gateway::serve(upstreams, access, listener, shutdown).await
     })
 }

@@ -16,6 +16,10 @@ pub enum Error {
         "developer: {developer} has reached the quota of {quota} pending or live submissions: deactivate one first"
     )]
     OverQuota { developer: String, quota: u32 },
+    #[error("the queue is full, with {0} pending submissions: try again later")]
+    QueueFull(u32),
+    #[error("{0}")]
+    Denied(String),
     #[error("intake's database failed: {0}")]
     Database(#[from] DbErr),
 }
@@ -26,7 +30,8 @@ impl From<Error> for Status {
             Error::Invalid(_) => Code::InvalidArgument,
             Error::NotFound(_) => Code::NotFound,
             Error::WrongStatus { .. } => Code::FailedPrecondition,
-            Error::OverQuota { .. } => Code::ResourceExhausted,
+            Error::OverQuota { .. } | Error::QueueFull(_) => Code::ResourceExhausted,
+            Error::Denied(_) => Code::PermissionDenied,
             Error::Database(_) => Code::Unavailable,
         };
         Self::new(code, error.to_string())

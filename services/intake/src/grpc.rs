@@ -6,15 +6,15 @@ use gauntlet_proto::paging;
 use gauntlet_proto::v1::intake_service_server::IntakeService;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::streams::ResponseStream;
-use gauntlet_spine::trace;
+
 use tokio_util::sync::CancellationToken;
 use tonic::{Request, Response, Status};
 
+use crate::admission::Caller;
 use crate::error::Error;
 use crate::pipeline::Pipeline;
-use crate::{lifecycle, reaper, spec, timeline};
+use crate::{lifecycle, reaper, spec};
 
-const MAX_REQUEST_ID_BYTES: usize = 128;
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -24,62 +24,35 @@ pub struct Intake {
 }
 
 impl Intake {
-    async fn create(&self, spec: SubmissionSpec, request_id: &str, cause: Option<String>) -> Result<Submission, Error> {
-        in_range("request_id: its bytes", request_id.len(), 0..=MAX_REQUEST_ID_BYTES)?;
-        let (request_id, spec) = (Some(request_id).filter(|id| !id.is_empty()), spec::complete(spec)?);
-        let Pipeline { store, config, admission, .. } = &*self.pipeline;
-        let _admitting = admission.lock().await;
-        if let Some(earlier) = store.made_by(request_id).await? {
-            return Ok(earlier);
-        }
-        self.check_quota(&spec).await?;
-        let cause = cause.unwrap_or_else(|| format!("submitted by {}", spec.developer));
-        let build = |id| Submission {
-            trace_id: trace::current_id(),
-            ..timeline::create(id, spec.clone(), cause.clone(), config.safety.is_some())
-        };
-        Ok(store.create(&spec.name, request_id, &trace::current(), build).await?)
-    }
-
-    async fn check_quota(&self, SubmissionSpec { developer, .. }: &SubmissionSpec) -> Result<(), Error> {
-        let (counted, quota) = (self.pipeline.store.all(&lifecycle::IN_QUOTA).await?, self.pipeline.config.quota);
-        let person = |name: &str| name.trim().to_lowercase();
-        let own = counted.iter().flat_map(|other| &other.spec).filter(|it| person(&it.developer) == person(developer));
-        if own.count() < quota as usize {
-            Ok(())
-        } else {
-            Err(Error::OverQuota { developer: developer.clone(), quota })
-        }
-    }
-
-    async fn resubmit(&self, request: ResubmitSubmissionRequest) -> Result<Submission, Error> {
-        let ResubmitSubmissionRequest { id, changes, request_id, cause } = request;
+    async fn resubmit(&self, request: Request<ResubmitSubmissionRequest>) -> Result<Submission, Error> {
+        let (caller, ResubmitSubmissionRequest { id, changes, request_id, cause }) =
+            (Caller::of(&request), request.into_inner());
+        caller.may_change(&self.pipeline, &id).await?;
         let cause = format!("follows {id}: {}", cause_of(cause, "resubmit")?);
-        self.create(spec::changed(self.get(&id).await?, &changes.unwrap_or_default()), &request_id, Some(cause)).await
+        let spec = spec::changed(self.get(&id).await?, &changes.unwrap_or_default());
+        self.pipeline.admit(&caller, spec, &request_id, Some(cause)).await
     }
 
     async fn get(&self, id: &str) -> Result<Submission, Error> {
         self.pipeline.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))
     }
 
-    async fn deactivate(&self, request: DeactivateSubmissionRequest) -> Result<Submission, Error> {
-        let (cause, grace) = (cause_of(request.cause, "deactivate")?, self.pipeline.config.teardown_grace);
-        let change = |submission: &mut _| lifecycle::deactivate(submission, &cause, request.by_policy, grace);
-        self.pipeline.store.overrule(&request.id, change).await
+    async fn deactivate(&self, request: Request<DeactivateSubmissionRequest>) -> Result<Submission, Error> {
+        let (caller, DeactivateSubmissionRequest { id, cause, by_policy }) =
+            (Caller::of(&request), request.into_inner());
+        caller.may_change(&self.pipeline, &id).await?;
+        let (cause, grace) = (cause_of(cause, "deactivate")?, self.pipeline.config.teardown_grace);
+        let by_policy = by_policy && !caller.is_developer();
+        self.pipeline
+            .store
+            .overrule(&id, |submission| lifecycle::deactivate(submission, &cause, by_policy, grace))
+            .await
     }
 
-    async fn redeploy(
-        &self,
-        RedeploySubmissionRequest { id, cause }: RedeploySubmissionRequest,
-    ) -> Result<Submission, Error> {
-        let (cause, Pipeline { store, config, admission, reaping, .. }) =
-            (cause_of(cause, "redeploy")?, &*self.pipeline);
-        let _held = (reaping.lock().await, admission.lock().await);
-        let before = self.get(&id).await?;
-        if !lifecycle::IN_QUOTA.contains(&before.status()) {
-            self.check_quota(&before.spec.unwrap_or_default()).await?;
-        }
-        store.overrule(&id, |submission| lifecycle::redeploy(submission, &cause, config.safety.is_some())).await
+    async fn redeploy(&self, request: Request<RedeploySubmissionRequest>) -> Result<Submission, Error> {
+        let (caller, RedeploySubmissionRequest { id, cause }) = (Caller::of(&request), request.into_inner());
+        caller.may_change(&self.pipeline, &id).await?;
+        self.pipeline.readmit(&id, &cause_of(cause, "redeploy")?).await
     }
 
     async fn pin(&self, PinSubmissionRequest { id, cause, unpin }: PinSubmissionRequest) -> Result<Submission, Error> {
@@ -88,10 +61,9 @@ impl Intake {
         self.pipeline.store.overrule(&id, |submission| lifecycle::pin(submission, &cause, !unpin, grace)).await
     }
 
-    async fn teardown(
-        &self,
-        TeardownSubmissionRequest { id, cause }: TeardownSubmissionRequest,
-    ) -> Result<Submission, Error> {
+    async fn teardown(&self, request: Request<TeardownSubmissionRequest>) -> Result<Submission, Error> {
+        let (caller, TeardownSubmissionRequest { id, cause }) = (Caller::of(&request), request.into_inner());
+        caller.may_change(&self.pipeline, &id).await?;
         let cause = cause_of(cause, "teardown")?;
         let submission =
             self.pipeline.store.overrule(&id, |submission| lifecycle::tear_down(submission, &cause)).await?;
@@ -113,8 +85,8 @@ impl IntakeService for Intake {
         &self,
         request: Request<CreateSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        let CreateSubmissionRequest { spec, request_id } = request.into_inner();
-        Ok(Response::new(self.create(spec.unwrap_or_default(), &request_id, None).await?))
+        let (caller, CreateSubmissionRequest { spec, request_id }) = (Caller::of(&request), request.into_inner());
+        Ok(Response::new(self.pipeline.admit(&caller, spec.unwrap_or_default(), &request_id, None).await?))
     }
 
     async fn get_submission(&self, request: Request<GetSubmissionRequest>) -> Result<Response<Submission>, Status> {
@@ -163,14 +135,14 @@ impl IntakeService for Intake {
         &self,
         request: Request<DeactivateSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        Ok(Response::new(self.deactivate(request.into_inner()).await?))
+        Ok(Response::new(self.deactivate(request).await?))
     }
 
     async fn redeploy_submission(
         &self,
         request: Request<RedeploySubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        Ok(Response::new(self.redeploy(request.into_inner()).await?))
+        Ok(Response::new(self.redeploy(request).await?))
     }
 
     async fn pin_submission(&self, request: Request<PinSubmissionRequest>) -> Result<Response<Submission>, Status> {
@@ -181,14 +153,14 @@ impl IntakeService for Intake {
         &self,
         request: Request<ResubmitSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        Ok(Response::new(self.resubmit(request.into_inner()).await?))
+        Ok(Response::new(self.resubmit(request).await?))
     }
 
     async fn teardown_submission(
         &self,
         request: Request<TeardownSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
-        Ok(Response::new(self.teardown(request.into_inner()).await?))
+        Ok(Response::new(self.teardown(request).await?))
     }
 
     async fn collect_artifacts(

@@ -1,5 +1,6 @@
 //! Submissions, validation, the pipeline with its timeline, and a submission's life after it.
 
+mod admission;
 mod collect;
 mod config;
 mod error;
@@ -15,9 +16,10 @@ mod timeline;
 mod trial;
 pub mod validate;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use gauntlet_bus::Bus;
+use gauntlet_db::Location;
 use gauntlet_proto::v1::intake_service_server::IntakeServiceServer;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
@@ -32,16 +34,17 @@ pub struct Upstreams {
     pub quantizer: Channel,
     pub deployer: Channel,
     pub stress: Channel,
+    pub bus: Bus,
 }
 
 pub async fn serve(
-    data: PathBuf,
+    database: Location,
     upstreams: Upstreams,
     config: Config,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let store = store::Store::open(&data).await?;
+    let store = store::Store::open(&database, &upstreams.bus).await?;
     let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), config));
     let intake = grpc::Intake { pipeline: pipeline.clone(), shutdown: shutdown.clone() };
     let server = Server::new("intake").grpc(IntakeServiceServer::new(intake));

@@ -13,6 +13,12 @@ struct Args {
     /// Where its records are kept
     #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
     data: PathBuf,
+    #[command(flatten)]
+    database: gauntlet_db::Args,
+    #[command(flatten)]
+    bus: gauntlet_bus::Args,
+    #[command(flatten)]
+    folders: gauntlet_source::FolderArgs,
     /// The address of the quantizer
     #[arg(long, env = "GAUNTLET_QUANTIZER", value_name = "ADDR")]
     quantizer: String,
@@ -36,9 +42,11 @@ fn main() -> ExitCode {
             quantizer: Channel::new(&args.quantizer)?,
             deployer: Channel::new(&args.deployer)?,
             stress: Channel::new(&args.stress)?,
+            bus: args.bus.connect()?,
         };
+        args.folders.confine()?;
         gauntlet_intake::serve(
-            args.data,
+            args.database.location(&args.data)?,
             upstreams,
             args.intake.config(|warning| tracing::warn!(warning))?,
             args.listen.bind().await?,

@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gauntlet_bus::Signal;
+use gauntlet_db::Lock;
 use gauntlet_proto::v1::{Progress, StageName, Submission};
 use gauntlet_spine::metrics::{Counters, Timers};
 use gauntlet_spine::streams::Reporter;
 use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
-use tokio::sync::{Mutex, RwLock, watch};
+use tokio::sync::{RwLock, watch};
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -19,7 +20,7 @@ use tracing::Instrument;
 
 use crate::stages::{Detail, Stages, detail};
 use crate::store::{Lease, Record, Store};
-use crate::{Config, StageError, reaper, safety, timeline};
+use crate::{Config, StageError, reaper, safety, timeline, validate};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(500);
 
@@ -38,9 +39,9 @@ pub struct Pipeline {
     pub config: Config,
     pub ended: Signal,
     /// Held from counting a developer's submissions until adding one.
-    pub admission: Mutex<()>,
+    pub admission: Lock,
     /// Held from finding that a submission has ended until its replica has, so that it is not redeployed between.
-    pub reaping: Mutex<()>,
+    pub reaping: Lock,
     /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in
     /// another's figures.
     machine: RwLock<()>,
@@ -48,7 +49,8 @@ pub struct Pipeline {
 
 impl Pipeline {
     pub fn new(store: Store, stages: Stages, config: Config) -> Self {
-        let (ended, admission, reaping, machine) = Default::default();
+        let (ended, machine) = Default::default();
+        let (admission, reaping) = (store.lock("admission"), store.lock("reaping"));
         Self { store, stages, config, ended, admission, reaping, machine }
     }
 
@@ -164,6 +166,10 @@ impl Pipeline {
             timeline::check_interruptions(stage)?;
             match stage.name() {
                 StageName::SafetyScore => self.score_safety(lease, &mut advanced, reporter).await,
+                name @ StageName::Validate => {
+                    let detail = self.stages.run(name, &mut advanced, reporter).await?;
+                    validate::check_size(&advanced, self.config.max_model_mib).map(|()| detail)
+                }
                 name => self.stages.run(name, &mut advanced, reporter).await,
             }
         };

@@ -21,13 +21,13 @@ pub async fn run(pipeline: &Pipeline) {
 
 /// Returns when the replicas have ended.
 pub async fn reap(pipeline: &Pipeline) {
-    let _reaping = pipeline.reaping.lock().await;
     if let Err(status) = pass(pipeline).await {
         tracing::warn!(cause = status.message(), "cannot remove the deployments of ended submissions yet");
     }
 }
 
-async fn pass(Pipeline { store, stages, .. }: &Pipeline) -> Result<(), Status> {
+async fn pass(Pipeline { store, stages, reaping, .. }: &Pipeline) -> Result<(), Status> {
+    let _reaping = reaping.hold().await.map_err(Error::from)?;
     for submission in store.all(&[SubmissionStatus::Inactive]).await.map_err(Error::from)? {
         store.overrule(&submission.id, lifecycle::end_grace_if_over).await?;
     }

@@ -8,6 +8,7 @@ use gauntlet_source::Source;
 use prost::Message;
 
 const MAX_NAME_BYTES: usize = 64;
+const MAX_REPLICAS: u32 = 64;
 const MAX_TEXT_BYTES: usize = 4096;
 
 pub fn chat_settings(spec: &SubmissionSpec) -> ChatSettings {
@@ -46,6 +47,7 @@ pub fn complete(mut spec: SubmissionSpec) -> Result<SubmissionSpec, Invalid> {
             "name: must be up to {MAX_NAME_BYTES} letters, digits, dots, underscores and inner dashes"
         )));
     }
+    in_range("max_replicas", spec.max_replicas.unwrap_or(1), 1..=MAX_REPLICAS)?;
     Settings::resolve(&chat_settings(&spec), true)?;
     spec.latency_budget_seconds = Some(latency_budget("latency_budget_seconds", spec.latency_budget_seconds)?);
 

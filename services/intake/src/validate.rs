@@ -3,7 +3,7 @@
 use gauntlet_chat::Settings;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
 use gauntlet_prompt::{PassageTokenizer, Style, Tokenizer};
-use gauntlet_proto::v1::{ChatSettings, ModelInfo, SubmissionSpec};
+use gauntlet_proto::v1::{ChatSettings, ModelInfo, Submission, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_source::{Inspected, Source};
 
@@ -77,6 +77,18 @@ pub async fn check_reward_model(model: &str, profile: Option<Profile>) -> Result
     let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default()).await?;
     architecture.check_gives_reward().map_err(|error| StageError::Submission(error.to_string()))?;
     Ok(info)
+}
+
+pub(crate) fn check_size(submission: &Submission, limit_mib: u32) -> Result<(), StageError> {
+    for (field, info) in [("model", &submission.model_info), ("reward_model", &submission.reward_model_info)] {
+        let mib = info.as_ref().map_or(0, |info| info.size_bytes.div_ceil(1 << 20));
+        if mib > limit_mib.into() {
+            return Err(StageError::Submission(format!(
+                "{field}: its weights are {mib} MiB, and this platform's --max-model-mib is {limit_mib}"
+            )));
+        }
+    }
+    Ok(())
 }
 
 fn classifier(checkpoint: &Checkpoint) -> Result<(), StageError> {

@@ -9,16 +9,19 @@ use clap::Parser;
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,
-    /// Where artifacts are kept; the deployer must see the same folder
+    /// Where artifacts are kept. Without S3, the deployer must see the same folder
     #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
     data: PathBuf,
+    #[command(flatten)]
+    artifacts: gauntlet_artifacts::Args,
+    #[command(flatten)]
+    folders: gauntlet_source::FolderArgs,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("quantizer", async |shutdown| {
-        gauntlet_quantizer::server(gauntlet_artifacts::Store::new(&args.data))
-            .serve(args.listen.bind().await?, shutdown)
-            .await
+        args.folders.confine()?;
+        gauntlet_quantizer::server(args.artifacts.open(&args.data)?).serve(args.listen.bind().await?, shutdown).await
     })
 }

@@ -14,9 +14,9 @@ mod schedule;
 mod stage;
 mod store;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
+use gauntlet_db::Location;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::ranking_service_server::RankingServiceServer;
 use gauntlet_spine::Server;
@@ -32,6 +32,7 @@ pub struct Upstreams {
     pub intake: Channel,
     pub quantizer: Channel,
     pub deployer: Channel,
+    pub bus: gauntlet_bus::Bus,
 }
 
 /// What every part of the service works with.
@@ -43,13 +44,13 @@ struct Shared {
 }
 
 pub async fn serve(
-    data: PathBuf,
+    database: Location,
     rules: Rules,
     upstreams: Upstreams,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let (store, replicas) = (store::Store::open(&data).await?, Replicas::new(upstreams.deployer.deployer()));
+    let (store, replicas) = (store::Store::open(&database).await?, Replicas::new(upstreams.deployer.deployer()));
     let judge = judge::Judge::new(rules.judge, upstreams.quantizer.quantizer(), replicas.clone());
     let ledger = ledger::Ledger::new(store.clone());
     let shared = Arc::new(Shared { store: store.clone(), ledger, intake: upstreams.intake.intake(), replicas });

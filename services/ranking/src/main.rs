@@ -13,6 +13,10 @@ struct Args {
     /// Where its records are kept
     #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
     data: PathBuf,
+    #[command(flatten)]
+    database: gauntlet_db::Args,
+    #[command(flatten)]
+    bus: gauntlet_bus::Args,
     /// The address of intake
     #[arg(long, env = "GAUNTLET_INTAKE", value_name = "ADDR")]
     intake: String,
@@ -33,9 +37,17 @@ fn main() -> ExitCode {
             intake: Channel::new(&args.intake)?,
             quantizer: Channel::new(&args.quantizer)?,
             deployer: Channel::new(&args.deployer)?,
+            bus: args.bus.connect()?,
         };
         let rules = args.ranking.rules()?;
         rules.warnings.iter().for_each(|warning| tracing::warn!(warning));
-        gauntlet_ranking::serve(args.data, rules, upstreams, args.listen.bind().await?, shutdown).await
+        gauntlet_ranking::serve(
+            args.database.location(&args.data)?,
+            rules,
+            upstreams,
+            args.listen.bind().await?,
+            shutdown,
+        )
+        .await
     })
 }

@@ -14,11 +14,14 @@ struct Args {
     deployer: String,
     #[command(flatten)]
     config: gauntlet_stress::Config,
+    #[command(flatten)]
+    folders: gauntlet_source::FolderArgs,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("stress", async |shutdown| {
+        args.folders.confine()?;
         gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?)
             .serve(args.listen.bind().await?, shutdown)
             .await

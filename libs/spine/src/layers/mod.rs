@@ -4,6 +4,7 @@ pub mod deadline;
 pub mod limit;
 pub mod observe;
 pub mod origin;
+pub mod token;
 
 use axum::response::{IntoResponse, Response};
 use http::HeaderMap;

@@ -3,10 +3,10 @@
 mod entity;
 mod migrations;
 
-use std::path::Path;
 use std::time::Duration;
 
-use gauntlet_bus::Signal;
+use gauntlet_bus::{Bus, Signal};
+use gauntlet_db::{Location, Lock};
 use gauntlet_proto::v1::{Submission, SubmissionStatus};
 use gauntlet_spine::now_millis;
 use prost::Message;
@@ -39,9 +39,13 @@ pub struct Store {
 }
 
 impl Store {
-    pub async fn open(data: &Path) -> Result<Self, DbErr> {
-        let database = gauntlet_db::open::<migrations::Migrator>(&data.join("intake.sqlite")).await?;
-        Ok(Self { database, changed: Signal::default() })
+    pub async fn open(location: &Location, bus: &Bus) -> Result<Self, DbErr> {
+        let database = gauntlet_db::open::<migrations::Migrator>(location, "intake").await?;
+        Ok(Self { database, changed: bus.signal("submissions") })
+    }
+
+    pub fn lock(&self, name: &'static str) -> Lock {
+        Lock::new(&self.database, name)
     }
 
     /// Stores what `build` makes of the next id under `name`, unless `request_id` has made a submission before.
@@ -164,7 +168,7 @@ impl Store {
     }
 
     async fn row(&self, id: &str) -> Result<Option<Model>, DbErr> {
-        Entity::find().filter(Column::Id.eq(id)).one(&self.database).await
+        Entity::find().filter(Column::Id.eq(gauntlet_db::text(id))).one(&self.database).await
     }
 
     /// False if someone else has written since `read` was.
@@ -201,6 +205,33 @@ mod tests {
     use super::*;
     use crate::{lifecycle, timeline};
 
+    gauntlet_db::on_both_databases!(
+        concurrent_submissions_get_their_own_versions_and_retries_get_the_first,
+        a_dead_workers_lease_expires_and_its_late_write_is_refused,
+        only_a_real_change_takes_the_lease_and_a_teardown_leaves_nothing_due,
+    );
+
+    async fn open(location: &Location) -> Store {
+        Store::open(location, &Bus::default()).await.unwrap()
+    }
+
+    #[tokio::test]
+    #[ignore = "needs PostgreSQL: use infra/scripts/with-servers"]
+    async fn copies_that_start_at_once_all_open_it_and_take_turns() {
+        let location = gauntlet_db::scratch::postgres().await;
+        let copies = futures::future::join_all([&location; 6].map(open)).await;
+        let add_if_none = async |store: &Store| {
+            let lock = store.lock("admission");
+            let _held = lock.hold().await.unwrap();
+            if store.all(&[]).await.unwrap().is_empty() {
+                submit(store, None).await;
+            }
+        };
+        futures::future::join_all(copies.iter().map(add_if_none)).await;
+        assert_eq!(copies[0].all(&[]).await.unwrap().len(), 1);
+        assert!(copies[0].get("a\0").await.unwrap().is_none());
+    }
+
     async fn submit(store: &Store, request_id: Option<&str>) -> String {
         store
             .create("a", request_id, "", |id| timeline::create(id, SubmissionSpec::default(), String::new(), true))
@@ -209,10 +240,8 @@ mod tests {
             .id
     }
 
-    #[tokio::test]
-    async fn concurrent_submissions_get_their_own_versions_and_retries_get_the_first() {
-        let data = tempfile::tempdir().unwrap();
-        let store = Store::open(data.path()).await.unwrap();
+    async fn concurrent_submissions_get_their_own_versions_and_retries_get_the_first(location: Location) {
+        let store = open(&location).await;
         let mut ids =
             futures::future::join_all([None, Some("x"), None, Some("x")].map(|request| submit(&store, request))).await;
         assert_eq!(ids[1], ids[3]);
@@ -221,10 +250,8 @@ mod tests {
         assert_eq!(ids, ["a_v1", "a_v2", "a_v3"]);
     }
 
-    #[tokio::test]
-    async fn a_dead_workers_lease_expires_and_its_late_write_is_refused() {
-        let data = tempfile::tempdir().unwrap();
-        let store = Store::open(data.path()).await.unwrap();
+    async fn a_dead_workers_lease_expires_and_its_late_write_is_refused(location: Location) {
+        let store = open(&location).await;
         submit(&store, None).await;
         let now = now_millis();
         let (dead, _) = store.claim(now).await.unwrap().unwrap();
@@ -234,10 +261,8 @@ mod tests {
         assert!(store.renew(&alive, now, timeline::begin).await.unwrap().is_some());
     }
 
-    #[tokio::test]
-    async fn only_a_real_change_takes_the_lease_and_a_teardown_leaves_nothing_due() {
-        let data = tempfile::tempdir().unwrap();
-        let store = Store::open(data.path()).await.unwrap();
+    async fn only_a_real_change_takes_the_lease_and_a_teardown_leaves_nothing_due(location: Location) {
+        let store = open(&location).await;
         let id = submit(&store, None).await;
         let (lease, _) = store.claim(now_millis()).await.unwrap().unwrap();
         store.overrule(&id, |_| Ok(())).await.unwrap();

@@ -3,8 +3,7 @@
 mod entity;
 mod migrations;
 
-use std::path::Path;
-
+use gauntlet_db::Location;
 use gauntlet_proto::v1::{Battle, JudgeCheck};
 use gauntlet_stats::style::{self, Contrast};
 use prost::Message;
@@ -115,8 +114,8 @@ fn row(battle: &Battle, conversation_set: &str) -> ActiveModel {
 pub struct Store(DatabaseConnection);
 
 impl Store {
-    pub async fn open(data: &Path) -> Result<Self, DbErr> {
-        Ok(Self(gauntlet_db::open::<migrations::Migrator>(&data.join("ranking.sqlite")).await?))
+    pub async fn open(location: &Location) -> Result<Self, DbErr> {
+        Ok(Self(gauntlet_db::open::<migrations::Migrator>(location, "ranking").await?))
     }
 
     /// In one commit. A battle whose id the log holds, or has earlier in `battles`, is dropped.

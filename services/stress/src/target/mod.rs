@@ -154,7 +154,8 @@ impl Address {
     /// An empty `model` becomes the only one that the server lists.
     pub async fn connect(&self, model: &mut String, api_key: Option<&str>) -> Result<Arc<dyn Target>, Invalid> {
         if self.is_grpc() {
-            let channel = Channel::new(&self.authority()).map_err(|status| Invalid(status.message().into()))?;
+            let channel =
+                Channel::public(&self.authority(), api_key).map_err(|status| Invalid(status.message().into()))?;
             return Ok(Arc::new(Grpc::new(&channel, model)));
         }
         let target = openai::OpenAi::connect(self, model, api_key).await?;

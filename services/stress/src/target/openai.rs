@@ -182,7 +182,12 @@ impl Target for OpenAi {
 
     async fn replica(&self) -> Option<Replica> {
         let speaks_grpc = self.seems_ours.load(Ordering::Relaxed) && self.address.url.scheme() == "http";
-        Grpc::new(&Channel::new(&speaks_grpc.then(|| self.address.authority())?).ok()?, &self.model).replica().await
+        Grpc::new(
+            &Channel::public(&speaks_grpc.then(|| self.address.authority())?, self.api_key.as_deref()).ok()?,
+            &self.model,
+        )
+        .replica()
+        .await
     }
 
     fn transport(&self, input: &Input) -> String {

@@ -1,0 +1,130 @@
+//! A store's folder as the cache of a bucket. Without a bucket, none of this does anything.
+
+use std::io;
+use std::path::PathBuf;
+
+use crate::bucket::{Bucket, Index};
+use crate::store::unless_absent;
+use crate::{Key, Store, publish};
+
+pub struct Remote {
+    pub bucket: Bucket,
+    pub cache_bytes: u64,
+}
+
+impl Store {
+    /// The artifact's folder on this machine.
+    pub async fn fetch(&self, key: &Key) -> io::Result<PathBuf> {
+        let (store, key) = (self.clone(), key.clone());
+        let fetch = move || {
+            let restored = store.restore(&key);
+            // A replica checks its artifact against the manifest too, so it may start while the bucket is down.
+            if store.touch(&key)? {
+                return Ok(store.path(&key));
+            }
+            restored.and(Err(io::Error::other(format!("the artifact {key} is missing from the store, or damaged"))))
+        };
+        tokio::task::spawn_blocking(fetch).await?
+    }
+
+    /// Makes this machine's copy the same as the bucket's, if the bucket has a sound one. It blocks.
+    pub fn restore(&self, key: &Key) -> io::Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        let Some(index) = remote.bucket.index(key)? else { return Ok(()) };
+        match unless_absent(Index::of(&self.path(key)))? {
+            Some(cached) if cached == index => return Ok(()),
+            Some(_) => self.remove(key)?,
+            None => {}
+        }
+        let download = |folder: &_| match remote.bucket.download(key, &index, folder)? {
+            true => Ok(()),
+            false => Err(io::Error::from(io::ErrorKind::NotFound)),
+        };
+        if unless_absent(publish(&self.path(key), download))?.is_none() {
+            tracing::warn!(%key, "the artifact is damaged in the bucket, and has to be made again");
+        }
+        self.shrink(remote.cache_bytes, key)
+    }
+
+    /// Puts this machine's copy in the bucket. It blocks.
+    pub fn share(&self, key: &Key) -> io::Result<()> {
+        let Some(remote) = &self.remote else { return Ok(()) };
+        remote.bucket.upload(key, &self.path(key))?;
+        self.shrink(remote.cache_bytes, key)
+    }
+
+    /// Those that were wanted longest ago go first. A running replica keeps the files that it has open.
+    fn shrink(&self, limit: u64, wanted: &Key) -> io::Result<()> {
+        let mut cached = Vec::new();
+        let note = |key: &Key, time| {
+            cached.push((time, key.clone()));
+            true
+        };
+        let mut bytes = self.collect_here(true, note)?.bytes;
+        cached.sort();
+        for (_, key) in cached.iter().filter(|(_, key)| key != wanted) {
+            if bytes <= limit {
+                break;
+            }
+            bytes = bytes.saturating_sub(self.collect_here(false, |other, _| other == key)?.bytes);
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use object_store::ObjectStoreExt;
+    use object_store::aws::AmazonS3Builder;
+
+    use super::*;
+
+    fn settings() -> AmazonS3Builder {
+        let [endpoint, secret] =
+            ["S3", "S3_SECRET"].map(|name| std::env::var(format!("GAUNTLET_TEST_{name}")).unwrap());
+        let settings = AmazonS3Builder::new().with_endpoint(endpoint).with_allow_http(true);
+        settings.with_access_key_id("gauntlet").with_secret_access_key(secret).with_bucket_name("gauntlet")
+    }
+
+    #[tokio::test(flavor = "multi_thread")]
+    #[ignore = "needs MinIO: use infra/scripts/with-servers"]
+    async fn an_artifact_reaches_another_machine_whole_and_damage_is_found_on_either_side() {
+        let (root, objects) = (tempfile::tempdir().unwrap(), settings().build().unwrap());
+        let prefix = root.path().file_name().unwrap().display().to_string();
+        let machine = |name: &str| {
+            let bucket = Bucket::new(&format!("s3://gauntlet/{prefix}"), settings()).unwrap();
+            Store::new(&root.path().join(name)).caching(bucket, 1 << 20)
+        };
+        let (maker, user) = (machine("maker"), machine("user"));
+        let [large, small] = ["a", "b"].map(|digit| digit.repeat(64).parse::<Key>().unwrap());
+        let weights = Vec::from_iter((0..20_000_001_u32).map(|place| (place % 251) as u8));
+        let make = |key: &Key, bytes: &[u8]| {
+            publish(&maker.path(key), |folder| fs::write(folder.join("weights"), bytes)).unwrap();
+            tokio::task::block_in_place(|| maker.share(key)).unwrap();
+        };
+        let fetch = async |key| fs::read(user.fetch(key).await?.join("weights"));
+
+        make(&large, &weights);
+        let object = format!("{prefix}/{large}/{}", blake3::hash(&weights)).into();
+        assert!(objects.head(&object).await.unwrap().e_tag.unwrap().contains("-3"), "it went in three parts");
+        assert!(fetch(&large).await.unwrap() == weights);
+
+        fs::write(user.path(&large).join("weights"), "rot").unwrap();
+        assert!(fetch(&large).await.unwrap() == weights);
+
+        make(&small, b"small");
+        assert_eq!(fetch(&small).await.unwrap(), b"small");
+        assert!(!user.path(&large).exists(), "the cache is over its limit");
+
+        objects.put(&object, "rot".into()).await.unwrap();
+        assert!(fetch(&large).await.unwrap_err().to_string().contains("damaged"));
+        make(&large, &weights);
+        assert!(fetch(&large).await.unwrap() == weights);
+
+        let collected = tokio::task::block_in_place(|| maker.collect(false, |key, _| *key == small)).unwrap();
+        assert_eq!((collected.keys, collected.kept), (vec![small.clone()], 1));
+        assert!(fetch(&small).await.is_err());
+    }
+}

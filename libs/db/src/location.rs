@@ -1,0 +1,82 @@
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use sea_orm::{ConnectOptions, DbErr};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::sqlite::{SqliteJournalMode, SqliteSynchronous};
+
+/// A call waits this long for PostgreSQL, which sees it through a restart.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A copy that is cut off while it holds a lock must not keep it.
+const SESSION: [(&str, &str); 1] = [("idle_in_transaction_session_timeout", "120s")];
+
+#[derive(Clone, clap::Args)]
+#[group(id = "database")]
+pub struct Args {
+    /// Keep records in PostgreSQL: postgres://USER:PASSWORD@HOST/DATABASE [default: SQLite, in the data folder]
+    #[arg(long, env = "GAUNTLET_DATABASE_URL", hide_env_values = true, value_name = "URL")]
+    database_url: Option<String>,
+}
+
+impl Args {
+    pub fn location(&self, data: &Path) -> anyhow::Result<Location> {
+        let Some(url) = self.database_url.as_ref().filter(|url| !url.is_empty()) else {
+            return Ok(Location::Folder(data.to_owned()));
+        };
+        // A library's own error would repeat the password.
+        let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
+        anyhow::ensure!(
+            is_postgres && url.parse::<PgConnectOptions>().is_ok(),
+            "--database-url: must be a URL such as postgres://USER:PASSWORD@HOST/DATABASE, with any / ? # in the password percent-encoded"
+        );
+        Ok(Location::Postgres(url.clone()))
+    }
+}
+
+#[derive(Clone)]
+pub enum Location {
+    /// Each service has a SQLite file there.
+    Folder(PathBuf),
+    Postgres(String),
+}
+
+impl Location {
+    /// Whether other copies of the service may be using it.
+    pub fn is_shared(&self) -> bool {
+        matches!(self, Self::Postgres(_))
+    }
+
+    pub(crate) fn options(&self, service: &str) -> Result<ConnectOptions, DbErr> {
+        let mut options = match self {
+            Self::Folder(folder) => {
+                let made = std::fs::create_dir_all(folder);
+                made.map_err(|error| DbErr::Custom(format!("{}: {error}", folder.display())))?;
+                sqlite(folder.join(format!("{service}.sqlite")))
+            }
+            Self::Postgres(url) => postgres(url, format!("gauntlet-{service}")),
+        };
+        options.sqlx_logging(false);
+        Ok(options)
+    }
+}
+
+fn sqlite(path: PathBuf) -> ConnectOptions {
+    // The path goes in as an option, since a URL would give `?` and `%` in it a meaning.
+    let mut options = ConnectOptions::new("sqlite://records");
+    options.max_connections(4).map_sqlx_sqlite_opts(move |sqlite| {
+        sqlite
+            .filename(&path)
+            .create_if_missing(true)
+            .journal_mode(SqliteJournalMode::Wal)
+            .synchronous(SqliteSynchronous::Full)
+            .busy_timeout(Duration::from_secs(30))
+    });
+    options
+}
+
+fn postgres(url: &str, name: String) -> ConnectOptions {
+    let mut options = ConnectOptions::new(url);
+    options.max_connections(8).acquire_timeout(PATIENCE);
+    options.map_sqlx_postgres_opts(move |postgres| postgres.application_name(&name).options(SESSION));
+    options
+}

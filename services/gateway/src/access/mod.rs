@@ -1,0 +1,93 @@
+//! Who is calling, whether they may, and how often.
+
+mod audit;
+mod grpc;
+mod keyring;
+mod roles;
+mod store;
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::middleware::Next;
+use axum::response::Response;
+use gauntlet_bus::{Bus, Counts};
+use gauntlet_db::Location;
+use gauntlet_proto::v1::{ApiKey, Role};
+use gauntlet_spine::{caller, credentials, is_grpc, now_millis, refusal};
+pub use keyring::Keyring;
+use tonic::Status;
+
+const MINUTE_MILLIS: u64 = 60_000;
+
+#[derive(Clone, clap::Args)]
+#[group(id = "access")]
+pub struct Args {
+    /// An admin's key that is not stored, to make the first keys with or to get back in. Set it in the environment
+    #[arg(long, env = "GAUNTLET_ADMIN_KEY", hide_env_values = true, value_name = "SECRET")]
+    pub admin_key: Option<String>,
+    /// The requests that one key may make in a minute
+    #[arg(long, env = "GAUNTLET_RATE_LIMIT", default_value = "30000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub rate_limit: u32,
+}
+
+pub struct Access {
+    pub keyring: Keyring,
+    store: store::Store,
+    requests: Counts,
+    rate_limit: u32,
+}
+
+impl Access {
+    /// `on_keys` is called before any call that needs a key is served, and may be called again.
+    pub async fn open(
+        args: &Args,
+        database: &Location,
+        bus: &Bus,
+        on_keys: impl Fn() + Send + Sync + 'static,
+    ) -> anyhow::Result<Arc<Self>> {
+        let admin_key = args.admin_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
+        admin_key.iter().try_for_each(|key| credentials::check_secret("GAUNTLET_ADMIN_KEY", key))?;
+        let store = store::Store::open(database).await?;
+        let keyring = Keyring::open(store.clone(), admin_key, bus.signal("keys"), Box::new(on_keys)).await?;
+        Ok(Arc::new(Self {
+            keyring,
+            store,
+            requests: Counts::new(bus.clone(), "requests"),
+            rate_limit: args.rate_limit,
+        }))
+    }
+
+    async fn serve(&self, mut request: Request, next: Next) -> Result<Response, Status> {
+        let key = self.keyring.identify(credentials::bearer(request.headers())).await?;
+        if self.keyring.is_in_use() {
+            self.count(&key).await?;
+        }
+        let developer = (key.role() != Role::Admin).then_some(key.name.as_str());
+        caller::set_developer(request.headers_mut(), developer);
+
+        let (path, rule) = (request.uri().path().to_owned(), roles::Rule::of(request.uri().path()));
+        let call = async |request| match rule.check(&path, key.role()) {
+            Ok(()) => Ok(next.run(request).await),
+            Err(status) => Err(status),
+        };
+        match gauntlet_proto::method(&path).filter(|_| rule.is_audited) {
+            Some(method) => audit::record(&self.store, &key, &method, request, call).await,
+            None => call(request).await,
+        }
+    }
+
+    async fn count(&self, key: &ApiKey) -> Result<(), Status> {
+        let (now, limit) = (now_millis() as u64, self.rate_limit);
+        if self.requests.add(&key.id, now / MINUTE_MILLIS).await <= limit.into() {
+            return Ok(());
+        }
+        let seconds = (MINUTE_MILLIS - now % MINUTE_MILLIS).div_ceil(1000);
+        Err(Status::resource_exhausted(format!("a key may make {limit} requests a minute: try again in {seconds} s")))
+    }
+}
+
+pub async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    let grpc = is_grpc(request.headers());
+    access.serve(request, next).await.unwrap_or_else(|status| refusal(grpc, status))
+}

@@ -1,0 +1,48 @@
+//! What each route takes. One that is not named here is for admins alone, and audited.
+
+use gauntlet_proto::v1::Role;
+use gauntlet_spine::openai::{CHAT_COMPLETIONS, COMPLETIONS, MODELS};
+use tonic::Status;
+
+#[derive(Clone, Copy)]
+pub struct Rule {
+    least: Role,
+    pub is_audited: bool,
+}
+
+impl Rule {
+    pub fn of(path: &str) -> Self {
+        let (least, is_audited) = match path.strip_prefix("/gauntlet.v1.").and_then(|rpc| rpc.split_once("Service/")) {
+            Some(("Intake", "GetSubmission" | "WatchSubmission")) => (Role::Reader, false),
+            Some(("Intake", method)) if method.starts_with("List") => (Role::Reader, false),
+            Some(("Ranking", "GetLeaderboard" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
+                (Role::Reader, false)
+            }
+            // Votes are a record of their own.
+            Some(("Ranking", "CreateBattle" | "CastVote")) => (Role::Voter, false),
+            Some(("Inference", _)) => (Role::Developer, false),
+            // Intake checks whose submission it is. Pinning is not among these, since it escapes retirement.
+            Some((
+                "Intake",
+                "CreateSubmission"
+                | "ResubmitSubmission"
+                | "DeactivateSubmission"
+                | "RedeploySubmission"
+                | "TeardownSubmission",
+            )) => (Role::Developer, true),
+            Some((_, method)) => (Role::Admin, !method.starts_with("Get") && !method.starts_with("List")),
+            None if path == COMPLETIONS || path == CHAT_COMPLETIONS => (Role::Developer, false),
+            None if path.starts_with(MODELS) => (Role::Reader, false),
+            None => (Role::Admin, true),
+        };
+        Self { least, is_audited }
+    }
+
+    pub fn check(self, path: &str, role: Role) -> Result<(), Status> {
+        if role >= self.least {
+            return Ok(());
+        }
+        let name = path.rsplit('.').next().unwrap_or(path);
+        Err(Status::permission_denied(format!("{name:.100} takes the role {}, and this key's is {role}", self.least)))
+    }
+}

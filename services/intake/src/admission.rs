@@ -1,0 +1,92 @@
+//! Who may add to the platform's work, and change it.
+
+use gauntlet_chat::in_range;
+use gauntlet_proto::v1::{Submission, SubmissionSpec, SubmissionStatus};
+use gauntlet_spine::trace;
+
+use crate::error::Error;
+use crate::pipeline::Pipeline;
+use crate::{lifecycle, spec, timeline};
+
+const MAX_REQUEST_ID_BYTES: usize = 128;
+
+/// A developer, or else an admin or the platform itself.
+pub struct Caller(Option<String>);
+
+fn is_same_person(one: &str, other: &str) -> bool {
+    one.trim().to_lowercase() == other.trim().to_lowercase()
+}
+
+impl Caller {
+    pub fn of<T>(request: &tonic::Request<T>) -> Self {
+        Self(gauntlet_spine::caller::developer(request.metadata()))
+    }
+
+    pub fn is_developer(&self) -> bool {
+        self.0.is_some()
+    }
+
+    pub async fn may_change(&self, pipeline: &Pipeline, id: &str) -> Result<(), Error> {
+        let Some(name) = &self.0 else { return Ok(()) };
+        let submission = pipeline.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
+        match submission.spec.unwrap_or_default().developer {
+            owner if is_same_person(&owner, name) => Ok(()),
+            owner => Err(Error::Denied(format!("{id} is {owner}'s, and this key is {name}'s"))),
+        }
+    }
+}
+
+impl Pipeline {
+    pub async fn admit(
+        &self,
+        Caller(developer): &Caller,
+        mut spec: SubmissionSpec,
+        request_id: &str,
+        cause: Option<String>,
+    ) -> Result<Submission, Error> {
+        in_range("request_id: its bytes", request_id.len(), 0..=MAX_REQUEST_ID_BYTES)?;
+        let mut request_id = Some(gauntlet_db::text(request_id)).filter(|id| !id.is_empty());
+        if let Some(name) = developer {
+            if spec.internal {
+                return Err(Error::Denied("internal: only an admin may set it".into()));
+            }
+            spec.developer.clone_from(name);
+            // Two developers may well choose the same one.
+            request_id = request_id.map(|id| format!("{name}\n{id}"));
+        }
+        let (request_id, spec) = (request_id.as_deref(), spec::complete(spec)?);
+        let _admitting = self.admission.hold().await?;
+        if let Some(earlier) = self.store.made_by(request_id).await? {
+            return Ok(earlier);
+        }
+        self.check_room(&spec).await?;
+        let cause = cause.unwrap_or_else(|| format!("submitted by {}", spec.developer));
+        let build = |id| Submission {
+            trace_id: trace::current_id(),
+            ..timeline::create(id, spec.clone(), cause.clone(), self.config.safety.is_some())
+        };
+        Ok(self.store.create(&spec.name, request_id, &trace::current(), build).await?)
+    }
+
+    pub async fn readmit(&self, id: &str, cause: &str) -> Result<Submission, Error> {
+        let _held = (self.reaping.hold().await?, self.admission.hold().await?);
+        let before = self.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
+        if !lifecycle::IN_QUOTA.contains(&before.status()) {
+            self.check_room(&before.spec.unwrap_or_default()).await?;
+        }
+        self.store.overrule(id, |submission| lifecycle::redeploy(submission, cause, self.config.safety.is_some())).await
+    }
+
+    async fn check_room(&self, SubmissionSpec { developer, .. }: &SubmissionSpec) -> Result<(), Error> {
+        let (counted, quota, limit) =
+            (self.store.all(&lifecycle::IN_QUOTA).await?, self.config.quota, self.config.max_pending);
+        let own = counted.iter().flat_map(|other| &other.spec).filter(|it| is_same_person(&it.developer, developer));
+        if own.count() >= quota as usize {
+            Err(Error::OverQuota { developer: developer.clone(), quota })
+        } else if counted.iter().filter(|other| other.status() == SubmissionStatus::Pending).count() >= limit as usize {
+            Err(Error::QueueFull(limit))
+        } else {
+            Ok(())
+        }
+    }
+}
