@@ -7,8 +7,8 @@ let
   packages = flake.packages.${pkgs.stdenv.hostPlatform.system};
   ports = { gateway = 7070; intake = 7071; quantizer = 7072; deployer = 7073; stress = 7074; ranking = 7075; };
 
-  # There is no authentication, so nothing listens beyond loopback.
-  address = service: "127.0.0.1:${toString settings.ports.${service}}";
+  host = service: if service == "gateway" then settings.gatewayHost else "127.0.0.1";
+  address = service: "${host service}:${toString settings.ports.${service}}";
   upstreams = lib.mapAttrs' (service: _: lib.nameValuePair "GAUNTLET_${lib.toUpper service}" (address service)) ports;
   cuda = lib.makeLibraryPath (with pkgs.cudaPackages_13_0; [ cuda_nvrtc libcublas ]);
 
@@ -77,12 +77,17 @@ in
   options.services.gauntlet = {
     enable = lib.mkEnableOption "Gauntlet";
     gpu = lib.mkEnableOption "replicas on this machine's NVIDIA GPUs";
+    gatewayHost = mkOption {
+      type = types.str;
+      default = "127.0.0.1";
+      description = "Where the gateway listens. Beyond loopback it needs keys, and `GAUNTLET_SERVICE_TOKEN`.";
+    };
     ports = builtins.mapAttrs (
       service: default:
       mkOption {
         inherit default;
         type = types.port;
-        description = "The loopback port of the ${service}.";
+        description = "The port of the ${service}.";
       }
     ) ports;
     environment = mkOption {
@@ -94,7 +99,7 @@ in
     environmentFiles = mkOption {
       type = types.listOf types.str;
       default = [ ];
-      description = "Files with the variables that must stay out of the Nix store, such as `HF_TOKEN`.";
+      description = "Files with the variables that must stay out of the Nix store, such as `HF_TOKEN` and `GAUNTLET_DATABASE_URL`.";
     };
   };
 

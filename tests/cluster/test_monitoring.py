@@ -13,22 +13,14 @@ import urllib.request
 from pathlib import Path
 
 import pytest
+import tiny
 from cluster import ROOT, SERVICES, eventually, free_address
 
-TINY = ROOT / "tests/data/tiny"
-SPEC = {
-    "name": "tiny",
-    "model": str(TINY / "llama-3"),
-    "reward_model": str(TINY / "bert-reward"),
-    "quantization": "none",
-    "latency_budget_seconds": 0.001,
-    "generation_params": {"best_of": 2, "max_input_tokens": 48, "max_output_tokens": 4},
-}
 PRIVATE = "pineapple"
 
 
 def submit(cluster):
-    return cluster.call("IntakeService/CreateSubmission", spec=SPEC)["traceId"]
+    return cluster.call("IntakeService/CreateSubmission", spec=tiny.spec("tiny"))["traceId"]
 
 
 def chat_once_live(cluster):

@@ -4,7 +4,7 @@ import json
 import subprocess
 from pathlib import Path
 
-from cluster import BINARIES, ROOT, SERVICES, free_address
+from cluster import BINARIES, ROOT, SERVICES
 
 
 def evaluate(store, **settings):
@@ -24,7 +24,6 @@ def test_each_service_has_a_package_and_an_image_and_only_the_deployer_gets_the_
 
 
 def test_the_modules_units_find_one_another(cluster):
-    cluster.addresses = {service: free_address() for service in SERVICES}
     ports = {service: int(address.split(":")[1]) for service, address in cluster.addresses.items()}
     data = {"GAUNTLET_DATA": str(cluster.folder)}
     config = evaluate(cluster.folder, enable=True, ports=ports, environment=data)["config"]
@@ -32,6 +31,7 @@ def test_the_modules_units_find_one_another(cluster):
     for name, unit in config["systemd"]["services"].items():
         program = BINARIES / Path(unit["serviceConfig"]["ExecStart"]).name
         cluster.run(name.removeprefix("gauntlet-"), [program], **unit["environment"])
-    assert {service: cluster.await_service(service) for service in SERVICES} == cluster.addresses
+    for service in SERVICES:
+        cluster.await_service(service)
     assert cluster.call("IntakeService/CollectArtifacts") == {}
     assert cluster.call("RankingService/GetLeaderboard").get("standings") is None

@@ -1,9 +1,11 @@
 //! The `gauntlet` binary, through its command line and its public APIs alone.
 
+mod access;
 mod api;
 mod battles;
 mod cancellation;
 mod completions;
+mod confinement;
 mod decide;
 mod endpoints;
 mod gpu;

@@ -6,6 +6,7 @@ mod inference;
 mod openai;
 mod routes;
 
+use std::error::Error;
 use std::sync::Arc;
 
 pub use access::{Access, Args};
@@ -82,7 +83,8 @@ async fn forward(upstream: Channel, name: &str, mut request: Request) -> Result<
     }
     let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
     let response = response.map_err(|error| {
-        let mut status = Status::unavailable(format!("cannot reach {name}: {error}"));
+        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
+        let mut status = Status::unavailable(format!("cannot reach {name}: {}", causes.last().unwrap_or(&error)));
         status.set_source(Arc::new(error));
         status
     })?;
