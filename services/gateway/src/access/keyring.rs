@@ -69,9 +69,10 @@ impl Keyring {
         if self.operators_hash.as_ref() == Some(&hash) {
             return Ok(admin("operator"));
         }
-        // Another copy may have just made it.
+        // Another copy may have just made it. Guesses must not pile up behind a database that is down.
         if !self.keys().contains_key(&hash) {
-            self.reload().await.map_err(unavailable)?;
+            let late = |_| Status::unavailable("the gateway cannot look this API key up just now");
+            tokio::time::timeout(RELOAD_INTERVAL, self.reload()).await.map_err(late)?.map_err(unavailable)?;
         }
         match self.keys().get(&hash) {
             Some(key) if key.revoke_time.is_none() => Ok(key.clone()),
