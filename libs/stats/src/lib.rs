@@ -4,11 +4,13 @@ mod agreement;
 mod histogram;
 mod latency;
 mod matchmaking;
+mod names;
 mod noise;
 mod pareto;
 mod rating;
 pub mod retirement;
 pub mod style;
+mod tally;
 mod votes;
 
 pub use agreement::Agreement;
@@ -17,7 +19,8 @@ pub use latency::{mean, percentile, throughput_at_budget};
 pub use matchmaking::{Lottery, Prospects};
 pub use noise::{Trend, margin_of_difference};
 pub use pareto::unbeaten;
-pub use rating::{Rating, Ratings, Record, SETTLED_BATTLES, rate};
+pub use rating::{Rating, Ratings, Record, SETTLED_BATTLES, rate, rate_around};
+pub use tally::Tally;
 pub use votes::{Match, Vote, Votes, Winner, matches};
 
 pub const Z_95: f64 = 1.959_963_984_540_054;

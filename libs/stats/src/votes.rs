@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use crate::names::Names;
 use crate::style::{Contrast, Control};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,29 +25,21 @@ pub struct Vote {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Votes {
     pub all: Vec<Vote>,
-    names: Vec<String>,
-    numbers: HashMap<String, u32>,
+    names: Names,
 }
 
 impl Votes {
     pub fn add(&mut self, left: &str, right: &str, winner: Winner, style: Contrast) {
-        let [left, right] = [left, right].map(|name| self.enter(name));
+        let [left, right] = [left, right].map(|name| self.names.enter(name));
         self.all.push(Vote { left, right, winner, style });
     }
 
     pub fn names(&self) -> &[String] {
-        &self.names
+        self.names.all()
     }
 
     pub fn entry(&self, name: &str) -> Option<usize> {
-        self.numbers.get(name).map(|&number| number as usize)
-    }
-
-    fn enter(&mut self, name: &str) -> u32 {
-        self.numbers.get(name).copied().unwrap_or_else(|| {
-            self.names.push(name.to_owned());
-            *self.numbers.entry(name.to_owned()).or_insert(self.names.len() as u32 - 1)
-        })
+        self.names.number(name)
     }
 }
 
@@ -64,6 +57,11 @@ pub struct Match {
 impl Match {
     pub fn between(left: usize, right: usize) -> Self {
         Self { left, right, ..Self::default() }
+    }
+
+    /// One vote, with the features of its style that `control` takes out.
+    pub fn of(vote: &Vote, control: Control) -> Self {
+        Self { style: control.keep(vote.style), ..vote.into() }
     }
 
     pub fn count(&mut self, winner: Winner) {
@@ -107,7 +105,7 @@ impl From<&Vote> for Match {
 /// One match for each pair of entries. Under a control each vote has its own style, and so its own match.
 pub fn matches(votes: &[Vote], control: Control) -> Vec<Match> {
     if control != Control::None {
-        return votes.iter().map(|vote| Match { style: control.keep(vote.style), ..vote.into() }).collect();
+        return votes.iter().map(|vote| Match::of(vote, control)).collect();
     }
     // Wins by the lower number, by the higher, and ties. No branch depends on a vote, since none could be predicted.
     let mut counts = HashMap::<_, [u32; 3]>::default();

@@ -3,87 +3,175 @@
 //! θ and β have a normal prior with a standard deviation of 20 (about 3,500 points), which keeps an unbeaten entry
 //! finite and moves others by next to nothing. The covariance is the sandwich H⁻¹ (B + λI) H⁻¹. Counting the
 //! prior in the middle term keeps an unbeaten entry's interval wide, where its residuals alone would be zero.
+//!
+//! An entry meets only those that are live with it. In the order in which entries retire, H therefore has a narrow
+//! envelope, however long the history. The sandwich is dense, but it is minus the derivative of (H + t(B + λI))⁻¹ at
+//! t = 0, so inverting that in dual numbers gives its diagonal exactly, within the same envelope.
 
-use nalgebra::{Cholesky, DMatrix, DVector, Dyn};
-
+use super::dual::{Dual, Number};
+use super::envelope::Envelope;
 use crate::Match;
 use crate::style::{Contrast, FEATURES};
 
 pub const PRIOR_PRECISION: f64 = 0.0025;
+/// More entries share the prior of this many. Its pull on thousands would flatten their progress over the years.
+const ENTRIES_AT_FULL_PRIOR: f64 = 200.0;
 const MAX_STEPS: usize = 200;
+/// In log-odds. A step this short leaves an error of about its square.
+const LAST_STEP: f64 = 1e-5;
+
+/// An entry's strength less the level of its group.
+#[derive(Clone, Copy, Default)]
+pub struct Gap {
+    pub estimate: f64,
+    pub variance: f64,
+}
 
 pub struct Fit<'a> {
     /// The strengths θ, then the style weights β.
-    pub parameters: DVector<f64>,
-    entries: usize,
+    parameters: Vec<f64>,
+    /// Where each entry's strength is among them.
+    places: Vec<usize>,
+    /// For each parameter, the first that shares a match with it.
+    firsts: Vec<usize>,
+    /// λ.
+    prior: f64,
     matches: &'a [Match],
 }
 
 impl<'a> Fit<'a> {
-    /// Newton's method. Steps are capped, since the curvature is only good nearby.
+    /// Newton's method. No step moves a match's log-odds by over 1, since the curvature is only good nearby.
     pub fn new(entries: usize, matches: &'a [Match]) -> Self {
-        let mut fit = Self { parameters: DVector::zeros(entries + FEATURES.len()), entries, matches };
+        let mut fit = Self::at_zero(entries, matches);
+        let mut information = Envelope::zeros(&fit.firsts);
         for _ in 0..MAX_STEPS {
-            let step = fit.information().solve(&fit.gradient());
-            let length = step.amax();
-            fit.parameters += step / (2.0 * length).max(1.0);
-            if length < 1e-7 {
+            let mut step = Vec::from_iter(fit.parameters.iter().map(|value| -fit.prior * value));
+            (0..step.len()).for_each(|place| information.add(place, place, fit.prior));
+            for played in matches {
+                let (battles, expected) = (f64::from(played.battles()), fit.expected(played));
+                let surplus = f64::from(played.left_wins) + f64::from(played.ties) / 2.0 - battles * expected;
+                fit.each_term(played, |place, factor| step[place] += factor * surplus);
+                fit.add_square(&mut information, played, |factor| factor * battles * expected * (1.0 - expected));
+            }
+            let factors = information.factorize();
+            factors.solve(&mut step);
+            information = factors.into_zeros();
+
+            let length = matches.iter().map(|played| fit.log_odds(played, &step).abs()).fold(0.0, f64::max);
+            fit.parameters.iter_mut().zip(step).for_each(|(value, step)| *value += step / length.max(1.0));
+            if length < LAST_STEP {
                 break;
             }
         }
         fit
     }
 
-    /// The variance of each column's weighted sum of the parameters.
-    pub fn variances(&self, weights: &DMatrix<f64>) -> Vec<f64> {
-        let residuals = self.sum_of_squares(|played, expected| {
-            let outcomes = [(1.0, played.left_wins), (0.0, played.right_wins), (0.5, played.ties)];
-            outcomes.iter().map(|&(score, count)| f64::from(count) * (score - expected).powi(2)).sum()
+    /// Entries are numbered as they arrive, so the last to arrive among an entry's opponents tells when it left.
+    fn at_zero(entries: usize, matches: &'a [Match]) -> Self {
+        let mut latest = Vec::from_iter(0..entries);
+        for played in matches {
+            let earlier = played.left.min(played.right);
+            latest[earlier] = latest[earlier].max(played.left.max(played.right));
+        }
+        let (mut order, mut places) = (Vec::from_iter(0..entries), vec![0; entries]);
+        order.sort_by_key(|&entry| latest[entry]);
+        order.into_iter().enumerate().for_each(|(place, entry)| places[entry] = place);
+
+        let size = entries + FEATURES.len();
+        let prior = PRIOR_PRECISION * (ENTRIES_AT_FULL_PRIOR / entries as f64).min(1.0);
+        let fit = Self { parameters: vec![0.0; size], places, firsts: Vec::new(), prior, matches };
+        let mut firsts = Vec::from_iter(0..size);
+        for played in matches {
+            let first = fit.places[played.left].min(fit.places[played.right]);
+            fit.each_term(played, |place, _| firsts[place] = firsts[place].min(first));
+        }
+        Self { firsts, ..fit }
+    }
+
+    pub fn style_weight(&self, feature: usize) -> f64 {
+        self.parameters[self.places.len() + feature]
+    }
+
+    /// Only differences mean anything. Each of `levels` has, for each group, the members whose mean is its level.
+    pub fn gaps<const N: usize>(&self, groups: &[Vec<usize>], levels: &[Vec<Vec<usize>>; N]) -> [Vec<Gap>; N] {
+        let factors = self.sandwich().factorize();
+        // Groups can share a solution unless a style weight joins them.
+        let has_style = self.matches.iter().any(|played| played.style != Contrast::default());
+        let at_once = if has_style { 1 } else { groups.len().max(1) };
+        let mut all = levels.each_ref().map(|levels| {
+            let mut gaps = vec![Gap::default(); self.places.len()];
+            for (groups, levels) in groups.chunks(at_once).zip(levels.chunks(at_once)) {
+                let mut with_level = vec![Dual::default(); self.parameters.len()];
+                for level in levels {
+                    level.iter().for_each(|&entry| with_level[self.places[entry]].value = 1.0 / level.len() as f64);
+                }
+                factors.solve(&mut with_level);
+                let covariance = |entry: usize| -with_level[self.places[entry]].slope;
+                let strength = |entry: usize| self.parameters[self.places[entry]];
+                for (group, level) in groups.iter().zip(levels) {
+                    let share = 1.0 / level.len() as f64;
+                    let mean: f64 = level.iter().map(|&entry| strength(entry) * share).sum();
+                    let of_mean: f64 = level.iter().map(|&entry| covariance(entry) * share).sum();
+                    for &entry in group {
+                        // Rounding must not give an anchor an interval.
+                        let variance =
+                            if *level == [entry] { f64::NEG_INFINITY } else { of_mean - 2.0 * covariance(entry) };
+                        gaps[entry] = Gap { estimate: strength(entry) - mean, variance };
+                    }
+                }
+            }
+            gaps
         });
-        let bread = self.information().solve(weights);
-        let filled = residuals * &bread;
-        bread.column_iter().zip(filled.column_iter()).map(|(bread, filled)| bread.dot(&filled).max(0.0)).collect()
+        let own = factors.diagonal_of_inverse();
+        for (gap, &place) in all.iter_mut().flat_map(|gaps| gaps.iter_mut().zip(&self.places)) {
+            gap.variance = (gap.variance - own[place].slope).max(0.0);
+        }
+        all
+    }
+
+    /// H, with B + λI as its slope.
+    fn sandwich(&self) -> Envelope<Dual> {
+        let (mut matrix, prior) = (Envelope::zeros(&self.firsts), Dual { value: self.prior, slope: self.prior });
+        (0..self.parameters.len()).for_each(|place| matrix.add(place, place, prior));
+        for played in self.matches {
+            let expected = self.expected(played);
+            let information = f64::from(played.battles()) * expected * (1.0 - expected);
+            let outcomes = [(1.0, played.left_wins), (0.0, played.right_wins), (0.5, played.ties)];
+            let residuals: f64 =
+                outcomes.iter().map(|&(score, count)| f64::from(count) * (score - expected).powi(2)).sum();
+            self.add_square(&mut matrix, played, |it| Dual { value: it * information, slope: it * residuals });
+        }
+        matrix
     }
 
     /// The parameters that bear on a match, each with its factor.
-    fn terms(&self, played: &Match) -> impl Iterator<Item = (usize, f64)> {
-        let mut terms = [(played.left, 1.0); 2 + FEATURES.len()];
-        terms[1] = (played.right, -1.0);
-        for (feature, &factor) in played.style.iter().enumerate() {
-            terms[2 + feature] = (self.entries + feature, factor.into());
+    #[inline(always)]
+    fn each_term(&self, played: &Match, mut visit: impl FnMut(usize, f64)) {
+        visit(self.places[played.left], 1.0);
+        visit(self.places[played.right], -1.0);
+        if played.style != Contrast::default() {
+            played.style.iter().zip(self.places.len()..).for_each(|(&factor, place)| visit(place, factor.into()));
         }
-        terms.into_iter().take(if played.style == Contrast::default() { 2 } else { terms.len() })
+    }
+
+    fn log_odds(&self, played: &Match, parameters: &[f64]) -> f64 {
+        let mut sum = 0.0;
+        self.each_term(played, |place, factor| sum += factor * parameters[place]);
+        sum
     }
 
     fn expected(&self, played: &Match) -> f64 {
-        let log_odds: f64 = self.terms(played).map(|(index, factor)| factor * self.parameters[index]).sum();
-        1.0 / (1.0 + (-log_odds).exp())
+        1.0 / (1.0 + (-self.log_odds(played, &self.parameters)).exp())
     }
 
-    fn gradient(&self) -> DVector<f64> {
-        let mut gradient = &self.parameters * -PRIOR_PRECISION;
-        for played in self.matches {
-            let surplus = f64::from(played.battles()) * (played.win_rate() - self.expected(played));
-            self.terms(played).for_each(|(index, factor)| gradient[index] += factor * surplus);
-        }
-        gradient
-    }
-
-    fn information(&self) -> Cholesky<f64, Dyn> {
-        let matrix = self.sum_of_squares(|played, expected| f64::from(played.battles()) * expected * (1.0 - expected));
-        matrix.cholesky().expect("the prior makes the matrix positive definite")
-    }
-
-    /// λI + Σ weight × xxᵀ, where x holds a match's terms.
-    fn sum_of_squares(&self, weight: impl Fn(&Match, f64) -> f64) -> DMatrix<f64> {
-        let size = self.parameters.len();
-        let mut matrix = DMatrix::identity(size, size) * PRIOR_PRECISION;
-        for played in self.matches {
-            let weight = weight(played, self.expected(played));
-            for (column, outer) in self.terms(played) {
-                self.terms(played).for_each(|(row, inner)| matrix[(row, column)] += weight * outer * inner);
-            }
-        }
-        matrix
+    /// Adds xxᵀ, where x holds a match's terms, with each cell weighed.
+    fn add_square<T: Number>(&self, matrix: &mut Envelope<T>, played: &Match, weigh: impl Fn(f64) -> T) {
+        self.each_term(played, |row, outer| {
+            self.each_term(played, |column, inner| {
+                if column <= row {
+                    matrix.add(row, column, weigh(outer * inner));
+                }
+            });
+        });
     }
 }

@@ -1,11 +1,15 @@
 //! Bradley-Terry ratings, with 95% intervals.
 
+mod dual;
+mod envelope;
 mod fit;
 mod groups;
 #[cfg(test)]
+mod long_history;
+#[cfg(test)]
 mod tests;
 
-use nalgebra::DMatrix;
+use std::borrow::Cow;
 
 use self::fit::Fit;
 use crate::style::FEATURES;
@@ -33,6 +37,15 @@ impl Record {
     /// Whether its battles are too few, or all ended alike, so that they cannot place it.
     pub fn is_provisional(&self) -> bool {
         self.battles() < SETTLED_BATTLES || [self.wins, self.losses, self.ties].contains(&self.battles())
+    }
+
+    /// What it has gained since it was `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            wins: self.wins.saturating_sub(earlier.wins),
+            losses: self.losses.saturating_sub(earlier.losses),
+            ties: self.ties.saturating_sub(earlier.ties),
+        }
     }
 
     /// Adds the left side's results.
@@ -75,37 +88,45 @@ fn centre_of(group: &[usize], records: &[Record]) -> Vec<usize> {
 /// Each group is centred on 1000, except that an `anchor` is itself 1000, and its group's intervals are then those
 /// of the gaps to it.
 pub fn rate(entries: usize, matches: &[Match], anchor: Option<usize>) -> Ratings {
-    let counts = |played: &&Match| played.battles() > 0 && played.left != played.right;
-    let matches: Vec<_> = matches.iter().filter(counts).copied().collect();
+    let [ratings] = rate_around(entries, matches, [anchor.as_slice()]);
+    ratings
+}
+
+/// One fit, seen from several `references`. A group is centred on its members among the reference, if it has any.
+pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references: [&[usize]; N]) -> [Ratings; N] {
+    let counts = |played: &Match| played.battles() > 0 && played.left != played.right;
+    let mut matches = Cow::from(matches);
+    if !matches.iter().all(counts) {
+        matches.to_mut().retain(counts);
+    }
     let (fit, groups) = (Fit::new(entries, &matches), groups::connected(entries, &matches));
     let mut records = vec![Record::default(); entries];
     for played in matches.iter().flat_map(|played| [*played, played.mirrored()]) {
         records[played.left].add(&played);
     }
 
-    // Only differences mean anything, so each column takes its group's level from an entry's strength.
-    let mut gaps = DMatrix::identity(fit.parameters.len(), entries);
-    for group in &groups {
-        let level = anchor
-            .filter(|anchor| group.contains(anchor))
-            .map_or_else(|| centre_of(group, &records), |anchor| vec![anchor]);
-        for &entry in group {
-            level.iter().for_each(|&member| gaps[(member, entry)] -= 1.0 / level.len() as f64);
+    let levels = references.map(|reference| {
+        let level = |group: &Vec<usize>| {
+            let named = Vec::from_iter(reference.iter().copied().filter(|entry| group.binary_search(entry).is_ok()));
+            centre_of(if named.is_empty() { group } else { &named }, &records)
+        };
+        Vec::from_iter(groups.iter().map(level))
+    });
+    let style_points = std::array::from_fn(|feature| fit.style_weight(feature) * TWICE_AS_MUCH * POINTS_PER_UNIT);
+    fit.gaps(&groups, &levels).map(|gaps| {
+        let bound = |entry: usize, errors: f64| {
+            CENTRE + (gaps[entry].estimate + errors * gaps[entry].variance.sqrt()) * POINTS_PER_UNIT
+        };
+        let mut rated = vec![None; entries];
+        for (members, group) in groups.iter().zip(1..) {
+            let mut lowers = Vec::from_iter(members.iter().map(|&entry| bound(entry, -Z_95)));
+            lowers.sort_unstable_by(|a, b| b.total_cmp(a));
+            for &entry in members {
+                let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| bound(entry, errors));
+                let rank = 1 + lowers.partition_point(|&other| other > upper) as u32;
+                rated[entry] = Some(Rating { rating, lower, upper, rank, group, record: records[entry] });
+            }
         }
-    }
-    let (strengths, variances) = (gaps.tr_mul(&fit.parameters), fit.variances(&gaps));
-    let bound =
-        |entry: usize, errors: f64| CENTRE + (strengths[entry] + errors * variances[entry].sqrt()) * POINTS_PER_UNIT;
-
-    let mut rated = vec![None; entries];
-    for (members, group) in groups.iter().zip(1..) {
-        for &entry in members {
-            let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| bound(entry, errors));
-            let rank = 1 + members.iter().filter(|&&other| bound(other, -Z_95) > upper).count() as u32;
-            rated[entry] = Some(Rating { rating, lower, upper, rank, group, record: records[entry] });
-        }
-    }
-    let style_points =
-        std::array::from_fn(|feature| fit.parameters[entries + feature] * TWICE_AS_MUCH * POINTS_PER_UNIT);
-    Ratings { entries: rated, style_points }
+        Ratings { entries: rated, style_points }
+    })
 }
