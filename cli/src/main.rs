@@ -69,7 +69,7 @@ enum Command {
     Submit(client::SubmitArgs),
     /// List the submissions
     #[command(after_help = "Example:\n  gauntlet list --json")]
-    List(client::ServerArgs),
+    List(client::ListArgs),
     /// Show a submission: its timeline, size, latency profile, battles and rating
     #[command(after_help = "Example:\n  gauntlet show smol_v1")]
     Show(client::SubmissionArgs),

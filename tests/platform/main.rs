@@ -12,6 +12,7 @@ mod gpu;
 mod hub;
 mod judges;
 mod lifecycle;
+mod long_lists;
 mod origin;
 mod quantization;
 mod rate;

@@ -10,6 +10,7 @@ use tonic::Status;
 
 use super::client::{ServerArgs, SubmissionArgs};
 use super::rate::{ControlArg, RatingArgs};
+use super::rows::RowArgs;
 use crate::view::{self, Output};
 
 #[derive(clap::Args)]
@@ -40,6 +41,9 @@ struct FilterArgs {
     /// Submitted before this time
     #[arg(long, value_name = "DATE")]
     before: Option<Timestamp>,
+    /// Only those that are live
+    #[arg(long)]
+    live: bool,
 }
 
 fn parameters(text: &str) -> Result<u64, &'static str> {
@@ -59,11 +63,16 @@ pub struct LeaderboardArgs {
     #[command(flatten)]
     rating: RatingArgs,
     #[command(flatten)]
+    rows: RowArgs,
+    /// Wait until every vote is rated. A large board otherwise answers from its last fit
+    #[arg(long)]
+    fresh: bool,
+    #[command(flatten)]
     filter: FilterArgs,
 }
 
 pub async fn leaderboard(
-    LeaderboardArgs { server, board, rating, filter }: LeaderboardArgs,
+    LeaderboardArgs { server, board, rating, rows, fresh, filter }: LeaderboardArgs,
     out: Output,
 ) -> anyhow::Result<()> {
     let control = match rating.control {
@@ -71,39 +80,49 @@ pub async fn leaderboard(
         Some(ControlArg::Length) => RatingControl::Length,
         Some(ControlArg::Style) => RatingControl::Style,
     };
+    let filter = StandingFilter {
+        model_group: filter.model_group.unwrap_or_default(),
+        developer: filter.developer.unwrap_or_default(),
+        min_parameters: filter.min_size,
+        max_parameters: filter.max_size,
+        since: filter.since,
+        before: filter.before,
+        live: filter.live,
+        contender: false,
+    };
+    let is_filtered = filter != StandingFilter::default();
     let request = GetLeaderboardRequest {
         board: board.board.unwrap_or_default(),
         anchor: rating.anchor.unwrap_or_default(),
         control: control.into(),
         with_win_matrix: rating.matrix,
-        filter: Some(StandingFilter {
-            model_group: filter.model_group.unwrap_or_default(),
-            developer: filter.developer.unwrap_or_default(),
-            min_parameters: filter.min_size,
-            max_parameters: filter.max_size,
-            since: filter.since,
-            before: filter.before,
-        }),
+        // Those that ended before any battle are left to `list`.
+        filter: Some(StandingFilter { contender: true, ..filter }),
+        fresh,
         ..GetLeaderboardRequest::default()
     };
-    let is_filtered = request.filter != Some(StandingFilter::default());
-    let mut board = server.call(async |gateway| Ok(read_leaderboard(gateway, request).await?)).await?;
-    // Those that ended before any battle are left to `list`.
-    board.standings.retain(|row| row.num_battles > 0 || !row.status().has_ended());
-    view::sheet::export(rating.export.as_deref(), &board.standings.iter().map(json::to_value).collect::<Vec<_>>())?;
+    let rows = if rating.export.is_some() { rows.or_all() } else { rows };
+    let board = server.call(async |gateway| Ok(read_rows(gateway, request, rows).await?)).await?;
+    if let Some(file) = &rating.export {
+        view::sheet::export(Some(file), &Vec::from_iter(board.standings.iter().map(json::to_value)))?;
+    }
     if is_filtered && board.standings.is_empty() && !out.json {
         return out.print(Value::default, || "No submission passes these filters.".into());
     }
     view::leaderboard::print(&board, out)
 }
 
-/// Every page.
+/// Every row, with every vote rated.
 pub async fn read_leaderboard(gateway: &Channel, request: GetLeaderboardRequest) -> Result<Leaderboard, Status> {
-    let request = GetLeaderboardRequest { page_size: paging::MAX_PAGE_SIZE, ..request };
-    let mut whole = gateway.ranking().get_leaderboard(request.clone()).await?.into_inner();
-    while !whole.next_page_token.is_empty() {
-        let next =
-            GetLeaderboardRequest { page_token: whole.next_page_token, board: whole.board.clone(), ..request.clone() };
+    read_rows(gateway, GetLeaderboardRequest { fresh: true, ..request }, RowArgs::ALL).await
+}
+
+async fn read_rows(gateway: &Channel, request: GetLeaderboardRequest, rows: RowArgs) -> Result<Leaderboard, Status> {
+    let first = GetLeaderboardRequest { page_size: rows.next_page(0).unwrap_or_default(), ..request.clone() };
+    let mut whole = gateway.ranking().get_leaderboard(first).await?.into_inner();
+    while let Some(page_size) = rows.next_page(whole.standings.len()).filter(|_| !whole.next_page_token.is_empty()) {
+        let (page_token, board) = (whole.next_page_token, whole.board.clone());
+        let next = GetLeaderboardRequest { page_size, page_token, board, ..request.clone() };
         let page = gateway.ranking().get_leaderboard(next).await?.into_inner();
         whole.standings.extend(page.standings);
         whole.win_matrix.extend(page.win_matrix);

@@ -4,8 +4,9 @@ use anyhow::{Context, anyhow, bail};
 use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel};
-use serde_json::json;
+use serde_json::{Value, json};
 
+use super::rows::RowArgs;
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
@@ -123,25 +124,52 @@ pub async fn follow(
     bail!("the platform stopped reporting on {id}")
 }
 
-pub async fn list(args: ServerArgs, out: Output) -> anyhow::Result<()> {
-    let submissions = args.call(async |gateway| Ok(client::submissions(&gateway.intake(), &[]).await?)).await?;
-    out.print(
-        || json!({"submissions": submissions.iter().map(json::to_value).collect::<Vec<_>>()}),
-        || view::submission::list(&submissions),
-    )
+#[derive(clap::Args)]
+pub struct ListArgs {
+    #[command(flatten)]
+    server: ServerArgs,
+    #[command(flatten)]
+    rows: RowArgs,
+    /// Only those that are live
+    #[arg(long)]
+    live: bool,
+}
+
+/// The latest, in the order in which they came.
+pub async fn list(ListArgs { server, rows, live }: ListArgs, out: Output) -> anyhow::Result<()> {
+    let statuses = Vec::from_iter(live.then_some(SubmissionStatus::Deployed.into()));
+    let mut request = ListSubmissionsRequest { statuses, newest_first: true, brief: !out.json, ..Default::default() };
+    let latest = server.call(async |gateway| {
+        let (mut submissions, mut total) = (Vec::new(), 0);
+        while let Some(page_size) = rows.next_page(submissions.len()) {
+            request.page_size = page_size;
+            let page = gateway.intake().list_submissions(request.clone()).await?.into_inner();
+            submissions.extend(page.submissions);
+            (request.page_token, total) = (page.next_page_token, page.total_size);
+            if request.page_token.is_empty() {
+                return Ok((submissions, total, None));
+            }
+        }
+        let note = format!("These are the latest {} of {total}. {}", submissions.len(), view::submission::MORE_ROWS);
+        Ok((submissions, total, Some(note)))
+    });
+    let (mut submissions, total, note) = latest.await?;
+    submissions.reverse();
+    let as_json = || {
+        let rows = Value::from_iter(submissions.iter().map(json::to_value));
+        Value::from_iter([("submissions", rows), ("total_size", total.into()), ("notes", json!(note.as_slice()))])
+    };
+    out.print(as_json, || [&[view::submission::list(&submissions)], note.as_slice()].concat().join("\n\n"))
 }
 
 pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
     let both = server.call(async |gateway| {
-        let submission = gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?.into_inner();
-        Ok((
-            submission,
-            gateway
-                .ranking()
-                .get_standing(GetStandingRequest { submission_id: id, board: String::new() })
-                .await?
-                .into_inner(),
-        ))
+        let (mut intake, mut ranking) = (gateway.intake(), gateway.ranking());
+        let (submission, standing) = tokio::join!(
+            intake.get_submission(GetSubmissionRequest { id: id.clone() }),
+            ranking.get_standing(GetStandingRequest { submission_id: id, board: String::new() })
+        );
+        Ok((submission?.into_inner(), standing?.into_inner()))
     });
     let (submission, standing) = both.await?;
     let as_json = || {

@@ -7,6 +7,7 @@ pub mod keys;
 pub mod lifecycle;
 pub mod local;
 pub mod rate;
+mod rows;
 pub mod run;
 pub mod stress;
 

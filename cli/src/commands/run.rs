@@ -83,6 +83,7 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     board
         .standings
         .retain(|row| row.num_battles > 0 || submissions.iter().any(|submission| submission.id == row.submission_id));
+    board.total_size = board.standings.len() as u32;
     let failed: Vec<_> = submissions
         .iter()
         .filter_map(|submission| Some(view::failure(&submission.id, submission.failure.as_ref()?)))
@@ -134,12 +135,15 @@ async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(V
     let submissions = try_join_all(ids.iter().map(|id| follow(gateway, id, &bars, |_| false))).await?;
 
     let mut battles = bars.battles();
+    let one_row = GetLeaderboardRequest { board: JUDGE_BOARD.into(), page_size: 1, ..Default::default() };
+    let is_final = |board: &Leaderboard| board.battles_remaining == 0 || !board.blocked_by.is_empty();
     loop {
-        let board =
-            read_leaderboard(gateway, GetLeaderboardRequest { board: JUDGE_BOARD.into(), ..Default::default() })
-                .await?;
-        battles.update(board.battles_remaining);
-        if board.battles_remaining == 0 || !board.blocked_by.is_empty() {
+        let top = gateway.ranking().get_leaderboard(one_row.clone()).await?.into_inner();
+        battles.update(top.battles_remaining);
+        if is_final(&top)
+            && let board = read_leaderboard(gateway, one_row.clone()).await?
+            && is_final(&board)
+        {
             return Ok((submissions, board));
         }
         tokio::time::sleep(POLL_INTERVAL).await;

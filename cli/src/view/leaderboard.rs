@@ -90,7 +90,20 @@ fn notes(board: &Leaderboard) -> Vec<String> {
         )
     });
     let notes = notes_on_voters(board).into_iter().chain(legend).flatten().chain(close_calls);
-    notes.chain(rows.iter().flat_map(notes_on_row).flatten()).chain(note_on_progress(board)).collect()
+    let notes = notes.chain(rows.iter().flat_map(notes_on_row).flatten()).chain(note_on_progress(board));
+    notes.chain(notes_on_what_is_missing(board).into_iter().flatten()).collect()
+}
+
+fn notes_on_what_is_missing(board: &Leaderboard) -> [Option<String>; 2] {
+    let (shown, total, pending) = (board.standings.len(), board.total_size, board.num_votes_pending);
+    [
+        (pending > 0).then(|| {
+            let time = super::submission::time(board.fit_time);
+            format!("Fitted at {time}. Votes since then, which `--fresh` waits for: {pending}.")
+        }),
+        (!board.next_page_token.is_empty())
+            .then(|| format!("These are the first {shown} of {total}. {}", super::submission::MORE_ROWS)),
+    ]
 }
 
 fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {

@@ -3,6 +3,8 @@ use gauntlet_proto::{Timestamp, json};
 
 use super::{failure, or_dash, table, units};
 
+pub const MORE_ROWS: &str = "`--all` or `--limit N` prints more, and `--live` only the live.";
+
 pub fn time(time: Option<Timestamp>) -> String {
     or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
 }
@@ -87,7 +89,13 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
         ("Hardware", or_dash(submission.hardware.as_ref(), units::hardware)),
         ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
         ("Safety", or_dash(submission.safety.as_ref(), super::safety::summary)),
-        ("Battles", standing.num_battles.to_string()),
+        (
+            "Battles",
+            match standing.num_battles_pending {
+                0 => standing.num_battles.to_string(),
+                pending => format!("{}, and {pending} since the last fit", standing.num_battles),
+            },
+        ),
         ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),
         ("Win ratio", or_dash(standing.win_ratio, |ratio| format!("{:.1}%", ratio * 100.0))),
         ("Rating (95%)", or_dash(units::rating(standing), |rating| format!("{rating}, rank {}", standing.rank()))),

@@ -74,8 +74,12 @@ pub fn is_transient(status: &Status) -> bool {
 pub async fn submissions(intake: &Intake, statuses: &[SubmissionStatus]) -> Result<Vec<Submission>, Status> {
     let statuses: Vec<i32> = statuses.iter().map(|&status| status.into()).collect();
     paging::all(|page_token| {
-        let request =
-            ListSubmissionsRequest { page_size: paging::MAX_PAGE_SIZE, page_token, statuses: statuses.clone() };
+        let request = ListSubmissionsRequest {
+            page_size: paging::MAX_PAGE_SIZE,
+            page_token,
+            statuses: statuses.clone(),
+            ..Default::default()
+        };
         let mut intake = intake.clone();
         async move {
             let page = intake.list_submissions(request).await?.into_inner();

@@ -13,8 +13,11 @@ use tonic::{Request, Response, Status};
 use crate::admission::Caller;
 use crate::error::Error;
 use crate::pipeline::Pipeline;
+use crate::store::Selection;
 use crate::{lifecycle, reaper, spec};
 
+/// Whole records are read, so this bounds the memory that a caller takes as it starts.
+const CHANGES_AT_ONCE: usize = 100;
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -31,6 +34,19 @@ impl Intake {
         let cause = format!("follows {id}: {}", cause_of(cause, "resubmit")?);
         let spec = spec::changed(self.get(&id).await?, &changes.unwrap_or_default());
         self.pipeline.admit(&caller, spec, &request_id, Some(cause)).await
+    }
+
+    async fn list(&self, request: ListSubmissionsRequest, after: i64) -> Result<ListSubmissionsResponse, Error> {
+        let ListSubmissionsRequest { page_size, statuses, ids, newest_first, brief, .. } = request;
+        in_range("statuses: their number", statuses.len(), 0..=16)?;
+        in_range("ids: their number", ids.len(), 0..=paging::MAX_PAGE_SIZE as usize)?;
+        let (store, only, size) =
+            (&self.pipeline.store, Selection { statuses: &statuses, ids: &ids }, paging::size(page_size));
+        let mut page = store.list(only, newest_first, after, size as u64 + 1).await?;
+        let total = if after == 0 && page.len() <= size { page.len() as u64 } else { store.count(only).await? };
+        let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
+        let submissions = page.into_iter().map(|(_, submission)| listed(submission, brief)).collect();
+        Ok(ListSubmissionsResponse { submissions, next_page_token, total_size: total as u32 })
     }
 
     async fn get(&self, id: &str) -> Result<Submission, Error> {
@@ -72,6 +88,20 @@ impl Intake {
     }
 }
 
+/// Without the parts that can be large.
+fn listed(mut submission: Submission, is_brief: bool) -> Submission {
+    let settings = submission.spec.as_mut().and_then(|spec| spec.quantization_settings.as_mut());
+    settings.into_iter().for_each(|settings| settings.conversations.clear());
+    submission.safety.iter_mut().for_each(|safety| safety.flagged.clear());
+    if is_brief {
+        submission.timeline.iter_mut().for_each(|stage| (stage.detail, stage.log) = Default::default());
+        submission.spec.iter_mut().for_each(|spec| spec.formatter = None);
+        submission.latency_profile.iter_mut().for_each(|profile| profile.report = None);
+        (submission.stress_check, submission.reward_model_info, submission.reward_artifact) = (None, None, None);
+    }
+    submission
+}
+
 fn cause_of(given: String, action: &str) -> Result<String, Error> {
     spec::one_line("cause", &given)?;
     Ok(if given.is_empty() { format!("{action} was requested") } else { given })
@@ -97,17 +127,21 @@ impl IntakeService for Intake {
         &self,
         request: Request<ListSubmissionsRequest>,
     ) -> Result<Response<ListSubmissionsResponse>, Status> {
-        let request = request.into_inner();
-        in_range("statuses: their number", request.statuses.len(), 0..=16).map_err(Error::from)?;
-        let (after, size) = (paging::position(&request.page_token)?, paging::size(request.page_size));
-        let mut page =
-            self.pipeline.store.list(after, &request.statuses, size as u64 + 1).await.map_err(Error::from)?;
-        let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
-        let mut submissions: Vec<_> = page.into_iter().map(|(_, submission)| submission).collect();
-        let settings = submissions.iter_mut().filter_map(|one| one.spec.as_mut()?.quantization_settings.as_mut());
-        settings.for_each(|settings| settings.conversations.clear());
-        submissions.iter_mut().flat_map(|one| &mut one.safety).for_each(|safety| safety.flagged.clear());
-        Ok(Response::new(ListSubmissionsResponse { submissions, next_page_token }))
+        let after = paging::position(&request.get_ref().page_token)?;
+        Ok(Response::new(self.list(request.into_inner(), after).await?))
+    }
+
+    async fn list_changes(
+        &self,
+        request: Request<ListChangesRequest>,
+    ) -> Result<Response<ListChangesResponse>, Status> {
+        let after = request.into_inner().cursor;
+        let changes = self.pipeline.store.changes(after, CHANGES_AT_ONCE as u64).await.map_err(Error::from)?;
+        Ok(Response::new(ListChangesResponse {
+            cursor: changes.last().map_or(after, |&(place, _)| place),
+            more: changes.len() == CHANGES_AT_ONCE,
+            submissions: changes.into_iter().map(|(_, submission)| listed(submission, true)).collect(),
+        }))
     }
 
     async fn watch_submission(

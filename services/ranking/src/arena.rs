@@ -1,4 +1,7 @@
 //! The reconciler that holds battles before the judge until every live submission has had its share.
+//!
+//! Copies of the service take turns, a round each, under a lease. That only saves work. What keeps a share from being
+//! overshot is that a battle is stored only if no other has been since its round was planned.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -10,17 +13,19 @@ use gauntlet_spine::{back_off, client, now_millis, trace};
 use gauntlet_stats::Winner;
 use prost::Message;
 use tokio::sync::watch;
-use tonic::{Code, Status};
+use tonic::Status;
 use tracing::Instrument;
 
+use crate::fits::{Method, Votes};
 use crate::judge::Judge;
-use crate::schedule::{Pairing, Schedule};
-use crate::store::{Log, unavailable};
+use crate::schedule::{self, Pairing, Schedule};
+use crate::store::{Log, TURN, unavailable};
 use crate::{Shared, stage};
 
 /// Battles in a round. A replica answers its share of them as one batch.
 const ROUND: usize = 6;
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+const FIRST_RETRY: Duration = Duration::from_millis(500);
 const REPLY_DEADLINE: Duration = Duration::from_secs(600);
 /// Rounds that may fail in a row before the leaderboard says that battles are blocked.
 const PATIENCE: u32 = 4;
@@ -31,17 +36,27 @@ pub struct Arena {
     shared: Arc<Shared>,
     battles: u32,
     conversations: Vec<ChatRequest>,
-    /// Battles on other conversations count for the ratings, but not towards the share.
     conversation_set: String,
+}
+
+/// Names the conversations. Battles on others count for the ratings, but not towards the share.
+pub fn conversation_set(conversations: &[ChatRequest]) -> String {
+    let mut digest = blake3::Hasher::new();
+    for conversation in conversations {
+        digest.update(&conversation.encode_length_delimited_to_vec());
+    }
+    digest.finalize().to_string()
+}
+
+enum Round {
+    Held,
+    NoneDue,
+    AnotherCopysTurn,
 }
 
 impl Arena {
     pub fn new(shared: Arc<Shared>, judge: Judge, battles: u32, conversations: Vec<ChatRequest>) -> Self {
-        let mut digest = blake3::Hasher::new();
-        for conversation in &conversations {
-            digest.update(&conversation.encode_length_delimited_to_vec());
-        }
-        let conversation_set = digest.finalize().to_string();
+        let conversation_set = conversation_set(&conversations);
         Self { judge, blocked_by: watch::Sender::default(), shared, battles, conversations, conversation_set }
     }
 
@@ -49,10 +64,11 @@ impl Arena {
         let mut failures = 0;
         loop {
             match self.round().instrument(trace::resume("round", &trace::unsampled())).await {
-                Ok(held) => {
+                Ok(Round::AnotherCopysTurn) => tokio::time::sleep(POLL_INTERVAL).await,
+                Ok(round) => {
                     failures = 0;
                     self.blocked_by.send_replace(String::new());
-                    if held == 0 {
+                    if matches!(round, Round::NoneDue) {
                         tokio::time::sleep(POLL_INTERVAL).await;
                     }
                 }
@@ -62,36 +78,63 @@ impl Arena {
                     if failures >= PATIENCE {
                         self.blocked_by.send_replace(status.message().to_owned());
                     }
-                    tokio::time::sleep(back_off(POLL_INTERVAL, failures)).await;
+                    tokio::time::sleep(back_off(FIRST_RETRY, failures)).await;
                 }
             }
         }
     }
 
-    pub async fn schedule(&self, submissions: &[Submission]) -> Result<Schedule, Status> {
-        let live = submissions.iter().filter(|submission| submission.status() == SubmissionStatus::Deployed);
-        let mut ids: Vec<_> = live.map(|submission| submission.id.clone()).collect();
-        let past =
-            self.shared.store.played(&self.judge.name, &self.conversation_set, &ids).await.map_err(unavailable)?;
-        let (target, conversations) = (self.battles, self.conversations.len());
-        let schedule = self.shared.ledger.read_board(&self.judge.name, move |board| {
-            ids.retain(|id| !board.conduct(id).is_paused(now_millis()));
-            let ratings = board.ratings_of(ids.iter().map(String::as_str));
-            Schedule::new(ids, &ratings, &past, target, conversations)
-        });
-        schedule.await
+    /// The live entries that are not paused, and the battles that each has had of its share.
+    fn contestants(&self) -> (Vec<Arc<Submission>>, Vec<u32>) {
+        let live = self.shared.roster.live();
+        self.shared.ledger.read(&self.judge.name, |board| {
+            let all = live.into_iter().map(|submission| (board.conduct(&submission.id), submission));
+            all.filter(|(conduct, _)| !conduct.is_paused(now_millis())).map(|(its, it)| (it, its.towards_share)).unzip()
+        })
     }
 
-    /// Returns how many battles it held. An error is the platform's, and is charged to nobody.
-    async fn round(&self) -> Result<usize, Status> {
-        let statuses = [SubmissionStatus::Pending, SubmissionStatus::Deployed];
-        let submissions = client::submissions(&self.shared.intake, &statuses).await?;
-        if submissions.iter().any(is_about_to_be_timed) {
-            return Ok(0);
+    pub fn remaining(&self) -> u32 {
+        schedule::remaining(&self.contestants().1, self.battles)
+    }
+
+    /// An error is the platform's, and is charged to nobody.
+    async fn round(&self) -> Result<Round, Status> {
+        self.shared.catch_up().await?;
+        if self.remaining() == 0 || self.shared.roster.active().iter().any(|it| is_about_to_be_timed(it)) {
+            return Ok(Round::NoneDue);
         }
-        let pairings: Vec<_> = self.schedule(&submissions).await?.take(ROUND).collect();
+        let (store, holder) = (&self.shared.store, rand::random());
+        if !store.take_turn(holder, now_millis()).await.map_err(unavailable)? {
+            return Ok(Round::AnotherCopysTurn);
+        }
+        let keep_turn = async {
+            loop {
+                tokio::time::sleep(TURN / 3).await;
+                if store.take_turn(holder, now_millis()).await.is_ok_and(|is_kept| !is_kept) {
+                    return Ok(Round::AnotherCopysTurn);
+                }
+            }
+        };
+        let round = tokio::select! { round = self.hold_round() => round, lost = keep_turn => lost };
+        store.end_turn(holder).await.map_err(unavailable)?;
+        round
+    }
+
+    async fn plan(&self, contestants: &[Arc<Submission>]) -> Result<Vec<Pairing>, Status> {
+        let (Shared { store, ledger, fits, .. }, judge) = (&*self.shared, &self.judge.name);
+        let ids = Vec::from_iter(contestants.iter().map(|submission| submission.id.clone()));
+        let past = store.played(judge, &self.conversation_set, &ids).await.map_err(unavailable)?;
+        let fit = fits.get(&Method::plain(judge), Votes::Most).await?;
+        let ratings = ledger.read(judge, |board| fit.among_live(&board.tally, ids.iter().map(String::as_str)));
+        Ok(Schedule::new(ids, &ratings, &past, self.battles, self.conversations.len()).take(ROUND).collect())
+    }
+
+    async fn hold_round(&self) -> Result<Round, Status> {
+        let mut end = self.shared.ledger.catch_up().await?[Log::JudgeVotes as usize];
+        let (submissions, _) = self.contestants();
+        let pairings = self.plan(&submissions).await?;
         if pairings.is_empty() {
-            return Ok(0);
+            return Ok(Round::NoneDue);
         }
         self.judge.ready().await?;
 
@@ -107,12 +150,15 @@ impl Arena {
             let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle]))).await?;
             seats.into_iter().zip(replies).for_each(|((battle, side), reply)| sides[battle][side] = reply);
         }
-        let by_id: HashMap<_, _> = submissions.iter().map(|submission| (&submission.id, submission)).collect();
+        let by_id: HashMap<_, _> = submissions.iter().map(|submission| (&submission.id, &**submission)).collect();
         for (pairing, both) in pairings.iter().zip(sides) {
             let battle = self.decide(pairing, pairing.sides.each_ref().map(|id| by_id[id]), both).await?;
-            self.shared.store.add(Log::JudgeVotes, &self.conversation_set, &[battle]).await.map_err(unavailable)?;
+            match self.shared.store.add_judged(&self.conversation_set, &battle, end).await.map_err(unavailable)? {
+                Some(place) => end = place,
+                None => return Ok(Round::AnotherCopysTurn),
+            }
         }
-        Ok(pairings.len())
+        Ok(Round::Held)
     }
 
     /// Names a battle, so that holding it twice records it once.
@@ -126,8 +172,8 @@ impl Arena {
 
     async fn reply(&self, id: &str, pairing: &Pairing) -> Result<BattleSide, Status> {
         let chat = ChatRequest { seed: Some(self.seed(pairing)), ..self.conversations[pairing.conversation].clone() };
-        match stage::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await {
-            Err(status) if client::is_transient(&status) || status.code() == Code::NotFound => Err(status),
+        match stage::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await? {
+            Err(status) if client::is_transient(&status) => Err(status),
             reply => Ok(stage::side(id, reply)),
         }
     }

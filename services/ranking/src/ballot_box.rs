@@ -15,7 +15,7 @@ use crate::store::{Log, Store, unavailable};
 const MAX_ID_BYTES: usize = 64;
 const MAX_FEEDBACK_BYTES: usize = 4096;
 const MAX_VOTES_IN_A_COMMIT: usize = 256;
-const TIME_TO_VOTE: Duration = Duration::from_secs(24 * 3600);
+pub const TIME_TO_VOTE: Duration = Duration::from_secs(24 * 3600);
 
 /// It is answered with the battle as it has ended, if there is one.
 type Ballot = (CastVoteRequest, oneshot::Sender<Result<Option<Battle>, Status>>);
@@ -69,6 +69,6 @@ async fn record(store: &Store, ballots: &[Ballot]) -> Result<HashMap<String, Bat
         let battle = open.remove(&vote.battle_id).filter(is_recent)?;
         Some(Battle { outcome: vote.outcome, feedback: vote.feedback.trim().into(), time: Some(now.into()), ..battle })
     };
-    store.add(Log::HumanVotes, "", &ballots.iter().filter_map(decide).collect::<Vec<_>>()).await?;
+    store.add(Log::HumanVotes, &ballots.iter().filter_map(decide).collect::<Vec<_>>()).await?;
     Ok(by_id(store.get(Log::HumanVotes, ids()).await?))
 }

@@ -1,122 +1,127 @@
-//! From submissions and a board's votes to the rows of the leaderboard.
+//! From submissions and a board's ratings to the rows of the leaderboard. Every row is placed, which is cheap, but
+//! only those that are asked for are written out.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 
 use gauntlet_chat::DEFAULT_LATENCY_BUDGET_SECONDS;
 use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::*;
-use gauntlet_stats::style::Control;
-use gauntlet_stats::{Proportion, Rating, matches, rate, throughput_at_budget, unbeaten};
-use tonic::Status;
+use gauntlet_stats::{Proportion, Rating, Ratings, throughput_at_budget, unbeaten};
 
 use crate::ledger::Board;
+use crate::roster::{Entries, Entry};
 
-const HISTORY_POINTS: usize = 20;
+struct Row<'a> {
+    id: &'a str,
+    entry: &'a Entry,
+    rating: Option<&'a Rating>,
+}
 
 /// By group and best first, with those that have no battle last.
-pub fn leaderboard(
-    board: &Board,
-    submissions: Vec<Submission>,
-    request: &GetLeaderboardRequest,
-    now: i64,
-) -> Result<Leaderboard, Status> {
-    let control = match request.control() {
-        RatingControl::Unspecified => Control::None,
-        RatingControl::Length => Control::Length,
-        RatingControl::Style => Control::Style,
-    };
-    let anchor = board.votes.entry(&request.anchor);
-    if anchor.is_none() && !request.anchor.is_empty() {
-        return Err(Status::invalid_argument(format!(
-            "anchor: \"{:.80}\" has no rating on this board",
-            request.anchor
-        )));
+pub struct Table<'a> {
+    board: &'a Board,
+    rows: Vec<Row<'a>>,
+    /// By developer.
+    attempts: HashMap<&'a str, u32>,
+    pareto_optimal: Vec<&'a str>,
+}
+
+impl<'a> Table<'a> {
+    pub fn new(board: &'a Board, ratings: &'a Ratings, entries: &'a Entries, filter: &StandingFilter) -> Self {
+        let rating = |id| ratings.entries.get(board.tally.entry(id)?)?.as_ref();
+        let mut rows = Vec::from_iter(entries.iter().map(|(id, entry)| Row { id, entry, rating: rating(id) }));
+        let mut attempts = HashMap::new();
+        for row in rows.iter().filter(|row| row.rating.is_some()) {
+            *attempts.entry(&*row.entry.developer).or_default() += 1;
+        }
+        let pareto_optimal = pareto_optimal(&rows);
+        rows.retain(|row| passes(row, filter));
+        rows.sort_by(|a, b| {
+            let by_rating = match (a.rating, b.rating) {
+                (Some(a), Some(b)) => a.group.cmp(&b.group).then(b.rating.total_cmp(&a.rating)),
+                (a, b) => a.is_none().cmp(&b.is_none()),
+            };
+            by_rating.then_with(|| a.entry.created.cmp(&b.entry.created))
+        });
+        Self { board, rows, attempts, pareto_optimal }
     }
-    let ratings = rate(board.votes.names().len(), &matches(&board.votes.all, control), anchor);
-    let row = |submission: Submission| {
-        let (rating, conduct) = (board.votes.entry(&submission.id), board.conduct(&submission.id));
+
+    pub fn size(&self) -> usize {
+        self.rows.len()
+    }
+
+    pub fn place_of(&self, id: &str) -> Option<usize> {
+        self.rows.iter().position(|row| row.id == id)
+    }
+
+    /// What the battles say of a row. [`described`] adds the rest.
+    pub fn standing(&self, place: usize, now: i64) -> Option<Standing> {
+        let &Row { id, entry, rating } = self.rows.get(place)?;
+        let (conduct, next) = (self.board.conduct(id), self.rows.get(place + 1).and_then(|next| next.rating));
+        let overlap = |(above, below): (&Rating, &Rating)| above.group == below.group && above.lower <= below.upper;
         let row = Standing {
+            submission_id: id.into(),
+            status: entry.status.into(),
             num_failures: conduct.failures,
             failure_rate: Proportion::of(conduct.failures.into(), conduct.attempts).map(|it| it.share),
             paused: conduct.is_paused(now),
             num_left_out: conduct.left_out,
-            ..unrated(submission)
+            num_battles_pending: self.board.tally.record(id).battles() - rating.map_or(0, |it| it.record.battles()),
+            developer_attempts: self.attempts.get(&*entry.developer).copied().unwrap_or_default(),
+            pareto_optimal: self.pareto_optimal.contains(&id),
+            indistinguishable_from_next: rating.zip(next).is_some_and(overlap),
+            ..Standing::default()
         };
-        rating.and_then(|entry| ratings.entries[entry]).into_iter().fold(row, rated)
-    };
-    let mut rows: Vec<_> = submissions.into_iter().map(row).collect();
-    rows.sort_by(|a, b| {
-        a.group.unwrap_or(u32::MAX).cmp(&b.group.unwrap_or(u32::MAX)).then(b.rating().total_cmp(&a.rating()))
-    });
-    count_attempts(&mut rows);
-    rows.chunk_by_mut(|a, b| a.group == b.group).for_each(mark_pareto_optimal);
-
-    rows.retain(|row| request.filter.as_ref().is_none_or(|filter| passes(row, filter)));
-    for next in 1..rows.len() {
-        let (above, below) = (&rows[next - 1], &rows[next]);
-        rows[next - 1].indistinguishable_from_next =
-            above.group.is_some() && above.group == below.group && above.lower() <= below.upper();
+        Some(rating.copied().into_iter().fold(row, rated))
     }
-    let style_points = control.features().iter().map(|&feature| feature.to_owned()).zip(ratings.style_points).collect();
-    Ok(Leaderboard { standings: rows, style_points, ..Leaderboard::default() })
 }
 
-pub fn win_matrix(board: &Board, shown: &HashSet<String>) -> Vec<Meeting> {
-    let names = board.votes.names();
-    let both_ways = matches(&board.votes.all, Control::None).into_iter().flat_map(|it| [it, it.mirrored()]);
-    let meetings = both_ways.filter(|played| shown.contains(&names[played.left])).map(|played| Meeting {
+pub fn meetings(board: &Board, id: &str) -> impl Iterator<Item = Meeting> {
+    let names = board.tally.names();
+    board.tally.entry(id).into_iter().flat_map(|entry| board.tally.matches_of(entry)).map(|played| Meeting {
         submission_id: names[played.left].clone(),
         opponent_id: names[played.right].clone(),
         num_battles: played.battles(),
         win_rate: played.win_rate(),
-    });
-    meetings.collect()
+    })
 }
 
-/// Each point is a new fit of the votes up to one of the entry's battles, so it is what the board showed then.
-pub fn history(board: &Board, id: &str) -> Vec<PastRating> {
-    let Some(entry) = board.votes.entry(id) else { return Vec::new() };
-    let own = board.votes.all.iter().zip(1..).filter(|(vote, _)| [vote.left, vote.right].contains(&(entry as u32)));
-    let ends: Vec<usize> = own.map(|(_, end)| end).collect();
-    let points = HISTORY_POINTS.min(ends.len());
-    let earlier = (1..points).map(|point| ends[point * ends.len() / points - 1]);
-    let past = |end: usize| {
-        let Rating { rating, lower, upper, record, .. } = board.ratings_after(end).entries[entry]?;
-        let time = std::time::UNIX_EPOCH + std::time::Duration::from_millis(board.times[end - 1] as u64);
-        Some(PastRating { time: Some(time.into()), num_battles: record.battles(), rating, lower, upper })
-    };
-    earlier.chain([board.votes.all.len()]).filter_map(past).collect()
-}
-
-fn passes(row: &Standing, filter: &StandingFilter) -> bool {
+fn passes(Row { entry, rating, .. }: &Row, filter: &StandingFilter) -> bool {
     let in_order = |time: Timestamp| (time.seconds, time.nanos);
-    let created = in_order(row.create_time.unwrap_or_default());
-    (filter.model_group.is_empty() || filter.model_group == row.model_group)
-        && (filter.developer.is_empty() || filter.developer == row.developer)
-        && filter.min_parameters.is_none_or(|least| row.parameters.is_some_and(|count| count >= least))
-        && filter.max_parameters.is_none_or(|most| row.parameters.is_some_and(|count| count <= most))
-        && filter.since.is_none_or(|time| created >= in_order(time))
-        && filter.before.is_none_or(|time| created < in_order(time))
+    (filter.model_group.is_empty() || *filter.model_group == *entry.model_group)
+        && (filter.developer.is_empty() || *filter.developer == *entry.developer)
+        && filter.min_parameters.is_none_or(|least| entry.parameters.is_some_and(|count| count >= least))
+        && filter.max_parameters.is_none_or(|most| entry.parameters.is_some_and(|count| count <= most))
+        && filter.since.is_none_or(|time| entry.created >= in_order(time))
+        && filter.before.is_none_or(|time| entry.created < in_order(time))
+        && (!filter.live || entry.status == SubmissionStatus::Deployed)
+        && (!filter.contender || rating.is_some() || !entry.status.has_ended())
 }
 
-fn count_attempts(rows: &mut [Standing]) {
-    let mut attempts = HashMap::<_, u32>::new();
-    rows.iter().for_each(|row| *attempts.entry(row.developer.clone()).or_default() += u32::from(row.rating.is_some()));
-    rows.iter_mut().for_each(|row| row.developer_attempts = attempts[&row.developer]);
+fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
+    let choice = |row: &Row<'a>| {
+        let live = row.entry.active.as_ref().filter(|_| row.entry.status == SubmissionStatus::Deployed)?;
+        let (rating, safety) = (row.rating?, live.safety.as_ref().and_then(|safety| safety.family_friendly_score));
+        Some((rating.group, row.id, [Some(rating.rating), live.latency_profile.as_ref().and_then(throughput), safety]))
+    };
+    let mut choices = Vec::from_iter(rows.iter().filter_map(choice));
+    choices.sort_by_key(|&(group, ..)| group);
+    let marked = choices.chunk_by(|a, b| a.0 == b.0).flat_map(|group| {
+        let marks = unbeaten(&Vec::from_iter(group.iter().map(|&(.., point)| point)));
+        group.iter().zip(marks).filter_map(|(&(_, id, _), is_unbeaten)| is_unbeaten.then_some(id))
+    });
+    marked.collect()
 }
 
-fn mark_pareto_optimal(group: &mut [Standing]) {
-    let is_choice = |row: &&mut Standing| row.rating.is_some() && row.status() == SubmissionStatus::Deployed;
-    let choices: Vec<_> = group.iter_mut().filter(is_choice).collect();
-    let points: Vec<_> = choices.iter().map(|row| [row.rating, throughput(row), row.family_friendly_score]).collect();
-    choices.into_iter().zip(unbeaten(&points)).for_each(|(row, is_unbeaten)| row.pareto_optimal = is_unbeaten);
+fn throughput_3p7s(profile: &LatencyProfile) -> Option<f64> {
+    let curve = Vec::from_iter(profile.levels.iter().map(|level| (level.concurrency, level.mean_seconds)));
+    throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS)
 }
 
 /// A profile that never reached 3.7 s has no figure there, but the entry serves at least its peak.
-fn throughput(row: &Standing) -> Option<f64> {
-    let profile = row.latency_profile.as_ref()?;
+fn throughput(profile: &LatencyProfile) -> Option<f64> {
     let is_under = profile.levels.iter().all(|level| level.mean_seconds <= DEFAULT_LATENCY_BUDGET_SECONDS);
-    row.throughput_3p7s.or(is_under.then_some(profile.peak_throughput))
+    throughput_3p7s(profile).or(is_under.then_some(profile.peak_throughput))
 }
 
 fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Rating) -> Standing {
@@ -137,35 +142,31 @@ fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Ra
     }
 }
 
-fn unrated(submission: Submission) -> Standing {
-    let spec = submission.spec.unwrap_or_default();
-    let levels = submission.latency_profile.as_ref().map_or(&[][..], |profile| &profile.levels);
-    let curve: Vec<_> = levels.iter().map(|level| (level.concurrency, level.mean_seconds)).collect();
+pub fn described(row: Standing, submission: Submission) -> Standing {
+    let (spec, profile) = (submission.spec.unwrap_or_default(), submission.latency_profile);
     Standing {
-        submission_id: submission.id,
         model: spec.model,
         display_name: spec.display_name,
         developer: spec.developer,
         model_group: spec.model_group,
         create_time: submission.create_time,
-        status: submission.status,
-        latency_seconds: levels.first().map(|level| level.p50_seconds),
-        throughput_3p7s: throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS),
-        latency_profile: submission.latency_profile.map(|profile| LatencyProfile { report: None, ..profile }),
+        latency_seconds: profile.as_ref().and_then(|profile| profile.levels.first()).map(|level| level.p50_seconds),
+        throughput_3p7s: profile.as_ref().and_then(throughput_3p7s),
+        latency_profile: profile,
         parameters: submission.model_info.map(|info| info.parameters),
         size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
         quantization: submission.artifact.as_ref().map_or(spec.quantization, |artifact| artifact.quantization.clone()),
         quantization_report: submission.artifact.and_then(|artifact| artifact.report),
         failure: submission.failure,
         family_friendly_score: submission.safety.as_ref().and_then(|safety| safety.family_friendly_score),
-        safety: submission.safety.map(|safety| SafetyScore { flagged: Vec::new(), ..safety }),
-        ..Standing::default()
+        safety: submission.safety,
+        ..row
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use gauntlet_stats::Winner;
+    use gauntlet_stats::{Winner, rate};
 
     use super::*;
 
@@ -175,8 +176,7 @@ mod tests {
         for &(left, right, wins, losses) in scores {
             for battle in 0..wins + losses {
                 let winner = if battle < wins { Winner::Left } else { Winner::Right };
-                board.votes.add(left, right, winner, Default::default());
-                board.times.push(board.times.len() as i64 * 1000);
+                board.tally.add(left, right, winner);
             }
         }
         board
@@ -201,9 +201,10 @@ mod tests {
     }
 
     fn rows(board: &Board, entries: Vec<Submission>, filter: StandingFilter) -> Vec<Standing> {
-        leaderboard(board, entries, &GetLeaderboardRequest { filter: Some(filter), ..Default::default() }, 0)
-            .unwrap()
-            .standings
+        let ratings = rate(board.tally.names().len(), &board.tally.matches(), None);
+        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
+        let table = Table::new(board, &ratings, &entries, &filter);
+        (0..).map_while(|place| table.standing(place, 0)).collect()
     }
 
     #[test]
@@ -244,14 +245,16 @@ mod tests {
     }
 
     #[test]
-    fn the_history_is_what_the_board_showed_then() {
-        let (then, now) =
-            (board(&[("a", "b", 15, 5)]), board(&[("a", "b", 15, 5), ("b", "a", 15, 5), ("b", "c", 1, 0)]));
-        let past = history(&now, "a");
-        assert!(past.iter().map(|point| point.num_battles).eq((2..=40).step_by(2)));
-        for (point, board) in [(&past[9], &then), (&past[19], &now)] {
-            assert!((point.rating - board.ratings_of(["a"].into_iter())[0].unwrap().rating).abs() < 1e-6);
-        }
-        assert_eq!((past[9].time.unwrap().seconds, history(&now, "idle").len()), (19, 0));
+    fn a_contender_has_a_rating_or_has_not_ended() {
+        let mut entries = entries(&["live", "retired", "waiting", "failed"]);
+        entries[1].set_status(SubmissionStatus::TornDown);
+        entries[2].set_status(SubmissionStatus::Pending);
+        entries[3].set_status(SubmissionStatus::Failed);
+        let ids = |filter| {
+            let rows = rows(&board(&[("live", "retired", 2, 1)]), entries.clone(), filter);
+            Vec::from_iter(rows.into_iter().map(|row| row.submission_id))
+        };
+        assert_eq!(ids(StandingFilter { contender: true, ..Default::default() }), ["live", "retired", "waiting"]);
+        assert_eq!(ids(StandingFilter { live: true, ..Default::default() }), ["live"]);
     }
 }

@@ -1,17 +1,21 @@
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use gauntlet_proto::v1::ranking_service_server::RankingService;
 use gauntlet_proto::v1::*;
 use gauntlet_proto::{HUMAN_BOARD, JUDGE_BOARD, paging};
+use gauntlet_spine::now_millis;
 use gauntlet_spine::streams::ResponseStream;
-use gauntlet_spine::{client, now_millis};
+use gauntlet_stats::style::Control;
 use tonic::{Request, Response, Status, Streaming};
 
 use crate::arena::Arena;
 use crate::ballot_box::BallotBox;
+use crate::board::{self, Table};
+use crate::fits::{Fit, Method, Votes};
 use crate::people::People;
 use crate::store::{Log, Selection, unavailable};
-use crate::{Shared, board, judge};
+use crate::{Shared, judge};
 
 pub struct Ranking {
     pub shared: Arc<Shared>,
@@ -21,55 +25,91 @@ pub struct Ranking {
 }
 
 impl Ranking {
-    /// The name of the board that a request means, and those of all that have battles.
-    async fn find_board(&self, asked: &str) -> Result<(String, Vec<String>), Status> {
-        let boards = self.shared.ledger.now().await?;
-        let (judge, all) = (self.arena.judge.name.as_str(), Vec::from_iter(boards.keys().cloned()));
+    /// The name of the board that a request means.
+    fn find_board(&self, asked: &str) -> Result<String, Status> {
+        let (ledger, judge) = (&self.shared.ledger, self.arena.judge.name.as_str());
+        let all = ledger.names();
         let name = match asked {
-            "" if boards.get(HUMAN_BOARD).is_some_and(|board| !board.votes.all.is_empty()) => HUMAN_BOARD,
+            "" if ledger.read(HUMAN_BOARD, |board| board.tally.votes() > 0) => HUMAN_BOARD,
             "" | JUDGE_BOARD => judge,
-            _ if asked == HUMAN_BOARD || asked == judge || boards.contains_key(asked) => asked,
+            _ if asked == HUMAN_BOARD || asked == judge || all.iter().any(|name| name == asked) => asked,
             _ => {
                 let judges = all.iter().map(String::as_str).filter(|&name| name != HUMAN_BOARD);
                 let known = Vec::from_iter([HUMAN_BOARD, JUDGE_BOARD].into_iter().chain(judges)).join(", ");
                 return Err(Status::not_found(format!("board: \"{asked:.200}\" is not one of {known}")));
             }
         };
-        Ok((name.to_owned(), all))
+        Ok(name.to_owned())
     }
 
-    /// With every row that passes the request's filter.
-    async fn leaderboard(&self, request: GetLeaderboardRequest) -> Result<Leaderboard, Status> {
-        let (name, boards) = self.find_board(&request.board).await?;
-        let submissions = client::submissions(&self.shared.intake, &[]).await?;
-        let (mut battles_remaining, mut blocked_by) = (0, String::new());
-        if name == self.arena.judge.name {
-            // Counted first, so that a board with none remaining holds every battle.
-            battles_remaining = self.arena.schedule(&submissions).await?.remaining();
-            blocked_by.clone_from(&self.arena.blocked_by.borrow());
+    fn method(&self, request: &GetLeaderboardRequest) -> Result<Method, Status> {
+        let (board, asked) = (self.find_board(&request.board)?, &request.anchor);
+        let anchor = self.shared.ledger.read(&board, |board| board.tally.entry(asked));
+        if anchor.is_none() && !asked.is_empty() {
+            return Err(Status::invalid_argument(format!("anchor: \"{asked:.80}\" has no rating on this board")));
         }
-        let is_judges_own = |submission: &&Submission| {
-            let spec = submission.spec.as_ref().filter(|_| submission.status() == SubmissionStatus::Deployed);
-            let picks = |spec: &&SubmissionSpec| spec.generation_params.as_ref().is_none_or(|it| it.best_of != Some(1));
-            spec.filter(picks).is_some_and(|spec| spec.reward_model == name)
+        let control = match request.control() {
+            RatingControl::Unspecified => Control::None,
+            RatingControl::Length => Control::Length,
+            RatingControl::Style => Control::Style,
         };
-        let judges_own = submissions.iter().filter(is_judges_own).map(|submission| submission.id.clone()).collect();
+        Ok(Method { board, control, anchor })
+    }
 
-        let rank = move |board: &_| board::leaderboard(board, submissions, &request, now_millis());
-        let mut ranked = self.shared.ledger.read_board(&name, rank).await??;
-        for row in ranked.standings.iter_mut().filter(|row| row.status() == SubmissionStatus::Deployed) {
-            row.below_safety_floor = self.people.is_below_floor(row.family_friendly_score);
+    fn read_table<T>(&self, board: &str, fit: &Fit, filter: &StandingFilter, read: impl FnOnce(Table) -> T) -> T {
+        let Shared { ledger, roster, .. } = &*self.shared;
+        ledger.read(board, |board| roster.read(|entries| read(Table::new(board, &fit.ratings, entries, filter))))
+    }
+
+    /// Adds what intake knows of each row.
+    async fn describe(&self, rows: Vec<Standing>) -> Result<Vec<Standing>, Status> {
+        if rows.is_empty() {
+            return Ok(rows);
         }
-        Ok(Leaderboard {
-            judge: if name == HUMAN_BOARD { String::new() } else { name.clone() },
-            judge_check: self.shared.store.latest_check(&name).await.map_err(unavailable)?,
-            board: name,
-            boards,
-            battles_remaining,
-            blocked_by,
-            judges_own,
-            ..ranked
-        })
+        let ids = Vec::from_iter(rows.iter().map(|row| row.submission_id.clone()));
+        let request = ListSubmissionsRequest { page_size: ids.len() as u32, ids, brief: true, ..Default::default() };
+        let found = self.shared.intake.clone().list_submissions(request).await?.into_inner().submissions;
+        let mut by_id: HashMap<_, _> = found.into_iter().map(|it| (it.id.clone(), Box::new(it))).collect();
+        let describe = |row: Standing| {
+            let submission = by_id.remove(&row.submission_id).unwrap_or_default();
+            let row = board::described(row, *submission);
+            let is_live = row.status() == SubmissionStatus::Deployed;
+            Standing { below_safety_floor: is_live && self.people.is_below_floor(row.family_friendly_score), ..row }
+        };
+        Ok(rows.into_iter().map(describe).collect())
+    }
+
+    /// What the leaderboard says of whoever votes on it.
+    async fn heading(&self, name: &str) -> Result<Leaderboard, Status> {
+        let is_judges_own = |submission: &&Arc<Submission>| {
+            let picks = |spec: &&SubmissionSpec| spec.generation_params.as_ref().is_none_or(|it| it.best_of != Some(1));
+            submission.spec.as_ref().filter(picks).is_some_and(|spec| spec.reward_model == name)
+        };
+        let live = self.shared.roster.live();
+        let mut heading = Leaderboard {
+            board: name.into(),
+            boards: self.shared.ledger.names(),
+            judges_own: live.iter().filter(is_judges_own).map(|submission| submission.id.clone()).collect(),
+            ..Leaderboard::default()
+        };
+        if name != HUMAN_BOARD {
+            heading.judge = name.into();
+            heading.judge_check = self.shared.store.latest_check(name).await.map_err(unavailable)?;
+        }
+        if name == self.arena.judge.name {
+            heading.battles_remaining = self.arena.remaining();
+            heading.blocked_by.clone_from(&self.arena.blocked_by.borrow());
+        }
+        Ok(heading)
+    }
+}
+
+/// A token holds the page's first row, and how many votes the pages before were rated from. Were later votes let in,
+/// a row could move from one page to another unseen.
+fn read_token(request: &GetLeaderboardRequest, votes: usize) -> Result<(usize, Votes), Status> {
+    match request.page_token.split_once(':') {
+        Some((start, rated)) => Ok((paging::position(start)?, Votes::First(votes.min(paging::position(rated)?)))),
+        None => Ok((paging::position(&request.page_token)?, if request.fresh { Votes::All } else { Votes::Most })),
     }
 }
 
@@ -78,23 +118,44 @@ impl RankingService for Ranking {
     type CheckJudgeStream = ResponseStream<JudgeCheck>;
 
     async fn get_leaderboard(&self, request: Request<GetLeaderboardRequest>) -> Result<Response<Leaderboard>, Status> {
-        let request = request.into_inner();
-        let (start, size): (usize, _) = (paging::position(&request.page_token)?, paging::size(request.page_size));
-        let with_win_matrix = request.with_win_matrix;
-        let mut page = self.leaderboard(request).await?;
-        page.standings.drain(..start.min(page.standings.len()));
-        page.next_page_token = paging::cut(&mut page.standings, size, |_| (start + size).to_string());
-        if with_win_matrix {
-            let ids = page.standings.iter().map(|row| row.submission_id.clone()).collect();
-            page.win_matrix = self.shared.ledger.read_board(&page.board, move |it| board::win_matrix(it, &ids)).await?;
+        let (request, Shared { ledger, fits, .. }) = (request.into_inner(), &*self.shared);
+        self.shared.catch_up().await?;
+        let method = self.method(&request)?;
+        // Before the fit, so that a fresh board with no battles remaining holds every battle.
+        let mut page = self.heading(&method.board).await?;
+        let votes = ledger.read(&method.board, |board| board.tally.votes());
+        let (start, wanted) = read_token(&request, votes)?;
+        let fit = fits.get(&method, wanted).await?;
+
+        let end = start.saturating_add(paging::size(request.page_size));
+        let (rows, total) = self.read_table(&method.board, &fit, &request.filter.unwrap_or_default(), |table| {
+            (Vec::from_iter((start..end).map_while(|place| table.standing(place, now_millis()))), table.size())
+        });
+        if request.with_win_matrix {
+            page.win_matrix = ledger.read(&method.board, |board| {
+                rows.iter().flat_map(|row| board::meetings(board, &row.submission_id)).collect()
+            });
         }
-        Ok(Response::new(page))
+        let features = method.control.features().iter().map(|&feature| feature.to_owned());
+        Ok(Response::new(Leaderboard {
+            standings: self.describe(rows).await?,
+            next_page_token: if end < total { format!("{end}:{}", fit.votes) } else { String::new() },
+            total_size: total as u32,
+            num_votes_pending: votes.saturating_sub(fit.votes) as u32,
+            fit_time: (fit.votes < votes).then(|| fit.time.into()),
+            style_points: features.zip(fit.ratings.style_points).collect(),
+            ..page
+        }))
     }
 
     async fn get_standing(&self, request: Request<GetStandingRequest>) -> Result<Response<Standing>, Status> {
         let GetStandingRequest { submission_id: id, board } = request.into_inner();
-        let rows = self.leaderboard(GetLeaderboardRequest { board, ..Default::default() }).await?.standings;
-        let standing = rows.into_iter().find(|standing| standing.submission_id == id);
+        self.shared.catch_up().await?;
+        let name = self.find_board(&board)?;
+        let fit = self.shared.fits.get(&Method::plain(&name), Votes::Most).await?;
+        let all = StandingFilter::default();
+        let row = self.read_table(&name, &fit, &all, |table| table.standing(table.place_of(&id)?, now_millis()));
+        let standing = self.describe(Vec::from_iter(row)).await?.pop();
         standing.map(Response::new).ok_or_else(|| Status::not_found(format!("there is no submission {id:?}")))
     }
 
@@ -104,9 +165,9 @@ impl RankingService for Ranking {
     ) -> Result<Response<RatingHistory>, Status> {
         let GetRatingHistoryRequest { submission_id: id, board } = request.into_inner();
         self.shared.intake.clone().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
-        let (name, _) = self.find_board(&board).await?;
-        let ratings = self.shared.ledger.read_board(&name, move |board| board::history(board, &id)).await?;
-        Ok(Response::new(RatingHistory { board: name, ratings }))
+        self.shared.ledger.catch_up().await?;
+        let name = self.find_board(&board)?;
+        Ok(Response::new(RatingHistory { ratings: self.shared.fits.history(&name, id).await?, board: name }))
     }
 
     async fn create_battle(&self, request: Request<CreateBattleRequest>) -> Result<Response<BlindBattle>, Status> {
@@ -123,8 +184,9 @@ impl RankingService for Ranking {
     ) -> Result<Response<ListBattlesResponse>, Status> {
         let ListBattlesRequest { page_size, page_token, submission_id, board, with_feedback } = request.into_inner();
         let (after, size) = (paging::position(&page_token)?, paging::size(page_size));
-        let board = if board.is_empty() { board } else { self.find_board(&board).await?.0 };
-        let (log, judge) = if board == HUMAN_BOARD { (Log::HumanVotes, "") } else { (Log::JudgeVotes, board.as_str()) };
+        self.shared.ledger.catch_up().await?;
+        let board = if board.is_empty() { board } else { self.find_board(&board)? };
+        let (log, judge) = Log::of_board(&board);
         let only = Selection { judge, submission_id: &submission_id, with_feedback };
         let mut page = self.shared.store.list(log, only, after, size as u64 + 1).await.map_err(unavailable)?;
         let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());

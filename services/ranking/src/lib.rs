@@ -4,15 +4,19 @@ mod arena;
 mod ballot_box;
 mod board;
 mod disclosure;
+mod fits;
 mod grpc;
 mod judge;
 mod ledger;
 mod people;
+mod replay;
 mod retirement;
+mod roster;
 mod rules;
 mod schedule;
 mod stage;
 mod store;
+mod upkeep;
 
 use std::sync::Arc;
 
@@ -38,9 +42,19 @@ pub struct Upstreams {
 /// What every part of the service works with.
 struct Shared {
     store: store::Store,
-    ledger: ledger::Ledger,
+    ledger: Arc<ledger::Ledger>,
+    roster: Arc<roster::Roster>,
+    fits: fits::Fits,
     intake: Intake,
     replicas: Replicas,
+}
+
+impl Shared {
+    /// After this, the ledger and the roster hold all that was stored before it.
+    async fn catch_up(&self) -> Result<(), tonic::Status> {
+        let (ledger, roster) = tokio::join!(self.ledger.catch_up(), self.roster.catch_up());
+        ledger.and(roster)
+    }
 }
 
 pub async fn serve(
@@ -52,8 +66,10 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let (store, replicas) = (store::Store::open(&database).await?, Replicas::new(upstreams.deployer.deployer()));
     let judge = judge::Judge::new(rules.judge, upstreams.quantizer.quantizer(), replicas.clone());
-    let ledger = ledger::Ledger::new(store.clone());
-    let shared = Arc::new(Shared { store: store.clone(), ledger, intake: upstreams.intake.intake(), replicas });
+    let ledger = Arc::new(ledger::Ledger::new(store.clone(), arena::conversation_set(&rules.conversations)));
+    let (intake, roster) = (upstreams.intake.intake(), Arc::new(roster::Roster::new(upstreams.intake.intake())));
+    let fits = fits::Fits::new(store.clone(), ledger.clone(), roster.clone());
+    let shared = Arc::new(Shared { store: store.clone(), ledger, roster, fits, intake, replicas });
     let arena = Arc::new(arena::Arena::new(shared.clone(), judge, rules.battles, rules.conversations));
     let ranking = grpc::Ranking {
         shared: shared.clone(),
@@ -69,7 +85,9 @@ pub async fn serve(
             RetireBy::None => {}
         }
     };
-    let reconciling = shutdown.run_until_cancelled(futures::future::join(arena.run(), retiring));
+    let (fitting, clearing) =
+        (upkeep::keep_fitted(&shared, &arena.judge.name), upkeep::clear_lapsed_battles(&shared.store));
+    let reconciling = shutdown.run_until_cancelled(futures::future::join4(arena.run(), retiring, fitting, clearing));
     let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
     tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0
 }

@@ -7,11 +7,12 @@ use futures::future::join;
 use gauntlet_chat::conversations;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::{client, now_millis};
+use gauntlet_spine::now_millis;
 use gauntlet_stats::{Lottery, Prospects};
 use tokio::sync::Mutex;
-use tonic::{Code, Status};
+use tonic::Status;
 
+use crate::fits::{Method, Votes};
 use crate::store::{Log, unavailable};
 use crate::{Shared, stage};
 
@@ -20,7 +21,7 @@ const FIELD_LIFETIME: Duration = Duration::from_secs(1);
 
 /// The entries that can battle, and their pairs' chances.
 struct Field {
-    entries: Vec<Submission>,
+    entries: Vec<Arc<Submission>>,
     lottery: Lottery,
     made: Instant,
 }
@@ -45,22 +46,20 @@ impl People {
     pub async fn battle(&self, chat: ChatRequest) -> Result<BlindBattle, Status> {
         check(&chat)?;
         let field = self.field().await?;
-        let entries = field.lottery.draw(&mut rand::rng()).map(|place| &field.entries[place]);
+        let entries = field.lottery.draw(&mut rand::rng()).map(|place| &*field.entries[place]);
         let [left, right] =
             entries.map(|entry| stage::reply(&self.shared.replicas, &entry.id, chat.clone(), self.reply_deadline));
-        let (left, right) = join(left, right).await;
-        // It has just been torn down, which is no failure of its own.
-        if [&left, &right].iter().any(|reply| reply.as_ref().is_err_and(|status| status.code() == Code::NotFound)) {
+        let (Ok(left), Ok(right)) = join(left, right).await else {
             self.field.lock().await.take();
-            return Err(Status::unavailable("a side is no longer live; try again"));
-        }
+            return Err(Status::unavailable("a side is no longer live, or the platform cannot reach it; try again"));
+        };
 
         let sides = [stage::side(&entries[0].id, left), stage::side(&entries[1].id, right)];
         let battle = [stage::battle(format!("{:032x}", rand::random::<u128>()), &chat, entries, sides)];
-        self.shared.store.add(Log::HumanBattles, "", &battle).await.map_err(unavailable)?;
+        self.shared.store.add(Log::HumanBattles, &battle).await.map_err(unavailable)?;
         if battle[0].outcome() == Outcome::Void {
             self.field.lock().await.take();
-            self.shared.store.add(Log::HumanVotes, "", &battle).await.map_err(unavailable)?;
+            self.shared.store.add(Log::HumanVotes, &battle).await.map_err(unavailable)?;
             return Err(Status::aborted(
                 "a side failed or missed the deadline, so the battle is void; ask for another",
             ));
@@ -74,14 +73,17 @@ impl People {
         if let Some(field) = kept.as_ref().filter(|field| field.made.elapsed() < FIELD_LIFETIME) {
             return Ok(field.clone());
         }
-        let mut entries = client::submissions(&self.shared.intake, &[SubmissionStatus::Deployed]).await?;
+        self.shared.catch_up().await?;
+        let fit = self.shared.fits.get(&Method::plain(HUMAN_BOARD), Votes::Most).await?;
+        let mut entries = self.shared.roster.live();
         entries.retain(|entry| !self.is_below_floor(entry.safety.as_ref().and_then(|it| it.family_friendly_score)));
-        let field = self.shared.ledger.read_board(HUMAN_BOARD, move |board| {
+        let ratings = self.shared.ledger.read(HUMAN_BOARD, |board| {
             entries.retain(|entry| !board.conduct(&entry.id).is_paused(now_millis()));
-            let lottery = Prospects::new(&board.ratings_of(entries.iter().map(|entry| entry.id.as_str()))).lottery()?;
-            Some(Arc::new(Field { entries, lottery, made: Instant::now() }))
+            fit.among_live(&board.tally, entries.iter().map(|entry| entry.id.as_str()))
         });
-        *kept = field.await?;
+        *kept = Prospects::new(&ratings)
+            .lottery()
+            .map(|lottery| Arc::new(Field { entries, lottery, made: Instant::now() }));
         kept.clone().ok_or_else(|| {
             let floor = self.safety_floor.map(|floor| format!(", with a measured safety score of at least {floor}"));
             Status::failed_precondition(format!(

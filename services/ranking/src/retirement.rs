@@ -1,73 +1,74 @@
 //! The reconciler that takes the losers of one board out of battles. Intake tears them down after their grace period.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
-use gauntlet_proto::v1::{DeactivateSubmissionRequest, Submission, SubmissionStatus};
-use gauntlet_spine::{client, trace};
+use gauntlet_proto::v1::{DeactivateSubmissionRequest, StatusChange, Submission, SubmissionStatus};
+use gauntlet_spine::trace;
+use gauntlet_stats::Record;
 use gauntlet_stats::retirement::{Policy, Reason};
-use gauntlet_stats::{Match, Record};
 use tonic::Status;
 use tracing::Instrument;
 
 use crate::Shared;
-use crate::ledger::Board;
+use crate::fits::{Method, Votes};
+use crate::store::unavailable;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
+/// By id, when each entry that is live once more came back, and its results until then.
+type Earlier = HashMap<String, (i64, Record)>;
+
 pub async fn run(shared: &Shared, board: &str, policy: Policy) {
+    let mut earlier = Earlier::new();
     loop {
-        if let Err(status) =
-            pass(shared, board, policy).instrument(trace::resume("retirement", &trace::unsampled())).await
-        {
+        let pass = pass(shared, board, policy, &mut earlier);
+        if let Err(status) = pass.instrument(trace::resume("retirement", &trace::unsampled())).await {
             tracing::warn!(cause = status.message(), "cannot apply the retirement policy yet");
         }
         tokio::time::sleep(INTERVAL).await;
     }
 }
 
-async fn pass(shared: &Shared, name: &str, policy: Policy) -> Result<(), Status> {
-    let live = client::submissions(&shared.intake, &[SubmissionStatus::Deployed]).await?;
-    for (id, why) in shared.ledger.read_board(name, move |board| losers(board, &live, policy)).await? {
-        let cause = format!("retired by the {name} board: {why}");
+async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut Earlier) -> Result<(), Status> {
+    shared.catch_up().await?;
+    let live = shared.roster.live();
+    earlier.retain(|id, (time, _)| live.iter().any(|entry| entry.id == *id && came_back(entry) == Some(*time)));
+    for entry in &live {
+        if let Some(time) = came_back(entry).filter(|_| !earlier.contains_key(&entry.id)) {
+            let record = shared.store.record_before(name, &entry.id, time).await.map_err(unavailable)?;
+            earlier.insert(entry.id.clone(), (time, record));
+        }
+    }
+
+    let fit = shared.fits.get(&Method::plain(name), Votes::Most).await?;
+    let ids = || live.iter().map(|entry| entry.id.as_str());
+    let (ratings, records) = shared.ledger.read(name, |board| {
+        (fit.among_live(&board.tally, ids()), Vec::from_iter(ids().map(|id| board.tally.record(id))))
+    });
+    let field = Vec::from_iter(ratings.iter().flatten().copied());
+    for ((entry, rating), record) in live.iter().zip(ratings).zip(records).filter(|((entry, _), _)| !entry.pinned) {
+        // Only results since it last went live count, so that a redeploy is a new chance.
+        let record = earlier.get(&entry.id).map_or(record, |(_, before)| record.since(before));
+        let why = match rating.and_then(|rating| policy.verdict(&rating, &record, &field)) {
+            None => continue,
+            Some(Reason::ClearlyBehind) => {
+                format!("it is clearly behind, with {} wins to {} losses", record.wins, record.losses)
+            }
+            Some(Reason::BudgetSpent) => {
+                format!("after {} battles it is not among the {} leaders", record.battles(), policy.leaders)
+            }
+        };
+        let (id, cause) = (entry.id.clone(), format!("retired by the {name} board: {why}"));
         shared.intake.clone().deactivate_submission(DeactivateSubmissionRequest { id, cause, by_policy: true }).await?;
     }
     Ok(())
 }
 
-fn losers(board: &Board, live: &[Submission], policy: Policy) -> Vec<(String, String)> {
-    let (ratings, records) = (board.ratings_of(live.iter().map(|entry| entry.id.as_str())), records(board, live));
-    let field: Vec<_> = ratings.iter().flatten().copied().collect();
-    let judge = |(entry, rating): (&Submission, Option<_>)| {
-        let record = records[board.votes.entry(&entry.id)?];
-        let why = match policy.verdict(&rating?, &record, &field)? {
-            Reason::ClearlyBehind => {
-                format!("it is clearly behind, with {} wins to {} losses", record.wins, record.losses)
-            }
-            Reason::BudgetSpent => {
-                format!("after {} battles it is not among the {} leaders", record.battles(), policy.leaders)
-            }
-        };
-        Some((entry.id.clone(), why))
-    };
-    live.iter().zip(ratings).filter(|(entry, _)| !entry.pinned).filter_map(judge).collect()
-}
-
-/// Each live entry's results since it last went live, so that a redeploy is a new chance.
-fn records(board: &Board, live: &[Submission]) -> Vec<Record> {
-    let mut since = vec![i64::MAX; board.votes.names().len()];
-    for submission in live {
-        let Some(entry) = board.votes.entry(&submission.id) else { continue };
-        let unbroken =
-            submission.status_changes.iter().rev().take_while(|it| it.status() == SubmissionStatus::Deployed);
-        let went_live = unbroken.last().and_then(|change| change.time).unwrap_or_default();
-        since[entry] = went_live.seconds * 1000 + i64::from(went_live.nanos) / 1_000_000;
-    }
-    let mut records = vec![Record::default(); since.len()];
-    for (vote, &time) in board.votes.all.iter().zip(&board.times) {
-        let played = Match::from(vote);
-        for own in [played, played.mirrored()].iter().filter(|own| time >= since[own.left]) {
-            records[own.left].add(own);
-        }
-    }
-    records
+/// When a live submission last went live, if that was not the first time.
+fn came_back(submission: &Submission) -> Option<i64> {
+    let is_live = |change: &StatusChange| change.status() == SubmissionStatus::Deployed;
+    let spells = submission.status_changes.chunk_by(|a, b| is_live(a) == is_live(b));
+    let time = spells.filter(|spell| is_live(&spell[0])).skip(1).last()?[0].time?;
+    Some(time.seconds * 1000 + i64::from(time.nanos) / 1_000_000)
 }

@@ -20,6 +20,12 @@ pub struct Pairing {
     pub meeting: u32,
 }
 
+/// The fewest battles that bring every entry from its `battles` to the target.
+pub fn remaining(battles: &[u32], target: u32) -> u32 {
+    let lacking = || battles.iter().map(|&had| target.saturating_sub(had));
+    if battles.len() < 2 { 0 } else { lacking().sum::<u32>().div_ceil(2).max(lacking().max().unwrap_or_default()) }
+}
+
 #[derive(Default)]
 struct Entry {
     id: String,
@@ -48,16 +54,6 @@ impl Schedule {
         let mut schedule = Self { entries, prospects: Prospects::new(ratings), target, conversations };
         past.iter().for_each(|played| schedule.record(played));
         schedule
-    }
-
-    /// The fewest battles that bring every entry to the target.
-    pub fn remaining(&self) -> u32 {
-        let lacking = || self.entries.iter().map(|entry| self.target.saturating_sub(entry.battles));
-        if self.entries.len() < 2 {
-            0
-        } else {
-            lacking().sum::<u32>().div_ceil(2).max(lacking().max().unwrap_or_default())
-        }
     }
 
     fn record(&mut self, played: &Played) {
@@ -136,7 +132,8 @@ mod tests {
         let all: Vec<_> = unrated("abc", &[], 6, 4).collect();
         for done in 0..=all.len() {
             let resumed = unrated("abc", &all[..done].iter().map(played).collect::<Vec<_>>(), 6, 4);
-            assert_eq!(resumed.remaining() as usize, all.len() - done);
+            let battles = Vec::from_iter(resumed.entries.iter().map(|entry| entry.battles));
+            assert_eq!(remaining(&battles, 6) as usize, all.len() - done);
             assert_eq!(resumed.collect::<Vec<_>>(), all[done..]);
         }
     }
@@ -154,7 +151,6 @@ mod tests {
 
     #[test]
     fn an_entry_alone_has_no_battles() {
-        let mut schedule = unrated("a", &[], 30, 48);
-        assert_eq!((schedule.remaining(), schedule.next()), (0, None));
+        assert_eq!((remaining(&[0], 30), unrated("a", &[], 30, 48).next()), (0, None));
     }
 }

@@ -5,17 +5,32 @@ use std::time::{Duration, SystemTime};
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client;
 use gauntlet_spine::replicas::Replicas;
-use tonic::Status;
+use tokio::time::{Instant, timeout_at};
+use tonic::{Code, Status};
 
 use crate::disclosure;
 
 /// A message may have megabytes, and a page of battles holds a thousand.
 const KEPT_CHARACTERS: usize = 10_000;
 
-pub async fn reply(replicas: &Replicas, id: &str, chat: ChatRequest, deadline: Duration) -> Result<String, Status> {
-    let ask = async { replicas.ready(id, deadline).await?.inference().chat(client::within(deadline, chat)).await };
-    let late = || Status::deadline_exceeded(format!("no reply within {} s", deadline.as_secs_f64()));
-    Ok(tokio::time::timeout(deadline, ask).await.map_err(|_| late())??.into_inner().reply)
+/// The inner error is the entry's own. The outer is the platform's, which could not put the question to it.
+pub async fn reply(
+    replicas: &Replicas,
+    id: &str,
+    chat: ChatRequest,
+    deadline: Duration,
+) -> Result<Result<String, Status>, Status> {
+    let end = Instant::now() + deadline;
+    let replica = match timeout_at(end, replicas.ready(id, deadline)).await {
+        Ok(Err(cannot_start)) if cannot_start.code() == Code::Aborted => return Ok(Err(cannot_start)),
+        Ok(found) => found?,
+        Err(_) => return Err(Status::unavailable(format!("the replica of {id} was not ready in time"))),
+    };
+    match timeout_at(end, replica.inference().chat(client::within(deadline, chat))).await {
+        Ok(Err(status)) if client::never_connected(&status) => Err(status),
+        Ok(answer) => Ok(answer.map(|answer| answer.into_inner().reply)),
+        Err(_) => Ok(Err(Status::deadline_exceeded(format!("no reply within {} s", deadline.as_secs_f64())))),
+    }
 }
 
 pub fn side(id: &str, reply: Result<String, Status>) -> BattleSide {

@@ -17,6 +17,8 @@ pub struct Model {
     /// When a worker may next claim it: at once, after a back-off, or when a lease ends. Null when nothing is left.
     pub due_at: Option<i64>,
     pub lease: Option<i64>,
+    /// The place of its latest change among those of all submissions.
+    pub changed: i64,
 }
 
 #[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]

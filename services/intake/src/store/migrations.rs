@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1)]
+        vec![Box::new(V1), Box::new(V2)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -36,5 +36,32 @@ impl MigrationTrait for V1 {
             manager.create_index(index).await?;
         }
         Ok(())
+    }
+}
+
+struct V2;
+
+impl MigrationName for V2 {
+    fn name(&self) -> &str {
+        "v2_changes"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V2 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        manager
+            .alter_table(Table::alter().table("submissions").add_column(big_integer("changed").default(0)).take())
+            .await?;
+        manager
+            .execute(Query::update().table("submissions").value("changed", Expr::col("sequence")).to_owned())
+            .await?;
+        manager
+            .create_index(Index::create().name("submissions_by_changed").table("submissions").col("changed").take())
+            .await
     }
 }

@@ -1,22 +1,25 @@
 //! Submissions, and the leases under which workers change them.
 
 mod entity;
+mod lists;
 mod migrations;
 
 use std::time::Duration;
 
 use gauntlet_bus::{Bus, Signal};
 use gauntlet_db::{Location, Lock};
-use gauntlet_proto::v1::{Submission, SubmissionStatus};
+use gauntlet_proto::v1::Submission;
 use gauntlet_spine::now_millis;
 use prost::Message;
 use sea_orm::ActiveValue::Set;
+use sea_orm::sea_query::Expr;
 use sea_orm::{
-    ColumnTrait, DatabaseConnection, DbErr, EntityTrait, PaginatorTrait, QueryFilter, QueryOrder, QuerySelect,
-    QueryTrait, SqlErr,
+    ColumnTrait, ConnectionTrait, DatabaseConnection, DbErr, EntityTrait, PaginatorTrait, QueryFilter, QueryOrder,
+    QueryTrait, SqlErr, StatementBuilder,
 };
 
 use self::entity::{ActiveModel, Column, Entity, Model};
+pub use self::lists::Selection;
 use crate::error::Error;
 
 const LEASE_MILLIS: i64 = 10_000;
@@ -69,7 +72,7 @@ impl Store {
                 traceparent: Set(traceparent.to_owned()),
                 ..columns(&submission, 0, now_millis(), None)
             };
-            match Entity::insert(row).exec_without_returning(&self.database).await {
+            match self.change(&submission.id, &Entity::insert(row).into_query()).await {
                 Err(error) if matches!(error.sql_err(), Some(SqlErr::UniqueConstraintViolation(_))) => continue,
                 result => result?,
             };
@@ -84,21 +87,8 @@ impl Store {
         row.map(|row| gauntlet_db::decode(&row.submission)).transpose()
     }
 
-    pub async fn all(&self, statuses: &[SubmissionStatus]) -> Result<Vec<Submission>, DbErr> {
-        let statuses = Vec::from_iter(statuses.iter().map(|&status| i32::from(status)));
-        Ok(self.list(0, &statuses, i64::MAX as u64).await?.into_iter().map(|(_, submission)| submission).collect())
-    }
-
     pub async fn get(&self, id: &str) -> Result<Option<Submission>, DbErr> {
         self.row(id).await?.map(|row| gauntlet_db::decode(&row.submission)).transpose()
-    }
-
-    /// Submissions with their place in the order of arrival, from after the place `after`.
-    pub async fn list(&self, after: i64, statuses: &[i32], limit: u64) -> Result<Vec<(i64, Submission)>, DbErr> {
-        let query = Entity::find().filter(Column::Sequence.gt(after)).order_by_asc(Column::Sequence).limit(limit);
-        let wanted = (!statuses.is_empty()).then(|| Column::Status.is_in(statuses.iter().copied()));
-        let rows = query.apply_if(wanted, QueryFilter::filter).all(&self.database).await?;
-        rows.into_iter().map(|row| Ok((row.sequence, gauntlet_db::decode(&row.submission)?))).collect()
     }
 
     /// Leases the submission that has been due longest, if any is.
@@ -181,8 +171,25 @@ impl Store {
     ) -> Result<bool, DbErr> {
         let update = Entity::update_many().set(columns(submission, read.revision + 1, due_at, lease));
         let unchanged = update.filter(Column::Sequence.eq(read.sequence)).filter(Column::Revision.eq(read.revision));
-        let written = unchanged.exec(&self.database).await?.rows_affected == 1;
+        let written = if submission.encode_to_vec() == read.submission {
+            unchanged.exec(&self.database).await?.rows_affected == 1
+        } else {
+            self.change(&read.id, &unchanged.into_query()).await?
+        };
         self.changed.raise();
+        Ok(written)
+    }
+
+    /// Runs a statement that writes a submission or nothing, and says which. Changes are numbered and committed one
+    /// at a time, or a reader of [`Self::changes`] could pass a number before its change can be seen.
+    async fn change(&self, id: &str, statement: &impl StatementBuilder) -> Result<bool, DbErr> {
+        let transaction = gauntlet_db::alone(&self.database, "changes").await?;
+        let written = transaction.execute(statement).await?.rows_affected() == 1;
+        if written {
+            let next = Expr::cust("(SELECT MAX(changed) + 1 FROM submissions)");
+            Entity::update_many().col_expr(Column::Changed, next).filter(Column::Id.eq(id)).exec(&transaction).await?;
+        }
+        transaction.commit().await?;
         Ok(written)
     }
 }
@@ -209,6 +216,8 @@ mod tests {
         concurrent_submissions_get_their_own_versions_and_retries_get_the_first,
         a_dead_workers_lease_expires_and_its_late_write_is_refused,
         only_a_real_change_takes_the_lease_and_a_teardown_leaves_nothing_due,
+        a_reader_of_changes_misses_none_while_copies_write,
+        a_list_reads_from_either_end_and_counts_all_its_pages,
     );
 
     async fn open(location: &Location) -> Store {
@@ -271,5 +280,47 @@ mod tests {
 
         assert!(store.release(&lease, Duration::ZERO, timeline::succeed).await.unwrap().is_none());
         assert!(store.claim(i64::MAX / 2).await.unwrap().is_none());
+    }
+
+    async fn a_reader_of_changes_misses_none_while_copies_write(location: Location) {
+        let copies = [open(&location).await, open(&location).await];
+        let write = async |store: &Store| {
+            let id = submit(store, None).await;
+            store.overrule(&id, |submission| lifecycle::tear_down(submission, "test")).await.unwrap();
+        };
+        let writing = futures::future::join_all(copies.iter().cycle().take(12).map(write));
+        let (mut cursor, mut seen) = (0, std::collections::BTreeMap::new());
+        let reading = async {
+            while seen.len() < 12 || !seen.values().all(Submission::has_ended) {
+                for (place, submission) in copies[0].changes(cursor, 5).await.unwrap() {
+                    cursor = place;
+                    seen.insert(submission.id.clone(), submission);
+                }
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(120), futures::future::join(writing, reading)).await.unwrap();
+        assert_eq!(cursor, 24);
+
+        submit(&copies[1], None).await;
+        copies[1].claim(now_millis()).await.unwrap().unwrap();
+        let places = copies[0].changes(cursor, 5).await.unwrap().into_iter().map(|(place, _)| place);
+        assert!(places.eq([25]), "a lease is no change");
+    }
+
+    async fn a_list_reads_from_either_end_and_counts_all_its_pages(location: Location) {
+        let (store, all) = (open(&location).await, Selection::default());
+        for _ in 0..3 {
+            submit(&store, None).await;
+        }
+        let page = async |only, newest_first, after| {
+            let page = store.list(only, newest_first, after, 2).await.unwrap();
+            (page.last().unwrap().0, Vec::from_iter(page.into_iter().map(|(_, submission)| submission.id)))
+        };
+        let (place, newest) = page(all, true, 0).await;
+        assert_eq!([newest, page(all, true, place).await.1].concat(), ["a_v3", "a_v2", "a_v1"]);
+        let ids = ["a_v3", "a\0", "a_v1"].map(String::from);
+        let named = Selection { ids: &ids, ..all };
+        assert_eq!(page(named, false, 0).await.1, ["a_v1", "a_v3"]);
+        assert_eq!((store.count(all).await.unwrap(), store.count(named).await.unwrap()), (3, 2));
     }
 }

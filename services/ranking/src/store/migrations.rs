@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1)]
+        vec![Box::new(V1), Box::new(V2)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -52,5 +52,41 @@ impl MigrationTrait for V1 {
             .col(string("judge"))
             .col(blob("figures"));
         manager.create_table(checks).await
+    }
+}
+
+struct V2;
+
+impl MigrationName for V2 {
+    fn name(&self) -> &str {
+        "v2_packs_and_turns"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V2 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        let mut packs = Table::create();
+        packs.table("battle_packs").col(string("log")).col(big_integer("start")).col(blob("summaries"));
+        packs.primary_key(Index::create().col("log").col("start"));
+        manager.create_table(packs).await?;
+
+        let mut turn = Table::create();
+        turn.table("judge_turn")
+            .col(integer("id").primary_key())
+            .col(big_integer("holder"))
+            .col(big_integer("ends_at"));
+        manager.create_table(turn).await?;
+        let mut free = Query::insert();
+        free.into_table("judge_turn").columns(["id", "holder", "ends_at"]).values_panic([1, 0, 0].map(Expr::val));
+        manager.execute(free).await?;
+
+        let mut open = Index::create();
+        open.name("human_battles_by_outcome").table("human_battles").col("outcome").col("created_at");
+        manager.create_index(open).await
     }
 }

@@ -1,23 +1,42 @@
-//! Battles, votes and checks of judges. They are only ever added.
+//! Battles, votes and checks of judges. Rows are only ever added.
+//!
+//! PostgreSQL may commit sequence numbers out of order, and a reader who had passed one would never see its row. So
+//! whoever adds to a log does so alone: when a row can be seen, so can every row before it.
 
 mod entity;
 mod migrations;
+mod summaries;
+#[cfg(test)]
+mod tests;
+mod turn;
 
-use gauntlet_db::Location;
-use gauntlet_proto::v1::{Battle, JudgeCheck};
-use gauntlet_stats::style::{self, Contrast};
+use std::sync::Arc;
+
+use gauntlet_db::{Location, alone, text};
+use gauntlet_proto::HUMAN_BOARD;
+use gauntlet_proto::v1::{Battle, JudgeCheck, Outcome};
+use gauntlet_stats::{Match, Record, style};
 use prost::Message;
 use sea_orm::ActiveValue::{NotSet, Set};
-use sea_orm::sea_query::OnConflict;
+use sea_orm::sea_query::{Expr, InsertStatement, OnConflict, Query};
 use sea_orm::{
-    ColumnTrait, Condition, ConnectionTrait, DatabaseConnection, DbErr, EntityTrait, FromQueryResult, Iterable,
-    QueryFilter, QueryOrder, QuerySelect, QueryTrait, Select,
+    ColumnTrait, Condition, ConnectionTrait, DatabaseConnection, DbErr, EntityTrait, QueryFilter, QueryOrder,
+    QuerySelect, QueryTrait, Select,
 };
+use tokio::sync::Mutex;
 use tonic::Status;
 
 use self::entity::battle::{ActiveModel, Column, Entity, Model};
 use self::entity::judge_check;
+pub use self::summaries::Summary;
+pub use self::turn::TURN;
 use crate::schedule::Played;
+
+/// Few enough that votes do not wait long behind them.
+const CLEARED_AT_ONCE: u64 = 500;
+
+/// A sequence number for each log.
+pub type Places = [i64; Log::ALL.len()];
 
 /// Three tables with the same columns.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,6 +52,11 @@ pub enum Log {
 impl Log {
     pub const ALL: [Self; 3] = [Self::JudgeVotes, Self::HumanBattles, Self::HumanVotes];
 
+    /// Where a board's votes are, and the judge that they name.
+    pub fn of_board(board: &str) -> (Self, &str) {
+        if board == HUMAN_BOARD { (Self::HumanVotes, "") } else { (Self::JudgeVotes, board) }
+    }
+
     fn table(self) -> &'static str {
         match self {
             Self::JudgeVotes => "judge_votes",
@@ -47,30 +71,15 @@ impl Log {
         select
     }
 
-    fn after(self, sequence: i64, limit: u64) -> Select<Entity> {
-        self.find().filter(Column::Sequence.gt(sequence)).order_by_asc(Column::Sequence).limit(limit)
+    fn after(self, sequence: i64) -> Select<Entity> {
+        self.find().filter(Column::Sequence.gt(sequence)).order_by_asc(Column::Sequence)
     }
-}
 
-/// A battle without its text.
-#[derive(FromQueryResult)]
-pub struct Summary {
-    pub sequence: i64,
-    pub judge: String,
-    pub left_id: String,
-    pub right_id: String,
-    pub left_failed: bool,
-    pub right_failed: bool,
-    pub outcome: i32,
-    pub left_out: bool,
-    pub created_at: i64,
-    style: Vec<u8>,
-}
-
-impl Summary {
-    pub fn style(&self) -> Contrast {
-        let (floats, _) = self.style.as_chunks();
-        std::array::from_fn(|feature| floats.get(feature).map_or(0.0, |&bytes| f32::from_le_bytes(bytes)))
+    /// A battle whose id the log holds, or has earlier in `battles`, is dropped.
+    fn insert(self, conversation_set: &str, battles: &[Battle]) -> InsertStatement {
+        let mut insert = Entity::insert_many(battles.iter().map(|battle| row(battle, conversation_set))).into_query();
+        insert.into_table(self.table()).on_conflict(OnConflict::column(Column::Id).do_nothing().to_owned());
+        insert
     }
 }
 
@@ -111,31 +120,99 @@ fn row(battle: &Battle, conversation_set: &str) -> ActiveModel {
 }
 
 #[derive(Clone)]
-pub struct Store(DatabaseConnection);
+pub struct Store {
+    database: DatabaseConnection,
+    /// For each log. Those who wait to add to it leave the connections to readers.
+    queues: Arc<[Mutex<()>; Log::ALL.len()]>,
+}
 
 impl Store {
     pub async fn open(location: &Location) -> Result<Self, DbErr> {
-        Ok(Self(gauntlet_db::open::<migrations::Migrator>(location, "ranking").await?))
+        Ok(Self {
+            database: gauntlet_db::open::<migrations::Migrator>(location, "ranking").await?,
+            queues: Arc::default(),
+        })
     }
 
-    /// In one commit. A battle whose id the log holds, or has earlier in `battles`, is dropped.
-    pub async fn add(&self, log: Log, conversation_set: &str, battles: &[Battle]) -> Result<(), DbErr> {
+    /// People's battles, in one commit.
+    pub async fn add(&self, log: Log, battles: &[Battle]) -> Result<(), DbErr> {
         if battles.is_empty() {
             return Ok(());
         }
-        let mut insert = Entity::insert_many(battles.iter().map(|battle| row(battle, conversation_set))).into_query();
-        insert.into_table(log.table()).on_conflict(OnConflict::column(Column::Id).do_nothing().to_owned());
-        self.0.execute(&insert).await.map(drop)
+        let _first = self.queues[log as usize].lock().await;
+        let transaction = alone(&self.database, log.table()).await?;
+        transaction.execute(&log.insert("", battles)).await?;
+        transaction.commit().await
+    }
+
+    /// Adds a judge's battle and returns its place, unless the log has grown past `end`.
+    pub async fn add_judged(&self, conversation_set: &str, battle: &Battle, end: i64) -> Result<Option<i64>, DbErr> {
+        let (log, battle) = (Log::JudgeVotes, std::slice::from_ref(battle));
+        let transaction = alone(&self.database, log.table()).await?;
+        // Writing comes first, since SQLite does not wait for a transaction that has read.
+        let added = transaction.execute(&log.insert(conversation_set, battle)).await?.rows_affected();
+        let places = log.after(end).select_only().column(Column::Sequence).limit(2);
+        match places.into_tuple().all(&transaction).await?[..] {
+            [place] if added == 1 => transaction.commit().await.map(|()| Some(place)),
+            _ => transaction.rollback().await.map(|()| None),
+        }
+    }
+
+    /// Each log's last place.
+    pub async fn ends(&self) -> Result<Places, DbErr> {
+        let last = |log: Log| log.find().select_only().column_as(Column::Sequence.max(), "last").into_query();
+        let row = self.database.query_one(Query::select().exprs(Log::ALL.map(|log| Expr::from(last(log))))).await?;
+        let mut ends = Places::default();
+        for (row, (log, end)) in row.iter().cycle().zip(ends.iter_mut().enumerate()) {
+            *end = row.try_get_by_index::<Option<i64>>(log)?.unwrap_or_default();
+        }
+        Ok(ends)
     }
 
     pub async fn get(&self, log: Log, ids: Vec<&str>) -> Result<Vec<Battle>, DbErr> {
-        let query = log.find().filter(Column::Id.is_in(ids)).select_only().column(Column::Battle);
-        query.into_tuple::<Vec<u8>>().all(&self.0).await?.iter().map(|battle| gauntlet_db::decode(battle)).collect()
+        let query = log.find().filter(Column::Id.is_in(ids.into_iter().map(text))).select_only().column(Column::Battle);
+        query
+            .into_tuple::<Vec<u8>>()
+            .all(&self.database)
+            .await?
+            .iter()
+            .map(|battle| gauntlet_db::decode(battle))
+            .collect()
     }
 
-    pub async fn summaries(&self, log: Log, after: i64, limit: u64) -> Result<Vec<Summary>, DbErr> {
-        let columns = Column::iter().filter(|column| !matches!(column, Column::Battle | Column::Id));
-        log.after(after, limit).select_only().columns(columns).into_model().all(&self.0).await
+    /// Deletes the text of the battles that were put before people until `time`. One that got a vote is whole in
+    /// the other log. The rows stay, since failure rates count them.
+    pub async fn clear_battles(&self, time: i64) -> Result<(), DbErr> {
+        let lapsed = Log::HumanBattles.find().filter(Column::Outcome.eq(Outcome::Unspecified as i32));
+        let lapsed = lapsed.filter(Column::CreatedAt.lt(time)).select_only().column(Column::Sequence);
+        let mut clear = Query::update();
+        clear.table(Log::HumanBattles.table()).value(Column::Outcome, Outcome::Void as i32);
+        clear.value(Column::Battle, Vec::<u8>::new());
+        clear.and_where(sea_orm::ExprTrait::in_subquery(
+            Expr::col(Column::Sequence),
+            lapsed.limit(CLEARED_AT_ONCE).into_query(),
+        ));
+        loop {
+            let _first = self.queues[Log::HumanBattles as usize].lock().await;
+            if self.database.execute(&clear).await?.rows_affected() == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// An entry's rated results on a board until `time`.
+    pub async fn record_before(&self, board: &str, id: &str, time: i64) -> Result<Record, DbErr> {
+        let (log, judge) = Log::of_board(board);
+        let rated = log.find().filter(Column::Judge.eq(judge)).filter(Column::LeftOut.eq(false));
+        let own = rated.filter(involving(&[id.to_owned()])).filter(Column::CreatedAt.lt(time));
+        let rows = own.select_only().columns([Column::LeftId, Column::Outcome]).into_tuple::<(String, i32)>();
+        let mut record = Record::default();
+        for (left, outcome) in rows.all(&self.database).await? {
+            let mut played = Match::default();
+            summaries::winner(outcome).into_iter().for_each(|winner| played.count(winner));
+            record.add(&if left == id { played } else { played.mirrored() });
+        }
+        Ok(record)
     }
 
     /// Battles with their place in order, from after the place `after`.
@@ -148,9 +225,9 @@ impl Store {
     ) -> Result<Vec<(i64, Battle)>, DbErr> {
         let wanted = Condition::all()
             .add_option((!only.judge.is_empty()).then(|| Column::Judge.eq(only.judge)))
-            .add_option((!only.submission_id.is_empty()).then(|| involving(&[only.submission_id.to_owned()])))
+            .add_option((!only.submission_id.is_empty()).then(|| involving(&[text(only.submission_id)])))
             .add_option(only.with_feedback.then(|| Column::HasFeedback.eq(true)));
-        let rows: Vec<Model> = log.after(after, limit).filter(wanted).all(&self.0).await?;
+        let rows: Vec<Model> = log.after(after).limit(limit).filter(wanted).all(&self.database).await?;
         rows.into_iter().map(|row| Ok((row.sequence, gauntlet_db::decode(&row.battle)?))).collect()
     }
 
@@ -159,7 +236,7 @@ impl Store {
         let query = query.filter(Column::ConversationSet.eq(conversation_set)).filter(involving(ids));
         let columns = [Column::LeftId, Column::RightId, Column::LeftFailed, Column::RightFailed, Column::Conversation];
         let rows: Vec<(String, String, bool, bool, i32)> =
-            query.select_only().columns(columns).into_tuple().all(&self.0).await?;
+            query.select_only().columns(columns).into_tuple().all(&self.database).await?;
         let played = rows.into_iter().map(|(left, right, left_failed, right_failed, conversation)| Played {
             sides: [left, right],
             is_void: left_failed || right_failed,
@@ -171,13 +248,13 @@ impl Store {
     pub async fn add_check(&self, check: &JudgeCheck) -> Result<(), DbErr> {
         let (judge, figures) = (Set(check.judge.clone()), Set(check.encode_to_vec()));
         let row = judge_check::ActiveModel { sequence: NotSet, judge, figures };
-        judge_check::Entity::insert(row).exec_without_returning(&self.0).await.map(drop)
+        judge_check::Entity::insert(row).exec_without_returning(&self.database).await.map(drop)
     }
 
     /// A trial on a few pairs does not replace a real check.
     pub async fn latest_check(&self, judge: &str) -> Result<Option<JudgeCheck>, DbErr> {
         let rows = judge_check::Entity::find().filter(judge_check::Column::Judge.eq(judge));
-        let rows = rows.order_by_asc(judge_check::Column::Sequence).all(&self.0).await?;
+        let rows = rows.order_by_asc(judge_check::Column::Sequence).all(&self.database).await?;
         let checks: Vec<JudgeCheck> =
             rows.iter().map(|row| gauntlet_db::decode(&row.figures)).collect::<Result<_, _>>()?;
         Ok(checks.into_iter().max_by_key(|check| check.num_pairs >= gauntlet_stats::Agreement::LEAST_PAIRS))

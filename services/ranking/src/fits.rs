@@ -1,0 +1,264 @@
+//! Ratings, kept from one reading to the next.
+//!
+//! A small board is fitted for the first reader after each vote. A large one would keep that reader waiting, so it
+//! answers from its last fit, and is fitted again in the background.
+
+use std::cmp::Reverse;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+use gauntlet_proto::v1::PastRating;
+use gauntlet_stats::style::Control;
+use gauntlet_stats::{Match, Rating, Ratings, Tally, rate_around};
+use tokio::sync::Semaphore;
+use tonic::Status;
+
+use crate::ledger::Ledger;
+use crate::replay;
+use crate::roster::Roster;
+use crate::store::Store;
+
+const MAX_ENTRIES_OF_A_SMALL_BOARD: usize = 200;
+/// Where each vote must be read again.
+const MAX_VOTES_OF_A_SMALL_BOARD: usize = 20_000;
+const HISTORY_POINTS: u32 = 20;
+const HISTORY_POINTS_OF_A_LARGE_BOARD: u32 = 5;
+/// How long a fit serves that is not renewed in the background, and how long one is kept that nobody uses.
+const LIFETIME: Duration = Duration::from_secs(30);
+/// Those before the latest serve readers who are still turning pages.
+const KEPT_OF_ONE_METHOD: usize = 3;
+const KEPT: usize = 16;
+
+#[derive(Clone, PartialEq)]
+pub struct Method {
+    pub board: String,
+    pub control: Control,
+    pub anchor: Option<usize>,
+}
+
+impl Method {
+    pub fn plain(board: &str) -> Self {
+        Self { board: board.into(), control: Control::None, anchor: None }
+    }
+
+    fn is_plain(&self) -> bool {
+        self.control == Control::None && self.anchor.is_none()
+    }
+}
+
+/// Which of the ledger's votes a fit must hold.
+#[derive(Clone, Copy)]
+pub enum Votes {
+    /// All on a small board, and all but the latest on a large one.
+    Most,
+    All,
+    First(usize),
+}
+
+pub struct Fit {
+    method: Method,
+    pub votes: usize,
+    pub time: SystemTime,
+    pub ratings: Ratings,
+    /// Centred on the live entries. A long history leaves their level unsure, but that says nothing of their gaps.
+    among_live: Ratings,
+}
+
+impl Fit {
+    pub fn among_live<'a>(&self, tally: &Tally, ids: impl Iterator<Item = &'a str>) -> Vec<Option<Rating>> {
+        ids.map(|id| *self.among_live.entries.get(tally.entry(id)?)?).collect()
+    }
+}
+
+/// Each does one job at a time. That leaves cores and memory for votes, and a quick job never waits for a slow one.
+#[derive(Clone, Copy)]
+enum Lane {
+    Small,
+    Background,
+    Slow,
+}
+
+pub struct Fits {
+    store: Store,
+    ledger: Arc<Ledger>,
+    roster: Arc<Roster>,
+    /// With when each was last used.
+    kept: Mutex<Vec<(Arc<Fit>, Instant)>>,
+    lanes: [Arc<Semaphore>; 3],
+}
+
+impl Fits {
+    pub fn new(store: Store, ledger: Arc<Ledger>, roster: Arc<Roster>) -> Self {
+        Self { store, ledger, roster, kept: Mutex::default(), lanes: [(); 3].map(|()| Arc::new(Semaphore::new(1))) }
+    }
+
+    pub async fn get(&self, method: &Method, wanted: Votes) -> Result<Arc<Fit>, Status> {
+        let (votes, is_small) = self.size(&method.board, method.control != Control::None);
+        let will_do = |fit: &Fit| match wanted {
+            Votes::First(count) => fit.votes == count,
+            Votes::Most if !is_small && method.is_plain() => true,
+            Votes::Most if !is_small && fit.time.elapsed().is_ok_and(|age| age < LIFETIME) => true,
+            Votes::Most | Votes::All => fit.votes >= votes,
+        };
+        if let Some(fit) = self.find(method, will_do) {
+            return Ok(fit);
+        }
+        let lane = match wanted {
+            _ if is_small => Lane::Small,
+            Votes::Most | Votes::All if method.is_plain() => Lane::Background,
+            _ => Lane::Slow,
+        };
+        let turn = self.lanes[lane as usize].clone().acquire_owned().await;
+        if let Some(fit) = self.find(method, will_do) {
+            return Ok(fit);
+        }
+
+        let (live, time) = (self.roster.live(), SystemTime::now());
+        let (votes, live, summed) = self.ledger.read(&method.board, |board| {
+            let tally = &board.tally;
+            let votes = if let Votes::First(count) = wanted { count } else { tally.votes() };
+            let is_enough = method.control == Control::None && votes == tally.votes();
+            let live = Vec::from_iter(live.iter().filter_map(|submission| tally.entry(&submission.id)));
+            (votes, live, is_enough.then(|| (tally.names().len(), tally.matches())))
+        });
+        let (own, control) = (method.clone(), method.control);
+        let fit = move |(entries, matches): (usize, Vec<Match>)| {
+            let [ratings, among_live] = rate_around(entries, &matches, [own.anchor.as_slice(), &live]);
+            (Arc::new(Fit { method: own, votes, time, ratings, among_live }), turn)
+        };
+        let (fit, _turn) = match summed {
+            Some(summed) => replay::on_thread(move || fit(summed)).await?,
+            None => replay::run(&self.store, &method.board, votes, move |it| fit(replay::matches(it, control))).await?,
+        };
+        self.kept().push((fit.clone(), Instant::now()));
+        self.forget_the_unused();
+        Ok(fit)
+    }
+
+    pub async fn history(&self, board: &str, id: String) -> Result<Vec<PastRating>, Status> {
+        let (votes, battles) = self.ledger.read(board, |it| (it.tally.votes(), it.tally.record(&id).battles()));
+        if battles == 0 {
+            return Ok(Vec::new());
+        }
+        let points = if self.size(board, false).1 { HISTORY_POINTS } else { HISTORY_POINTS_OF_A_LARGE_BOARD };
+        let turn = self.lanes[Lane::Slow as usize].clone().acquire_owned().await;
+        let history =
+            replay::run(&self.store, board, votes, move |it| (replay::history(it, &id, battles, points), turn));
+        Ok(history.await?.0)
+    }
+
+    /// Brings the large boards' fits up to the ledger: those of `expected`, and of any other that has been read.
+    pub async fn renew(&self, expected: [&str; 2]) -> Result<(), Status> {
+        self.forget_the_unused();
+        let read = Vec::from_iter(self.kept().iter().map(|(fit, _)| fit.method.board.clone()));
+        let others = self.ledger.names().into_iter().filter(|name| read.contains(name) && !expected.contains(&&**name));
+        for board in expected.map(String::from).into_iter().chain(others) {
+            if !self.size(&board, false).1 {
+                self.get(&Method::plain(&board), Votes::All).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A board's votes, and whether it is small.
+    fn size(&self, board: &str, vote_by_vote: bool) -> (usize, bool) {
+        let (votes, entries) = self.ledger.read(board, |board| (board.tally.votes(), board.tally.names().len()));
+        (votes, entries <= MAX_ENTRIES_OF_A_SMALL_BOARD && (!vote_by_vote || votes <= MAX_VOTES_OF_A_SMALL_BOARD))
+    }
+
+    fn kept(&self) -> MutexGuard<'_, Vec<(Arc<Fit>, Instant)>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn find(&self, method: &Method, will_do: impl Fn(&Fit) -> bool) -> Option<Arc<Fit>> {
+        let mut kept = self.kept();
+        let fitting = kept.iter_mut().filter(|(fit, _)| fit.method == *method && will_do(fit));
+        let (fit, used) = fitting.max_by_key(|(fit, _)| fit.votes)?;
+        *used = Instant::now();
+        Some(fit.clone())
+    }
+
+    /// Each board's latest plain fit always stays.
+    fn forget_the_unused(&self) {
+        let mut kept = self.kept();
+        kept.sort_by_key(|&(_, used)| Reverse(used));
+        let stays = |place: usize| {
+            let (fit, used) = &kept[place];
+            let alike = |&(other, _): &&(Arc<Fit>, Instant)| other.method == fit.method;
+            let is_latest = kept.iter().filter(alike).all(|(other, _)| other.votes <= fit.votes);
+            let has_room = place < KEPT && kept[..place].iter().filter(alike).count() < KEPT_OF_ONE_METHOD;
+            fit.method.is_plain() && is_latest || has_room && used.elapsed() < LIFETIME
+        };
+        *kept = (0..kept.len()).filter(|&place| stays(place)).map(|place| kept[place].clone()).collect();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gauntlet_proto::HUMAN_BOARD;
+    use gauntlet_proto::v1::{Battle, BattleSide, Outcome};
+    use gauntlet_spine::client::Channel;
+
+    use super::*;
+    use crate::store::Log;
+
+    /// As in a copy of the service that has just started. Nothing here makes the roster call intake.
+    async fn copy(store: &Store) -> Fits {
+        let roster = Roster::new(Channel::new("127.0.0.1:0").unwrap().intake());
+        let fits = Fits::new(store.clone(), Arc::new(Ledger::new(store.clone(), String::new())), Arc::new(roster));
+        fits.ledger.catch_up().await.unwrap();
+        fits
+    }
+
+    /// Each of `winners` beats the next number.
+    async fn vote(fits: &Fits, winners: std::ops::Range<usize>) {
+        let battle = |winner: usize| {
+            let [left, right] = [winner, winner + 1].map(|it| {
+                Some(BattleSide { submission_id: it.to_string(), reply: "w".repeat(it % 7), ..Default::default() })
+            });
+            Battle {
+                id: rand::random::<u64>().to_string(),
+                left,
+                right,
+                outcome: Outcome::Left.into(),
+                ..Default::default()
+            }
+        };
+        fits.store.add(Log::HumanVotes, &Vec::from_iter(winners.map(battle))).await.unwrap();
+        fits.ledger.catch_up().await.unwrap();
+    }
+
+    #[tokio::test]
+    async fn a_small_board_rates_each_vote_at_once_and_a_large_one_when_asked_or_in_the_background() {
+        let (location, _folder) = gauntlet_db::scratch::sqlite();
+        let (fits, plain) = (copy(&Store::open(&location).await.unwrap()).await, Method::plain(HUMAN_BOARD));
+        let rated = async |wanted| fits.get(&plain, wanted).await.unwrap().votes;
+        for (winners, expected) in [(0..198, 198), (198..199, 199), (199..200, 199)] {
+            vote(&fits, winners).await;
+            assert_eq!(rated(Votes::Most).await, expected);
+        }
+        assert_eq!(rated(Votes::All).await, 200);
+        for expected in 201..210 {
+            vote(&fits, 0..1).await;
+            fits.renew([HUMAN_BOARD, "a judge"]).await.unwrap();
+            assert_eq!(rated(Votes::Most).await, expected);
+        }
+        assert_eq!(fits.kept().len(), KEPT_OF_ONE_METHOD);
+    }
+
+    #[tokio::test]
+    async fn another_copy_gives_a_later_page_the_ratings_of_the_first() {
+        let (location, _folder) = gauntlet_db::scratch::sqlite();
+        let store = Store::open(&location).await.unwrap();
+        let first = copy(&store).await;
+        for (control, anchor) in [(Control::None, None), (Control::Length, Some(2))] {
+            let method = Method { board: HUMAN_BOARD.into(), control, anchor };
+            vote(&first, 0..5).await;
+            let before = first.get(&method, Votes::All).await.unwrap();
+            vote(&first, 3..8).await;
+            let after = copy(&store).await.get(&method, Votes::First(before.votes)).await.unwrap();
+            assert_eq!(after.ratings.entries, before.ratings.entries);
+            assert_ne!(first.get(&method, Votes::All).await.unwrap().ratings.entries, before.ratings.entries);
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! What ranking needs to know of every submission. It is only a copy, which follows intake's changes.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, PoisonError, RwLock};
+
+use gauntlet_proto::v1::{ListChangesRequest, Submission, SubmissionStatus};
+use gauntlet_spine::client::Intake;
+use tokio::sync::Mutex;
+use tonic::Status;
+
+/// Enough to place and filter a row of the leaderboard.
+pub struct Entry {
+    pub status: SubmissionStatus,
+    pub developer: Box<str>,
+    pub model_group: Box<str>,
+    pub parameters: Option<u64>,
+    /// Seconds and nanoseconds.
+    pub created: (i64, i32),
+    /// The submission in brief, while it is pending or live.
+    pub active: Option<Arc<Submission>>,
+}
+
+impl From<Submission> for Entry {
+    fn from(submission: Submission) -> Self {
+        let (status, spec, time) = (submission.status(), submission.spec.as_ref(), submission.create_time);
+        Self {
+            status,
+            developer: spec.map_or("", |spec| &spec.developer).into(),
+            model_group: spec.map_or("", |spec| &spec.model_group).into(),
+            parameters: submission.model_info.as_ref().map(|info| info.parameters),
+            created: time.map_or((0, 0), |time| (time.seconds, time.nanos)),
+            active: matches!(status, SubmissionStatus::Pending | SubmissionStatus::Deployed)
+                .then(|| Arc::new(submission)),
+        }
+    }
+}
+
+/// By id.
+pub type Entries = BTreeMap<Box<str>, Entry>;
+
+pub struct Roster {
+    intake: Intake,
+    entries: RwLock<Entries>,
+    cursor: Mutex<i64>,
+}
+
+impl Roster {
+    pub fn new(intake: Intake) -> Self {
+        Self { intake, entries: RwLock::default(), cursor: Mutex::default() }
+    }
+
+    /// Takes in all that intake has stored so far.
+    pub async fn catch_up(&self) -> Result<(), Status> {
+        let mut cursor = self.cursor.lock().await;
+        loop {
+            let changes = self.intake.clone().list_changes(ListChangesRequest { cursor: *cursor }).await?.into_inner();
+            let entries = changes.submissions.into_iter().map(|it| (it.id.as_str().into(), it.into()));
+            self.entries.write().unwrap_or_else(PoisonError::into_inner).extend(entries);
+            *cursor = changes.cursor;
+            if !changes.more {
+                return Ok(());
+            }
+        }
+    }
+
+    /// As of the last catching up.
+    pub fn read<T>(&self, read: impl FnOnce(&Entries) -> T) -> T {
+        read(&self.entries.read().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// The pending and the live, oldest first.
+    pub fn active(&self) -> Vec<Arc<Submission>> {
+        let dated = |entry: &Entry| entry.active.as_ref().map(|submission| (entry.created, submission.clone()));
+        let mut active = self.read(|entries| Vec::from_iter(entries.values().filter_map(dated)));
+        active.sort_by_key(|(created, _)| *created);
+        active.into_iter().map(|(_, submission)| submission).collect()
+    }
+
+    pub fn live(&self) -> Vec<Arc<Submission>> {
+        self.active().into_iter().filter(|submission| submission.status() == SubmissionStatus::Deployed).collect()
+    }
+}

@@ -1,0 +1,112 @@
+//! Battles without their text, in order.
+//!
+//! A million rows take many seconds to read, so each stretch of a log is also stored as one row, a pack, by whoever
+//! first reads its end. Packs are only a copy: any that is deleted is made again.
+
+use gauntlet_proto::v1::Outcome;
+use gauntlet_stats::Winner;
+use gauntlet_stats::style::Contrast;
+use prost::Message;
+use sea_orm::ActiveValue::Set;
+use sea_orm::sea_query::OnConflict;
+use sea_orm::{
+    ColumnTrait, ConnectionTrait, DbErr, EntityTrait, FromQueryResult, Iterable, QueryFilter, QuerySelect, QueryTrait,
+};
+
+use super::entity::battle::Column;
+use super::entity::pack;
+use super::{Log, Store};
+
+/// In sequence numbers. It is part of the stored format.
+pub(super) const STRETCH: i64 = 1024;
+
+#[derive(Clone, PartialEq, FromQueryResult, Message)]
+pub struct Summary {
+    #[prost(int64, tag = 1)]
+    pub sequence: i64,
+    #[prost(string, tag = 2)]
+    pub judge: String,
+    #[prost(string, tag = 3)]
+    pub conversation_set: String,
+    #[prost(string, tag = 4)]
+    pub left_id: String,
+    #[prost(string, tag = 5)]
+    pub right_id: String,
+    #[prost(bool, tag = 6)]
+    pub left_failed: bool,
+    #[prost(bool, tag = 7)]
+    pub right_failed: bool,
+    #[prost(int32, tag = 8)]
+    pub outcome: i32,
+    #[prost(bool, tag = 9)]
+    pub left_out: bool,
+    #[prost(int64, tag = 10)]
+    pub created_at: i64,
+    #[prost(bytes = "vec", tag = 11)]
+    pub style: Vec<u8>,
+}
+
+#[derive(Message)]
+struct Pack {
+    #[prost(message, repeated, tag = 1)]
+    summaries: Vec<Summary>,
+}
+
+/// Absent if the battle is void, or has not ended.
+pub(super) fn winner(outcome: i32) -> Option<Winner> {
+    match Outcome::try_from(outcome).ok()? {
+        Outcome::Left => Some(Winner::Left),
+        Outcome::Right => Some(Winner::Right),
+        Outcome::Tie | Outcome::BothBad => Some(Winner::Tie),
+        Outcome::Void | Outcome::Unspecified => None,
+    }
+}
+
+impl Summary {
+    pub fn winner(&self) -> Option<Winner> {
+        winner(self.outcome)
+    }
+
+    pub fn style(&self) -> Contrast {
+        let (floats, _) = self.style.as_chunks();
+        std::array::from_fn(|feature| floats.get(feature).map_or(0.0, |&bytes| f32::from_le_bytes(bytes)))
+    }
+}
+
+impl Store {
+    /// The next battles after the place `after`, and the place to read on from. `end` is from [`Store::ends`].
+    pub async fn summaries(&self, log: Log, after: i64, end: i64) -> Result<(Vec<Summary>, i64), DbErr> {
+        let start = after - after % STRETCH;
+        if end < start + STRETCH {
+            return Ok((self.rows(log, after, end).await?, end));
+        }
+        let mut summaries = self.pack(log, start).await?.summaries;
+        summaries.retain(|summary| summary.sequence > after);
+        Ok((summaries, start + STRETCH))
+    }
+
+    async fn pack(&self, log: Log, start: i64) -> Result<Pack, DbErr> {
+        if let Some(row) = pack::Entity::find_by_id((log.table().to_owned(), start)).one(&self.database).await? {
+            return gauntlet_db::decode(&row.summaries);
+        }
+        let made = Pack { summaries: self.rows(log, start, start + STRETCH).await? };
+        let row =
+            pack::ActiveModel { log: Set(log.table().into()), start: Set(start), summaries: Set(made.encode_to_vec()) };
+        let mut insert = pack::Entity::insert(row).into_query();
+        insert.on_conflict(OnConflict::columns([pack::Column::Log, pack::Column::Start]).do_nothing().to_owned());
+        self.database.execute(&insert).await?;
+        Ok(made)
+    }
+
+    async fn rows(&self, log: Log, after: i64, end: i64) -> Result<Vec<Summary>, DbErr> {
+        let unread = |column: &Column| {
+            matches!(column, Column::Battle | Column::Id | Column::Conversation | Column::HasFeedback)
+        };
+        let rows = log.after(after).filter(Column::Sequence.lte(end));
+        rows.select_only()
+            .columns(Column::iter().filter(|column| !unread(column)))
+            .into_model()
+            .all(&self.database)
+            .await
+    }
+}

@@ -1,0 +1,177 @@
+use std::time::Duration;
+
+use futures::future::{join, join_all};
+use gauntlet_proto::v1::{BattleSide, CastVoteRequest};
+use gauntlet_spine::now_millis;
+
+use super::summaries::STRETCH;
+use super::*;
+use crate::ballot_box::BallotBox;
+use crate::ledger::Ledger;
+
+gauntlet_db::on_both_databases!(
+    every_vote_counts_once_in_every_copy_that_reads_while_they_write,
+    packs_hold_what_the_rows_do_from_any_place,
+    a_judges_battle_is_dropped_if_another_came_since_its_plan,
+    one_copy_has_the_turn_until_it_ends_or_lapses,
+    a_nul_fails_no_query_and_no_other_vote,
+    a_lapsed_battle_loses_its_text_and_still_counts,
+    an_earlier_record_has_the_rated_results_of_one_board_from_either_side,
+    a_small_check_does_not_replace_a_large_one,
+);
+
+fn battle(id: impl ToString, [left, right]: [&str; 2], outcome: Outcome) -> Battle {
+    let [left, right] = [left, right].map(|id| Some(BattleSide { submission_id: id.into(), ..Default::default() }));
+    let time = Some(std::time::SystemTime::now().into());
+    Battle { id: id.to_string(), left, right, outcome: outcome.into(), time, ..Battle::default() }
+}
+
+fn vote(id: impl ToString) -> CastVoteRequest {
+    CastVoteRequest { battle_id: id.to_string(), outcome: Outcome::Left.into(), feedback: String::new() }
+}
+
+async fn open(location: &Location) -> Store {
+    Store::open(location).await.unwrap()
+}
+
+async fn counted(ledger: &Ledger) -> usize {
+    ledger.catch_up().await.unwrap();
+    ledger.read(HUMAN_BOARD, |board| board.tally.votes())
+}
+
+async fn every_vote_counts_once_in_every_copy_that_reads_while_they_write(location: Location) {
+    const VOTES: usize = 200;
+    let copies = [open(&location).await, open(&location).await];
+    let open = Vec::from_iter((0..VOTES).map(|id| battle(id, ["a", "b"], Outcome::Unspecified)));
+    copies[0].add(Log::HumanBattles, &open).await.unwrap();
+    // Each vote goes to both copies, which meet in the middle.
+    let cast = async |(store, ids): (&Store, Vec<usize>)| {
+        let ballot_box = BallotBox::open(store.clone());
+        for ids in ids.chunks(4) {
+            join_all(ids.iter().map(|id| ballot_box.cast(vote(id)))).await.into_iter().for_each(|it| drop(it.unwrap()));
+        }
+    };
+    let ledgers = copies.clone().map(|store| Ledger::new(store, String::new()));
+    let follow = async |ledger| while counted(ledger).await < VOTES {};
+    let voting = join_all(copies.iter().zip([(0..VOTES).collect(), (0..VOTES).rev().collect()]).map(cast));
+    tokio::time::timeout(Duration::from_secs(120), join(voting, join_all(ledgers.iter().map(follow)))).await.unwrap();
+    assert_eq!(join_all(ledgers.iter().map(counted)).await, [VOTES; 2]);
+}
+
+#[tokio::test]
+#[ignore = "needs PostgreSQL: use infra/scripts/with-servers"]
+async fn a_vote_waits_for_one_that_has_an_earlier_number_and_is_slow_to_commit() {
+    let (store, log) = (open(&gauntlet_db::scratch::postgres().await).await, Log::HumanVotes);
+    let ledger = Ledger::new(store.clone(), String::new());
+    let slow = alone(&store.database, log.table()).await.unwrap();
+    slow.execute(&log.insert("", &[battle("slow", ["a", "b"], Outcome::Left)])).await.unwrap();
+    let later = [battle("later", ["a", "b"], Outcome::Left)];
+    let commit_once_it_waits = async {
+        let waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
+        while store.database.execute_unprepared(waiting).await.unwrap().rows_affected() == 0 {
+            assert_eq!(counted(&ledger).await, 0);
+        }
+        slow.commit().await.unwrap();
+    };
+    join(store.add(log, &later), commit_once_it_waits).await.0.unwrap();
+    assert_eq!(counted(&ledger).await, 2);
+}
+
+async fn packs_hold_what_the_rows_do_from_any_place(location: Location) {
+    let (store, log) = (open(&location).await, Log::HumanVotes);
+    let all = Vec::from_iter((0..2 * STRETCH + 10).map(|id| battle(id, [&id.to_string(), "b"], Outcome::Tie)));
+    for battles in all.chunks(500) {
+        // The repeats leave gaps among PostgreSQL's numbers.
+        store.add(log, &[battles, &all[..3]].concat()).await.unwrap();
+    }
+    let end = store.ends().await.unwrap()[log as usize];
+    // The first reading makes the packs, and the others find them.
+    for skipped in [0, 0, 7] {
+        let (mut place, mut read) = (skipped, Vec::new());
+        while place < end {
+            let (summaries, next) = store.summaries(log, place, end).await.unwrap();
+            read.extend(summaries.into_iter().map(|summary| summary.left_id));
+            place = next;
+        }
+        assert!(read.iter().eq(all[skipped as usize..].iter().map(|battle| &battle.id)));
+    }
+    assert_eq!(entity::pack::Entity::find().all(&store.database).await.unwrap().len(), 2);
+}
+
+async fn a_judges_battle_is_dropped_if_another_came_since_its_plan(location: Location) {
+    let copies = [open(&location).await, open(&location).await];
+    let add = async |copy: usize, id: &str, end| {
+        copies[copy].add_judged("set", &battle(id, ["a", "b"], Outcome::Left), end).await.unwrap()
+    };
+    let places = join_all([add(0, "one", 0), add(1, "two", 0)]).await;
+    let [end] = Vec::from_iter(places.into_iter().flatten())[..] else { panic!("one of the two is stored") };
+    assert_eq!((add(0, "one", 0).await, add(0, "two", 0).await), (None, None));
+    assert!(add(1, "three", end).await.is_some());
+    assert_eq!(copies[0].played("", "set", &["a".into()]).await.unwrap().len(), 2);
+}
+
+async fn one_copy_has_the_turn_until_it_ends_or_lapses(location: Location) {
+    let (store, turn) = (open(&location).await, TURN.as_millis() as i64);
+    let take = async |holder, now| store.take_turn(holder, now).await.unwrap();
+    assert_eq!([take(1, 0).await, take(2, 1).await, take(1, 1).await, take(2, turn).await], [true, false, true, false]);
+    assert!(take(2, turn + 1).await);
+    store.end_turn(1).await.unwrap();
+    assert!(!take(1, turn + 2).await);
+    store.end_turn(2).await.unwrap();
+    assert!(take(1, turn + 2).await);
+}
+
+async fn a_nul_fails_no_query_and_no_other_vote(location: Location) {
+    let store = open(&location).await;
+    store.add(Log::HumanBattles, &[battle("real", ["a", "b"], Outcome::Unspecified)]).await.unwrap();
+    let (ballot_box, wordy) =
+        (BallotBox::open(store.clone()), CastVoteRequest { feedback: "a\0b".into(), ..vote("real") });
+    let (odd, real) = join(ballot_box.cast(vote("re\0al")), ballot_box.cast(wordy)).await;
+    assert_eq!((odd.unwrap_err().code(), real.unwrap().feedback.as_str()), (tonic::Code::NotFound, "a\0b"));
+    let only = Selection { judge: "", submission_id: "a\0", with_feedback: false };
+    assert_eq!(store.list(Log::HumanVotes, only, 0, 10).await.unwrap(), []);
+}
+
+async fn a_lapsed_battle_loses_its_text_and_still_counts(location: Location) {
+    let store = open(&location).await;
+    let (ballot_box, began) = (BallotBox::open(store.clone()), now_millis());
+    let open = Vec::from_iter((0..=CLEARED_AT_ONCE).map(|id| battle(id, ["a", "b"], Outcome::Unspecified)));
+    store.add(Log::HumanBattles, &open).await.unwrap();
+    store.clear_battles(began).await.unwrap();
+    let voted = ballot_box.cast(vote(0)).await.unwrap();
+
+    store.clear_battles(now_millis() + 1).await.unwrap();
+    let left = store.get(Log::HumanBattles, open.iter().map(|battle| battle.id.as_str()).collect()).await.unwrap();
+    assert_eq!(left, vec![Battle::default(); open.len()]);
+    assert_eq!(ballot_box.cast(vote(0)).await.unwrap(), voted);
+    assert_eq!(ballot_box.cast(vote(1)).await.unwrap_err().code(), tonic::Code::NotFound);
+    let ledger = Ledger::new(store, String::new());
+    assert_eq!(counted(&ledger).await, 1);
+    let conduct = ledger.read(HUMAN_BOARD, |board| board.conduct("a"));
+    assert_eq!((conduct.attempts as usize, conduct.failures), (open.len(), 0));
+}
+
+async fn an_earlier_record_has_the_rated_results_of_one_board_from_either_side(location: Location) {
+    let (store, began) = (open(&location).await, now_millis());
+    let votes = [
+        battle(0, ["a", "b"], Outcome::Left),
+        battle(1, ["b", "a"], Outcome::Right),
+        battle(2, ["b", "a"], Outcome::Left),
+        battle(3, ["b", "a"], Outcome::BothBad),
+        battle(4, ["a", "b"], Outcome::Void),
+        battle(5, ["c", "b"], Outcome::Left),
+        Battle { left_out: "not blind".into(), ..battle(6, ["a", "b"], Outcome::Left) },
+    ];
+    store.add(Log::HumanVotes, &votes).await.unwrap();
+    let record = async |board, time| store.record_before(board, "a", time).await.unwrap();
+    assert_eq!(record(HUMAN_BOARD, i64::MAX).await, Record { wins: 2, losses: 1, ties: 1 });
+    assert_eq!([record(HUMAN_BOARD, began).await, record("a judge", i64::MAX).await], [Record::default(); 2]);
+}
+
+async fn a_small_check_does_not_replace_a_large_one(location: Location) {
+    let store = open(&location).await;
+    for (num_pairs, shown) in [(5, 5), (6, 6), (100, 100), (7, 100), (30, 30)] {
+        store.add_check(&JudgeCheck { judge: "j".into(), num_pairs, ..Default::default() }).await.unwrap();
+        assert_eq!(store.latest_check("j").await.unwrap().unwrap().num_pairs, shown);
+    }
+}
