@@ -40,6 +40,10 @@ struct Content {
 }
 
 impl Index {
+    pub fn bytes(&self) -> u64 {
+        self.files.values().map(|content| content.bytes).sum()
+    }
+
     pub fn of(folder: &Path) -> io::Result<Self> {
         let mut files = BTreeMap::new();
         for entry in fs::read_dir(folder)? {
@@ -75,12 +79,43 @@ impl Bucket {
         self.runtime.block_on(work).map_err(|error| io::Error::other(format!("the artifacts' bucket failed: {error}")))
     }
 
+    async fn read(&self, name: &Name) -> anyhow::Result<Option<Vec<u8>>> {
+        match self.objects.get(name).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.bytes().await?.into())),
+        }
+    }
+
+    fn note_name(&self, key: &Key) -> Name {
+        self.prefix.clone().join("notes").join(key.to_string())
+    }
+
+    pub fn note(&self, key: &Key, bytes: Vec<u8>) -> io::Result<()> {
+        self.wait(async { Ok(self.objects.put(&self.note_name(key), bytes.into()).await.map(drop)?) })
+    }
+
+    pub fn read_note(&self, key: &Key) -> io::Result<Option<Vec<u8>>> {
+        self.wait(self.read(&self.note_name(key)))
+    }
+
+    /// Writes the index again, if every file that it names is there.
+    pub fn want(&self, key: &Key) -> io::Result<bool> {
+        let Some(index) = self.index(key)? else { return Ok(false) };
+        self.wait(async {
+            for content in index.files.values() {
+                match self.objects.head(&self.name(key, &content.blake3)).await {
+                    Err(object_store::Error::NotFound { .. }) => return Ok(false),
+                    found => drop(found?),
+                }
+            }
+            self.objects.put(&self.name(key, INDEX_FILE), serde_json::to_vec(&index)?.into()).await?;
+            Ok(true)
+        })
+    }
+
     pub fn index(&self, key: &Key) -> io::Result<Option<Index>> {
         self.wait(async {
-            let bytes = match self.objects.get(&self.name(key, INDEX_FILE)).await {
-                Err(object_store::Error::NotFound { .. }) => return Ok(None),
-                found => found?.bytes().await?,
-            };
+            let Some(bytes) = self.read(&self.name(key, INDEX_FILE)).await? else { return Ok(None) };
             let index: Index = serde_json::from_slice(&bytes)?;
             anyhow::ensure!(index.format_version <= INDEX_FORMAT, "the index of {key} is from a later release");
             let is_plain = |file: &String| Path::new(file).file_name().is_some_and(|name| name == file.as_str());

@@ -120,11 +120,16 @@ mod tests {
 
         objects.put(&object, "rot".into()).await.unwrap();
         assert!(fetch(&large).await.unwrap_err().to_string().contains("damaged"));
+        assert!(!user.want(&large).await.unwrap());
         make(&large, &weights);
+        assert!(user.want(&large).await.unwrap());
+        assert_eq!(user.size(&large).await.unwrap(), Some(weights.len() as u64));
+        maker.note(&small, b"note".into()).await.unwrap();
         assert!(fetch(&large).await.unwrap() == weights);
 
         let collected = tokio::task::block_in_place(|| maker.collect(false, |key, _| *key == small)).unwrap();
         assert_eq!((collected.keys, collected.kept), (vec![small.clone()], 1));
         assert!(fetch(&small).await.is_err());
+        assert_eq!(user.read_note(&small).await.unwrap().unwrap(), b"note");
     }
 }

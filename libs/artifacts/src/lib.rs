@@ -2,6 +2,7 @@
 //!
 //! With a bucket, that is where they are kept, and each machine's folder is a cache of it.
 
+mod afar;
 mod args;
 mod bucket;
 mod cache;

@@ -1,9 +1,10 @@
-//! What the copies of a service tell one another through Redis: wake-ups and counts.
+//! What the copies of a service tell one another through Redis: wake-ups, counts and replicas' load.
 //!
 //! Any of it may be lost. Without Redis, or while it is down, each copy knows only of itself.
 
 mod counts;
 mod link;
+mod load;
 mod signal;
 #[cfg(test)]
 mod tests;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 
 use anyhow::anyhow;
 pub use counts::Counts;
+pub use load::Loads;
 pub use signal::{Listener, Signal};
 
 #[derive(Clone, clap::Args)]

@@ -139,6 +139,10 @@ impl Engine {
         }
     }
 
+    pub fn requests_seen(&self) -> u64 {
+        self.queue.entered()
+    }
+
     /// Gives a request its place in the queue, or refuses it at once.
     pub fn admit(&self) -> Result<Ticket, Error> {
         if self.stopped.is_cancelled() {

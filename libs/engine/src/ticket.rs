@@ -1,7 +1,7 @@
 //! A request's place in the queue. All the work of one request shares it: a chat's candidates and their rewards,
 //! or every question about one state.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -19,20 +19,27 @@ pub struct Queue {
     places: Arc<Semaphore>,
     size: usize,
     running: Arc<AtomicUsize>,
+    entered: AtomicU64,
 }
 
 impl Queue {
     pub fn new(size: usize) -> Self {
-        Self { places: Arc::new(Semaphore::new(size)), size, running: Arc::default() }
+        Self { places: Arc::new(Semaphore::new(size)), size, running: Arc::default(), entered: AtomicU64::new(0) }
     }
 
     pub fn enter(&self) -> Option<Ticket> {
+        self.entered.fetch_add(1, Ordering::Relaxed);
         Some(Ticket(Arc::new(Place {
             _permit: self.places.clone().try_acquire_owned().ok()?,
             running: self.running.clone(),
             submitted: OnceLock::new(),
             started: OnceLock::new(),
         })))
+    }
+
+    /// How many requests have asked for a place.
+    pub fn entered(&self) -> u64 {
+        self.entered.load(Ordering::Relaxed)
     }
 
     /// The requests that it holds, and how many of them have not begun.

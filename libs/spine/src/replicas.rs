@@ -1,22 +1,30 @@
-//! Finds a deployment's replica, whose address changes whenever it is replaced.
+//! Finds a deployment's replicas, whose addresses change whenever they are replaced.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use gauntlet_proto::v1::{CreateDeploymentRequest, DeploymentSpec, GetDeploymentRequest, ReplicaState};
-use tokio::time::{Instant, sleep};
+use gauntlet_proto::v1::{
+    CreateDeploymentRequest, DeleteDeploymentRequest, Deployment, DeploymentSpec, GetDeploymentRequest, ReplicaState,
+    WakeDeploymentRequest,
+};
+use rand::seq::IndexedRandom;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
+use tracing::Instrument;
 
 use crate::client::{Channel, Deployer};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const CAUSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Connections are kept for reuse; past this many, those to replaced replicas are shed by starting afresh.
 const MAX_CONNECTIONS: usize = 1024;
 /// Enough for a large model to load from a cold disk.
 pub const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub const BORROWED_SECONDS: u32 = 120;
+const RENEW_EVERY: Duration = Duration::from_secs(15);
 
 #[derive(Clone)]
 pub struct Replicas {
@@ -33,26 +41,86 @@ impl Replicas {
         self.deployer.clone()
     }
 
-    /// Connects to the deployment's replica, waiting up to `patience` while it starts. A replica that
-    /// keeps failing to start gives ABORTED, with the cause.
+    /// Connects to one of the deployment's replicas, as [`Self::awake`] finds them.
     pub async fn ready(&self, id: &str, patience: Duration) -> Result<Channel, Status> {
+        let Deployment { address, addresses, .. } = self.awake(id, patience).await?;
+        self.connect(addresses.choose(&mut rand::rng()).cloned().unwrap_or(address))
+    }
+
+    /// The deployment once it is ready. This wakes it if need be, and waits up to `patience` while it starts.
+    /// One that keeps failing to start gives ABORTED, with the cause.
+    pub async fn awake(&self, id: &str, patience: Duration) -> Result<Deployment, Status> {
         let deadline = Instant::now() + patience;
         loop {
-            let deployment = self.deployer().get_deployment(GetDeploymentRequest { id: id.into() }).await?.into_inner();
+            let deployment = self.get(id).await?;
+            let cause = &deployment.last_error;
             match deployment.state() {
-                ReplicaState::Ready => return self.connect(deployment.address),
+                ReplicaState::Ready => return Ok(deployment),
                 ReplicaState::Failing => {
-                    return Err(Status::aborted(format!(
-                        "the replica of {id} cannot start: {}",
-                        deployment.last_error
-                    )));
+                    return Err(Status::aborted(format!("the replica of {id} cannot start: {cause}")));
                 }
-                _ if Instant::now() >= deadline => {
-                    return Err(Status::unavailable(format!("the replica of {id} is still starting")));
+                ReplicaState::Asleep => {
+                    _ = self.deployer().wake_deployment(WakeDeploymentRequest { id: id.into() }).await?
                 }
-                _ => sleep(POLL_INTERVAL).await,
+                ReplicaState::Starting | ReplicaState::Unspecified => {}
             }
+            if Instant::now() >= deadline {
+                let separator = if cause.is_empty() { "" } else { ": " };
+                return Err(Status::unavailable(format!("the replica of {id} is still starting{separator}{cause}")));
+            }
+            sleep(POLL_INTERVAL).await;
         }
+    }
+
+    pub async fn get(&self, id: &str) -> Result<Deployment, Status> {
+        Ok(self.deployer().get_deployment(GetDeploymentRequest { id: id.into() }).await?.into_inner())
+    }
+
+    /// Adds to `lost` why a replica of the deployment last ended. Its callers notice before the deployer does, so
+    /// this waits a little.
+    pub async fn explain(&self, id: &str, lost: &str) -> Status {
+        let known = async {
+            loop {
+                match self.get(id).await.ok()?.last_error {
+                    cause if cause.is_empty() => sleep(POLL_INTERVAL).await,
+                    cause => return Some(format!("{lost}: {cause}")),
+                }
+            }
+        };
+        Status::unavailable(timeout(CAUSE_TIMEOUT, known).await.ok().flatten().unwrap_or_else(|| lost.to_owned()))
+    }
+
+    /// Has a deployment of `spec` for as long as `work` goes on. It is removed however that ends, cancellation
+    /// included, and ends by itself should this process die.
+    pub async fn during<T>(
+        &self,
+        id: &str,
+        spec: DeploymentSpec,
+        work: impl Future<Output = Result<T, Status>>,
+    ) -> Result<T, Status> {
+        let request = CreateDeploymentRequest { id: id.into(), spec: Some(spec), lifetime_seconds: BORROWED_SECONDS };
+        let (mut deployer, (working, ended)) = (self.deployer(), oneshot::channel::<()>());
+        let removal = DeleteDeploymentRequest { id: id.into() };
+        let remove = async move {
+            _ = ended.await;
+            deployer.delete_deployment(removal).await
+        };
+        let removed = tokio::spawn(remove.in_current_span());
+        self.deployer().create_deployment(request.clone()).await?;
+        let renew = async {
+            loop {
+                sleep(RENEW_EVERY).await;
+                // The next renewal is still in time.
+                _ = self.deployer().create_deployment(request.clone()).await;
+            }
+        };
+        let result = tokio::select! {
+            result = work => result,
+            never = renew => never,
+        };
+        drop(working);
+        _ = removed.await;
+        result
     }
 
     /// Connects to a deployment that ends by itself, [`BORROWED_SECONDS`] after the last such call.

@@ -1,140 +1,150 @@
-//! The reconciler: one supervisor for each desired deployment, and none for any other.
+//! The reconciler: one supervisor for each deployment that this copy holds, and none for any other.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gauntlet_bus::Signal;
-use gauntlet_proto::v1::{Deployment, DeploymentSpec, ReplicaState};
+use gauntlet_proto::v1::ReplicaState;
 use gauntlet_spine::metrics::Gauges;
 use gauntlet_spine::now_millis;
 use sea_orm::DbErr;
 use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::replica::{Launcher, Observed};
-use crate::store::{Desired, Store};
+use crate::lease::{Others, RENEW_EVERY};
+use crate::store::Record;
+use crate::supervisor::Supervisor;
 
-const INTERVAL: Duration = Duration::from_secs(2);
+/// Without Redis, this is how soon a copy hears of what another was asked.
+const INTERVAL: Duration = Duration::from_secs(1);
+/// A database that takes longer counts as away.
+const DATABASE_TIMEOUT: Duration = Duration::from_secs(5);
+/// At shutdown, replicas that are still draining after this long no longer keep others from being started.
+const HAND_OVER_AFTER: Duration = Duration::from_secs(2);
 
-static REPLICAS: Gauges<1> = Gauges::new("replicas", "Replicas that should be running", ["state"]);
+static REPLICAS: Gauges<1> = Gauges::new("replicas", "Deployments that this copy holds, by their state", ["state"]);
 
-struct Supervisor {
-    spec: DeploymentSpec,
-    stop: CancellationToken,
-    /// Closes when the supervisor has ended, and its replica with it.
-    observed: watch::Receiver<Observed>,
+struct Held {
+    /// Dropped to let the deployment go.
+    record: Option<watch::Sender<Record>>,
+    /// Cancelled when its supervisor has ended.
+    done: CancellationToken,
 }
 
 pub struct Fleet {
-    pub store: Store,
-    pub changed: Signal,
-    launcher: Arc<Launcher>,
-    supervisors: Mutex<HashMap<String, Supervisor>>,
-    /// Keeps a pass from acting on a list that a later pass has already seen change.
-    one_pass_at_a_time: tokio::sync::Mutex<()>,
+    supervisor: Arc<Supervisor>,
+    changed: Signal,
     tasks: TaskTracker,
 }
 
 impl Fleet {
-    pub fn new(store: Store, launcher: Launcher) -> Self {
-        Self {
-            store,
-            changed: Signal::default(),
-            launcher: Arc::new(launcher),
-            supervisors: Mutex::default(),
-            one_pass_at_a_time: tokio::sync::Mutex::default(),
-            tasks: TaskTracker::new(),
-        }
+    /// Takes the place of `predecessor`, so that nobody is told of replicas that ended with it.
+    pub async fn join(supervisor: Supervisor, changed: Signal, predecessor: &str) -> Result<Self, DbErr> {
+        let fleet = Self { supervisor: Arc::new(supervisor), changed, tasks: TaskTracker::new() };
+        fleet.supervisor.store.renew(&fleet.supervisor.lease).await?;
+        fleet.revoke(predecessor, i64::MAX).await?;
+        Ok(fleet)
     }
 
-    /// Reconciles until `shutdown`, then stops every replica.
+    /// Reconciles until `shutdown`, then lets every deployment go.
     pub async fn run(&self, shutdown: &CancellationToken) {
-        let mut changes = self.changed.listen();
-        let passes = async {
-            loop {
-                if let Err(error) = self.reconcile().await {
-                    tracing::error!(%error, "cannot read the deployments");
-                }
-                changes.wait(INTERVAL).await;
-            }
-        };
-        shutdown.run_until_cancelled(passes).await;
-        self.supervisors().values().for_each(|supervisor| supervisor.stop.cancel());
+        let Supervisor { store, backend, lease, .. } = &*self.supervisor;
+        shutdown
+            .run_until_cancelled(async { tokio::join!(self.reconcile(), self.keep_lease(), backend.run(store)) })
+            .await;
         self.tasks.close();
-        self.tasks.wait().await;
+        _ = timeout(HAND_OVER_AFTER, self.tasks.wait()).await;
+        if let Err(error) = in_time(self.revoke(lease, i64::MAX)).await {
+            tracing::warn!(%error, "cannot hand the deployments over; their lease will lapse");
+        }
+        // Only child processes need be waited for.
+        if !backend.replicas_live_on() {
+            self.tasks.wait().await;
+        }
     }
 
-    async fn reconcile(&self) -> Result<(), DbErr> {
-        let _pass = self.one_pass_at_a_time.lock().await;
-        self.store.delete_expired(now_millis()).await?;
-        let desired: HashMap<_, _> =
-            self.store.list("", None).await?.into_iter().map(|desired| (desired.id.clone(), desired)).collect();
-        let mut supervisors = self.supervisors();
-        supervisors.retain(|id, supervisor| {
-            if desired.get(id).is_none_or(|desired| desired.spec != supervisor.spec) {
-                supervisor.stop.cancel();
+    async fn keep_lease(&self) {
+        let mut others = Others::default();
+        loop {
+            sleep(RENEW_EVERY).await;
+            if let Err(error) = in_time(self.renew(&mut others)).await {
+                tracing::error!(%error, "cannot renew the lease; the replicas carry on");
+                others = Others::default();
             }
-            supervisor.observed.has_changed().is_ok()
-        });
-        for (id, desired) in desired {
-            supervisors.entry(id).or_insert_with(|| self.supervise(desired));
         }
-        for (state, name) in
-            [(ReplicaState::Starting, "starting"), (ReplicaState::Ready, "ready"), (ReplicaState::Failing, "failing")]
-        {
-            REPLICAS.set([name], supervisors.values().filter(|it| it.observed.borrow().state() == state).count());
+    }
+
+    async fn renew(&self, others: &mut Others) -> Result<(), DbErr> {
+        let Supervisor { store, backend, lease, .. } = &*self.supervisor;
+        for (id, renewals) in others.lapsed(store.renew(lease).await?) {
+            tracing::warn!(lease = id, "another deployer has stopped renewing its lease; taking over");
+            self.revoke(&id, renewals).await?;
         }
+        // Whoever revoked a lease may have died before freeing its deployments.
+        store.free_abandoned(backend.replicas_live_on()).await?;
+        store.end_expired(now_millis()).await
+    }
+
+    async fn revoke(&self, lease: &str, renewals: i64) -> Result<(), DbErr> {
+        let Supervisor { store, backend, .. } = &*self.supervisor;
+        store.revoke(lease, renewals).await?;
+        store.free_abandoned(backend.replicas_live_on()).await?;
+        self.changed.raise();
         Ok(())
     }
 
-    fn supervise(&self, desired: Desired) -> Supervisor {
-        let (report, observed) = watch::channel(Observed::default());
-        let supervisor = Supervisor { spec: desired.spec.clone(), stop: CancellationToken::new(), observed };
-        let (launcher, stop, changed) = (self.launcher.clone(), supervisor.stop.clone(), self.changed.clone());
+    async fn reconcile(&self) {
+        let (mut held, mut changes) = (HashMap::new(), self.changed.listen());
+        loop {
+            // Before the list is read, so that it cannot hold a deployment that its supervisor has since removed.
+            held.retain(|_, held: &mut Held| !held.done.is_cancelled());
+            match in_time(self.supervisor.store.claim(&self.supervisor.lease)).await {
+                Ok(records) => self.follow(records, &mut held),
+                Err(error) => tracing::error!(%error, "cannot read the deployments"),
+            }
+            changes.wait(INTERVAL).await;
+        }
+    }
 
-        let task = async move {
-            launcher.keep_running(&desired, report, &stop).await;
+    fn follow(&self, records: Vec<Record>, held: &mut HashMap<String, Held>) {
+        use ReplicaState::{Asleep, Failing, Ready, Starting};
+        for (state, name) in [(Starting, "starting"), (Ready, "ready"), (Failing, "failing"), (Asleep, "asleep")] {
+            REPLICAS.set([name], records.iter().filter(|record| !record.ending && record.state() == state).count());
+        }
+        let mut records: HashMap<_, _> = records.into_iter().map(|it| (it.desired.id.clone(), it)).collect();
+        for (id, held) in held.iter_mut() {
+            match (records.remove(id), &held.record) {
+                (Some(new), Some(told)) if continues(&told.borrow(), &new) => {
+                    if *told.borrow() != new {
+                        told.send_replace(new);
+                    }
+                }
+                _ => held.record = None,
+            }
+        }
+        held.extend(records.into_iter().map(|(id, record)| (id, self.supervise(record))));
+    }
+
+    fn supervise(&self, record: Record) -> Held {
+        let ((tell, record), done) = (watch::channel(record), CancellationToken::new());
+        let (supervisor, changed, running) = (self.supervisor.clone(), self.changed.clone(), done.clone().drop_guard());
+        self.tasks.spawn(async move {
+            supervisor.supervise(record).await;
+            drop(running);
             changed.raise();
-        };
-        self.tasks.spawn(task);
-        supervisor
+        });
+        Held { record: Some(tell), done }
     }
+}
 
-    /// Returns when the deployment's replica has ended.
-    pub async fn remove(&self, id: &str) -> Result<(), DbErr> {
-        let ending = {
-            let _pass = self.one_pass_at_a_time.lock().await;
-            self.store.delete(id).await?;
-            self.supervisors()
-                .get(id)
-                .inspect(|supervisor| supervisor.stop.cancel())
-                .map(|supervisor| supervisor.observed.clone())
-        };
-        if let Some(mut observed) = ending {
-            while observed.changed().await.is_ok() {}
-        }
-        Ok(())
-    }
+/// False if `new` is another deployment under the same id.
+fn continues(old: &Record, new: &Record) -> bool {
+    old.desired == new.desired && (new.ending || !old.ending)
+}
 
-    pub fn describe(&self, Desired { id, spec, .. }: Desired) -> Deployment {
-        let supervisors = self.supervisors();
-        let current = supervisors.get(&id).filter(|supervisor| !supervisor.stop.is_cancelled());
-        let observed = current.map(|supervisor| supervisor.observed.borrow().clone()).unwrap_or_default();
-
-        Deployment {
-            id,
-            spec: Some(spec),
-            state: observed.state().into(),
-            address: observed.address.unwrap_or_default(),
-            process_id: observed.process_id.unwrap_or_default(),
-            restarts: observed.restarts,
-            last_error: observed.last_error,
-        }
-    }
-
-    fn supervisors(&self) -> MutexGuard<'_, HashMap<String, Supervisor>> {
-        self.supervisors.lock().unwrap_or_else(PoisonError::into_inner)
-    }
+async fn in_time<T>(work: impl Future<Output = Result<T, DbErr>>) -> Result<T, DbErr> {
+    timeout(DATABASE_TIMEOUT, work).await.map_err(|_| DbErr::Custom("the database does not answer".into()))?
 }

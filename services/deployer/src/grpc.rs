@@ -1,6 +1,8 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use gauntlet_artifacts::Key;
+use gauntlet_bus::Signal;
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::deployer_service_server::DeployerService;
 use gauntlet_proto::v1::*;
@@ -8,13 +10,19 @@ use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
 use tonic::{Request, Response, Status};
 
-use crate::endpoints::Endpoints;
-use crate::fleet::Fleet;
-use crate::store::Desired;
+use crate::backend::Backend;
+use crate::store::{Desired, Store};
 
 const MAX_ID_BYTES: usize = 128;
+const MAX_REPLICAS: u32 = 1024;
+const ENDING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Deployer(pub Arc<Fleet>, pub Endpoints);
+/// It only reads and writes records, so any copy answers for any deployment.
+pub struct Deployer {
+    pub store: Store,
+    pub changed: Signal,
+    pub backend: Arc<dyn Backend>,
+}
 
 fn unavailable(error: DbErr) -> Status {
     Status::unavailable(format!("the deployer's database failed: {error}"))
@@ -28,9 +36,10 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
             "id: must be 1 to {MAX_ID_BYTES} letters, digits, dots, dashes and underscores"
         )));
     }
-    if (spec.model_artifact.is_empty() && spec.reward_artifact.is_empty()) != spec.endpoint.is_some() {
+    let has_artifacts = !(spec.model_artifact.is_empty() && spec.reward_artifact.is_empty());
+    if u8::from(has_artifacts) + u8::from(spec.endpoint.is_some()) + u8::from(spec.quantize_job.is_some()) != 1 {
         return Err(Status::invalid_argument(
-            "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint",
+            "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint or a quantize_job",
         ));
     }
     for (field, key) in [("model_artifact", &spec.model_artifact), ("reward_artifact", &spec.reward_artifact)] {
@@ -39,6 +48,21 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
         }
     }
     Ok(())
+}
+
+impl Deployer {
+    async fn describe(&self, id: &str) -> Result<Response<Deployment>, Status> {
+        let record = self.store.get(id).await.map_err(unavailable)?.filter(|record| !record.ending);
+        Ok(Response::new(record.ok_or_else(|| Status::not_found(format!("there is no deployment {id:?}")))?.into()))
+    }
+
+    async fn wait_while_ending(&self, id: &str) -> Result<(), Status> {
+        let mut changes = self.changed.listen();
+        while self.store.get(id).await.map_err(unavailable)?.is_some_and(|record| record.ending) {
+            changes.wait(ENDING_POLL_INTERVAL).await;
+        }
+        Ok(())
+    }
 }
 
 #[tonic::async_trait]
@@ -50,34 +74,34 @@ impl DeployerService for Deployer {
         let CreateDeploymentRequest { id, spec, lifetime_seconds } = request.into_inner();
         let desired = Desired { id, spec: spec.unwrap_or_default(), traceparent: trace::current() };
         validate(&desired.id, &desired.spec)?;
-        if let Some(endpoint) = &desired.spec.endpoint {
-            self.1.key_file(endpoint).map_err(|error| Status::failed_precondition(error.0))?;
-        }
-        let expires_at = (lifetime_seconds > 0).then(|| now_millis() + i64::from(lifetime_seconds) * 1000);
-        if !self.0.store.put(&desired, expires_at).await.map_err(unavailable)? {
+        self.backend.check(&desired.spec)?;
+        let record = loop {
+            let expires_at = (lifetime_seconds > 0).then(|| now_millis() + i64::from(lifetime_seconds) * 1000);
+            match self.store.put(&desired, expires_at).await.map_err(unavailable)? {
+                Some(record) if !record.ending => break record,
+                _ => self.wait_while_ending(&desired.id).await?,
+            }
+        };
+        if record.desired.spec != desired.spec {
             return Err(Status::already_exists(format!("the deployment {} exists with another spec", desired.id)));
         }
-        self.0.changed.raise();
-        Ok(Response::new(self.0.describe(desired)))
+        self.changed.raise();
+        Ok(Response::new(record.into()))
     }
 
     async fn get_deployment(&self, request: Request<GetDeploymentRequest>) -> Result<Response<Deployment>, Status> {
-        let id = request.into_inner().id;
-        let desired = self.0.store.get(&id).await.map_err(unavailable)?;
-        Ok(Response::new(
-            self.0.describe(desired.ok_or_else(|| Status::not_found(format!("there is no deployment {id:?}")))?),
-        ))
+        self.describe(&request.into_inner().id).await
     }
 
     async fn list_deployments(
         &self,
         request: Request<ListDeploymentsRequest>,
     ) -> Result<Response<ListDeploymentsResponse>, Status> {
-        let (request, fleet) = (request.into_inner(), &self.0);
-        let size = paging::size(request.page_size);
-        let mut page = fleet.store.list(&request.page_token, Some(size as u64 + 1)).await.map_err(unavailable)?;
-        let next_page_token = paging::cut(&mut page, size, |last| last.id.clone());
-        let deployments = page.into_iter().map(|desired| fleet.describe(desired)).collect();
+        let ListDeploymentsRequest { page_size, page_token } = request.into_inner();
+        let size = paging::size(page_size);
+        let mut page = self.store.list(&page_token, size as u64 + 1).await.map_err(unavailable)?;
+        let next_page_token = paging::cut(&mut page, size, |last| last.desired.id.clone());
+        let deployments = page.into_iter().map(Deployment::from).collect();
         Ok(Response::new(ListDeploymentsResponse { deployments, next_page_token }))
     }
 
@@ -85,7 +109,27 @@ impl DeployerService for Deployer {
         &self,
         request: Request<DeleteDeploymentRequest>,
     ) -> Result<Response<DeleteDeploymentResponse>, Status> {
-        self.0.remove(&request.into_inner().id).await.map_err(unavailable)?;
+        let id = request.into_inner().id;
+        self.store.end(&id).await.map_err(unavailable)?;
+        self.changed.raise();
+        self.wait_while_ending(&id).await?;
         Ok(Response::new(DeleteDeploymentResponse {}))
+    }
+
+    async fn scale_deployment(&self, request: Request<ScaleDeploymentRequest>) -> Result<Response<Deployment>, Status> {
+        let ScaleDeploymentRequest { id, scaling } = request.into_inner();
+        let scaling = scaling.unwrap_or_default();
+        gauntlet_chat::in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)
+            .map_err(|error| Status::invalid_argument(error.0))?;
+        self.store.scale(&id, scaling).await.map_err(unavailable)?;
+        self.changed.raise();
+        self.describe(&id).await
+    }
+
+    async fn wake_deployment(&self, request: Request<WakeDeploymentRequest>) -> Result<Response<Deployment>, Status> {
+        let id = request.into_inner().id;
+        self.store.wake(&id).await.map_err(unavailable)?;
+        self.changed.raise();
+        self.describe(&id).await
     }
 }

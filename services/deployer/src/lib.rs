@@ -1,14 +1,19 @@
 //! Desired deployments in, running replicas out.
 //!
-//! The database holds only what is desired. Replicas are children that end with this process, so what is
-//! running is known from memory, and after any crash the [`fleet`] starts from nothing and converges.
+//! Any number of copies may share a database. Each holds some of the deployments under its [`lease`], has a
+//! [`backend`] run their replicas, and writes down what it sees of them, so that any copy can answer for any.
 
+mod backend;
 mod endpoints;
 mod fleet;
 mod grpc;
-mod placement;
-mod replica;
+#[cfg(feature = "kubernetes")]
+pub mod kubernetes;
+mod lease;
+mod processes;
+mod scaler;
 mod store;
+mod supervisor;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -20,6 +25,8 @@ use gauntlet_spine::Server;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
+use crate::backend::Backend;
+
 /// The settings that the deployer's own binary shares with `gauntlet up`.
 #[derive(Clone, clap::Args)]
 #[group(id = "deployer")]
@@ -30,6 +37,11 @@ pub struct Args {
     /// The servers that endpoint submissions and scorers may call. Their keys are files in <data>/secrets/<HOST[:PORT]>/
     #[arg(long, env = "GAUNTLET_ENDPOINT_HOSTS", value_delimiter = ',', value_name = "HOST[:PORT]", value_parser = host)]
     endpoint_hosts: Vec<String>,
+    /// How long a replica that is to end may go on with its open requests
+    #[arg(long, env = "GAUNTLET_DRAIN_SECONDS", default_value = "120", value_name = "SECONDS")]
+    drain_seconds: u32,
+    #[command(flatten)]
+    scaling: scaler::ScalingArgs,
 }
 
 impl Args {
@@ -58,10 +70,23 @@ pub struct Config {
     pub replica_command: Vec<std::ffi::OsString>,
 }
 
+/// With replicas as child processes.
 pub async fn serve(config: Config, listener: TcpListener, shutdown: CancellationToken) -> anyhow::Result<()> {
-    let store = store::Store::open(&config.database).await?;
-    let endpoints = endpoints::Endpoints::new(&config)?;
-    let fleet = Arc::new(fleet::Fleet::new(store, replica::Launcher::new(config, endpoints.clone())?));
-    let server = Server::new("deployer").grpc(DeployerServiceServer::new(grpc::Deployer(fleet.clone(), endpoints)));
+    serve_on(Arc::new(processes::Launcher::new(&config)?), config, listener, shutdown).await
+}
+
+async fn serve_on(
+    backend: Arc<dyn Backend>,
+    config: Config,
+    listener: TcpListener,
+    shutdown: CancellationToken,
+) -> anyhow::Result<()> {
+    let (store, changed) = (store::Store::open(&config.database).await?, config.bus.signal("deployments"));
+    let leases = config.data.join("leases");
+    let lease = lease::Lease::begin(&leases).with_context(|| leases.display().to_string())?;
+    let deployer = grpc::Deployer { store: store.clone(), changed: changed.clone(), backend: backend.clone() };
+    let supervisor = supervisor::Supervisor { store, backend, lease: lease.id.clone(), scaling: config.args.scaling };
+    let fleet = fleet::Fleet::join(supervisor, changed, &lease.predecessor).await?;
+    let server = Server::new("deployer").grpc(DeployerServiceServer::new(deployer));
     tokio::join!(server.serve(listener, shutdown.clone()), fleet.run(&shutdown)).0
 }

@@ -3,7 +3,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 
-/// Keeps replicas running, as child processes
+/// Keeps replicas running, as child processes or on Kubernetes
 #[derive(Parser)]
 #[command(version)]
 struct Args {
@@ -23,13 +23,16 @@ struct Args {
     bus: gauntlet_bus::Args,
     #[command(flatten)]
     artifacts: gauntlet_artifacts::Args,
+    #[cfg(feature = "kubernetes")]
+    #[command(flatten)]
+    cluster: gauntlet_deployer::kubernetes::Args,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("deployer", async |shutdown| {
-        let config = gauntlet_deployer::Config {
-            gpus: args.deployer.gpus()?,
+        let mut config = gauntlet_deployer::Config {
+            gpus: Vec::new(),
             args: args.deployer,
             database: args.database.location(&args.data)?,
             bus: args.bus.connect()?,
@@ -37,6 +40,12 @@ fn main() -> ExitCode {
             data: args.data,
             replica_command: vec![args.replica_program.into()],
         };
+        #[cfg(feature = "kubernetes")]
+        if args.cluster.kubernetes {
+            return gauntlet_deployer::kubernetes::serve(args.cluster, config, args.listen.bind().await?, shutdown)
+                .await;
+        }
+        config.gpus = config.args.gpus()?;
         gauntlet_deployer::serve(config, args.listen.bind().await?, shutdown).await
     })
 }

@@ -1,4 +1,4 @@
-//! Passes inference calls to a live submission's replica.
+//! Passes inference calls to one of a live submission's replicas.
 
 use futures::TryStreamExt;
 use gauntlet_proto::v1::inference_service_server::InferenceService;
@@ -7,6 +7,7 @@ use gauntlet_spine::client;
 use gauntlet_spine::streams::ResponseStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use crate::balance::Open;
 use crate::routes::Routes;
 
 pub struct Inference(pub Routes);
@@ -16,15 +17,22 @@ pub fn replica_error(status: Status) -> Status {
     if client::is_from_transport(&status) { Status::unavailable("the replica was lost; try again") } else { status }
 }
 
-fn relay<T: Send + 'static>(response: Response<Streaming<T>>) -> Response<ResponseStream<T>> {
-    Response::new(Box::pin(response.into_inner().map_err(replica_error)))
+fn relay<T: Send + 'static>((response, open): (Response<Streaming<T>>, Open)) -> Response<ResponseStream<T>> {
+    Response::new(Box::pin(response.into_inner().map_err(move |status| {
+        let _held_until_the_stream_is_dropped = &open;
+        replica_error(status)
+    })))
+}
+
+fn whole<T>((response, _): (Response<T>, Open)) -> Response<T> {
+    response
 }
 
 macro_rules! pass_on {
     ($routes:expr, $method:ident, $request:expr) => {{
         let request = $request.get_ref();
         let call = |replica: client::Channel| async move { replica.inference().$method(request.clone()).await };
-        $routes.call("submission_id", &request.submission_id, call).await.map_err(replica_error)
+        $routes.call("submission_id", &request.submission_id, request, call).await.map_err(replica_error)
     }};
 }
 
@@ -34,7 +42,7 @@ impl InferenceService for Inference {
     type GenerateStream = ResponseStream<GenerateResponse>;
 
     async fn chat(&self, request: Request<ChatRequest>) -> Result<Response<ChatResponse>, Status> {
-        pass_on!(self.0, chat, request)
+        pass_on!(self.0, chat, request).map(whole)
     }
 
     async fn stream_chat(&self, request: Request<ChatRequest>) -> Result<Response<Self::StreamChatStream>, Status> {
@@ -46,14 +54,14 @@ impl InferenceService for Inference {
     }
 
     async fn score(&self, request: Request<ScoreRequest>) -> Result<Response<ScoreResponse>, Status> {
-        pass_on!(self.0, score, request)
+        pass_on!(self.0, score, request).map(whole)
     }
 
     async fn decide(&self, request: Request<DecideRequest>) -> Result<Response<DecideResponse>, Status> {
-        pass_on!(self.0, decide, request)
+        pass_on!(self.0, decide, request).map(whole)
     }
 
     async fn get_replica(&self, request: Request<GetReplicaRequest>) -> Result<Response<Replica>, Status> {
-        pass_on!(self.0, get_replica, request)
+        pass_on!(self.0, get_replica, request).map(whole)
     }
 }

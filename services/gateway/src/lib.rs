@@ -2,8 +2,10 @@
 //! the submission that the request names.
 
 mod access;
+mod balance;
 mod inference;
 mod openai;
+mod prefix;
 mod routes;
 
 use std::error::Error;

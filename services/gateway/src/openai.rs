@@ -9,6 +9,7 @@ use axum::{Json, Router};
 use gauntlet_proto::v1::{Submission, SubmissionStatus};
 use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS};
 use gauntlet_spine::{HttpError, client};
+use http_body_util::BodyExt;
 use serde_json::Value;
 use tonic::{Code, Status};
 
@@ -38,8 +39,14 @@ async fn complete(State(routes): State<Routes>, uri: Uri, body: Bytes) -> Result
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, uri.clone());
         crate::forward(replica, "the replica", request)
     };
-    let response = routes.call("model", named.model.as_str().unwrap_or_default(), call).await;
-    Ok(response.map_err(replica_error).map_err(as_missing_model)?)
+    let response = routes.call("model", named.model.as_str().unwrap_or_default(), &body[..], call).await;
+    let (response, open) = response.map_err(replica_error).map_err(as_missing_model)?;
+    Ok(response.map(|body| {
+        Body::new(body.map_err(move |error| {
+            let _held_until_the_body_is_dropped = &open;
+            error
+        }))
+    }))
 }
 
 async fn list(State(routes): State<Routes>) -> Result<Json<Value>, HttpError> {

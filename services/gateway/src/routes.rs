@@ -1,29 +1,34 @@
-//! Which replica serves each submission.
+//! Which replicas serve each submission.
 //!
 //! Finding out takes a call to intake and one to the deployer, which is more than the rest of the gateway's work.
 //! So the answer is kept while a submission is in use, and renewed in the background.
 
 use std::collections::HashMap;
-
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gauntlet_proto::v1::{GetSubmissionRequest, Submission};
+use gauntlet_bus::Loads;
+use gauntlet_proto::v1::{Deployment, GetSubmissionRequest, ReplicaState, Submission};
 use gauntlet_spine::client::{self, Channel, Intake};
-use gauntlet_spine::replicas::Replicas;
+use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 use crate::Upstreams;
+use crate::balance::{self, Open, Replica};
+use crate::prefix::HasPrefix;
 
 /// How long a request waits for a replica that is being replaced.
 const PATIENCE: Duration = Duration::from_secs(30);
+const RETRY_AFTER: Duration = Duration::from_millis(200);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
+const RENEW_TIMEOUT: Duration = Duration::from_secs(5);
+const SHARE_LOAD_EVERY: Duration = Duration::from_millis(250);
 const KEEP_UNUSED_FOR: Duration = Duration::from_secs(60);
 
 struct Route {
-    /// Absent once it has failed, until it is found again.
-    replica: Option<Channel>,
+    /// One that has failed is left out, until it is found again.
+    replicas: Arc<[Arc<Replica>]>,
     last_used: Instant,
 }
 
@@ -31,6 +36,7 @@ struct Route {
 pub struct Routes {
     pub intake: Intake,
     replicas: Replicas,
+    loads: Loads,
     /// Each has a task that renews it, and that alone removes it.
     known: Arc<Mutex<HashMap<String, Route>>>,
 }
@@ -40,35 +46,54 @@ impl Routes {
         Self {
             intake: upstreams.intake.intake(),
             replicas: Replicas::new(upstreams.deployer.deployer()),
+            loads: Loads::new(upstreams.bus.clone()),
             known: Arc::default(),
         }
     }
 
-    /// Makes `call` to the submission's replica. `field` is where the request names the submission.
-    pub async fn call<T, Call>(&self, field: &str, id: &str, call: impl Fn(Channel) -> Call) -> Result<T, Status>
+    /// Makes `call` to one of the submission's replicas. `field` is where the request names the submission. The
+    /// request counts towards that replica's load until the [`Open`] is dropped.
+    pub async fn call<T, Call>(
+        &self,
+        field: &str,
+        id: &str,
+        request: &(impl HasPrefix + ?Sized),
+        call: impl Fn(Channel) -> Call,
+    ) -> Result<(T, Open), Status>
     where
         Call: Future<Output = Result<T, Status>>,
     {
         if id.is_empty() {
             return Err(Status::invalid_argument(format!("{field}: must be the id of a submission")));
         }
-        let kept = self.known().get_mut(id).and_then(|route| {
-            route.last_used = Instant::now();
-            route.replica.clone()
+        let (now, mut first_failure, mut has_looked) = (Instant::now(), None, false);
+        let kept = self.known().get_mut(id).map(|route| {
+            route.last_used = now;
+            route.replicas.clone()
         });
-        if let Some(replica) = kept {
-            match call(replica).await {
+        let mut replicas = kept.unwrap_or_default();
+        loop {
+            let Some(open) = balance::choose(&replicas, || request.prefix()) else {
+                if std::mem::replace(&mut has_looked, true) {
+                    sleep(RETRY_AFTER).await;
+                }
+                replicas = self.find(id).await?;
+                continue;
+            };
+            match call(open.0.channel.clone()).await {
                 // The replica has gone, and the request never reached it.
-                Err(status) if client::never_connected(&status) => self.set(id, None),
-                result => return result,
+                Err(status) if client::never_connected(&status) => {
+                    if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
+                        return Err(status);
+                    }
+                    replicas = without(&replicas, &open.0);
+                    if let Some(route) = self.known().get_mut(id) {
+                        route.replicas = without(&route.replicas, &open.0);
+                    }
+                }
+                result => return result.map(|reply| (reply, open)),
             }
         }
-        let replica = self.find(id, PATIENCE).await?;
-        let route = Route { replica: Some(replica.clone()), last_used: Instant::now() };
-        if self.known().insert(id.to_owned(), route).is_none() {
-            tokio::spawn(self.clone().renew(id.to_owned()));
-        }
-        call(replica).await
     }
 
     pub async fn deployed(&self, id: &str) -> Result<Submission, Status> {
@@ -79,31 +104,78 @@ impl Routes {
         }
     }
 
-    async fn find(&self, id: &str, patience: Duration) -> Result<Channel, Status> {
+    async fn look_up(&self, id: &str) -> Result<Deployment, Status> {
         self.deployed(id).await?;
-        self.replicas.ready(id, patience).await
+        self.replicas.get(id).await
     }
 
-    async fn renew(self, id: String) {
+    /// Wakes the submission if need be, and waits for a replica.
+    async fn find(&self, id: &str) -> Result<Arc<[Arc<Replica>]>, Status> {
+        let mut deployment = self.look_up(id).await?;
+        if deployment.state() != ReplicaState::Ready {
+            let may_sleep = deployment.scaling.is_some_and(|scaling| scaling.may_sleep);
+            deployment = self.replicas.awake(id, if may_sleep { START_TIMEOUT } else { PATIENCE }).await?;
+        }
+        self.known().entry(id.to_owned()).or_insert_with(|| {
+            tokio::spawn(self.clone().keep(id.to_owned()));
+            Route { replicas: Arc::default(), last_used: Instant::now() }
+        });
+        self.set(id, deployment)
+    }
+
+    async fn keep(self, id: String) {
+        tokio::select! {
+            () = self.renew(&id) => {}
+            () = self.share_load(&id) => {}
+        }
+    }
+
+    /// This wakes nothing, or a submission would never sleep. It returns when the route has gone unused.
+    async fn renew(&self, id: &str) {
         loop {
             sleep(RENEW_EVERY).await;
-            let found = timeout(RENEW_EVERY, self.find(&id, Duration::ZERO)).await;
-            self.set(&id, found.ok().and_then(Result::ok));
+            match timeout(RENEW_TIMEOUT, self.look_up(id)).await {
+                // Replicas outlast an outage of the services that know of them.
+                Err(_) => {}
+                Ok(Err(status)) if client::is_transient(&status) => {}
+                Ok(found) => _ = self.set(id, found.unwrap_or_default()),
+            }
             let mut known = self.known();
-            if known.get(&id).is_none_or(|route| route.last_used.elapsed() > KEEP_UNUSED_FOR) {
-                known.remove(&id);
+            let is_idle = |route: &Route| balance::open_here(&route.replicas).iter().all(|(_, open)| *open == 0);
+            if known.get(id).is_none_or(|route| route.last_used.elapsed() > KEEP_UNUSED_FOR && is_idle(route)) {
+                known.remove(id);
                 return;
             }
         }
     }
 
-    fn set(&self, id: &str, replica: Option<Channel>) {
-        if let Some(route) = self.known().get_mut(id) {
-            route.replica = replica;
+    async fn share_load(&self, id: &str) {
+        loop {
+            let replicas = self.known().get(id).map(|route| route.replicas.clone()).unwrap_or_default();
+            if replicas.len() > 1 {
+                balance::set_open_elsewhere(&replicas, &self.loads.exchange(id, &balance::open_here(&replicas)).await);
+            }
+            sleep(SHARE_LOAD_EVERY).await;
         }
+    }
+
+    /// A replica that stays keeps its count of open requests.
+    fn set(&self, id: &str, Deployment { addresses, .. }: Deployment) -> Result<Arc<[Arc<Replica>]>, Status> {
+        let mut known = self.known();
+        let Some(route) = known.get_mut(id) else { return Ok(Arc::default()) };
+        let replica = |address: String| match route.replicas.iter().find(|replica| replica.address == address) {
+            Some(replica) => Ok(replica.clone()),
+            None => self.replicas.connect(address.clone()).map(|channel| Replica::new(address, channel)),
+        };
+        route.replicas = addresses.into_iter().map(replica).collect::<Result<_, _>>()?;
+        Ok(route.replicas.clone())
     }
 
     fn known(&self) -> MutexGuard<'_, HashMap<String, Route>> {
         self.known.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+fn without(replicas: &[Arc<Replica>], gone: &Replica) -> Arc<[Arc<Replica>]> {
+    replicas.iter().filter(|replica| replica.address != gone.address).cloned().collect()
 }

@@ -1,6 +1,8 @@
 //! A replica that passes its chats to someone else's server, so that the rest of the platform treats both alike.
 
 use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
@@ -28,6 +30,9 @@ pub struct Relay {
     /// Read for each request, so that a key can be replaced.
     key_file: Option<PathBuf>,
     defaults: ChatSettings,
+    /// Each open request holds a clone.
+    open: Arc<()>,
+    seen: AtomicU64,
 }
 
 impl Relay {
@@ -35,7 +40,15 @@ impl Relay {
         // A redirect could lead to a host that is not allowed. Some servers close a connection without saying so.
         let client = reqwest::Client::builder().redirect(reqwest::redirect::Policy::none()).pool_max_idle_per_host(0);
         let client = client.connect_timeout(CONNECT_TIMEOUT).timeout(REPLY_TIMEOUT).build()?;
-        Ok(Self { client, address: Address::parse(url)?, model, key_file, defaults })
+        Ok(Self {
+            client,
+            address: Address::parse(url)?,
+            model,
+            key_file,
+            defaults,
+            open: Arc::default(),
+            seen: AtomicU64::new(0),
+        })
     }
 
     pub fn server(self) -> Server {
@@ -93,6 +106,8 @@ impl Relay {
 
     /// Every failure of the server is FAILED_PRECONDITION, which others charge to the submission and do not retry.
     async fn reply(&self, chat: ChatRequest) -> Result<ChatResponse, Status> {
+        let _open = self.open.clone();
+        self.seen.fetch_add(1, Ordering::Relaxed);
         let (body, start) = (self.body(chat).map_err(|error| Status::invalid_argument(error.0))?, Instant::now());
         let failed =
             |cause: String| Status::failed_precondition(format!("the endpoint {}: {cause}", self.address.host));
@@ -164,6 +179,7 @@ impl InferenceService for Relay {
 
     async fn get_replica(&self, _: Request<GetReplicaRequest>) -> Result<Response<Replica>, Status> {
         let hardware = Hardware { device: format!("the endpoint {}", self.address.host), ..Hardware::default() };
-        Ok(Response::new(Replica { hardware: Some(hardware), ..Replica::default() }))
+        let (requests, requests_seen) = (Arc::strong_count(&self.open) as u32 - 1, self.seen.load(Ordering::Relaxed));
+        Ok(Response::new(Replica { hardware: Some(hardware), requests, requests_seen, ..Replica::default() }))
     }
 }

@@ -110,6 +110,7 @@ impl InferenceService for Inference {
         Ok(Response::new(api::Replica {
             hardware: Some(self.0.hardware.clone()),
             requests: load.requests as u32,
+            requests_seen: self.0.engine.requests_seen(),
             requests_waiting: load.waiting as u32,
             kv_blocks_used: load.blocks_in_use as u32,
             kv_blocks_total: load.blocks as u32,

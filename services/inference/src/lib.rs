@@ -48,6 +48,9 @@ pub struct ServeArgs {
     /// Where to listen; port 0 takes a free one
     #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDR")]
     pub listen: String,
+    /// How long open requests have to finish after SIGINT or SIGTERM
+    #[arg(long, env = "GAUNTLET_DRAIN_SECONDS", default_value = "5", value_name = "SECONDS")]
+    pub drain_seconds: u32,
     /// For the deployer: end when standard input closes, which it does however the deployer dies
     #[arg(long, hide = true)]
     pub supervised: bool,
@@ -77,6 +80,7 @@ pub async fn serve(
     let defaults = args.settings.as_deref().map(gauntlet_chat::files::read).transpose()?;
     gauntlet_chat::Settings::resolve(&defaults.clone().unwrap_or_default(), true)?;
     let (max_requests, address) = (args.max_requests as usize, listener.local_addr()?);
+    let drain = Duration::from_secs(args.drain_seconds.into());
     let announce = || {
         if json {
             println!("{}", serde_json::json!({"address": address.to_string()}));
@@ -85,7 +89,7 @@ pub async fn serve(
     if let Some(url) = &args.endpoint {
         let relay = endpoint::Relay::new(url, args.model.model, args.endpoint_key_file, defaults.unwrap_or_default())?;
         announce();
-        return relay.server().max_open_requests(max_requests).serve(listener, shutdown).await;
+        return relay.server().max_open_requests(max_requests).drain_timeout(drain).serve(listener, shutdown).await;
     }
     let loading = async {
         let (args, gpu) = (args.model.clone(), args.model.device.gpu()?);
@@ -103,7 +107,7 @@ pub async fn serve(
     drop(span);
     announce();
     tokio::select! {
-        result = server(replica, max_requests).serve(listener, shutdown) => result,
+        result = server(replica, max_requests).drain_timeout(drain).serve(listener, shutdown) => result,
         () = template_is_stuck() => anyhow::bail!("the chat template does not end, and only ending the replica stops it"),
     }
 }

@@ -1,6 +1,8 @@
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::Context;
 use clap::Parser;
 
 /// Serves one replica
@@ -12,11 +14,26 @@ struct Args {
     /// Print the address as JSON once ready
     #[arg(long)]
     json: bool,
+    /// For the deployer: the models are the keys of artifacts, to be fetched from the store
+    #[arg(long, requires = "data")]
+    from_store: bool,
+    /// Where those artifacts are cached
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: Option<PathBuf>,
+    #[command(flatten)]
+    artifacts: gauntlet_artifacts::Args,
 }
 
 fn main() -> ExitCode {
-    let args = Args::parse();
+    let mut args = Args::parse();
     gauntlet_spine::process::service("inference", async |shutdown| {
+        if let Some(data) = args.data.filter(|_| args.from_store) {
+            let (store, models) = (args.artifacts.open(&data)?, &mut args.serve.model);
+            for model in [&mut models.model].into_iter().chain(&mut models.reward_model) {
+                let folder = shutdown.run_until_cancelled(store.fetch(&model.parse()?)).await;
+                *model = folder.context("interrupted while fetching")??.display().to_string();
+            }
+        }
         gauntlet_inference::serve(args.serve, args.json, Arc::new(|_, _, _| {}), shutdown).await
     })
 }

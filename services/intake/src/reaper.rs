@@ -1,14 +1,16 @@
-//! The reconciler that ends grace periods, and removes the deployments of submissions that have ended.
+//! The reconciler that ends grace periods, removes the deployments of submissions that have ended, and keeps the
+//! others' scaling in step with their status.
 
 use std::time::Duration;
 
-use gauntlet_proto::v1::{DeleteDeploymentRequest, SubmissionStatus};
+use futures::future::try_join_all;
+use gauntlet_proto::v1::{DeleteDeploymentRequest, Deployment, SubmissionStatus};
 use gauntlet_spine::client;
 use tonic::Status;
 
 use crate::error::Error;
-use crate::lifecycle;
 use crate::pipeline::Pipeline;
+use crate::{lifecycle, stages};
 
 pub async fn run(pipeline: &Pipeline) {
     let interval = pipeline.config.teardown_grace.clamp(Duration::from_secs(1), Duration::from_secs(15));
@@ -22,7 +24,7 @@ pub async fn run(pipeline: &Pipeline) {
 /// Returns when the replicas have ended.
 pub async fn reap(pipeline: &Pipeline) {
     if let Err(status) = pass(pipeline).await {
-        tracing::warn!(cause = status.message(), "cannot remove the deployments of ended submissions yet");
+        tracing::warn!(cause = status.message(), "cannot bring the deployments in step with the submissions yet");
     }
 }
 
@@ -31,12 +33,21 @@ async fn pass(Pipeline { store, stages, reaping, .. }: &Pipeline) -> Result<(), 
     for submission in store.all(&[SubmissionStatus::Inactive]).await.map_err(Error::from)? {
         store.overrule(&submission.id, lifecycle::end_grace_if_over).await?;
     }
-    let mut deployer = stages.replicas.deployer();
-    for deployment in client::deployments(&deployer).await? {
-        let owner = store.get(&deployment.spec.unwrap_or_default().submission_id).await.map_err(Error::from)?;
-        if owner.is_some_and(|submission| submission.has_ended()) {
-            deployer.delete_deployment(DeleteDeploymentRequest { id: deployment.id }).await?;
+    let (mut ended, mut to_scale) = (Vec::new(), Vec::new());
+    for Deployment { id, spec, scaling, .. } in client::deployments(&stages.replicas.deployer()).await? {
+        match store.get(&spec.unwrap_or_default().submission_id).await.map_err(Error::from)? {
+            Some(owner) if owner.has_ended() => ended.push(id),
+            // A latency profile's deployment has the same owner, and keeps to one replica.
+            Some(owner) if owner.id == id && scaling.unwrap_or_default() != stages::scaling(&owner) => {
+                to_scale.push(owner)
+            }
+            _ => {}
         }
     }
-    Ok(())
+    // Together, since each may have streams to finish.
+    let deletions = ended
+        .into_iter()
+        .map(|id| async move { stages.replicas.deployer().delete_deployment(DeleteDeploymentRequest { id }).await });
+    try_join_all(deletions).await?;
+    try_join_all(to_scale.iter().map(|submission| stages.scale(submission))).await.map(drop)
 }

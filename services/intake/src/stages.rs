@@ -8,6 +8,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Quantizer, Stress};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
+use tonic::{Code, Status};
 
 use crate::spec::{chat_settings, reward_profile};
 use crate::validate::{self, ChatReport, Report};
@@ -92,6 +93,7 @@ impl Stages {
         let key =
             |artifact: &Option<Artifact>| artifact.as_ref().map(|artifact| artifact.key.clone()).unwrap_or_default();
         let spec = DeploymentSpec {
+            quantize_job: None,
             model_artifact: key(&submission.artifact),
             reward_artifact: key(&submission.reward_artifact),
             chat_settings: Some(chat_settings(spec)),
@@ -101,6 +103,7 @@ impl Stages {
         };
         let request = CreateDeploymentRequest { id: submission.id.clone(), spec: Some(spec), lifetime_seconds: 0 };
         self.replicas.deployer().create_deployment(client::within(CALL_TIMEOUT, request)).await?;
+        self.scale(submission).await?;
         let mut replica = self.replicas.ready(&submission.id, START_TIMEOUT).await?.inference();
         submission.hardware = replica
             .get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default()))
@@ -110,6 +113,11 @@ impl Stages {
         Ok(detail([("deployment", submission.id.clone())]))
     }
 
+    pub async fn scale(&self, submission: &Submission) -> Result<(), Status> {
+        let request = ScaleDeploymentRequest { id: submission.id.clone(), scaling: Some(scaling(submission)) };
+        self.replicas.deployer().scale_deployment(client::within(CALL_TIMEOUT, request)).await.map(drop)
+    }
+
     async fn stress_check(&self, submission: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
         use run_check_response::Event;
         let events = self.stress.clone().run_check(RunCheckRequest { deployment_id: submission.id.clone() }).await?;
@@ -117,7 +125,12 @@ impl Stages {
             Event::Progress(progress) => Some(Err(progress)),
             Event::Check(check) => Some(Ok(check)),
         });
-        let check = submission.stress_check.insert(check.await?);
+        let check = match check.await {
+            Err(lost) if lost.code() == Code::Unavailable && !client::is_from_transport(&lost) => {
+                return Err(self.replicas.explain(&submission.id, lost.message()).await.into());
+            }
+            check => submission.stress_check.insert(check?),
+        };
         Ok(detail([
             ("requests", check.seconds.len().to_string()),
             ("mean_seconds", format!("{:.2}", check.mean_seconds)),
@@ -141,6 +154,16 @@ impl Stages {
         let profile = submission.latency_profile.insert(profile.await?);
         Ok(detail([("levels", profile.levels.len().to_string())]))
     }
+}
+
+/// A submission that is in matchmaking never sleeps, since a battle would wait for it.
+pub fn scaling(submission: &Submission) -> Scaling {
+    let is_out = submission.status() == SubmissionStatus::Inactive;
+    let of = |spec: &SubmissionSpec| Scaling {
+        max_replicas: spec.max_replicas(),
+        may_sleep: is_out && spec.scale_to_zero(),
+    };
+    submission.spec.as_ref().map(of).unwrap_or_default()
 }
 
 fn as_chat_model(report: Option<ChatReport>) -> Result<ChatReport, StageError> {

@@ -1,4 +1,5 @@
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use gauntlet_artifacts::{Key, Store};
@@ -7,9 +8,10 @@ use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerSe
 use gauntlet_proto::v1::{CollectedArtifacts, QuantizeRequest, QuantizeResponse, SweepArtifactsRequest};
 use gauntlet_spine::Server;
 use gauntlet_spine::streams::{ResponseStream, with_progress};
+use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status};
 
-use crate::{Destination, Error, quantize};
+use crate::{Destination, Error, Jobs, quantize};
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
@@ -23,22 +25,45 @@ impl From<Error> for Status {
     }
 }
 
-pub fn server(store: Store) -> Server {
-    Server::new("quantizer").grpc(QuantizerServiceServer::new(Quantizer(store)))
+/// Who does the work.
+#[derive(Clone)]
+pub enum Worker {
+    Here,
+    /// This process, which then cancels the token.
+    Once(CancellationToken),
+    Jobs(Arc<Jobs>),
 }
 
-struct Quantizer(Store);
+pub fn server(store: Store) -> Server {
+    server_with(store, Worker::Here)
+}
+
+pub fn server_with(store: Store, worker: Worker) -> Server {
+    Server::new("quantizer").grpc(QuantizerServiceServer::new(Quantizer { store, worker }))
+}
+
+struct Quantizer {
+    store: Store,
+    worker: Worker,
+}
 
 #[tonic::async_trait]
 impl QuantizerService for Quantizer {
     type QuantizeStream = ResponseStream<QuantizeResponse>;
 
     async fn quantize(&self, request: Request<QuantizeRequest>) -> Result<Response<Self::QuantizeStream>, Status> {
-        let destination = Destination::Store(self.0.clone());
+        let (destination, worker) = (Destination::Store(self.store.clone()), self.worker.clone());
         Ok(Response::new(with_progress(
             |progress| QuantizeResponse { event: Some(Event::Progress(progress)) },
             async |reporter| {
-                let artifact = quantize(request.into_inner(), destination, reporter).await?;
+                let artifact = match worker {
+                    Worker::Here => quantize(request.into_inner(), destination, reporter).await?,
+                    Worker::Once(done) => {
+                        let _however_it_ends = done.drop_guard();
+                        quantize(request.into_inner(), destination, reporter).await?
+                    }
+                    Worker::Jobs(jobs) => jobs.quantize(request.into_inner(), reporter).await?,
+                };
                 Ok(QuantizeResponse { event: Some(Event::Artifact(artifact)) })
             },
         )))
@@ -48,7 +73,7 @@ impl QuantizerService for Quantizer {
         &self,
         request: Request<SweepArtifactsRequest>,
     ) -> Result<Response<CollectedArtifacts>, Status> {
-        let (SweepArtifactsRequest { keep, keep_since, dry_run }, store) = (request.into_inner(), self.0.clone());
+        let (SweepArtifactsRequest { keep, keep_since, dry_run }, store) = (request.into_inner(), self.store.clone());
         let since = keep_since.and_then(|since| SystemTime::try_from(since).ok());
         let since = since.ok_or_else(|| Status::invalid_argument("keep_since: must be a time"))?;
         let keep: HashSet<_> = keep.into_iter().collect();

@@ -1,6 +1,7 @@
 //! Checkpoint in, content-addressed artifact out. It keeps no records: an artifact's presence is the record.
 
 mod grpc;
+mod jobs;
 
 use std::sync::Arc;
 
@@ -10,7 +11,8 @@ use gauntlet_cpu::Cpu;
 use gauntlet_proto::v1::{Artifact, LayerError, Progress, QuantizationReport, QuantizeRequest};
 use gauntlet_source::{OnDownload, Source};
 use gauntlet_spine::streams::Reporter;
-pub use grpc::server;
+pub use grpc::{Worker, server, server_with};
+pub use jobs::Jobs;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -2,6 +2,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
+use gauntlet_quantizer::{Jobs, Worker};
+use gauntlet_spine::client::Channel;
 
 /// Turns checkpoints into artifacts
 #[derive(Parser)]
@@ -16,12 +18,24 @@ struct Args {
     artifacts: gauntlet_artifacts::Args,
     #[command(flatten)]
     folders: gauntlet_source::FolderArgs,
+    /// Have the deployer at this address run each quantization as a Kubernetes Job
+    #[arg(long, env = "GAUNTLET_JOB_DEPLOYER", value_name = "ADDR")]
+    job_deployer: Option<String>,
+    /// For the deployer: be a Job's pod, which ends after one quantization
+    #[arg(long)]
+    once: bool,
 }
 
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("quantizer", async |shutdown| {
         args.folders.confine()?;
-        gauntlet_quantizer::server(args.artifacts.open(&args.data)?).serve(args.listen.bind().await?, shutdown).await
+        let store = args.artifacts.open(&args.data)?;
+        let worker = match args.job_deployer {
+            _ if args.once => Worker::Once(shutdown.clone()),
+            Some(deployer) => Worker::Jobs(Jobs::new(&Channel::new(&deployer)?, store.clone()).into()),
+            None => Worker::Here,
+        };
+        gauntlet_quantizer::server_with(store, worker).serve(args.listen.bind().await?, shutdown).await
     })
 }

@@ -3,6 +3,7 @@
 //! The child's standard input is a pipe that only this process holds open, and the child ends when it closes.
 //! The kernel closes it however this process dies, so no replica outlives the deployer, even after SIGKILL.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{Seek, SeekFrom};
 use std::path::{Path, PathBuf};
@@ -12,118 +13,95 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::Store;
 use gauntlet_checkpoint::Checkpoint;
-use gauntlet_proto::v1::ReplicaState;
 use gauntlet_spine::client::Channel;
-use gauntlet_spine::metrics::Counters;
 use gauntlet_spine::replicas::START_TIMEOUT;
-use gauntlet_spine::{back_off, trace};
+use gauntlet_spine::{back_off, credentials, trace};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, ChildStdout, Command};
-use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
-use tokio_util::sync::CancellationToken;
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
+use super::placement::{Gpus, Need, Place};
+use super::slot::Slot;
 use crate::Config;
+use crate::backend::RESTARTS;
 use crate::endpoints::Endpoints;
-use crate::placement::{Gpus, Need, Place};
 use crate::store::Desired;
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const MISSED_PROBES: u32 = 3;
-const FAILED_STARTS: u32 = 3;
 const FIRST_RESTART_DELAY: Duration = Duration::from_millis(250);
-/// A little longer than a replica gives its open requests.
+/// How long a replica may take to end, once its open requests have had their time.
 const STOP_TIMEOUT: Duration = Duration::from_secs(7);
 
-static RESTARTS: Counters<0> = Counters::new("replica_restarts", "Replicas that were replaced", []);
-
-#[derive(Clone, Default)]
-pub struct Observed {
-    /// Present while the replica is ready.
-    pub address: Option<String>,
-    pub process_id: Option<u32>,
-    pub restarts: u32,
-    pub last_error: String,
-    failed_starts: u32,
-}
-
-impl Observed {
-    pub fn state(&self) -> ReplicaState {
-        match self.address {
-            Some(_) => ReplicaState::Ready,
-            None if self.failed_starts >= FAILED_STARTS => ReplicaState::Failing,
-            None => ReplicaState::Starting,
-        }
-    }
-}
-
 pub struct Launcher {
-    command: Vec<std::ffi::OsString>,
+    command: Vec<OsString>,
     artifacts: Store,
     gpus: Option<Gpus>,
-    endpoints: Endpoints,
-    /// Each deployment's log and settings.
+    pub(super) endpoints: Endpoints,
+    drain_seconds: u32,
+    /// Each replica's log and settings.
     folder: PathBuf,
 }
 
 impl Launcher {
-    pub fn new(config: Config, endpoints: Endpoints) -> anyhow::Result<Self> {
+    pub fn new(config: &Config) -> anyhow::Result<Self> {
         anyhow::ensure!(!config.replica_command.is_empty(), "the replica command is empty");
-        let data = std::path::absolute(&config.data)?;
-        let folder = data.join("replicas");
+        let folder = std::path::absolute(&config.data)?.join("replicas");
         fs::create_dir_all(&folder).with_context(|| folder.display().to_string())?;
-        let gpus = (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus));
-        Ok(Self { command: config.replica_command, artifacts: config.artifacts, gpus, endpoints, folder })
+        Ok(Self {
+            command: config.replica_command.clone(),
+            artifacts: config.artifacts.clone(),
+            gpus: (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus.clone())),
+            endpoints: Endpoints::new(config)?,
+            drain_seconds: config.args.drain_seconds,
+            folder,
+        })
     }
 
-    /// Keeps a replica running until `stop`, and returns when the last one has ended.
-    pub async fn keep_running(&self, desired: &Desired, report: watch::Sender<Observed>, stop: &CancellationToken) {
-        while let Err(error) = self.run_once(desired, &report, stop).await {
-            let span = trace::resume("replace replica", &desired.traceparent);
-            span.in_scope(|| tracing::warn!(deployment = desired.id, "replacing the replica: {error:#}"));
-            drop(span);
+    /// Has a replica running in the slot whenever one is wanted there, and returns when the last one has ended.
+    pub(super) async fn fill(&self, slot: Slot<'_>) {
+        while slot.wanted().await {
+            let result = self.run_once(&slot).await;
+            let failed_starts = slot.note_end(result.as_ref().err());
+            let Err(error) = result else { continue };
+            trace::resume("replace replica", &slot.desired.traceparent)
+                .in_scope(|| tracing::warn!(deployment = slot.desired.id, "replacing the replica: {error:#}"));
             RESTARTS.count([]);
-            report.send_modify(|observed| {
-                observed.failed_starts = if observed.address.take().is_some() { 0 } else { observed.failed_starts + 1 };
-                (observed.process_id, observed.last_error) = (None, format!("{error:#}"));
-                observed.restarts += 1;
-            });
-            let delay = back_off(FIRST_RESTART_DELAY, report.borrow().failed_starts);
-            if stop.run_until_cancelled(sleep(delay)).await.is_none() {
-                return;
-            }
+            _ = timeout(back_off(FIRST_RESTART_DELAY, failed_starts), slot.spare()).await;
         }
     }
 
-    /// Succeeds only by being stopped.
-    async fn run_once(
-        &self,
-        desired: &Desired,
-        report: &watch::Sender<Observed>,
-        stop: &CancellationToken,
-    ) -> anyhow::Result<()> {
-        let log = self.folder.join(format!("{}.log", desired.id));
+    /// Succeeds only by being no longer wanted.
+    async fn run_once(&self, slot: &Slot<'_>) -> anyhow::Result<()> {
+        let (desired, log) = (slot.desired, self.folder.join(slot.file("log")));
         let earlier_bytes = fs::metadata(&log).map_or(0, |metadata| metadata.len());
-        let artifacts = self.artifacts_of(desired).await?;
+        let artifacts = tokio::select! {
+            artifacts = self.artifacts_of(desired) => artifacts?,
+            () = slot.spare() => return Ok(()),
+        };
         let gpus = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none());
         let place = gpus.map(|gpus| place(gpus, desired, &artifacts)).transpose()?;
         // A span is exported only when it ends, so this one does not last as long as the replica.
-        let start = || self.spawn(desired, &artifacts, place.as_ref(), &log);
+        let start = || self.spawn(slot, &artifacts, place.as_ref(), &log);
         let mut child = trace::resume("start replica", &desired.traceparent).in_scope(start)?;
-        report.send_modify(|observed| observed.process_id = child.id());
+        slot.note_process(child.id());
         let (lifeline, stdout) =
             (child.stdin.take(), child.stdout.take().context("the replica has no standard output")?);
         let failure = tokio::select! {
             status = child.wait() => Some(anyhow!("{}", last_error(&log, earlier_bytes).unwrap_or(format!("it ended with {}", status?)))),
-            Err(error) = watch_health(stdout, report) => Some(error),
-            () = stop.cancelled() => None,
+            Err(error) = watch_health(stdout, slot) => Some(error),
+            () = slot.spare() => None,
         };
+        if failure.is_none() {
+            slot.note_address(None);
+        }
         drop(lifeline);
-        if failure.is_some() || timeout(STOP_TIMEOUT, child.wait()).await.is_err() {
+        let patience = Duration::from_secs(self.drain_seconds.into()) + STOP_TIMEOUT;
+        if failure.is_some() || timeout(patience, child.wait()).await.is_err() {
             // This fails only if the child has already ended.
             let _ = child.kill().await;
         }
@@ -133,21 +111,24 @@ impl Launcher {
     /// The chat model's folder, and then the reward model's.
     async fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
-        for key in [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty()) {
-            folders.push(self.artifacts.fetch(&key.parse()?).await?);
+        for key in [&spec.model_artifact, &spec.reward_artifact] {
+            if !key.is_empty() {
+                folders.push(std::path::absolute(self.artifacts.fetch(&key.parse()?).await?)?);
+            }
         }
         Ok(folders)
     }
 
     fn spawn(
         &self,
-        Desired { id, spec, .. }: &Desired,
+        slot: &Slot<'_>,
         artifacts: &[PathBuf],
         place: Option<&Place>,
         log: &Path,
     ) -> anyhow::Result<Child> {
-        let mut command = Command::new(&self.command[0]);
+        let (mut command, spec) = (Command::new(&self.command[0]), &slot.desired.spec);
         command.args(&self.command[1..]).args(["--supervised", "--json", "--listen", "127.0.0.1:0"]);
+        command.arg(format!("--drain-seconds={}", self.drain_seconds));
         for (index, artifact) in artifacts.iter().enumerate() {
             command.args((index > 0).then_some("--reward-model")).arg(artifact);
         }
@@ -158,7 +139,7 @@ impl Launcher {
             None => command.arg("--device=cpu"),
         };
         if let Some(settings) = &spec.chat_settings {
-            let file = self.folder.join(format!("{id}.json"));
+            let file = self.folder.join(slot.file("json"));
             fs::write(&file, gauntlet_proto::json::to_value(settings).to_string())?;
             command.arg("--settings").arg(file);
         }
@@ -168,7 +149,7 @@ impl Launcher {
             }
             command.args(["--endpoint", &endpoint.url, "--", &spec.endpoint_model]);
         }
-        command.env(trace::ENVIRONMENT_VARIABLE, trace::current()).envs(gauntlet_spine::credentials::environment());
+        command.env(trace::ENVIRONMENT_VARIABLE, trace::current()).envs(credentials::environment());
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -188,7 +169,7 @@ fn place(gpus: &Gpus, desired: &Desired, artifacts: &[PathBuf]) -> anyhow::Resul
 }
 
 /// Reports the replica as ready, and returns when it is no longer healthy.
-async fn watch_health(stdout: ChildStdout, report: &watch::Sender<Observed>) -> anyhow::Result<()> {
+async fn watch_health(stdout: ChildStdout, slot: &Slot<'_>) -> anyhow::Result<()> {
     let mut lines = BufReader::new(stdout).lines();
     let Some(line) = timeout(START_TIMEOUT, lines.next_line()).await.context("it did not become ready")?? else {
         sleep(STOP_TIMEOUT).await;
@@ -202,7 +183,7 @@ async fn watch_health(stdout: ChildStdout, report: &watch::Sender<Observed>) -> 
             Ok(Ok(reply)) if reply.get_ref().status() != ServingStatus::Serving => bail!("its engine has stopped"),
             Ok(Ok(_)) => {
                 missed = 0;
-                report.send_if_modified(|observed| observed.address.replace(address.to_owned()).is_none());
+                slot.note_address(Some(address));
             }
             _ => missed += 1,
         }

@@ -1,0 +1,40 @@
+//! What can be known of a bucket's artifacts without downloading them. A store with no bucket has none.
+
+use std::io;
+
+use crate::bucket::Bucket;
+use crate::{Key, Store};
+
+impl Store {
+    pub fn has_bucket(&self) -> bool {
+        self.remote.is_some()
+    }
+
+    /// The bytes of an artifact's files.
+    pub async fn size(&self, key: &Key) -> io::Result<Option<u64>> {
+        self.ask(key, |bucket, key| Ok(bucket.index(key)?.map(|index| index.bytes()))).await
+    }
+
+    /// Records that an artifact is wanted now, and says whether the bucket has the whole of it.
+    pub async fn want(&self, key: &Key) -> io::Result<bool> {
+        self.ask(key, Bucket::want).await
+    }
+
+    /// Keeps a few bytes beside the artifacts, where no sweep looks.
+    pub async fn note(&self, key: &Key, bytes: Vec<u8>) -> io::Result<()> {
+        self.ask(key, |bucket, key| bucket.note(key, bytes)).await
+    }
+
+    pub async fn read_note(&self, key: &Key) -> io::Result<Option<Vec<u8>>> {
+        self.ask(key, Bucket::read_note).await
+    }
+
+    async fn ask<T: Default + Send + 'static>(
+        &self,
+        key: &Key,
+        question: impl FnOnce(&Bucket, &Key) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let (Some(remote), key) = (self.remote.clone(), key.clone()) else { return Ok(T::default()) };
+        tokio::task::spawn_blocking(move || question(&remote.bucket, &key)).await?
+    }
+}

@@ -1,0 +1,182 @@
+//! The objects that one deployment should have. Nothing here does any I/O.
+//!
+//! The operator's pod template gives the image, the credentials, the hardening and the place. This adds what depends on
+//! the deployment.
+
+use gauntlet_proto::v1::{DeploymentSpec, Endpoint};
+use gauntlet_spine::replicas::START_TIMEOUT;
+use gauntlet_spine::trace;
+use kube::api::DynamicObject;
+use serde_json::{Value, json};
+
+use super::sizes::Size;
+use super::{Args, names};
+use crate::backend::UNLISTED_FOR;
+use crate::store::Desired;
+
+pub const PORT: u16 = 8000;
+pub const CONTAINER: &str = "main";
+const SETTINGS: &str = "gauntlet/settings";
+const ENDPOINT_KEYS: &str = "gauntlet-endpoint-keys";
+const FILES: &str = "/run/gauntlet";
+
+pub struct Manifests<'a> {
+    pub desired: &'a Desired,
+    pub args: &'a Args,
+    pub size: Size,
+    /// The allowed host of its endpoint, if it has one.
+    pub host: Option<String>,
+    pub drain_seconds: u32,
+    pub has_tls: bool,
+}
+
+pub fn template_name(spec: &DeploymentSpec) -> &'static str {
+    match spec {
+        DeploymentSpec { quantize_job: Some(_), .. } => "gauntlet-quantize-job",
+        DeploymentSpec { endpoint: Some(_), .. } => "gauntlet-relay",
+        _ => "gauntlet-replica",
+    }
+}
+
+pub fn grace_seconds(drain_seconds: u32) -> u64 {
+    UNLISTED_FOR.as_secs() + u64::from(drain_seconds) + 5
+}
+
+impl Manifests<'_> {
+    pub fn deployment(&self, template: &Value, replicas: u32) -> DynamicObject {
+        let mut pod = self.pod(template, self.replica_args());
+        pod["spec"]["terminationGracePeriodSeconds"] = grace_seconds(self.drain_seconds).into();
+        let (health, container) = (self.health(), &mut pod["spec"]["containers"][0]);
+        container["lifecycle"]["preStop"] = json!({"sleep": {"seconds": UNLISTED_FOR.as_secs()}});
+        container["livenessProbe"] = json!({"httpGet": health, "periodSeconds": 5, "timeoutSeconds": 5});
+        self.add_files(&mut pod);
+        let spec = json!({
+            "replicas": replicas,
+            "selector": {"matchLabels": names::selector(&self.desired.id)},
+            "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
+            "revisionHistoryLimit": 1,
+            "template": pod,
+        });
+        self.object("apps/v1", "Deployment", spec)
+    }
+
+    /// It has no address of its own, since gateways choose among the pods.
+    pub fn service(&self) -> DynamicObject {
+        let ports = [json!({"name": "api", "port": PORT, "targetPort": "api"})];
+        let spec = json!({"clusterIP": "None", "selector": names::selector(&self.desired.id), "ports": ports});
+        self.object("v1", "Service", spec)
+    }
+
+    /// It is tried once: the stage that asked for it has its own retries.
+    pub fn job(&self, template: &Value) -> DynamicObject {
+        let mut pod = self.pod(template, vec!["--once".into()]);
+        pod["spec"]["restartPolicy"] = "Never".into();
+        self.object("batch/v1", "Job", json!({"backoffLimit": 0, "template": pod}))
+    }
+
+    fn object(&self, version: &str, kind: &str, spec: Value) -> DynamicObject {
+        let name = names::name_of(&self.desired.id);
+        let mut object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
+        names::mark(&mut object["metadata"], &self.desired.id);
+        serde_json::from_value(object).expect("it has a kind and a name")
+    }
+
+    /// `template` has been through the API server, so it has a container.
+    fn pod(&self, template: &Value, args: Vec<String>) -> Value {
+        let (mut pod, Size { memory, disk, gpu_memory }) = (template.clone(), self.size);
+        names::mark(&mut pod["metadata"], &self.desired.id);
+        let container = &mut pod["spec"]["containers"][0];
+        container["name"] = CONTAINER.into();
+        push(&mut container["args"], format!("--listen=$(POD_IP):{PORT}").into());
+        args.iter().for_each(|arg| push(&mut container["args"], literal(arg)));
+        push(
+            &mut container["env"],
+            json!({"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
+        );
+        push(&mut container["env"], json!({"name": trace::ENVIRONMENT_VARIABLE, "value": self.desired.traceparent}));
+        push(&mut container["ports"], json!({"name": "api", "containerPort": PORT}));
+        container["startupProbe"] =
+            json!({"httpGet": self.health(), "periodSeconds": 1, "failureThreshold": START_TIMEOUT.as_secs()});
+        container["readinessProbe"] = json!({"httpGet": self.health(), "periodSeconds": 2, "timeoutSeconds": 5});
+        container["terminationMessagePolicy"] = "FallbackToLogsOnError".into();
+
+        let resources = &mut container["resources"];
+        resources["requests"]["ephemeral-storage"] = format!("{disk}Mi").into();
+        for bound in ["requests", "limits"] {
+            resources[bound]["memory"] = format!("{memory}Mi").into();
+            if gpu_memory.is_some() {
+                resources[bound][&self.args.gpu_resource] = "1".into();
+            }
+        }
+        if let Some(mib) = gpu_memory.filter(|_| !self.args.gpu_memory_label.is_empty()) {
+            let is_enough =
+                json!({"key": self.args.gpu_memory_label, "operator": "Gt", "values": [(mib - 1).to_string()]});
+            require_of_node(&mut pod, &is_enough);
+        }
+        pod
+    }
+
+    fn health(&self) -> Value {
+        json!({"path": "/health", "port": "api", "scheme": if self.has_tls { "HTTPS" } else { "HTTP" }})
+    }
+
+    fn replica_args(&self) -> Vec<String> {
+        let (spec, device) = (&self.desired.spec, if self.size.gpu_memory.is_some() { "cuda" } else { "cpu" });
+        let mut args = vec![format!("--device={device}"), format!("--drain-seconds={}", self.drain_seconds)];
+        args.extend(spec.chat_settings.as_ref().map(|_| format!("--settings={FILES}/settings.json")));
+        if let Some(Endpoint { url, key_secret }) = &spec.endpoint {
+            args.extend((!key_secret.is_empty()).then(|| format!("--endpoint-key-file={FILES}/key")));
+            args.extend([format!("--endpoint={url}"), "--".into(), spec.endpoint_model.clone()]);
+        } else {
+            let mut keys = [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty());
+            args.extend(["--from-store".into()].into_iter().chain(keys.next().cloned()));
+            args.extend(keys.map(|key| format!("--reward-model={key}")));
+        }
+        args
+    }
+
+    /// Its chat settings, and of all the endpoints' keys only its own.
+    fn add_files(&self, pod: &mut Value) {
+        let (spec, mut sources) = (&self.desired.spec, Vec::new());
+        if let Some(settings) = &spec.chat_settings {
+            pod["metadata"]["annotations"][SETTINGS] = gauntlet_proto::json::to_value(settings).to_string().into();
+            let field = json!({"fieldPath": format!("metadata.annotations['{SETTINGS}']")});
+            sources.push(json!({"downwardAPI": {"items": [{"path": "settings.json", "fieldRef": field}]}}));
+        }
+        if let Some((host, endpoint)) =
+            self.host.as_ref().zip(spec.endpoint.as_ref().filter(|it| !it.key_secret.is_empty()))
+        {
+            let key = format!("{}.{}", host.replace([':', '[', ']'], "_"), endpoint.key_secret);
+            // Were it required, a misspelt name would leave the pod waiting, with no cause in its status.
+            sources.push(
+                json!({"secret": {"name": ENDPOINT_KEYS, "optional": true, "items": [{"key": key, "path": "key"}]}}),
+            );
+        }
+        if !sources.is_empty() {
+            push(&mut pod["spec"]["volumes"], json!({"name": "deployment", "projected": {"sources": sources}}));
+            let mount = json!({"name": "deployment", "mountPath": FILES, "readOnly": true});
+            push(&mut pod["spec"]["containers"][0]["volumeMounts"], mount);
+        }
+    }
+}
+
+/// Kubernetes would put a variable's value, a secret's too, in place of `$(NAME)` in a submitter's text.
+fn literal(text: &str) -> Value {
+    text.replace('$', "$$").into()
+}
+
+fn push(list: &mut Value, item: Value) {
+    match list.as_array_mut() {
+        Some(items) => items.push(item),
+        None => *list = json!([item]),
+    }
+}
+
+/// A node need meet only one of a pod's terms, so each gets the `expression`.
+fn require_of_node(pod: &mut Value, expression: &Value) {
+    let required = &mut pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+    match required["nodeSelectorTerms"].as_array_mut() {
+        Some(terms) => terms.iter_mut().for_each(|term| push(&mut term["matchExpressions"], expression.clone())),
+        None => required["nodeSelectorTerms"] = json!([{"matchExpressions": [expression]}]),
+    }
+}

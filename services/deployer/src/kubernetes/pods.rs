@@ -1,0 +1,161 @@
+//! What a deployment's pods say of themselves. Nothing here does any I/O.
+
+use std::net::SocketAddr;
+
+use kube::api::DynamicObject;
+use serde_json::Value;
+
+use super::manifests::{CONTAINER, PORT};
+use super::objects::Object;
+use crate::backend::Observed;
+
+const PULL_FAILURES: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
+const USUAL_WAITS: [&str; 3] = ["", "ContainerCreating", "PodInitializing"];
+
+struct Trouble {
+    cause: String,
+    is_lasting: bool,
+}
+
+/// A pod that was made before `overdue`, in seconds since the epoch, has waited for a node long enough.
+pub fn observe(pods: &[Object], owner: Option<&DynamicObject>, overdue: i64) -> Observed {
+    let pods = || pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
+    let mut addresses: Vec<_> = pods().filter_map(|pod| address(&pod.data["status"])).collect();
+    addresses.sort();
+    let troubles = pods().filter_map(|pod| trouble(pod, overdue)).chain(owner.and_then(refusal));
+    let worst = troubles.max_by(|a, b| (a.is_lasting, &a.cause).cmp(&(b.is_lasting, &b.cause)));
+    Observed {
+        addresses,
+        process_id: None,
+        restarts: pods().map(|pod| restarts(container(pod))).sum(),
+        is_failing: worst.as_ref().is_some_and(|trouble| trouble.is_lasting),
+        last_error: worst.map(|trouble| trouble.cause).unwrap_or_default(),
+    }
+}
+
+fn text(value: &Value) -> &str {
+    value.as_str().unwrap_or_default().trim()
+}
+
+fn condition<'a>(status: &'a Value, kind: &str, state: &str) -> Option<&'a Value> {
+    status["conditions"].as_array()?.iter().find(|it| it["type"] == kind && it["status"] == state)
+}
+
+/// A mesh may have put its proxy beside ours.
+fn ours(containers: &Value) -> &Value {
+    containers.as_array().into_iter().flatten().find(|it| it["name"] == CONTAINER).unwrap_or(&Value::Null)
+}
+
+fn container(pod: &DynamicObject) -> &Value {
+    ours(&pod.data["status"]["containerStatuses"])
+}
+
+fn restarts(container: &Value) -> u32 {
+    container["restartCount"].as_u64().unwrap_or_default() as u32
+}
+
+fn address(status: &Value) -> Option<String> {
+    condition(status, "Ready", "True")?;
+    Some(SocketAddr::new(text(&status["podIP"]).parse().ok()?, PORT).to_string())
+}
+
+/// As by a quota or an admission policy.
+fn refusal(owner: &DynamicObject) -> Option<Trouble> {
+    let message = text(&condition(&owner.data["status"], "ReplicaFailure", "True")?["message"]);
+    Some(Trouble { cause: format!("its pod cannot be made: {message}"), is_lasting: true })
+}
+
+fn trouble(pod: &DynamicObject, overdue: i64) -> Option<Trouble> {
+    let (status, spec, container) = (&pod.data["status"], &pod.data["spec"], container(pod));
+    let lasting = |cause| Some(Trouble { cause, is_lasting: true });
+    if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
+        let is_lasting = pod.metadata.creation_timestamp.as_ref().is_some_and(|made| made.0.as_second() <= overdue);
+        return Some(Trouble {
+            cause: format!("its pod cannot be scheduled: {}", text(&unscheduled["message"])),
+            is_lasting,
+        });
+    }
+    let (waiting, is_final) = (&container["state"]["waiting"], spec["restartPolicy"] == "Never");
+    let (reason, message) = (text(&waiting["reason"]), text(&waiting["message"]));
+    if PULL_FAILURES.contains(&reason) {
+        return lasting(format!(
+            "its image {} cannot be pulled: {reason}: {message}",
+            text(&ours(&spec["containers"])["image"])
+        ));
+    }
+    if !USUAL_WAITS.contains(&reason) && reason != "CrashLoopBackOff" {
+        return lasting(format!("its container cannot start: {reason}: {message}"));
+    }
+    // A Deployment replaces an evicted pod, but keeps it on record.
+    if let Some(reason) = status["reason"].as_str().filter(|_| status["phase"] == "Failed") {
+        return Some(Trouble {
+            cause: format!("its pod was ended: {reason}: {}", text(&status["message"])),
+            is_lasting: is_final,
+        });
+    }
+    if status["phase"] == "Succeeded" {
+        return None;
+    }
+    let ending = ["state", "lastState"].into_iter().find_map(|state| container[state].get("terminated"))?;
+    Some(Trouble {
+        cause: cause_of(ending, ours(&spec["containers"])),
+        is_lasting: is_final || reason == "CrashLoopBackOff",
+    })
+}
+
+fn cause_of(ending: &Value, container: &Value) -> String {
+    if ending["reason"] == "OOMKilled" {
+        let limit = text(&container["resources"]["limits"]["memory"]);
+        return format!("it was killed for using more than its {limit} of memory (OOMKilled)");
+    }
+    // The message is the end of its log.
+    let said = text(&ending["message"]).lines().rev().find_map(|line| line.strip_prefix("error: "));
+    said.map_or_else(|| format!("it ended with exit code {}", ending["exitCode"]), String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn pod(status: Value) -> Object {
+        let (metadata, spec) =
+            (json!({"creationTimestamp": "1970-01-01T00:01:00Z"}), json!({"containers": [{"name": CONTAINER}]}));
+        Object::new(serde_json::from_value(json!({"metadata": metadata, "spec": spec, "status": status})).unwrap())
+    }
+
+    fn verdict(status: Value, overdue: i64) -> (bool, String) {
+        let observed = observe(&[pod(status)], None, overdue);
+        (observed.is_failing, observed.last_error)
+    }
+
+    #[test]
+    fn a_pod_may_wait_a_while_for_a_new_node() {
+        let status = json!({"conditions": [{"type": "PodScheduled", "status": "False", "message": "no room"}]});
+        let cause = "its pod cannot be scheduled: no room".to_owned();
+        assert_eq!([59, 60].map(|overdue| verdict(status.clone(), overdue)), [(false, cause.clone()), (true, cause)]);
+    }
+
+    #[test]
+    fn one_crash_gives_its_cause_and_only_a_loop_of_them_is_failing() {
+        let last = json!({"terminated": {"exitCode": 1, "message": "loading\nerror: no such key\n"}});
+        for (state, is_failing) in
+            [(json!({"running": {}}), false), (json!({"waiting": {"reason": "CrashLoopBackOff"}}), true)]
+        {
+            let statuses = json!([{"name": "proxy"}, {"name": CONTAINER, "state": state, "lastState": last}]);
+            assert_eq!(verdict(json!({"containerStatuses": statuses}), 0), (is_failing, "no such key".into()));
+        }
+    }
+
+    #[test]
+    fn an_evicted_pod_does_not_fail_its_successor() {
+        assert!(!verdict(json!({"phase": "Failed", "reason": "Evicted"}), 0).0);
+    }
+
+    #[test]
+    fn an_ipv6_address_gets_its_brackets() {
+        let ready = pod(json!({"podIP": "::1", "conditions": [{"type": "Ready", "status": "True"}]}));
+        assert_eq!(observe(&[ready], None, 0).addresses, ["[::1]:8000"]);
+    }
+}

@@ -1,0 +1,40 @@
+//! What a pod asks for, from its model's size.
+
+use gauntlet_proto::v1::QuantizeJob;
+
+const MIB: u64 = 1 << 20;
+/// A relay holds no model.
+const RELAY_MIB: u64 = 256;
+/// A quantization holds one layer as floats, in several forms, and for int4 its inputs' covariance.
+const JOB_BYTES_PER_WEIGHT: u64 = 24;
+
+/// In MiB.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Size {
+    pub memory: u64,
+    pub disk: u64,
+    /// The least that its GPU must have, if it takes one.
+    pub gpu_memory: Option<u64>,
+}
+
+impl Size {
+    pub const RELAY: Self = Self { memory: RELAY_MIB, disk: 0, gpu_memory: None };
+
+    /// `spare` is for the KV cache, the tokenizers and working space.
+    pub fn of_replica(artifact_bytes: u64, spare: u64, on_gpu: bool) -> Self {
+        let weights = artifact_bytes.div_ceil(MIB);
+        // Weights are packed, or copied to the GPU, one tensor at a time. A quarter of them allows for that.
+        let (in_passing, context) = (weights / 4, gauntlet_cuda::CONTEXT_BYTES as u64 / MIB);
+        Self {
+            memory: in_passing + spare + if on_gpu { context } else { weights },
+            disk: weights,
+            gpu_memory: on_gpu.then_some(weights + context + spare),
+        }
+    }
+
+    pub fn of_job(job: QuantizeJob, spare: u64) -> Self {
+        let memory = spare + job.largest_matrix_weights.saturating_mul(JOB_BYTES_PER_WEIGHT).div_ceil(MIB);
+        // The source, and the three artifacts that `auto` may make of it.
+        Self { memory, disk: job.source_bytes.div_ceil(MIB) * 5 / 2, gpu_memory: None }
+    }
+}

@@ -1,0 +1,52 @@
+//! The back end whose replicas are child processes.
+
+mod placement;
+mod replica;
+mod slot;
+
+use futures::StreamExt;
+use futures::stream::FuturesUnordered;
+use gauntlet_proto::v1::DeploymentSpec;
+use tokio::sync::watch;
+use tonic::Status;
+
+pub use self::replica::Launcher;
+use self::slot::{Slot, Slots};
+use crate::backend::{Backend, Observed};
+use crate::store::Desired;
+
+#[tonic::async_trait]
+impl Backend for Launcher {
+    fn replicas_live_on(&self) -> bool {
+        false
+    }
+
+    fn check(&self, spec: &DeploymentSpec) -> Result<(), Status> {
+        if spec.quantize_job.is_some() {
+            return Err(Status::unimplemented("spec.quantize_job: the deployer was started without --kubernetes"));
+        }
+        let key_file = spec.endpoint.as_ref().map(|endpoint| self.endpoints.key_file(endpoint));
+        key_file.transpose().map(drop).map_err(|error| Status::failed_precondition(error.0))
+    }
+
+    async fn keep_running(&self, desired: &Desired, mut wanted: watch::Receiver<u32>, report: watch::Sender<Observed>) {
+        let (slots, mut seen) = watch::channel(Slots::default());
+        let mut fillers = FuturesUnordered::new();
+        loop {
+            let replicas = *wanted.borrow_and_update() as usize;
+            while fillers.len() < replicas {
+                fillers.push(self.fill(Slot::next(desired, &slots, wanted.clone())));
+            }
+            report.send_replace(seen.borrow_and_update().observed(replicas));
+            let goes_on = tokio::select! {
+                changed = wanted.changed() => changed.is_ok(),
+                _ = seen.changed() => true,
+                Some(()) = fillers.next() => false,
+            };
+            if !goes_on {
+                break;
+            }
+        }
+        while fillers.next().await.is_some() {}
+    }
+}

@@ -1,0 +1,98 @@
+//! A numbered place for one replica. A deployment that wants N replicas has its first N slots filled.
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+
+use crate::backend::{Observed, UNLISTED_FOR};
+use crate::store::Desired;
+
+/// After this many in a row, a deployment is failing.
+const FAILED_STARTS: u32 = 3;
+
+#[derive(Default)]
+pub struct Slots {
+    each: Vec<Seen>,
+    restarts: u32,
+    last_error: String,
+}
+
+#[derive(Clone, Default)]
+struct Seen {
+    /// Present while the replica is ready.
+    address: Option<String>,
+    process_id: Option<u32>,
+    failed_starts: u32,
+}
+
+impl Slots {
+    pub fn observed(&self, wanted: usize) -> Observed {
+        let listed = || self.each.iter().take(wanted);
+        Observed {
+            addresses: listed().filter_map(|seen| seen.address.clone()).collect(),
+            process_id: listed().find_map(|seen| seen.process_id),
+            restarts: self.restarts,
+            last_error: self.last_error.clone(),
+            is_failing: listed().any(|seen| seen.failed_starts >= FAILED_STARTS),
+        }
+    }
+}
+
+pub struct Slot<'a> {
+    pub desired: &'a Desired,
+    number: usize,
+    slots: &'a watch::Sender<Slots>,
+    replicas: watch::Receiver<u32>,
+}
+
+impl<'a> Slot<'a> {
+    /// Adds one to `slots`.
+    pub fn next(desired: &'a Desired, slots: &'a watch::Sender<Slots>, replicas: watch::Receiver<u32>) -> Self {
+        let number = slots.borrow().each.len();
+        slots.send_modify(|slots| slots.each.push(Seen::default()));
+        Self { desired, number, slots, replicas }
+    }
+
+    /// No id has a `~`, so the name is no other deployment's.
+    pub fn file(&self, extension: &str) -> String {
+        match self.number {
+            0 => format!("{}.{extension}", self.desired.id),
+            number => format!("{}~{number}.{extension}", self.desired.id),
+        }
+    }
+
+    /// Waits until a replica is wanted here. False if none ever will be.
+    pub async fn wanted(&self) -> bool {
+        self.until(true).await && self.replicas.has_changed().is_ok()
+    }
+
+    /// Waits until the replica here is to end.
+    pub async fn spare(&self) {
+        while self.until(false).await && timeout(UNLISTED_FOR, self.wanted()).await == Ok(true) {}
+    }
+
+    async fn until(&self, is_wanted: bool) -> bool {
+        self.replicas.clone().wait_for(|&replicas| (replicas as usize > self.number) == is_wanted).await.is_ok()
+    }
+
+    pub fn note_process(&self, id: Option<u32>) {
+        self.slots.send_modify(|slots| slots.each[self.number].process_id = id);
+    }
+
+    pub fn note_address(&self, address: Option<&str>) {
+        self.slots.send_if_modified(|slots| {
+            std::mem::replace(&mut slots.each[self.number].address, address.map(String::from)).as_deref() != address
+        });
+    }
+
+    /// Returns how many starts in a row have failed.
+    pub fn note_end(&self, failure: Option<&anyhow::Error>) -> u32 {
+        self.slots.send_modify(|slots| {
+            let before = std::mem::take(&mut slots.each[self.number]);
+            if let Some(error) = failure {
+                slots.each[self.number].failed_starts = before.address.map_or(before.failed_starts + 1, |_| 0);
+                (slots.restarts, slots.last_error) = (slots.restarts + 1, format!("{error:#}"));
+            }
+        });
+        self.slots.borrow().each[self.number].failed_starts
+    }
+}

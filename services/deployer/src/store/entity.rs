@@ -1,0 +1,46 @@
+pub mod deployment {
+    use sea_orm::entity::prelude::*;
+
+    #[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
+    #[sea_orm(table_name = "deployments")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub id: String,
+        /// An encoded `DeploymentSpec`.
+        pub spec: Vec<u8>,
+        pub traceparent: String,
+        pub expires_at: Option<i64>,
+        /// An encoded `Scaling`.
+        pub scaling: Option<Vec<u8>>,
+        pub wakes: i64,
+        /// It was deleted, and stays until its replicas have ended.
+        pub ending: bool,
+        /// The lease under which it is supervised.
+        pub lease: Option<String>,
+        pub wanted: i32,
+        /// An encoded `Deployment`, with only what its supervisor sees of the replicas.
+        pub observed: Option<Vec<u8>>,
+    }
+
+    #[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]
+    pub enum Relation {}
+
+    impl ActiveModelBehavior for ActiveModel {}
+}
+
+pub mod lease {
+    use sea_orm::entity::prelude::*;
+
+    #[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
+    #[sea_orm(table_name = "deployer_leases")]
+    pub struct Model {
+        #[sea_orm(primary_key, auto_increment = false)]
+        pub id: String,
+        pub renewals: i64,
+    }
+
+    #[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]
+    pub enum Relation {}
+
+    impl ActiveModelBehavior for ActiveModel {}
+}

@@ -1,0 +1,145 @@
+//! One deployment, for as long as this copy holds it: scale it, have the back end run it, and record what is seen.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::future::try_join_all;
+use gauntlet_proto::v1::{GetReplicaRequest, Scaling};
+use gauntlet_spine::client::{self, Channel};
+use gauntlet_spine::trace;
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+use crate::backend::{Backend, Observed};
+use crate::scaler::{Load, Scaler, ScalingArgs};
+use crate::store::{Desired, Record, Store};
+
+const LOOK_EVERY: Duration = Duration::from_secs(1);
+const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
+const RETRY_AFTER: Duration = Duration::from_secs(1);
+
+pub struct Supervisor {
+    pub store: Store,
+    pub backend: Arc<dyn Backend>,
+    pub lease: String,
+    pub scaling: ScalingArgs,
+}
+
+impl Supervisor {
+    /// Returns when the deployment has been removed, or when `record` has closed and the back end has let it go.
+    pub async fn supervise(&self, mut record: watch::Receiver<Record>) {
+        let first = record.borrow().clone();
+        if !first.ending {
+            let (want, wanted) = watch::channel(first.wanted);
+            let (report, observed) = watch::channel(Observed::default());
+            let running = self.backend.keep_running(&first.desired, wanted.clone(), report);
+            // It owns `want`, whose closing tells the back end to stop.
+            let steering = async {
+                tokio::select! {
+                    () = self.scale(record.clone(), want, observed.clone()) => {}
+                    () = self.publish(record.clone(), wanted, observed.clone()) => {}
+                    _ = record.wait_for(|record| record.ending) => {}
+                }
+            };
+            tokio::join!(running, steering);
+        }
+        while record.borrow().ending && record.has_changed().is_ok() {
+            match self.remove(&first.desired).await {
+                Ok(()) => return,
+                Err(error) => tracing::warn!(deployment = first.desired.id, "cannot remove it yet: {error:#}"),
+            }
+            sleep(RETRY_AFTER).await;
+        }
+    }
+
+    async fn remove(&self, desired: &Desired) -> anyhow::Result<()> {
+        self.backend.remove(desired).await?;
+        Ok(self.store.forget(&self.lease, &desired.id).await?)
+    }
+
+    async fn scale(
+        &self,
+        mut record: watch::Receiver<Record>,
+        want: watch::Sender<u32>,
+        observed: watch::Receiver<Observed>,
+    ) {
+        let Record { desired, mut wakes, wanted, .. } = record.borrow().clone();
+        let (mut scaler, mut meter) = (Scaler::new(self.scaling, wanted), Meter::default());
+        loop {
+            let (scaling, asked) = {
+                let record = record.borrow_and_update();
+                (record.scaling, record.wakes)
+            };
+            if std::mem::replace(&mut wakes, asked) != asked {
+                scaler.wake();
+            }
+            let is_fixed = matches!(scaling, Scaling { max_replicas: 0 | 1, may_sleep: false });
+            let addresses = if is_fixed { Vec::new() } else { observed.borrow().addresses.clone() };
+            let load = meter.read(addresses).await;
+            scaler.look(Instant::now(), scaling, load);
+            if *want.borrow() != scaler.wanted {
+                let (replicas, depth) = (scaler.wanted, load.map(|load| load.depth));
+                trace::resume("scale", &desired.traceparent)
+                    .in_scope(|| tracing::info!(deployment = desired.id, replicas, depth, "scaling"));
+                want.send_replace(replicas);
+            }
+            if let Ok(Err(_)) = timeout(LOOK_EVERY, record.changed()).await {
+                return;
+            }
+        }
+    }
+
+    /// Writes whenever the record differs from what is seen, whichever of the two has changed.
+    async fn publish(
+        &self,
+        mut record: watch::Receiver<Record>,
+        mut wanted: watch::Receiver<u32>,
+        mut observed: watch::Receiver<Observed>,
+    ) {
+        let id = record.borrow().desired.id.clone();
+        // What an earlier holder saw stands until the back end has looked for itself.
+        let mut woken = observed.changed().await;
+        while woken.is_ok() {
+            let replicas = *wanted.borrow_and_update();
+            let seen = observed.borrow_and_update().to_api(replicas);
+            let written = self.store.observe(&self.lease, &id, replicas, &seen).await;
+            if !written
+                .inspect_err(|error| tracing::warn!(deployment = id, %error, "cannot record its replicas yet"))
+                .unwrap_or(false)
+            {
+                sleep(RETRY_AFTER).await;
+                continue;
+            }
+            let is_outdated = |record: &Record| !record.shows(replicas, &seen);
+            woken = tokio::select! {
+                woken = wanted.changed() => woken,
+                woken = observed.changed() => woken,
+                woken = async { record.changed().await.and(record.wait_for(is_outdated).await.map(drop)) } => woken,
+            };
+        }
+    }
+}
+
+/// Asks the replicas themselves for their load, so that scaling depends on no gateway and no Redis.
+#[derive(Default)]
+struct Meter {
+    addresses: Vec<String>,
+    channels: Vec<Channel>,
+}
+
+impl Meter {
+    /// Gives nothing unless there are replicas, and all answer.
+    async fn read(&mut self, addresses: Vec<String>) -> Option<Load> {
+        if addresses != self.addresses {
+            self.channels = addresses.iter().map(|address| Channel::new(address).ok()).collect::<Option<_>>()?;
+            self.addresses = addresses;
+        }
+        let calls = self.channels.iter().map(|channel| {
+            let mut replica = channel.inference();
+            async move { replica.get_replica(client::within(LOOK_TIMEOUT, GetReplicaRequest::default())).await }
+        });
+        let replies = timeout(LOOK_TIMEOUT, try_join_all(calls)).await.ok()?.ok()?;
+        let loads = replies.iter().map(|it| Load { depth: it.get_ref().requests, seen: it.get_ref().requests_seen });
+        loads.reduce(|sum, one| Load { depth: sum.depth + one.depth, seen: sum.seen + one.seen })
+    }
+}

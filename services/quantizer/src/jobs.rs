@@ -1,0 +1,88 @@
+//! Has each quantization done by a Job's pod, which is a quantizer that answers one call.
+//!
+//! The call is passed on as it is, so its progress, its artifact and its refusals are those of any other quantizer.
+
+use gauntlet_artifacts::{Key, Store};
+use gauntlet_proto::v1::*;
+use gauntlet_source::{Inspected, Source};
+use gauntlet_spine::client::{self, Channel};
+use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
+use gauntlet_spine::streams::Reporter;
+use prost::Message;
+use tonic::Status;
+
+use crate::Error;
+
+pub struct Jobs {
+    replicas: Replicas,
+    store: Store,
+}
+
+impl Jobs {
+    pub fn new(deployer: &Channel, store: Store) -> Self {
+        Self { replicas: Replicas::new(deployer.deployer()), store }
+    }
+
+    pub async fn quantize(&self, mut request: QuantizeRequest, reporter: Reporter) -> Result<Artifact, Status> {
+        let (source, reference) = inspect(&request).await?;
+        request.revision = source.revision.clone();
+        let note = note_for(&request, reference.as_ref());
+        if let Some(artifact) = self.made_before(&note).await.map_err(|error| Status::unavailable(error.to_string()))? {
+            return Ok(artifact);
+        }
+
+        reporter.report(Progress::items("waiting for a job's pod", 0, 0));
+        let id = format!("quantize-{:016x}", rand::random::<u64>());
+        let work = async {
+            let pod = self.replicas.ready(&id, START_TIMEOUT).await?;
+            match client::quantize(&pod.quantizer(), request, &reporter).await {
+                Err(lost) if client::is_from_transport(&lost) => {
+                    Err(self.replicas.explain(&id, "the job was lost").await)
+                }
+                result => result,
+            }
+        };
+        let spec =
+            DeploymentSpec { quantize_job: Some(size(&source, reference.as_ref())), ..DeploymentSpec::default() };
+        let artifact = self.replicas.during(&id, spec, work).await?;
+        if let Err(error) = self.store.note(&note, artifact.encode_to_vec()).await {
+            tracing::warn!(%error, "cannot note the artifact, so the same request will take a job again");
+        }
+        Ok(artifact)
+    }
+
+    /// An artifact's key is a hash of the weights, which only a job downloads. So a note leads from the request to it.
+    async fn made_before(&self, note: &Key) -> std::io::Result<Option<Artifact>> {
+        let noted = self.store.read_note(note).await?.and_then(|bytes| Artifact::decode(&bytes[..]).ok());
+        let Some((key, artifact)) = noted.and_then(|it| Some((it.key.parse().ok()?, it))) else { return Ok(None) };
+        Ok(self.store.want(&key).await?.then(|| Artifact { reused: true, seconds: Default::default(), ..artifact }))
+    }
+}
+
+/// The model and its reference model, from their headers alone.
+async fn inspect(request: &QuantizeRequest) -> Result<(Inspected, Option<Inspected>), Error> {
+    let pinned = Some(request.revision.as_str()).filter(|pinned| !pinned.is_empty());
+    let source = Source::parse(&request.model)?.inspect(pinned).await?;
+    let named = request.quantization_settings.as_ref().map(|settings| &settings.reference_model);
+    let Some(name) = named.filter(|name| !name.is_empty()) else { return Ok((source, None)) };
+    let reference = async { Source::parse(name)?.inspect(None).await };
+    Ok((source, Some(reference.await.map_err(|error| Error::Reference(name.clone(), error))?)))
+}
+
+fn size(source: &Inspected, reference: Option<&Inspected>) -> QuantizeJob {
+    let matrices = source.checkpoint.network().matrices().map(|dense| (dense.rows * dense.columns) as u64);
+    QuantizeJob {
+        source_bytes: [source].into_iter().chain(reference).map(|model| model.checkpoint.size_bytes()).sum(),
+        largest_matrix_weights: matrices.max().unwrap_or(0),
+    }
+}
+
+/// Of the chat settings, only those count that shape the model's input.
+fn note_for(request: &QuantizeRequest, reference: Option<&Inspected>) -> Key {
+    let mut request = request.clone();
+    let params = request.chat_settings.get_or_insert_default().generation_params.get_or_insert_default();
+    *params = GenerationParams { max_input_tokens: params.max_input_tokens, ..GenerationParams::default() };
+    let identity = format!("{} {} ", env!("CARGO_PKG_VERSION"), reference.map_or("", |it| &it.revision));
+    let hash = blake3::hash(&[identity.into_bytes(), request.encode_to_vec()].concat());
+    hash.to_string().parse().expect("a BLAKE3 hash is a key")
+}
