@@ -1,10 +1,13 @@
 //! The commands that ask a running platform.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Context, anyhow, bail};
 use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel};
 use serde_json::{Value, json};
+use tonic::Status;
 
 use super::rows::RowArgs;
 use crate::spec_args::SpecArgs;
@@ -113,15 +116,51 @@ pub async fn follow(
     bars: &Bars,
     enough: impl Fn(&Submission) -> bool,
 ) -> anyhow::Result<Submission> {
-    let mut updates = gateway.intake().watch_submission(WatchSubmissionRequest { id: id.into() }).await?.into_inner();
-    let mut bar = bars.submission(id);
-    while let Some(submission) = updates.message().await? {
-        bar.update(&submission);
-        if submission.current_stage().is_none() || enough(&submission) {
-            return Ok(submission);
+    let watch = async || gateway.intake().watch_submission(WatchSubmissionRequest { id: id.into() }).await;
+    let (mut updates, mut bar, mut outage) = (watch().await?.into_inner(), bars.submission(id), Outage::default());
+    loop {
+        match updates.message().await {
+            Ok(Some(submission)) => {
+                bar.update(&submission);
+                if submission.current_stage().is_none() || enough(&submission) {
+                    return Ok(submission);
+                }
+                outage = Outage::default();
+            }
+            // A stream that is cut on its way through the gateway may end with any status, or with none.
+            broken => {
+                let cause = broken.err().map(|status| format!(": {}", status.message())).unwrap_or_default();
+                let mut status = Status::unavailable(format!("the platform stopped reporting on {id}{cause}"));
+                updates = loop {
+                    outage.wait(status).await?;
+                    match watch().await {
+                        Ok(again) => break again.into_inner(),
+                        Err(refusal) => status = refusal,
+                    }
+                };
+            }
         }
     }
-    bail!("the platform stopped reporting on {id}")
+}
+
+/// A time in which calls fail, as they do while a copy of a service restarts.
+#[derive(Default)]
+pub struct Outage {
+    began: Option<Instant>,
+}
+
+impl Outage {
+    const PATIENCE: Duration = Duration::from_secs(30);
+    const PAUSE: Duration = Duration::from_secs(1);
+
+    /// Waits for the next try, or gives `status` back if that would be in vain.
+    pub async fn wait(&mut self, status: Status) -> Result<(), Status> {
+        if !client::is_transient(&status) || self.began.get_or_insert_with(Instant::now).elapsed() > Self::PATIENCE {
+            return Err(status);
+        }
+        tokio::time::sleep(Self::PAUSE).await;
+        Ok(())
+    }
 }
 
 #[derive(clap::Args)]

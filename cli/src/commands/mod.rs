@@ -6,6 +6,7 @@ pub mod judge_check;
 pub mod keys;
 pub mod lifecycle;
 pub mod local;
+mod local_flags;
 pub mod rate;
 mod rows;
 pub mod run;

@@ -15,7 +15,8 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::board::read_leaderboard;
-use super::client::follow;
+use super::client::{Outage, ServerArgs, follow};
+use super::local_flags::LocalFlag;
 use crate::platform::{Audience, DataFolder, Platform, PlatformArgs};
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
@@ -57,6 +58,11 @@ pub struct RunArgs {
     /// Hugging Face repos (org/name[@revision]) or folders
     #[arg(value_name = "MODEL", required_unless_present = "file")]
     models: Vec<String>,
+    /// Use the platform that runs here, with its judge and its battles [default: start one on --data]
+    #[arg(long, value_name = "ADDR")]
+    server: Option<String>,
+    #[command(flatten)]
+    local_flag: LocalFlag,
     #[command(flatten)]
     platform: PlatformArgs,
     #[command(flatten)]
@@ -65,19 +71,24 @@ pub struct RunArgs {
 
 pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let specs = args.spec.specs(&args.models)?;
-    if args.platform.ranking.judge.is_none() {
-        args.platform.ranking.judge = Some(specs[0].reward_model.clone()).filter(|model| !model.is_empty());
-    } else {
-        check_judge(&args.platform).await?;
-    }
-    let (platform, gateway, data) = start_for_one_job(&args.platform).await?;
-    let job = async {
+    let reward_model = specs[0].reward_model.clone();
+    let job = async |gateway: &Channel| {
         shutdown
-            .run_until_cancelled(job(&gateway, specs))
+            .run_until_cancelled(job(gateway, specs))
             .await
             .context("interrupted: the same command carries on from here")?
     };
-    let (submissions, mut board) = platform.during(job).await?;
+    let ((submissions, mut board), data) = match (args.server, args.local_flag.0) {
+        (Some(_), Some(flag)) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
+        (Some(server), None) => (ServerArgs { server }.call(job).await?, None),
+        (None, _) => {
+            check_judge(&args.platform).await?;
+            let judge = &mut args.platform.ranking.judge;
+            *judge = judge.take().or(Some(reward_model).filter(|model| !model.is_empty()));
+            let (platform, gateway, data) = start_for_one_job(&args.platform).await?;
+            (platform.during(job(&gateway)).await?, Some(data))
+        }
+    };
 
     // Earlier runs in this data folder stay on the board if they have battled.
     board
@@ -92,7 +103,7 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     if any_live || out.json {
         view::leaderboard::print(&board, out)?;
     }
-    if any_live {
+    if let Some(data) = data.filter(|_| any_live) {
         eprintln!(
             "\nTo chat or see more, start `gauntlet up --data {}`, then use `gauntlet chat` or `show`.",
             data.path.display()
@@ -137,14 +148,17 @@ async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(V
     let mut battles = bars.battles();
     let one_row = GetLeaderboardRequest { board: JUDGE_BOARD.into(), page_size: 1, ..Default::default() };
     let is_final = |board: &Leaderboard| board.battles_remaining == 0 || !board.blocked_by.is_empty();
-    loop {
+    let mut look = async || {
         let top = gateway.ranking().get_leaderboard(one_row.clone()).await?.into_inner();
         battles.update(top.battles_remaining);
-        if is_final(&top)
-            && let board = read_leaderboard(gateway, one_row.clone()).await?
-            && is_final(&board)
-        {
-            return Ok((submissions, board));
+        if is_final(&top) { read_leaderboard(gateway, one_row.clone()).await } else { Ok(top) }
+    };
+    let mut outage = Outage::default();
+    loop {
+        match look().await {
+            Ok(board) if is_final(&board) => return Ok((submissions, board)),
+            Ok(_) => outage = Outage::default(),
+            Err(status) => outage.wait(status).await?,
         }
         tokio::time::sleep(POLL_INTERVAL).await;
     }
