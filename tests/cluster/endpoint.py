@@ -1,4 +1,4 @@
-"""Someone else's OpenAI server, on loopback. It holds each chat that ends in "hold" until it is released."""
+"""Someone else's OpenAI server, on loopback. A chat whose model or last message is "hold" waits to be released."""
 
 import json
 import threading
@@ -30,7 +30,7 @@ class Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.asked.append((body["model"], self.headers["authorization"]))
         message = body["messages"][-1]["content"]
-        if message == "hold":
+        if "hold" in (message, body["model"]):
             self.server.held.append(released := threading.Event())
             released.wait()
         self.send_response(200)

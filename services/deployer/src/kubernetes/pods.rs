@@ -1,5 +1,6 @@
 //! What a deployment's pods say of themselves. Nothing here does any I/O.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 
 use kube::api::DynamicObject;
@@ -11,6 +12,7 @@ use crate::backend::Observed;
 
 const PULL_FAILURES: [&str; 4] = ["ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull"];
 const USUAL_WAITS: [&str; 3] = ["", "ContainerCreating", "PodInitializing"];
+const MAX_CAUSES: usize = 3;
 
 struct Trouble {
     cause: String,
@@ -22,14 +24,17 @@ pub fn observe(pods: &[Object], owner: Option<&DynamicObject>, overdue: i64) -> 
     let pods = || pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
     let mut addresses: Vec<_> = pods().filter_map(|pod| address(&pod.data["status"])).collect();
     addresses.sort();
-    let troubles = pods().filter_map(|pod| trouble(pod, overdue)).chain(owner.and_then(refusal));
-    let worst = troubles.max_by(|a, b| (a.is_lasting, &a.cause).cmp(&(b.is_lasting, &b.cause)));
+    let troubles: Vec<_> = pods().filter_map(|pod| trouble(pod, overdue)).chain(owner.and_then(refusal)).collect();
+    let is_failing = troubles.iter().any(|trouble| trouble.is_lasting);
+    // In a rollout, the old pod and the new may each have a cause of its own.
+    let causes: BTreeSet<_> =
+        troubles.into_iter().filter(|it| it.is_lasting == is_failing).map(|it| it.cause).collect();
     Observed {
         addresses,
         process_id: None,
         restarts: pods().map(|pod| restarts(container(pod))).sum(),
-        is_failing: worst.as_ref().is_some_and(|trouble| trouble.is_lasting),
-        last_error: worst.map(|trouble| trouble.cause).unwrap_or_default(),
+        is_failing,
+        last_error: Vec::from_iter(causes.into_iter().take(MAX_CAUSES)).join("; "),
     }
 }
 
