@@ -10,7 +10,7 @@ mod view;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
-use commands::{battle, board, chat, client, judge_check, keys, lifecycle, local, rate, run, stress};
+use commands::{battle, board, campaign, chat, client, judge_check, keys, lifecycle, local, rate, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -118,6 +118,11 @@ enum Command {
     /// Delete the artifacts that nothing uses
     #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
     Collect(client::CollectArgs),
+    /// Race patches to an inference engine against its baseline
+    #[command(
+        after_help = "Example:\n  gauntlet campaign create cpu.toml\n  gauntlet campaign submit cpu faster.patch --watch"
+    )]
+    Campaign(campaign::CampaignArgs),
     /// Make, list and revoke API keys
     #[command(subcommand, after_help = "Example:\n  export GAUNTLET_API_KEY=$(gauntlet keys create ops --role admin)")]
     Keys(keys::KeysCommand),
@@ -127,7 +132,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    if let Some(code) = gauntlet_intake::run_if_child() {
+    if let Some(code) = gauntlet_intake::run_if_child().or_else(gauntlet_sandbox::run_if_warden) {
         return code;
     }
     let Cli { json, command } = Cli::parse();
@@ -161,6 +166,7 @@ fn main() -> ExitCode {
         Command::Unpin(args) => commands::until(&shutdown, lifecycle::pin(args, false, out)).await,
         Command::Teardown(args) => commands::until(&shutdown, lifecycle::teardown(args, out)).await,
         Command::Collect(args) => commands::until(&shutdown, client::collect(args, out)).await,
+        Command::Campaign(args) => commands::until(&shutdown, campaign::campaign(args, out)).await,
         Command::Keys(command) => commands::until(&shutdown, keys::keys(command, out)).await,
         Command::Audit(args) => commands::until(&shutdown, keys::audit(args, out)).await,
     })

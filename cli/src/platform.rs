@@ -38,6 +38,8 @@ pub struct PlatformArgs {
     bus: gauntlet_bus::Args,
     #[command(flatten)]
     artifacts: gauntlet_artifacts::Args,
+    #[command(flatten)]
+    images: gauntlet_image::Args,
 }
 
 /// A data folder that no other platform is using.
@@ -122,24 +124,30 @@ impl Platform {
         let (deployer_port, deployer) = private_port().await?;
         let (stress_port, stress) = private_port().await?;
         let (ranking_port, ranking) = private_port().await?;
+        let (builder_port, builder) = private_port().await?;
         let (address, stop, mut services) = (public.local_addr()?, CancellationToken::new(), JoinSet::new());
 
         services.spawn(gauntlet_quantizer::server(artifacts.clone()).serve(quantizer_port, stop.clone()));
-        services.spawn(gauntlet_stress::server(&args.stress, &deployer).serve(stress_port, stop.clone()));
+        let images = args.images.open(&data.path)?;
+        services
+            .spawn(gauntlet_builder::server(&data.path, &artifacts, images.clone())?.serve(builder_port, stop.clone()));
+        services.spawn(gauntlet_stress::server(&args.stress, &deployer, Some(images)).serve(stress_port, stop.clone()));
 
         let replica_command = vec![std::env::current_exe()?.into(), "serve".into()];
         let config = gauntlet_deployer::Config {
             args: args.deployer.clone(),
             database: database.clone(),
             bus: bus.clone(),
-            artifacts,
+            artifacts: artifacts.clone(),
             gpus,
             data: data.path.clone(),
             replica_command,
         };
         services.spawn(gauntlet_deployer::serve(config, deployer_port, stop.clone()));
 
+        let (racer, data) = (stress.clone(), data.path.clone());
         let upstreams = gauntlet_intake::Upstreams {
+            track: Some(gauntlet_intake::TrackLinks { builder, racer, ranking: ranking.clone(), artifacts, data }),
             quantizer: quantizer.clone(),
             deployer: deployer.clone(),
             stress: stress.clone(),
@@ -157,7 +165,7 @@ impl Platform {
 
         let upstreams =
             gauntlet_gateway::Upstreams { intake, quantizer, deployer, stress, ranking: ranking.clone(), bus };
-        services.spawn(gauntlet_gateway::serve(upstreams, access, public, stop.clone()));
+        services.spawn(gauntlet_gateway::serve(upstreams, access, gauntlet_spine::DRAIN_TIMEOUT, public, stop.clone()));
         Ok(Self { address, gateway: Channel::new(&address.to_string())?, ranking, services, stop })
     }
 

@@ -46,9 +46,20 @@ let
       "GAUNTLET_DEVICE=cuda"
     ];
 
+  # What the engine track runs.
+  toolsOf =
+    service:
+    with pkgs;
+    {
+      builder = [ bubblewrap coreutils gitMinimal skopeo ];
+      intake = [ gitMinimal ];
+      stress = [ bubblewrap skopeo ];
+    }
+    .${service} or [ ];
+
   ofService = service: [
     (lib.nameValuePair service (package "gauntlet-${service}"))
-    (lib.nameValuePair "${service}-image" (image service service [ ] [ ]))
+    (lib.nameValuePair "${service}-image" (image service service (toolsOf service) [ "PATH=/bin:${lib.makeBinPath (toolsOf service)}" ]))
   ];
 in
 builtins.listToAttrs (builtins.concatMap ofService project.services)

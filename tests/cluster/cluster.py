@@ -31,13 +31,13 @@ def grpcurl(*args: str) -> str:
 class Cluster:
     """A copy is named as its service, or as `intake-2`. Each finds the others through GAUNTLET_<SERVICE>."""
 
-    def __init__(self, folder: Path, copies: int = 1) -> None:
+    def __init__(self, folder: Path, copies: int = 1, services: Sequence[str] = SERVICES) -> None:
         self.folder = folder
-        self.copies = {name: [name, *(f"{name}-{copy + 1}" for copy in range(1, copies))] for name in SERVICES}
+        self.copies = {name: [name, *(f"{name}-{copy + 1}" for copy in range(1, copies))] for name in services}
         self.addresses = {copy: free_address() for copies in self.copies.values() for copy in copies}
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self.environment = {name: it for name, it in os.environ.items() if not re.match("GAUNTLET_|OTEL_|AWS_", name)}
-        self.environment |= {f"GAUNTLET_{name.upper()}": self.address_of(name) for name in SERVICES}
+        self.environment |= {f"GAUNTLET_{name.upper()}": self.address_of(name) for name in services}
         self.environment |= {
             "GAUNTLET_SERVER": self.address_of("gateway"),
             "GAUNTLET_DATA": str(folder),
@@ -49,9 +49,9 @@ class Cluster:
         }
 
     @classmethod
-    def replicated(cls, folder: Path, settings: dict[str, str]) -> Self:
+    def replicated(cls, folder: Path, settings: dict[str, str], services: Sequence[str] = SERVICES) -> Self:
         """Two copies of each, with a token and an admin's key."""
-        cluster, key = cls(folder, copies=2), secrets.token_hex()
+        cluster, key = cls(folder, 2, services), secrets.token_hex()
         cluster.environment |= settings | {"GAUNTLET_SERVICE_TOKEN": secrets.token_hex()}
         cluster.environment |= {"GAUNTLET_ADMIN_KEY": key, "GAUNTLET_API_KEY": key}
         return cluster

@@ -12,6 +12,7 @@ from shutil import copytree
 from typing import Any
 
 import tiny
+from arena import FASTER, Arena
 from cluster import BINARIES, ROOT, TINY, Cluster
 from servers import eventually, program, running
 
@@ -50,10 +51,17 @@ def fill(folder: Path, **settings: str) -> None:
             tiny.vote(cluster, "It is kept.")
         eventually("the battles ended", lambda: cluster.gauntlet(*READINGS[2])["battles_remaining"] == 0)
         cluster.gauntlet("pin", IDS[0])
+        # With the system's Python, so that the record holds no path of this machine's own.
+        arena = Arena(cluster)
+        spec_text = arena.file.read_text().replace(str(TINY), str(models)).replace('"$PYTHON_PREFIX"', "")
+        arena.file.write_text(spec_text)
+        cluster.gauntlet("campaign", "create", arena.file)
+        arena.submit(arena.patch("faster", FASTER))
+        cluster.gauntlet("campaign", "round", "letters")
         key = cluster.environment["GAUNTLET_API_KEY"] = cluster.gauntlet("keys", "create", "ops", "--role", "admin")[
             "secret"
         ]
-        commands = [*READINGS, ["keys", "list"], ["audit"]]
+        commands = [*READINGS, ["keys", "list"], ["audit"], ["campaign", "show", "letters"]]
         expected = {
             "settings": judge | {"GAUNTLET_API_KEY": key},
             "commands": commands,
@@ -64,7 +72,8 @@ def fill(folder: Path, **settings: str) -> None:
 
 def pack(folder: Path, name: str, *more: str) -> None:
     def anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-        return None if "replicas" in member.name else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
+        is_cache = {"replicas", "builds", "repositories", "leases"} & set(Path(member.name).parts)
+        return None if is_cache else member.replace(uid=0, gid=0, uname="", gname="", deep=False)
 
     with tarfile.open(ARCHIVES / f"{name}.tar.xz", "x:xz") as archive:
         for part in ["data", "expected.json", *more]:

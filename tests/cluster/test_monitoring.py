@@ -48,7 +48,7 @@ def collected(cluster):
 
 def test_a_submission_is_one_trace_across_processes_and_a_restart(cluster):
     start_collector(cluster)
-    cluster.environment["GAUNTLET_LOG_FORMAT"] = "json"
+    cluster.environment |= {"GAUNTLET_LOG_FORMAT": "json", "GAUNTLET_JUDGE": tiny.REWARD, "GAUNTLET_BATTLES": "2"}
     cluster.start(*SERVICES)
     # It cannot pass its stress check until intake has been restarted.
     cluster.stop("stress")
@@ -57,12 +57,14 @@ def test_a_submission_is_one_trace_across_processes_and_a_restart(cluster):
     cluster.stop("intake", "deployer")
     cluster.start("deployer", "stress", "intake")
     chat_once_live(cluster)
+    tiny.deploy(cluster, "rival", "qwen3")
+    eventually("they had battled", lambda: "battlesRemaining" not in cluster.call("RankingService/GetLeaderboard"))
     cluster.stop(*reversed(SERVICES))
     cluster.stop("collector")
 
     spans = collected(cluster)
     own = [span for span in spans if span[1] == trace]
-    assert {span[0] for span in own} == {"gateway", "intake", "quantizer", "deployer", "stress", "inference"}
+    assert {span[0] for span in own} == {*SERVICES, "inference"}
     assert {"stage validate", "stage latency profile"} <= {span[4] for span in own}
     ids = {span[3] for span in own}
     assert [span[4] for span in own if span[2] not in ids] == ["/gauntlet.v1.IntakeService/CreateSubmission"]

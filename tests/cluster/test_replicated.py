@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tiny
-from cluster import ROOT, SERVICES, Cluster, eventually
+from cluster import BINARIES, ROOT, SERVICES, Cluster, eventually
 
 MANUAL = ROOT / "docs/deploy.md"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -94,6 +94,28 @@ def test_limits_and_keys_hold_across_copies_and_without_redis(replicated, server
     assert refusals(key, 4, "list") == []
     cluster.gauntlet("keys", "revoke", key["id"])
     eventually("both copies refused it", lambda: sum("revoked" in it for it in refusals(key, 2, "list")) == 2)
+
+
+def test_a_slip_in_the_settings_is_named_and_leaves_nothing_open(replicated):
+    cluster = replicated
+    for service, slip, cause in [
+        ("gateway", {"GAUNTLET_DATABASE_URL": ""}, "--database-url"),
+        ("gateway", {"GAUNTLET_ADMIN_KEY": ""}, "GAUNTLET_ADMIN_KEY"),
+        (
+            "intake",
+            {"GAUNTLET_DATABASE_URL": cluster.environment["GAUNTLET_DATABASE_URL"] + "x"},
+            "cannot open PostgreSQL at",
+        ),
+        ("quantizer", {"AWS_ALLOW_HTTP": "false"}, "AWS_ALLOW_HTTP"),
+    ]:
+        cluster.run("slip", [BINARIES / f"gauntlet-{service}", "--listen", "127.0.0.1:0"], **slip)
+        assert cluster.processes["slip"].wait(60) == 1 and cause in cluster.log("slip").read_text().splitlines()[-1]
+    cluster.start("intake")
+    cluster.environment["GAUNTLET_SERVICE_TOKEN"] += "x"
+    cluster.start("gateway")
+    with pytest.raises(RuntimeError, match="do not all have the same GAUNTLET_SERVICE_TOKEN"):
+        cluster.gauntlet("list")
+    assert all("listening" in cluster.log(copy).read_text() for copy in cluster.copies["gateway"])
 
 
 def test_a_backup_brings_back_everything_on_new_servers(replicated, servers, tmp_path):

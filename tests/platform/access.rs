@@ -140,6 +140,18 @@ async fn a_developer_changes_only_their_own_and_the_audit_has_each_try() {
 }
 
 #[tokio::test]
+async fn a_replica_answers_only_for_its_own_deployment() {
+    let (platform, model) = (Platform::start(&[("GAUNTLET_SERVICE_TOKEN", OPERATOR)]).await, TinyModel::llama(1));
+    let id = platform.deploy(model.name()).await.id;
+    let replica = Channel::public(&platform.deployments().await[0].address, Some(OPERATOR)).unwrap();
+    replica.only_to(&id).inference().chat(chat_request("")).await.unwrap();
+    assert_eq!(
+        replica.only_to("other_v1").inference().chat(chat_request("")).await.unwrap_err().code(),
+        Code::Unavailable
+    );
+}
+
+#[tokio::test]
 async fn no_port_opens_beyond_loopback_without_a_secret() {
     let (data, model) = (tempfile::tempdir().unwrap(), TinyModel::llama(1));
     let said = fail(gauntlet(&["up", "--listen", "0.0.0.0:0", "--data"]).arg(data.path())).await;

@@ -29,6 +29,9 @@ impl ServerArgs {
         let gateway =
             Channel::public(&self.server, Some(key.trim()).filter(|key| !key.is_empty())).context("--server")?;
         calls(&gateway).await.map_err(|error| match error.downcast_ref() {
+            Some(status) if client::is_from_transport(status) && error.root_cause().to_string().contains("certificate") => {
+                anyhow!("{}: {}. GAUNTLET_TLS_CA names the authority to trust", self.server, error.root_cause())
+            }
             Some(status) if client::is_from_transport(status) => {
                 anyhow!(
                     "cannot reach a platform at {} ({}): start one with `gauntlet up`, or give --server, after https:// for TLS",

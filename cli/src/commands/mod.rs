@@ -1,5 +1,6 @@
 pub mod battle;
 pub mod board;
+pub mod campaign;
 pub mod chat;
 pub mod client;
 pub mod judge_check;

@@ -3,6 +3,7 @@
 pub mod access;
 pub mod battle;
 pub mod bench;
+pub mod campaign;
 pub mod judge;
 pub mod leaderboard;
 pub mod progress;

@@ -31,6 +31,10 @@ impl Bars {
         Self { quiet_on_failure: true, ..Self::default() }
     }
 
+    pub fn listing_every_stage() -> Self {
+        Self { since: SystemTime::UNIX_EPOCH, ..Self::default() }
+    }
+
     pub fn bar(&self, title: &str) -> Bar {
         let bar = ProgressBar::no_length().with_prefix(printable(title)).with_finish(ProgressFinish::AndClear);
         Bar { bar: self.all.add(bar), bars: self.clone() }
@@ -79,28 +83,30 @@ pub struct SubmissionBar {
 impl SubmissionBar {
     pub fn update(&mut self, submission: &Submission) {
         let id = &submission.id;
+        let warnings = submission.warnings.iter().map(|warning| format!("{id}  warning: {warning}"));
+        let cause =
+            submission.failure.as_ref().filter(|_| !self.bar.bars.quiet_on_failure).map(|cause| failure(id, cause));
+        self.update_stages(id, &submission.timeline, warnings.chain(cause));
+    }
+
+    pub fn update_stages(&mut self, id: &str, timeline: &[Stage], notes: impl IntoIterator<Item = String>) {
         let is_old = |stage: &&Stage| {
             let end = stage.end_time.and_then(|end| SystemTime::try_from(end).ok());
             stage.state() == StageState::Succeeded && end.is_some_and(|end| end < self.bar.bars.since)
         };
-        let old = submission.timeline.iter().filter(is_old).count();
-        let summary =
-            (old > 0).then(|| format!("{id}  {old} of {} stages were already done", submission.timeline.len()));
-        let stages = submission.timeline[old..].iter().filter_map(|stage| match stage.state() {
+        let old = timeline.iter().filter(is_old).count();
+        let summary = (old > 0).then(|| format!("{id}  {old} of {} stages were already done", timeline.len()));
+        let stages = timeline[old..].iter().filter_map(|stage| match stage.state() {
             StageState::Succeeded => Some(format!("{id}  {:<15} {:>7}", stage.name(), units::duration(stage)?)),
             StageState::Retrying => {
                 Some(format!("{id}  {} will be tried again after {}", stage.name(), stage.log.last()?))
             }
             _ => None,
         });
-        let warnings = submission.warnings.iter().map(|warning| format!("{id}  warning: {warning}"));
-        let cause =
-            submission.failure.iter().filter(|_| !self.bar.bars.quiet_on_failure).map(|cause| failure(id, cause));
-
-        let lines = summary.into_iter().chain(stages).chain(warnings).chain(cause);
+        let lines = summary.into_iter().chain(stages).chain(notes);
         lines.filter(|line| self.said.insert(line.clone())).for_each(|line| self.bar.bars.say(&line));
 
-        if let Some(stage) = submission.current_stage() {
+        if let Some(stage) = timeline.iter().find(|stage| !stage.is_finished()) {
             let waiting = if stage.state() == StageState::Running { "" } else { " (waiting)" };
             self.bar.show(&format!("{}{waiting}", stage.name()), stage.progress.as_ref());
         }

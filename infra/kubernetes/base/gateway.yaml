@@ -9,6 +9,8 @@ spec:
       labels: {app.kubernetes.io/component: gateway}
     spec:
       automountServiceAccountToken: false
+      # A little longer than it gives its open streams.
+      terminationGracePeriodSeconds: 135
       containers:
         - name: main
           image: gauntlet-gateway

@@ -21,7 +21,7 @@ impl Args {
     /// Is called within the runtime. S3 need not be up yet.
     pub fn open(&self, data: &Path) -> anyhow::Result<Store> {
         let store = Store::new(&std::path::absolute(data)?);
-        let Some(url) = self.artifacts.as_ref().filter(|url| !url.is_empty()) else { return Ok(store) };
+        let Some(url) = &self.artifacts else { return Ok(store) };
         let bucket = Bucket::new(url, AmazonS3Builder::from_env()).context("--artifacts")?;
         Ok(store.caching(bucket, u64::from(self.artifact_cache_gib) << 30))
     }

@@ -11,9 +11,9 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::Context;
 use futures::{StreamExt, TryStreamExt, stream};
-use object_store::aws::{AmazonS3, AmazonS3Builder};
+use object_store::aws::{AmazonS3, AmazonS3Builder, AmazonS3ConfigKey};
 use object_store::path::Path as Name;
-use object_store::{ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
+use object_store::{ClientConfigKey, ObjectMeta, ObjectStore, ObjectStoreExt, RetryConfig, WriteMultipart};
 use serde::{Deserialize, Serialize};
 use tokio::io::AsyncReadExt;
 use tokio::runtime::Handle;
@@ -65,10 +65,21 @@ impl Bucket {
     pub fn new(url: &str, settings: AmazonS3Builder) -> anyhow::Result<Self> {
         let place = url.strip_prefix("s3://").context("must be a URL such as s3://BUCKET/PREFIX")?;
         let (bucket, prefix) = place.split_once('/').unwrap_or((place, ""));
+        let endpoint = settings.get_config_value(&AmazonS3ConfigKey::Endpoint).unwrap_or_else(|| "https://".into());
+        let allows_http = settings.get_config_value(&AmazonS3ConfigKey::Client(ClientConfigKey::AllowHttp));
+        let allows_http = allows_http.is_some_and(|it| ["true", "1"].contains(&it.to_lowercase().as_str()));
+        anyhow::ensure!(
+            endpoint.starts_with("https://") || endpoint.starts_with("http://") && allows_http,
+            "AWS_ENDPOINT must begin with https://, or with http:// where AWS_ALLOW_HTTP=true"
+        );
         // The stage that asked tries again, and says meanwhile what is wrong.
         let retry = RetryConfig { max_retries: 4, retry_timeout: Duration::from_secs(60), ..RetryConfig::default() };
         let objects = settings.with_bucket_name(bucket).with_retry(retry).build()?;
         Ok(Self { objects, prefix: Name::parse(prefix)?, runtime: Handle::current() })
+    }
+
+    pub fn section(&self, name: &str) -> Self {
+        Self { objects: self.objects.clone(), prefix: self.prefix.clone().join(name), runtime: self.runtime.clone() }
     }
 
     fn name(&self, key: &Key, part: &str) -> Name {
@@ -76,7 +87,12 @@ impl Bucket {
     }
 
     fn wait<T>(&self, work: impl Future<Output = anyhow::Result<T>>) -> io::Result<T> {
-        self.runtime.block_on(work).map_err(|error| io::Error::other(format!("the artifacts' bucket failed: {error}")))
+        self.runtime.block_on(work).map_err(|error| {
+            // S3's own sentence is buried in a page of XML.
+            let whole = error.to_string();
+            let cause = whole.split_once("<Message>").and_then(|(_, rest)| rest.split('<').next()).unwrap_or(&whole);
+            io::Error::other(format!("the artifacts' bucket failed: {cause}"))
+        })
     }
 
     async fn read(&self, name: &Name) -> anyhow::Result<Option<Vec<u8>>> {

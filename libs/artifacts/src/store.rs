@@ -52,6 +52,13 @@ impl Store {
         Self { root: data.join("artifacts"), remote: None }
     }
 
+    /// Another store beside this one, and in the same bucket, which this one's collections leave alone.
+    pub fn section(&self, name: &str) -> Self {
+        let remote =
+            self.remote.as_ref().map(|remote| Arc::new(Remote { bucket: remote.bucket.section(name), ..**remote }));
+        Self { root: self.root.with_file_name(name), remote }
+    }
+
     pub(crate) fn caching(self, bucket: Bucket, cache_bytes: u64) -> Self {
         Self { remote: Some(Arc::new(Remote { bucket, cache_bytes })), ..self }
     }

@@ -28,10 +28,15 @@ impl Link {
         if failed_at().is_some_and(|time| time.elapsed() < PAUSE) {
             return None;
         }
+        let mut connection = self.connection.clone();
         let ask = async {
-            anyhow::Ok(tokio::time::timeout(TIMEOUT, commands.query_async(&mut self.connection.clone())).await??)
+            match commands.query_async(&mut connection).await {
+                // It is a failed command that makes the connection dial again.
+                Err(error) if error.is_io_error() => commands.query_async(&mut connection).await,
+                answer => answer,
+            }
         };
-        let answer = ask.await;
+        let answer = async { anyhow::Ok(tokio::time::timeout(TIMEOUT, ask).await??) }.await;
         let was_lost = std::mem::replace(&mut *failed_at(), answer.is_err().then(Instant::now)).is_some();
         match &answer {
             Err(error) if !was_lost => tracing::warn!(%error, "Redis is lost, so this copy carries on alone"),

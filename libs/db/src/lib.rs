@@ -21,7 +21,12 @@ pub fn text(given: &str) -> String {
 
 /// Any number of copies may do this at once: one applies the migrations that are lacking, and the others wait.
 pub async fn open<M: MigratorTrait>(location: &Location, service: &str) -> Result<DatabaseConnection, DbErr> {
-    let database = Database::connect(location.options(service)?).await?;
+    let database = Database::connect(location.options(service)?).await.map_err(|error| {
+        let cause =
+            if error.to_string().contains("timed out") { "it does not answer".into() } else { error.to_string() };
+        DbErr::Custom(format!("cannot open {location}: {cause}"))
+    })?;
+    tracing::info!(service, "its records are in {location}");
     if location.is_shared() {
         let transaction = alone(&database, "migrations").await?;
         M::up(&transaction, None).await?;

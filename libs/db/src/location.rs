@@ -20,9 +20,10 @@ pub struct Args {
 
 impl Args {
     pub fn location(&self, data: &Path) -> anyhow::Result<Location> {
-        let Some(url) = self.database_url.as_ref().filter(|url| !url.is_empty()) else {
+        let Some(url) = &self.database_url else {
             return Ok(Location::Folder(data.to_owned()));
         };
+        // An empty one is refused too, or a slip would leave a service on records of its own, and a gateway with no keys.
         // A library's own error would repeat the password.
         let is_postgres = url.starts_with("postgres://") || url.starts_with("postgresql://");
         anyhow::ensure!(
@@ -38,6 +39,25 @@ pub enum Location {
     /// Each service has a SQLite file there.
     Folder(PathBuf),
     Postgres(String),
+}
+
+/// With no password.
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Folder(folder) => write!(f, "SQLite in {}", folder.display()),
+            Self::Postgres(url) => {
+                let options = url.parse::<PgConnectOptions>().map_err(|_| std::fmt::Error)?;
+                write!(
+                    f,
+                    "PostgreSQL at {}:{}/{}",
+                    options.get_host(),
+                    options.get_port(),
+                    options.get_database().unwrap_or_default()
+                )
+            }
+        }
+    }
 }
 
 impl Location {

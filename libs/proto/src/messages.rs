@@ -17,6 +17,8 @@ macro_rules! display_short_name {
 }
 display_short_name!(
     Arrivals,
+    CampaignStatus,
+    EntryStatus,
     FailureKind,
     Fault,
     Outcome,
@@ -27,6 +29,13 @@ display_short_name!(
     StageState,
     SubmissionStatus
 );
+
+impl RaceResult {
+    /// Its score, if that is a gain beyond doubt and by the rules.
+    pub fn gain(&self) -> Option<f64> {
+        self.score.filter(|_| self.lower() > 0.0 && self.disqualified.is_empty())
+    }
+}
 
 impl Stage {
     pub fn is_finished(&self) -> bool {

@@ -35,6 +35,18 @@ impl FolderArgs {
     }
 }
 
+pub fn is_confined() -> bool {
+    ROOTS.get().is_some()
+}
+
+/// For a folder that is no model.
+pub fn allowed_folder(path: &str) -> Result<PathBuf, Error> {
+    match find(path) {
+        Ok(None) | Err(Error::NotAFolder) => Err(Error::NoSuchFolder),
+        found => found?.ok_or(Error::NoSuchFolder),
+    }
+}
+
 /// The folder that `model` names, if it names one.
 pub fn find(model: &str) -> Result<Option<PathBuf>, Error> {
     let path = Path::new(model);

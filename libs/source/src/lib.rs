@@ -10,7 +10,7 @@ use std::{fmt, fs};
 
 use gauntlet_checkpoint::{Checkpoint, file_names};
 
-pub use crate::folders::FolderArgs;
+pub use crate::folders::{FolderArgs, allowed_folder, is_confined};
 use crate::hub::Repo;
 
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +21,8 @@ pub enum Error {
     NotAFolder,
     #[error("there is no such folder within this platform's --model-folders")]
     NotAllowed,
+    #[error("there is no such folder")]
+    NoSuchFolder,
     #[error("its {0} is a link to nothing within this platform's --model-folders")]
     LinkNotAllowed(String),
     #[error("the folder has changed since it was validated: submit it again")]

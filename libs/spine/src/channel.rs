@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures::future::BoxFuture;
 use http::HeaderValue;
-use http::header::AUTHORIZATION;
+
 use http::uri::Authority;
 use hyper_util::rt::TokioIo;
 use tokio::net::TcpStream;
@@ -17,6 +17,7 @@ use tonic::body::Body;
 use tonic::transport::{self, ClientTlsConfig, Endpoint};
 use tower::{Service, ServiceExt};
 
+use crate::layers::addressee;
 use crate::{credentials, trace};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,6 +29,7 @@ pub struct Channel {
     connections: Arc<[transport::Channel]>,
     turn: Arc<AtomicUsize>,
     authorization: Option<HeaderValue>,
+    deployment: Option<HeaderValue>,
 }
 
 impl Channel {
@@ -43,6 +45,11 @@ impl Channel {
     pub fn public(address: &str, key: Option<&str>) -> Result<Self, Status> {
         let tls = address.starts_with("https://").then(credentials::trust).transpose();
         tls.and_then(|tls| Self::open(address, tls, key)).map_err(invalid)
+    }
+
+    /// A replica of any other deployment will refuse its calls.
+    pub fn only_to(&self, deployment: &str) -> Self {
+        Self { deployment: deployment.parse().ok(), ..self.clone() }
     }
 
     fn open(addresses: &str, tls: Option<ClientTlsConfig>, secret: Option<&str>) -> anyhow::Result<Self> {
@@ -70,7 +77,12 @@ impl Channel {
         let mut authorization =
             authorization.map_err(|_| anyhow::anyhow!("the key holds a character that no key has"))?;
         authorization.iter_mut().for_each(|value| value.set_sensitive(true));
-        Ok(Self { connections: connections.collect::<anyhow::Result<_>>()?, turn: Arc::default(), authorization })
+        Ok(Self {
+            connections: connections.collect::<anyhow::Result<_>>()?,
+            turn: Arc::default(),
+            authorization,
+            deployment: None,
+        })
     }
 }
 
@@ -109,10 +121,12 @@ impl Service<http::Request<Body>> for Channel {
         {
             headers.insert(trace::HEADER, traceparent);
         }
-        match &self.authorization {
-            Some(value) => headers.insert(AUTHORIZATION, value.clone()),
-            None => headers.remove(AUTHORIZATION),
-        };
+        for (name, value) in [("authorization", &self.authorization), (addressee::HEADER, &self.deployment)] {
+            match value {
+                Some(value) => headers.insert(name, value.clone()),
+                None => headers.remove(name),
+            };
+        }
         let turn = self.turn.fetch_add(1, Ordering::Relaxed) % self.connections.len();
         Box::pin(self.connections[turn].clone().oneshot(request))
     }

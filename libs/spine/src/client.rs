@@ -6,14 +6,19 @@ use std::time::Duration;
 
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::access_service_client::AccessServiceClient;
+use gauntlet_proto::v1::builder_service_client::BuilderServiceClient;
+use gauntlet_proto::v1::campaign_service_client::CampaignServiceClient;
 use gauntlet_proto::v1::deployer_service_client::DeployerServiceClient;
 use gauntlet_proto::v1::inference_service_client::InferenceServiceClient;
 use gauntlet_proto::v1::intake_service_client::IntakeServiceClient;
 use gauntlet_proto::v1::quantizer_service_client::QuantizerServiceClient;
+use gauntlet_proto::v1::race_service_client::RaceServiceClient;
 use gauntlet_proto::v1::ranking_service_client::RankingServiceClient;
+use gauntlet_proto::v1::standings_service_client::StandingsServiceClient;
 use gauntlet_proto::v1::stress_service_client::StressServiceClient;
 use gauntlet_proto::v1::{
-    Artifact, Deployment, ListDeploymentsRequest, ListSubmissionsRequest, QuantizeRequest, Submission, SubmissionStatus,
+    Artifact, Deployment, ListDeploymentsRequest, ListRoundsRequest, ListSubmissionsRequest, QuantizeRequest, Round,
+    Submission, SubmissionStatus,
 };
 use tonic::{Code, ConnectError, Request, Status};
 
@@ -24,11 +29,15 @@ use crate::streams::Reporter;
 const MAX_RESPONSE_BYTES: usize = 256 << 20;
 
 pub type Access = AccessServiceClient<Channel>;
+pub type Builder = BuilderServiceClient<Channel>;
+pub type Campaigns = CampaignServiceClient<Channel>;
 pub type Deployer = DeployerServiceClient<Channel>;
 pub type Inference = InferenceServiceClient<Channel>;
 pub type Intake = IntakeServiceClient<Channel>;
 pub type Quantizer = QuantizerServiceClient<Channel>;
+pub type Races = RaceServiceClient<Channel>;
 pub type Ranking = RankingServiceClient<Channel>;
+pub type Standings = StandingsServiceClient<Channel>;
 pub type Stress = StressServiceClient<Channel>;
 
 macro_rules! clients {
@@ -41,6 +50,7 @@ macro_rules! clients {
 
 impl Channel {
     clients!(access: Access, deployer: Deployer, inference: Inference, intake: Intake, quantizer: Quantizer, ranking: Ranking, stress: Stress);
+    clients!(builder: Builder, campaigns: Campaigns, races: Races, standings: Standings);
 }
 
 /// A request that both sides give up on after `deadline`.
@@ -100,6 +110,18 @@ pub async fn quantize(
         Event::Artifact(artifact) => Some(Ok(artifact)),
     });
     artifact.await
+}
+
+pub async fn rounds(campaigns: &Campaigns, campaign: &str) -> Result<Vec<Round>, Status> {
+    paging::all(|page_token| {
+        let request = ListRoundsRequest { campaign: campaign.into(), page_token, ..ListRoundsRequest::default() };
+        let mut campaigns = campaigns.clone();
+        async move {
+            let page = campaigns.list_rounds(request).await?.into_inner();
+            Ok((page.rounds, page.next_page_token))
+        }
+    })
+    .await
 }
 
 pub async fn deployments(deployer: &Deployer) -> Result<Vec<Deployment>, Status> {

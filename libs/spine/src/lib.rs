@@ -17,7 +17,7 @@ pub mod trace;
 
 pub use http_error::HttpError;
 pub use layers::{is_grpc, refusal};
-pub use server::{ListenArgs, Server, bind, is_loopback};
+pub use server::{DRAIN_TIMEOUT, ListenArgs, Server, bind, is_loopback};
 
 /// The largest request that any server reads.
 pub const MAX_REQUEST_BYTES: usize = 4 << 20;

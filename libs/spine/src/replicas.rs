@@ -23,6 +23,9 @@ const MAX_CONNECTIONS: usize = 1024;
 /// Enough for a large model to load from a cold disk.
 pub const START_TIMEOUT: Duration = Duration::from_secs(600);
 
+/// Tells a replica whose it is.
+pub const DEPLOYMENT_VARIABLE: &str = "GAUNTLET_DEPLOYMENT";
+
 pub const BORROWED_SECONDS: u32 = 120;
 const RENEW_EVERY: Duration = Duration::from_secs(15);
 
@@ -44,7 +47,7 @@ impl Replicas {
     /// Connects to one of the deployment's replicas, as [`Self::awake`] finds them.
     pub async fn ready(&self, id: &str, patience: Duration) -> Result<Channel, Status> {
         let Deployment { address, addresses, .. } = self.awake(id, patience).await?;
-        self.connect(addresses.choose(&mut rand::rng()).cloned().unwrap_or(address))
+        self.connect(addresses.choose(&mut rand::rng()).cloned().unwrap_or(address)).map(|channel| channel.only_to(id))
     }
 
     /// The deployment once it is ready. This wakes it if need be, and waits up to `patience` while it starts.

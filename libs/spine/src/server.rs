@@ -21,13 +21,13 @@ use tonic_health::ServingStatus;
 use tonic_reflection::server::Builder as Reflection;
 use tower::{Service, ServiceBuilder};
 
-use crate::layers::{self, deadline, limit, observe, origin, token};
+use crate::layers::{self, addressee, deadline, limit, observe, origin, token};
 use crate::{MAX_REQUEST_BYTES, credentials, metrics};
 
 const MAX_OPEN_REQUESTS: usize = 1024;
 /// A client may open this many before it has heard the server's settings.
 const LEAST_STREAMS: u32 = 100;
-const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
+pub const DRAIN_TIMEOUT: Duration = Duration::from_secs(5);
 const HEALTH_SERVICE: &str = "grpc.health.v1.Health";
 
 /// The flag that every service's own binary takes.
@@ -173,6 +173,7 @@ impl Server {
             .layer(from_fn_with_state(self.name, observe::apply))
             .layer(from_fn(deadline::apply))
             .layer(from_fn_with_state(Arc::new(Semaphore::new(self.max_open_requests)), limit::apply))
+            .layer(from_fn(addressee::apply))
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let router = match credentials::token()?.filter(|_| !self.has_own_guard) {
             Some(secret) => self.router.route_layer(from_fn_with_state(blake3::hash(secret.as_bytes()), token::apply)),

@@ -59,8 +59,11 @@ pub fn init(service: &str, file: Option<File>) -> anyhow::Result<()> {
         .with_tracked_inactivity(false)
         .with_tracer(tracer)
         .with_filter(Targets::new().with_target("gauntlet", Level::INFO));
-    tracing_subscriber::registry().with(spans).with(logs.with_filter(filter)).init();
-    Ok(())
+    // Not `init`, which would also take in the `log` crate's records. When a library only asks that whether a record is
+    // wanted, the answer stays behind in these filters, and the next line of ours is lost.
+    Ok(tracing::subscriber::set_global_default(
+        tracing_subscriber::registry().with(spans).with(logs.with_filter(filter)),
+    )?)
 }
 
 /// Sends the spans that are still waiting. The runtime must be running on other threads.

@@ -7,6 +7,7 @@ mod matchmaking;
 mod names;
 mod noise;
 mod pareto;
+pub mod race;
 mod rating;
 pub mod retirement;
 pub mod style;

@@ -10,6 +10,7 @@ mod routes;
 
 use std::error::Error;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use access::{Access, Args};
 use axum::Router;
@@ -50,10 +51,11 @@ pub async fn bind(address: &str, access: &Access) -> anyhow::Result<TcpListener>
 pub async fn serve(
     upstreams: Upstreams,
     access: Arc<Access>,
+    drain: Duration,
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let server = server(upstreams).grpc(AccessServiceServer::from_arc(access.clone()));
+    let server = server(upstreams).drain_timeout(drain).grpc(AccessServiceServer::from_arc(access.clone()));
     let server = server.guarded_by(|routes| routes.route_layer(from_fn_with_state(access.clone(), access::guard)));
     tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(access.keyring.keep_current()))
         .0
@@ -64,6 +66,8 @@ fn server(upstreams: Upstreams) -> Server {
     let server = Server::new("gateway").http(openai::router(routes.clone()));
     let server = server.grpc(InferenceServiceServer::new(inference::Inference(routes)));
     [
+        (campaign_service_server::SERVICE_NAME, upstreams.intake.clone()),
+        (standings_service_server::SERVICE_NAME, upstreams.ranking.clone()),
         (intake_service_server::SERVICE_NAME, upstreams.intake),
         (quantizer_service_server::SERVICE_NAME, upstreams.quantizer),
         (deployer_service_server::SERVICE_NAME, upstreams.deployer),
@@ -86,7 +90,10 @@ async fn forward(upstream: Channel, name: &str, mut request: Request) -> Result<
     let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
     let response = response.map_err(|error| {
         let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-        let mut status = Status::unavailable(format!("cannot reach {name}: {}", causes.last().unwrap_or(&error)));
+        let cause = causes.last().unwrap_or(&error).to_string();
+        let is_garbled = ["connection closed", "corrupt message"].iter().any(|words| cause.contains(words));
+        let advice = if is_garbled { " (if this lasts, it may be that only one of the two has TLS)" } else { "" };
+        let mut status = Status::unavailable(format!("cannot reach {name}: {cause}{advice}"));
         status.set_source(Arc::new(error));
         status
     })?;

@@ -1,5 +1,6 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::Parser;
 use gauntlet_spine::client::Channel;
@@ -34,6 +35,9 @@ struct Args {
     bus: gauntlet_bus::Args,
     #[command(flatten)]
     access: gauntlet_gateway::Args,
+    /// How long open streams may go on after SIGTERM
+    #[arg(long, env = "GAUNTLET_DRAIN_SECONDS", default_value = "120", value_name = "SECONDS")]
+    drain_seconds: u32,
 }
 
 fn main() -> ExitCode {
@@ -49,8 +53,13 @@ fn main() -> ExitCode {
         };
         let database = args.database.location(&args.data)?;
         let access = gauntlet_gateway::Access::open(&args.access, &database, &upstreams.bus, || {}).await?;
+        anyhow::ensure!(
+            access.keyring.is_in_use() || gauntlet_spine::credentials::token()?.is_none(),
+            "the services take a token, and a gateway with no keys would lend it to anyone: set GAUNTLET_ADMIN_KEY"
+        );
         let listener = gauntlet_gateway::bind(&args.listen.listen, &access).await?;
         tracing::info!(address = %listener.local_addr()?, "listening");
-        gauntlet_gateway::serve(upstreams, access, listener, shutdown).await
+        gauntlet_gateway::serve(upstreams, access, Duration::from_secs(args.drain_seconds.into()), listener, shutdown)
+            .await
     })
 }

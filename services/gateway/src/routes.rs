@@ -165,7 +165,7 @@ impl Routes {
         let Some(route) = known.get_mut(id) else { return Ok(Arc::default()) };
         let replica = |address: String| match route.replicas.iter().find(|replica| replica.address == address) {
             Some(replica) => Ok(replica.clone()),
-            None => self.replicas.connect(address.clone()).map(|channel| Replica::new(address, channel)),
+            None => self.replicas.connect(address.clone()).map(|channel| Replica::new(address, channel.only_to(id))),
         };
         route.replicas = addresses.into_iter().map(replica).collect::<Result<_, _>>()?;
         Ok(route.replicas.clone())

@@ -13,7 +13,7 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 /// A developer, or else an admin or the platform itself.
 pub struct Caller(Option<String>);
 
-fn is_same_person(one: &str, other: &str) -> bool {
+pub fn is_same_person(one: &str, other: &str) -> bool {
     one.trim().to_lowercase() == other.trim().to_lowercase()
 }
 
@@ -22,13 +22,17 @@ impl Caller {
         Self(gauntlet_spine::caller::developer(request.metadata()))
     }
 
+    pub fn name_or(&self, claimed: &str) -> String {
+        self.0.as_deref().unwrap_or(if claimed.is_empty() { "anonymous" } else { claimed }).into()
+    }
+
     pub fn is_developer(&self) -> bool {
         self.0.is_some()
     }
 
     pub async fn may_change(&self, pipeline: &Pipeline, id: &str) -> Result<(), Error> {
         let Some(name) = &self.0 else { return Ok(()) };
-        let submission = pipeline.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
+        let submission = pipeline.store.find(id).await?;
         match submission.spec.unwrap_or_default().developer {
             owner if is_same_person(&owner, name) => Ok(()),
             owner => Err(Error::Denied(format!("{id} is {owner}'s, and this key is {name}'s"))),
@@ -63,6 +67,7 @@ impl Pipeline {
         let cause = cause.unwrap_or_else(|| format!("submitted by {}", spec.developer));
         let build = |id| Submission {
             trace_id: trace::current_id(),
+            traceparent: trace::current(),
             ..timeline::create(id, spec.clone(), cause.clone(), self.config.safety.is_some())
         };
         Ok(self.store.create(&spec.name, request_id, &trace::current(), build).await?)
@@ -70,7 +75,7 @@ impl Pipeline {
 
     pub async fn readmit(&self, id: &str, cause: &str) -> Result<Submission, Error> {
         let _held = (self.reaping.hold().await?, self.admission.hold().await?);
-        let before = self.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
+        let before = self.store.find(id).await?;
         if !lifecycle::IN_QUOTA.contains(&before.status()) {
             self.check_room(&before.spec.unwrap_or_default()).await?;
         }

@@ -24,6 +24,9 @@ pub struct Args {
     /// How long an inactive submission keeps its replica
     #[arg(long, env = "GAUNTLET_TEARDOWN_GRACE", default_value = "3600", value_name = "SECONDS")]
     teardown_grace: u32,
+    /// Let a campaign clone a URL and run a fetch command, which can call any address [default: only a keyless `up`]
+    #[arg(long, env = "GAUNTLET_CAMPAIGN_NETWORK")]
+    campaign_network: bool,
     #[command(flatten)]
     safety: safety::Args,
 }
@@ -31,6 +34,7 @@ pub struct Args {
 pub struct Config {
     /// How often the platform may fail one stage before that is given up.
     pub max_faults: u32,
+    pub(crate) campaign_network: bool,
     pub(crate) quota: u32,
     pub(crate) max_pending: u32,
     pub(crate) max_model_mib: u32,
@@ -42,6 +46,7 @@ impl Args {
     pub fn config(&self, warn: impl Fn(&str)) -> Result<Config, Invalid> {
         Ok(Config {
             max_faults: DEFAULT_MAX_FAULTS,
+            campaign_network: self.campaign_network,
             quota: self.quota,
             max_pending: self.max_pending,
             max_model_mib: self.max_model_mib,

@@ -8,8 +8,14 @@ use tonic::{Code, Status};
 pub enum Error {
     #[error(transparent)]
     Invalid(#[from] Invalid),
-    #[error("there is no submission {0:?}")]
-    NotFound(String),
+    #[error("there is no {0} {1:?}")]
+    NoSuch(&'static str, String),
+    #[error("{0}")]
+    Exists(String),
+    #[error("{0}")]
+    NotNow(String),
+    #[error("submitter: {submitter} has reached the quota of {quota} unsettled entries in this campaign")]
+    TooManyEntries { submitter: String, quota: u32 },
     #[error("{id} is {status}, so it cannot be {wish}")]
     WrongStatus { id: String, status: SubmissionStatus, wish: &'static str },
     #[error(
@@ -28,9 +34,10 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let code = match error {
             Error::Invalid(_) => Code::InvalidArgument,
-            Error::NotFound(_) => Code::NotFound,
-            Error::WrongStatus { .. } => Code::FailedPrecondition,
-            Error::OverQuota { .. } | Error::QueueFull(_) => Code::ResourceExhausted,
+            Error::NoSuch(..) => Code::NotFound,
+            Error::Exists(_) => Code::AlreadyExists,
+            Error::WrongStatus { .. } | Error::NotNow(_) => Code::FailedPrecondition,
+            Error::OverQuota { .. } | Error::TooManyEntries { .. } | Error::QueueFull(_) => Code::ResourceExhausted,
             Error::Denied(_) => Code::PermissionDenied,
             Error::Database(_) => Code::Unavailable,
         };
@@ -55,6 +62,10 @@ impl StageError {
         }
     }
 
+    pub(crate) fn of_the_platform(self) -> Self {
+        Self::Platform(self.to_string())
+    }
+
     /// Says that the fault is in another of the submission's models.
     pub(crate) fn of(self, role: &str, model: &str) -> Self {
         match self {
@@ -70,6 +81,27 @@ impl From<Status> for StageError {
         match status.code() {
             Code::InvalidArgument | Code::FailedPrecondition => Self::Submission(status.message().to_owned()),
             _ => Self::Platform(status.message().to_owned()),
+        }
+    }
+}
+
+impl From<Error> for StageError {
+    fn from(error: Error) -> Self {
+        Self::Platform(error.to_string())
+    }
+}
+
+impl From<std::io::Error> for StageError {
+    fn from(error: std::io::Error) -> Self {
+        Self::Platform(error.to_string())
+    }
+}
+
+impl From<gauntlet_patch::Error> for StageError {
+    fn from(error: gauntlet_patch::Error) -> Self {
+        match error {
+            gauntlet_patch::Error::Refused(cause) => Self::Submission(cause),
+            other => Self::Platform(other.to_string()),
         }
     }
 }

@@ -41,7 +41,7 @@ impl Intake {
         in_range("statuses: their number", statuses.len(), 0..=16)?;
         in_range("ids: their number", ids.len(), 0..=paging::MAX_PAGE_SIZE as usize)?;
         let (store, only, size) =
-            (&self.pipeline.store, Selection { statuses: &statuses, ids: &ids }, paging::size(page_size));
+            (&self.pipeline.store, Selection { statuses: &statuses, ids: &ids, name: "" }, paging::size(page_size));
         let mut page = store.list(only, newest_first, after, size as u64 + 1).await?;
         let total = if after == 0 && page.len() <= size { page.len() as u64 } else { store.count(only).await? };
         let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
@@ -50,7 +50,7 @@ impl Intake {
     }
 
     async fn get(&self, id: &str) -> Result<Submission, Error> {
-        self.pipeline.store.get(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))
+        self.pipeline.store.find(id).await
     }
 
     async fn deactivate(&self, request: Request<DeactivateSubmissionRequest>) -> Result<Submission, Error> {

@@ -1,4 +1,5 @@
-//! Submissions, validation, the pipeline with its timeline, and a submission's life after it.
+//! Submissions, validation, the pipeline with its timeline, and a submission's life after it. Also the engine track's
+//! campaigns, gates and rounds.
 
 mod admission;
 mod collect;
@@ -8,11 +9,14 @@ mod grpc;
 mod lifecycle;
 mod pipeline;
 mod reaper;
+mod reconciler;
 mod safety;
 pub mod spec;
+mod staged;
 mod stages;
 mod store;
 mod timeline;
+mod track;
 mod trial;
 pub mod validate;
 
@@ -20,6 +24,7 @@ use std::sync::Arc;
 
 use gauntlet_bus::Bus;
 use gauntlet_db::Location;
+use gauntlet_proto::v1::campaign_service_server::CampaignServiceServer;
 use gauntlet_proto::v1::intake_service_server::IntakeServiceServer;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
@@ -28,6 +33,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use config::{Args, Config};
 pub use error::StageError;
+pub use track::Links as TrackLinks;
 pub use trial::run_if_child;
 
 pub struct Upstreams {
@@ -35,6 +41,8 @@ pub struct Upstreams {
     pub deployer: Channel,
     pub stress: Channel,
     pub bus: Bus,
+    /// Without them there is no engine track.
+    pub track: Option<TrackLinks>,
 }
 
 pub async fn serve(
@@ -47,6 +55,9 @@ pub async fn serve(
     let store = store::Store::open(&database, &upstreams.bus).await?;
     let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), config));
     let intake = grpc::Intake { pipeline: pipeline.clone(), shutdown: shutdown.clone() };
-    let server = Server::new("intake").grpc(IntakeServiceServer::new(intake));
-    tokio::join!(server.serve(listener, shutdown.clone()), pipeline.run(&shutdown)).0
+    let track = Arc::new(track::Track::new(pipeline.clone(), upstreams.track, &upstreams.bus));
+    let server = Server::new("intake")
+        .grpc(IntakeServiceServer::new(intake))
+        .grpc(CampaignServiceServer::from_arc(track.clone()));
+    tokio::join!(server.serve(listener, shutdown.clone()), pipeline.run(&shutdown), track.run(&shutdown)).0
 }

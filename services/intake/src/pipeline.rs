@@ -1,32 +1,24 @@
-//! The reconciler that claims each submission that has a stage to run, under a lease, and runs that stage. A crash
-//! or a lost wake-up only costs time.
+//! What the reconciler does with a submission.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gauntlet_bus::Signal;
 use gauntlet_db::Lock;
-use gauntlet_proto::v1::{Progress, StageName, Submission};
+use gauntlet_proto::v1::{StageName, Submission};
 use gauntlet_spine::metrics::{Counters, Timers};
+use gauntlet_spine::now_millis;
 use gauntlet_spine::streams::Reporter;
-use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
-use tokio::sync::{RwLock, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::RwLock;
+use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use tracing::Instrument;
-
+use crate::reconciler::{self, Stepped, Worker};
 use crate::stages::{Detail, Stages, detail};
-use crate::store::{Lease, Record, Store};
+use crate::store::{Lease, Store};
 use crate::{Config, StageError, reaper, safety, timeline, validate};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(500);
-
-const RENEW_INTERVAL: Duration = Duration::from_secs(2);
-const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
-const MAX_WORKERS: usize = 32;
 /// A long download must not keep other submissions from going live.
 const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
 
@@ -44,7 +36,40 @@ pub struct Pipeline {
     pub reaping: Lock,
     /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in
     /// another's figures.
-    machine: RwLock<()>,
+    pub machine: RwLock<()>,
+}
+
+pub async fn measured<T>(
+    stage: StageName,
+    attempt: impl Future<Output = Result<T, StageError>>,
+) -> Result<T, StageError> {
+    let (start, name) = (Instant::now(), stage.to_string());
+    let result = attempt.await;
+    STAGE_SECONDS.observe([&name], start.elapsed());
+    STAGES.count([&name, result.as_ref().map_or_else(StageError::kind, |_| "succeeded")]);
+    result
+}
+
+impl Worker<Submission> for Pipeline {
+    fn store(&self) -> &Store {
+        &self.store
+    }
+
+    async fn step(&self, lease: &Lease, submission: &Submission, reporter: &Reporter) -> Stepped<Submission> {
+        let after_failure = |(mut begun, error): (Submission, StageError)| {
+            tracing::warn!(submission = begun.id, %error, "the stage failed");
+            let retry_after = timeline::fail(&mut begun, &error, self.config.max_faults);
+            (begun, retry_after.unwrap_or_default())
+        };
+        let attempt = self.attempt_in_turn(lease, submission, reporter).await?;
+        Ok(attempt.map(|attempt| attempt.map_or_else(after_failure, |advanced| (advanced, Duration::ZERO))))
+    }
+
+    fn stored(&self, submission: &Submission) {
+        if submission.has_ended() {
+            self.ended.raise();
+        }
+    }
 }
 
 impl Pipeline {
@@ -55,79 +80,7 @@ impl Pipeline {
     }
 
     pub async fn run(self: Arc<Self>, shutdown: &CancellationToken) {
-        let workers = TaskTracker::new();
-        let claiming = async {
-            let mut changes = self.store.changed.listen();
-            loop {
-                if let Err(error) = self.claim_due(&workers, shutdown).await {
-                    tracing::error!(%error, "cannot claim work");
-                }
-                changes.wait(POLL_INTERVAL).await;
-            }
-        };
-
-        shutdown.run_until_cancelled(async { tokio::join!(claiming, reaper::run(&self)) }).await;
-        workers.close();
-        workers.wait().await;
-    }
-
-    async fn claim_due(self: &Arc<Self>, workers: &TaskTracker, shutdown: &CancellationToken) -> Result<(), DbErr> {
-        while workers.len() < MAX_WORKERS
-            && let Some((lease, record)) = self.store.claim(now_millis()).await?
-        {
-            let (pipeline, shutdown) = (self.clone(), shutdown.clone());
-            let stage = record.submission.current_stage().map(|stage| stage.name()).unwrap_or_default();
-            let span = trace::resume(&format!("stage {stage}"), &record.traceparent);
-            let work = async move {
-                if let Err(error) = pipeline.work(&lease, record, &shutdown).await {
-                    tracing::error!(%error, "cannot record the stage; it runs again when its lease ends");
-                }
-            };
-            workers.spawn(work.instrument(span));
-        }
-        Ok(())
-    }
-
-    async fn work(&self, lease: &Lease, record: Record, shutdown: &CancellationToken) -> Result<(), DbErr> {
-        let (reporter, reports) = Reporter::channel();
-        let result = tokio::select! {
-            // At shutdown the other services go too, which must not be recorded as a fault.
-            biased;
-            () = shutdown.cancelled() => return self.store.release(lease, Duration::ZERO, |_| {}).await.map(drop),
-            lost = self.hold(lease, reports) => return lost,
-            result = self.attempt_in_turn(lease, &record.submission, &reporter) => result?,
-        };
-        let (submission, retry_after) = match result {
-            None => return Ok(()),
-            Some(Ok(advanced)) => (advanced, None),
-            Some(Err((mut begun, error))) => {
-                tracing::warn!(submission = begun.id, %error, "the stage failed");
-                let retry_after = timeline::fail(&mut begun, &error, self.config.max_faults);
-                (begun, retry_after)
-            }
-        };
-        self.store.release(lease, retry_after.unwrap_or_default(), |stored| stored.clone_from(&submission)).await?;
-        if submission.has_ended() {
-            self.ended.raise();
-        }
-        Ok(())
-    }
-
-    /// Renews the lease and records progress. Returns when the lease is lost, as it is at a teardown.
-    async fn hold(&self, lease: &Lease, mut reports: watch::Receiver<Progress>) -> Result<(), DbErr> {
-        loop {
-            let advanced = timeout(RENEW_INTERVAL, reports.changed()).await.is_ok();
-            let progress = advanced.then(|| reports.borrow_and_update().clone());
-            let note = |submission: &mut Submission| {
-                if let (Some(stage), Some(progress)) = (timeline::current(submission), &progress) {
-                    stage.progress = Some(progress.clone());
-                }
-            };
-            if self.store.renew(lease, now_millis(), note).await?.is_none() {
-                return Ok(());
-            }
-            sleep(PROGRESS_INTERVAL).await;
-        }
+        tokio::join!(reconciler::run(self.clone(), shutdown), shutdown.run_until_cancelled(reaper::run(&self)));
     }
 
     async fn attempt_in_turn(
@@ -147,7 +100,7 @@ impl Pipeline {
         }
     }
 
-    async fn between_timed_stages<T>(&self, work: impl Future<Output = T>) -> T {
+    pub async fn between_timed_stages<T>(&self, work: impl Future<Output = T>) -> T {
         let (mut work, shared) = (std::pin::pin!(work), self.machine.read().await);
         if let Ok(result) = timeout(LONGEST_HOLD_ON_TIMED_STAGES, &mut work).await {
             return result;
@@ -173,11 +126,7 @@ impl Pipeline {
                 name => self.stages.run(name, &mut advanced, reporter).await,
             }
         };
-        let (start, name) = (Instant::now(), stage.name().to_string());
-        let result = run.await;
-        STAGE_SECONDS.observe([&name], start.elapsed());
-        STAGES.count([&name, result.as_ref().map_or_else(StageError::kind, |_| "succeeded")]);
-        Ok(Some(match result {
+        Ok(Some(match measured(stage.name(), run).await {
             Ok(detail) => {
                 if let Some(stage) = timeline::current(&mut advanced) {
                     stage.detail = detail;

@@ -53,9 +53,7 @@ impl Stages {
             StageName::StressCheck => self.stress_check(submission, reporter).await,
             StageName::LatencyProfile => self.latency_profile(&spec, submission, reporter).await,
             // The pipeline runs the safety stage itself, to save it as it goes.
-            StageName::SafetyScore | StageName::Unspecified => {
-                Err(StageError::Platform("the timeline has a stage that this release does not know".into()))
-            }
+            _ => Err(StageError::Platform("the timeline has a stage that this release does not know".into())),
         }
     }
 

@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::*;
 
+use crate::staged::Staged;
 use crate::{StageError, safety};
 
 /// An endpoint has no weights, so it skips these.
@@ -32,7 +33,7 @@ pub fn create(id: String, spec: SubmissionSpec, cause: String, scores_safety: bo
     submission
 }
 
-fn waiting(name: StageName) -> Stage {
+pub fn waiting(name: StageName) -> Stage {
     Stage { name: name.into(), state: StageState::Waiting.into(), ..Stage::default() }
 }
 
@@ -46,12 +47,18 @@ pub fn plan_safety(submission: &mut Submission, scores_safety: bool) {
 
 /// Has the `chosen` stages run again. Their logs stay.
 pub fn reopen(submission: &mut Submission, chosen: impl Fn(&Stage) -> bool) {
-    for stage in submission.timeline.iter_mut().filter(|stage| stage.is_finished() && chosen(stage)) {
-        *stage = Stage { log: std::mem::take(&mut stage.log), ..waiting(stage.name()) };
+    for stage in submission.timeline.iter().filter(|stage| stage.is_finished() && chosen(stage)) {
         submission.warnings.retain(|warning| !warning.starts_with(&failed(stage.name())));
         submission.safety.take_if(|score| stage.name() == StageName::SafetyScore && !score.not_measured.is_empty());
     }
+    reopen_stages(submission, chosen);
     submission.failure = None;
+}
+
+pub fn reopen_stages(record: &mut impl Staged, chosen: impl Fn(&Stage) -> bool) {
+    for stage in record.timeline_mut().iter_mut().filter(|stage| stage.is_finished() && chosen(stage)) {
+        *stage = Stage { log: std::mem::take(&mut stage.log), ..waiting(stage.name()) };
+    }
 }
 
 fn failed(stage: StageName) -> String {
@@ -61,12 +68,12 @@ fn failed(stage: StageName) -> String {
     }
 }
 
-pub fn current(submission: &mut Submission) -> Option<&mut Stage> {
-    submission.timeline.iter_mut().find(|stage| !stage.is_finished())
+pub fn current(record: &mut impl Staged) -> Option<&mut Stage> {
+    record.timeline_mut().iter_mut().find(|stage| !stage.is_finished())
 }
 
-pub fn begin(submission: &mut Submission) {
-    let Some(stage) = current(submission) else { return };
+pub fn begin(record: &mut impl Staged) {
+    let Some(stage) = current(record) else { return };
     if stage.state() == StageState::Running {
         stage.log.push(format!("attempt {} was interrupted", stage.attempts));
     }
@@ -90,10 +97,9 @@ pub fn succeed(submission: &mut Submission) {
 }
 
 /// Returns how long to wait before the next attempt, if there is to be one.
-pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) -> Option<Duration> {
-    let stage = current(submission)?;
+pub fn retry_or_end(stage: &mut Stage, error: &StageError, max_faults: u32) -> Option<Duration> {
     stage.log.push(format!("attempt {}: {error}", stage.attempts));
-    let fault = if matches!(error, StageError::Platform(_)) { Fault::Platform } else { Fault::Submission };
+    let fault = fault_of(error);
     stage.faults += u32::from(fault == Fault::Platform);
     if fault == Fault::Platform && stage.faults < max_faults {
         stage.set_state(StageState::Retrying);
@@ -101,7 +107,20 @@ pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) ->
         return Some(gauntlet_spine::back_off(FIRST_RETRY_DELAY, stage.faults));
     }
     end(stage, StageState::Failed);
-    let name = stage.name();
+    None
+}
+
+fn fault_of(error: &StageError) -> Fault {
+    if matches!(error, StageError::Platform(_)) { Fault::Platform } else { Fault::Submission }
+}
+
+/// As [`retry_or_end`], with what a stage's failure means for its submission.
+pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) -> Option<Duration> {
+    let stage = current(submission)?;
+    if let Some(due_in) = retry_or_end(stage, error, max_faults) {
+        return Some(due_in);
+    }
+    let (name, fault) = (stage.name(), fault_of(error));
     if name == StageName::SafetyScore {
         submission.safety = Some(safety::not_measured(error.to_string()));
     }
@@ -118,16 +137,20 @@ pub fn fail(submission: &mut Submission, error: &StageError, max_faults: u32) ->
 /// Ends the submission, unless it has ended.
 pub fn close(submission: &mut Submission, status: SubmissionStatus, cause: String) {
     if !submission.has_ended() {
-        submission
-            .timeline
-            .iter_mut()
-            .filter(|stage| !stage.is_finished())
-            .for_each(|stage| end(stage, StageState::Cancelled));
+        cancel_the_rest(submission);
         set_status(submission, status, cause);
     }
 }
 
-fn end(stage: &mut Stage, state: StageState) {
+pub fn cancel_the_rest(record: &mut impl Staged) {
+    record
+        .timeline_mut()
+        .iter_mut()
+        .filter(|stage| !stage.is_finished())
+        .for_each(|stage| end(stage, StageState::Cancelled));
+}
+
+pub fn end(stage: &mut Stage, state: StageState) {
     stage.set_state(state);
     (stage.end_time, stage.progress) = (stage.start_time.and(now()), None);
 }

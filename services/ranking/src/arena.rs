@@ -103,6 +103,11 @@ impl Arena {
         if self.remaining() == 0 || self.shared.roster.active().iter().any(|it| is_about_to_be_timed(it)) {
             return Ok(Round::NoneDue);
         }
+        // An engine's race needs the machine to itself.
+        let under_way = ListRoundsRequest { unfinished: true, page_size: 1, ..ListRoundsRequest::default() };
+        if !self.shared.campaigns.clone().list_rounds(under_way).await?.get_ref().rounds.is_empty() {
+            return Ok(Round::NoneDue);
+        }
         let (store, holder) = (&self.shared.store, rand::random());
         if !store.take_turn(holder, now_millis()).await.map_err(unavailable)? {
             return Ok(Round::AnotherCopysTurn);
@@ -146,13 +151,15 @@ impl Arena {
             }
         }
         let mut sides = vec![<[BattleSide; 2]>::default(); pairings.len()];
+        let by_id: HashMap<_, _> =
+            submissions.iter().map(|submission| (submission.id.as_str(), &**submission)).collect();
         for (id, seats) in seats {
-            let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle]))).await?;
+            let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle])));
+            let replies = replies.instrument(trace::resume("battles", &by_id[id].traceparent)).await?;
             seats.into_iter().zip(replies).for_each(|((battle, side), reply)| sides[battle][side] = reply);
         }
-        let by_id: HashMap<_, _> = submissions.iter().map(|submission| (&submission.id, &**submission)).collect();
         for (pairing, both) in pairings.iter().zip(sides) {
-            let battle = self.decide(pairing, pairing.sides.each_ref().map(|id| by_id[id]), both).await?;
+            let battle = self.decide(pairing, pairing.sides.each_ref().map(|id| by_id[id.as_str()]), both).await?;
             match self.shared.store.add_judged(&self.conversation_set, &battle, end).await.map_err(unavailable)? {
                 Some(place) => end = place,
                 None => return Ok(Round::AnotherCopysTurn),

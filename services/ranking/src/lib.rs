@@ -15,6 +15,7 @@ mod roster;
 mod rules;
 mod schedule;
 mod stage;
+mod standings;
 mod store;
 mod upkeep;
 
@@ -23,8 +24,9 @@ use std::sync::Arc;
 use gauntlet_db::Location;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::ranking_service_server::RankingServiceServer;
+use gauntlet_proto::v1::standings_service_server::StandingsServiceServer;
 use gauntlet_spine::Server;
-use gauntlet_spine::client::{Channel, Intake};
+use gauntlet_spine::client::{Campaigns, Channel, Intake};
 use gauntlet_spine::replicas::Replicas;
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -46,6 +48,7 @@ struct Shared {
     roster: Arc<roster::Roster>,
     fits: fits::Fits,
     intake: Intake,
+    campaigns: Campaigns,
     replicas: Replicas,
 }
 
@@ -69,7 +72,8 @@ pub async fn serve(
     let ledger = Arc::new(ledger::Ledger::new(store.clone(), arena::conversation_set(&rules.conversations)));
     let (intake, roster) = (upstreams.intake.intake(), Arc::new(roster::Roster::new(upstreams.intake.intake())));
     let fits = fits::Fits::new(store.clone(), ledger.clone(), roster.clone());
-    let shared = Arc::new(Shared { store: store.clone(), ledger, roster, fits, intake, replicas });
+    let campaigns = upstreams.intake.campaigns();
+    let shared = Arc::new(Shared { store: store.clone(), ledger, roster, fits, intake, campaigns, replicas });
     let arena = Arc::new(arena::Arena::new(shared.clone(), judge, rules.battles, rules.conversations));
     let ranking = grpc::Ranking {
         shared: shared.clone(),
@@ -89,5 +93,6 @@ pub async fn serve(
         (upkeep::keep_fitted(&shared, &arena.judge.name), upkeep::clear_lapsed_battles(&shared.store));
     let reconciling = shutdown.run_until_cancelled(futures::future::join4(arena.run(), retiring, fitting, clearing));
     let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
+    let server = server.grpc(StandingsServiceServer::new(standings::Standings(shared.campaigns.clone())));
     tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0
 }

@@ -60,7 +60,8 @@ async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut Earlier
             }
         };
         let (id, cause) = (entry.id.clone(), format!("retired by the {name} board: {why}"));
-        shared.intake.clone().deactivate_submission(DeactivateSubmissionRequest { id, cause, by_policy: true }).await?;
+        let (mut intake, request) = (shared.intake.clone(), DeactivateSubmissionRequest { id, cause, by_policy: true });
+        intake.deactivate_submission(request).instrument(trace::resume("retire", &entry.traceparent)).await?;
     }
     Ok(())
 }

@@ -9,11 +9,7 @@ use gauntlet_spine::replicas::Replicas;
 use gauntlet_spine::streams::Reporter;
 use tokio::time::{sleep, timeout};
 
-use crate::machine::Ticks;
-
-const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
-/// Of all cores.
-const QUIET_SHARE: f64 = 0.1;
+use crate::machine::{QUIET_SHARE, SAMPLE_INTERVAL, Ticks};
 
 pub struct Neighbours<'a> {
     pub replicas: &'a Replicas,

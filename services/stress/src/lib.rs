@@ -13,6 +13,7 @@ mod machine;
 mod plan;
 mod probe;
 mod profile;
+mod race;
 mod recheck;
 mod run;
 mod target;
@@ -21,6 +22,7 @@ mod workload;
 use std::sync::Arc;
 use std::time::Duration;
 
+use gauntlet_proto::v1::race_service_server::RaceServiceServer;
 use gauntlet_proto::v1::stress_service_server::StressServiceServer;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
@@ -42,7 +44,7 @@ pub struct Config {
     /// How long each request of the stress check and the latency profile may take
     #[arg(long, env = "GAUNTLET_REQUEST_DEADLINE", default_value = "120", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..=86_400))]
     pub request_deadline: u32,
-    /// How long a latency profile waits for the machine to be quiet. After that its figures are marked
+    /// How long a latency profile or a race waits for the machine to be quiet. With 0, other work voids no race
     #[arg(long, env = "GAUNTLET_QUIET_WAIT", default_value = "30", value_name = "SECONDS")]
     pub quiet_wait: u32,
     /// Servers that callers of RunStress may put under load, besides the platform's own deployments
@@ -50,10 +52,15 @@ pub struct Config {
     pub stress_hosts: Vec<String>,
 }
 
-pub fn server(config: &Config, deployer: &Channel) -> Server {
+/// It races engines if it has `images`. The program must then begin with [`gauntlet_sandbox::run_if_warden`].
+pub fn server(config: &Config, deployer: &Channel, images: Option<gauntlet_image::Images>) -> Server {
     let runs = Arc::new(Semaphore::new(MAX_RUNS));
     let stress = Stress { replicas: Replicas::new(deployer.deployer()), config: config.clone(), runs };
-    Server::new("stress").grpc(StressServiceServer::new(stress))
+    let races = images.map(|images| race::Races::new(images, Duration::from_secs(config.quiet_wait.into())));
+    races
+        .into_iter()
+        .map(RaceServiceServer::new)
+        .fold(Server::new("stress").grpc(StressServiceServer::new(stress)), Server::grpc)
 }
 
 #[derive(Clone)]

@@ -1,6 +1,23 @@
 //! The machine that the tester runs on, as Linux tells it.
 
 use std::fs::read_to_string;
+use std::time::Duration;
+
+pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
+/// Of all cores.
+pub const QUIET_SHARE: f64 = 0.1;
+
+pub async fn wait_for_quiet(patience: Duration) {
+    let quiet = async {
+        while let Some(before) = Ticks::besides(0) {
+            tokio::time::sleep(SAMPLE_INTERVAL).await;
+            if Ticks::besides(0).is_none_or(|after| after.used_by_others_since(before) <= QUIET_SHARE) {
+                return;
+            }
+        }
+    };
+    _ = tokio::time::timeout(patience, quiet).await;
+}
 
 pub fn describe() -> String {
     let info = read_to_string("/proc/cpuinfo").unwrap_or_default();
@@ -20,6 +37,11 @@ impl Ticks {
     /// The others are all but `process_id`, the hypervisor's other guests included.
     pub fn now(process_id: u32) -> Option<Self> {
         Self::parse(&read_to_string("/proc/stat").ok()?, &read_to_string(format!("/proc/{process_id}/stat")).ok()?)
+    }
+
+    /// The others are all but this process and those that have had `ticks`.
+    pub fn besides(ticks: u64) -> Option<Self> {
+        Self::now(std::process::id()).map(|Self { all, others }| Self { all, others: others.saturating_sub(ticks) })
     }
 
     fn parse(system: &str, process: &str) -> Option<Self> {

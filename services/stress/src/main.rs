@@ -16,13 +16,22 @@ struct Args {
     config: gauntlet_stress::Config,
     #[command(flatten)]
     folders: gauntlet_source::FolderArgs,
+    /// Where engines' images are kept. Without it, it holds no races
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: Option<std::path::PathBuf>,
+    #[command(flatten)]
+    images: gauntlet_image::Args,
 }
 
 fn main() -> ExitCode {
+    if let Some(code) = gauntlet_sandbox::run_if_warden() {
+        return code;
+    }
     let args = Args::parse();
     gauntlet_spine::process::service("stress", async |shutdown| {
         args.folders.confine()?;
-        gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?)
+        let images = args.data.map(|data| args.images.open(&data)).transpose()?;
+        gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?, images)
             .serve(args.listen.bind().await?, shutdown)
             .await
     })

@@ -5,10 +5,8 @@ use std::time::Duration;
 use gauntlet_chat::Settings;
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::Deployer;
 use gauntlet_spine::streams::Reporter;
-use tonic::Status;
-use tracing::Instrument;
+use tonic::{Code, Status};
 
 use crate::check::stage_error;
 use crate::contention::Neighbours;
@@ -16,9 +14,6 @@ use crate::{Run, Stress, Watcher};
 
 /// Enough that no request of any level repeats another.
 const CONVERSATIONS: usize = 256;
-/// The replica is removed this long after its last renewal, should this service die without removing it.
-const LIFETIME_SECONDS: u32 = 60;
-const RENEW_EVERY: Duration = Duration::from_secs(15);
 /// A model answers at the length of its earlier turns, so short ones would make it look faster than it is.
 const MESSAGES_IN_A_BOT_TURN: usize = 6;
 /// More than any tokenizer needs for English, so that a conversation always overflows the input.
@@ -31,34 +26,27 @@ impl Stress {
         budget: f64,
         reporter: &Reporter,
     ) -> Result<LatencyProfile, Status> {
-        let mut deployer = self.replicas.deployer();
-        let original = deployer.get_deployment(GetDeploymentRequest { id: deployment_id.into() }).await?.into_inner();
+        let original = self.replicas.get(deployment_id).await?;
         let settings = original.spec.as_ref().and_then(|spec| spec.chat_settings.clone()).unwrap_or_default();
         let input_tokens =
             Settings::resolve(&settings, true).map_err(|error| Status::invalid_argument(error.0))?.max_input_tokens;
 
         reporter.report(Progress::items("starting a replica", 0, 0));
-        let copy = CreateDeploymentRequest {
-            id: format!("{deployment_id}.profile-{:08x}", rand::random::<u32>()),
-            spec: original.spec,
-            lifetime_seconds: LIFETIME_SECONDS,
+        let id = format!("{deployment_id}.profile-{:08x}", rand::random::<u32>());
+        let measure = async {
+            match self.measure(&id, plan(input_tokens, budget, self.deadline()), reporter).await {
+                Err(lost) if lost.code() == Code::Unavailable => Err(self.replicas.explain(&id, lost.message()).await),
+                result => result,
+            }
         };
-        let mut own = Temporary { deployer, request: Some(copy.clone()) };
-        own.deployer.create_deployment(copy.clone()).await?;
-        let result = tokio::select! {
-            result = self.measure(&copy.id, plan(input_tokens, budget, self.deadline()), reporter) => result,
-            Err(status) = own.keep_alive() => Err(status),
-        };
-        own.remove().await?;
-        result
+        self.replicas.during(&id, original.spec.unwrap_or_default(), measure).await
     }
 
     async fn measure(&self, id: &str, plan: StressPlan, reporter: &Reporter) -> Result<LatencyProfile, Status> {
         let (target, budget) = (self.target(id).await?, plan.budget.unwrap_or_default().latency_seconds());
         let watcher = Watcher { reporter: reporter.clone(), on_level: Box::new(|_| {}) };
         let mut run = Run::new(id.into(), target, plan, watcher).await?;
-        let deployment = self.replicas.deployer().get_deployment(GetDeploymentRequest { id: id.into() }).await?;
-        let neighbours = Neighbours { replicas: &self.replicas, deployment: deployment.into_inner() };
+        let neighbours = Neighbours { replicas: &self.replicas, deployment: self.replicas.get(id).await? };
         neighbours.wait_for_quiet(Duration::from_secs(self.config.quiet_wait.into()), reporter).await;
         let (executed, contention) = neighbours.during(run.execute()).await;
         executed?;
@@ -80,38 +68,6 @@ impl Stress {
             report: Some(report),
             levels,
         })
-    }
-}
-
-/// A deployment that is removed however the profile ends, cancellation included.
-struct Temporary {
-    deployer: Deployer,
-    request: Option<CreateDeploymentRequest>,
-}
-
-impl Temporary {
-    async fn keep_alive(&mut self) -> Result<(), Status> {
-        while let Some(request) = self.request.clone() {
-            tokio::time::sleep(RENEW_EVERY).await;
-            self.deployer.create_deployment(request).await?;
-        }
-        Ok(())
-    }
-
-    async fn remove(&mut self) -> Result<(), Status> {
-        if let Some(CreateDeploymentRequest { id, .. }) = self.request.take() {
-            self.deployer.delete_deployment(DeleteDeploymentRequest { id }).await?;
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Temporary {
-    fn drop(&mut self) {
-        if self.request.is_some() {
-            let mut orphan = Self { deployer: self.deployer.clone(), request: self.request.take() };
-            tokio::spawn(async move { orphan.remove().await }.in_current_span());
-        }
     }
 }
 

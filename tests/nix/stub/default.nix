@@ -15,13 +15,14 @@ let
     getExe = package: "${package}/bin/${package.meta.mainProgram}";
     getLib = package: package;
     makeLibraryPath = packages: concatStringsSep ":" (map (package: "${package}/lib") packages);
+    makeBinPath = packages: concatStringsSep ":" (map (package: "${package}/bin") packages);
     mkIf = optionalAttrs;
     mkOption = option: option;
     mkEnableOption = _: { default = false; };
     types = { port = null; str = null; attrsOf = _: null; listOf = _: null; };
   };
 in
-fakes [ "buf" "cacert" "cargo" "clippy" "deadnix" "grpcurl" "ruff" "rustc" "rustfmt" "statix" ]
+fakes [ "bubblewrap" "buf" "cacert" "cargo" "clippy" "coreutils" "deadnix" "gitMinimal" "grpcurl" "ruff" "rustc" "rustfmt" "skopeo" "statix" ]
 // {
   inherit lib;
   stdenv.hostPlatform = { inherit system; };

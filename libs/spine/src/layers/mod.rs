@@ -1,5 +1,6 @@
 //! The server's layers. Each lasts as long as the response's body, so that it covers streams too.
 
+pub mod addressee;
 pub mod deadline;
 pub mod limit;
 pub mod observe;

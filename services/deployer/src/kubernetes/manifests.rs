@@ -94,6 +94,10 @@ impl Manifests<'_> {
             json!({"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
         );
         push(&mut container["env"], json!({"name": trace::ENVIRONMENT_VARIABLE, "value": self.desired.traceparent}));
+        push(
+            &mut container["env"],
+            json!({"name": gauntlet_spine::replicas::DEPLOYMENT_VARIABLE, "value": self.desired.id}),
+        );
         push(&mut container["ports"], json!({"name": "api", "containerPort": PORT}));
         container["startupProbe"] =
             json!({"httpGet": self.health(), "periodSeconds": 1, "failureThreshold": START_TIMEOUT.as_secs()});

@@ -150,6 +150,7 @@ impl Launcher {
             command.args(["--endpoint", &endpoint.url, "--", &spec.endpoint_model]);
         }
         command.env(trace::ENVIRONMENT_VARIABLE, trace::current()).envs(credentials::environment());
+        command.env(gauntlet_spine::replicas::DEPLOYMENT_VARIABLE, &slot.desired.id);
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

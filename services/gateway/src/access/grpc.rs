@@ -18,6 +18,8 @@ impl AccessService for Access {
         let (name, role) = (request.get_ref().name.trim(), request.get_ref().role());
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
             return Err(Status::invalid_argument(format!("name: must be one line of 1 to {MAX_NAME_BYTES} bytes")));
+        } else if name.eq_ignore_ascii_case("anonymous") {
+            return Err(Status::invalid_argument("name: anonymous owns every submission that names no developer"));
         } else if role == Role::Unspecified {
             return Err(Status::invalid_argument("role: must be reader, voter, developer or admin"));
         } else if role != Role::Admin && !self.keyring.is_in_use() {

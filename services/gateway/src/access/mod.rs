@@ -9,6 +9,7 @@ mod store;
 use std::sync::Arc;
 
 use axum::extract::{Request, State};
+use axum::http::StatusCode;
 use axum::middleware::Next;
 use axum::response::Response;
 use gauntlet_bus::{Bus, Counts};
@@ -16,7 +17,7 @@ use gauntlet_db::Location;
 use gauntlet_proto::v1::{ApiKey, Role};
 use gauntlet_spine::{caller, credentials, is_grpc, now_millis, refusal};
 pub use keyring::Keyring;
-use tonic::Status;
+use tonic::{Code, Status};
 
 const MINUTE_MILLIS: u64 = 60_000;
 
@@ -68,7 +69,7 @@ impl Access {
 
         let (path, rule) = (request.uri().path().to_owned(), roles::Rule::of(request.uri().path()));
         let call = async |request| match rule.check(&path, key.role()) {
-            Ok(()) => Ok(next.run(request).await),
+            Ok(()) => unless_turned_away(next.run(request).await),
             Err(status) => Err(status),
         };
         match gauntlet_proto::method(&path).filter(|_| rule.is_audited) {
@@ -85,6 +86,17 @@ impl Access {
         let seconds = (MINUTE_MILLIS - now % MINUTE_MILLIS).div_ceil(1000);
         Err(Status::resource_exhausted(format!("a key may make {limit} requests a minute: try again in {seconds} s")))
     }
+}
+
+/// The caller's key has been accepted, so such a refusal is of the gateway's own token.
+fn unless_turned_away(response: Response) -> Result<Response, Status> {
+    let code = Status::from_header_map(response.headers()).map(|status| status.code());
+    if response.status() != StatusCode::UNAUTHORIZED && code != Some(Code::Unauthenticated) {
+        return Ok(response);
+    }
+    let message = format!("the platform's services do not all have the same {}", credentials::TOKEN);
+    tracing::error!(message);
+    Err(Status::unavailable(message))
 }
 
 pub async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {

@@ -18,6 +18,10 @@ impl Rule {
             Some(("Ranking", "GetLeaderboard" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
                 (Role::Reader, false)
             }
+            Some(("Campaign" | "Standings", method)) if method.starts_with("Get") || method.starts_with("List") => {
+                (Role::Reader, false)
+            }
+            Some(("Campaign", "CommitEntry" | "UploadPatch")) => (Role::Developer, true),
             // Votes are a record of their own.
             Some(("Ranking", "CreateBattle" | "CastVote")) => (Role::Voter, false),
             Some(("Inference", _)) => (Role::Developer, false),

@@ -1,6 +1,6 @@
 use sea_orm::entity::prelude::*;
 
-/// The submission is stored as its API message. The other columns exist to be searched or to coordinate workers.
+/// A row of any [`Staged`](crate::staged::Staged) record's table. The record is stored in `submission`, as its API message. The other columns exist to be searched or to coordinate workers.
 #[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
 #[sea_orm(table_name = "submissions")]
 pub struct Model {

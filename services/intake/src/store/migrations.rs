@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -24,19 +24,23 @@ impl MigrationName for V1 {
 #[async_trait::async_trait]
 impl MigrationTrait for V1 {
     async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
-        let mut table = Table::create();
-        table.table("submissions").if_not_exists().col(big_pk_auto("sequence"));
-        table.col(string_uniq("id")).col(string("name")).col(string_null("request_id").unique_key());
-        table.col(integer("status")).col(blob("submission")).col(string("traceparent"));
-        table.col(big_integer("revision")).col(big_integer_null("due_at")).col(big_integer_null("lease"));
-        manager.create_table(table).await?;
-        for column in ["name", "status", "due_at"] {
-            let mut index = Index::create();
-            index.name(format!("submissions_by_{column}")).if_not_exists().table("submissions").col(column);
-            manager.create_index(index).await?;
-        }
-        Ok(())
+        create_records(manager, "submissions").await
     }
+}
+
+async fn create_records(manager: &SchemaManager<'_>, name: &'static str) -> Result<(), DbErr> {
+    let mut table = Table::create();
+    table.table(name).if_not_exists().col(big_pk_auto("sequence"));
+    table.col(string_uniq("id")).col(string("name")).col(string_null("request_id").unique_key());
+    table.col(integer("status")).col(blob("submission")).col(string("traceparent"));
+    table.col(big_integer("revision")).col(big_integer_null("due_at")).col(big_integer_null("lease"));
+    manager.create_table(table).await?;
+    for column in ["name", "status", "due_at"] {
+        let mut index = Index::create();
+        index.name(format!("{name}_by_{column}")).if_not_exists().table(name).col(column);
+        manager.create_index(index).await?;
+    }
+    Ok(())
 }
 
 struct V2;
@@ -54,14 +58,35 @@ impl MigrationTrait for V2 {
     }
 
     async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
-        manager
-            .alter_table(Table::alter().table("submissions").add_column(big_integer("changed").default(0)).take())
-            .await?;
-        manager
-            .execute(Query::update().table("submissions").value("changed", Expr::col("sequence")).to_owned())
-            .await?;
-        manager
-            .create_index(Index::create().name("submissions_by_changed").table("submissions").col("changed").take())
-            .await
+        number_changes(manager, "submissions").await
+    }
+}
+
+async fn number_changes(manager: &SchemaManager<'_>, name: &'static str) -> Result<(), DbErr> {
+    manager.alter_table(Table::alter().table(name).add_column(big_integer("changed").default(0)).take()).await?;
+    manager.execute(Query::update().table(name).value("changed", Expr::col("sequence")).to_owned()).await?;
+    manager.create_index(Index::create().name(format!("{name}_by_changed")).table(name).col("changed").take()).await
+}
+
+struct V3;
+
+impl MigrationName for V3 {
+    fn name(&self) -> &str {
+        "v3_campaigns"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V3 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        for name in ["campaigns", "entries", "rounds"] {
+            create_records(manager, name).await?;
+            number_changes(manager, name).await?;
+        }
+        Ok(())
     }
 }

@@ -1,141 +1,158 @@
-//! Submissions, and the leases under which workers change them.
+//! Submissions and the engine track's records, and the leases under which workers change them.
 
 mod entity;
 mod lists;
 mod migrations;
 
+use std::marker::PhantomData;
 use std::time::Duration;
 
 use gauntlet_bus::{Bus, Signal};
 use gauntlet_db::{Location, Lock};
 use gauntlet_proto::v1::Submission;
 use gauntlet_spine::now_millis;
-use prost::Message;
 use sea_orm::ActiveValue::Set;
-use sea_orm::sea_query::Expr;
+use sea_orm::sea_query::{Expr, IntoTableRef, TableRef};
 use sea_orm::{
     ColumnTrait, ConnectionTrait, DatabaseConnection, DbErr, EntityTrait, PaginatorTrait, QueryFilter, QueryOrder,
-    QueryTrait, SqlErr, StatementBuilder,
+    QueryTrait, Select, SqlErr, StatementBuilder, UpdateMany,
 };
 
 use self::entity::{ActiveModel, Column, Entity, Model};
 pub use self::lists::Selection;
 use crate::error::Error;
+use crate::staged::Staged;
 
 const LEASE_MILLIS: i64 = 10_000;
 
-/// The right to change one submission, until it expires or is taken away.
+/// The right to change one record, until it expires or is taken away.
 pub struct Lease {
     id: String,
     token: i64,
 }
 
-pub struct Record {
-    pub submission: Submission,
+pub struct Claimed<R> {
+    pub record: R,
     pub traceparent: String,
 }
 
-pub struct Store {
+pub struct Store<R = Submission> {
     database: DatabaseConnection,
     /// Raised after every write.
     pub changed: Signal,
+    kind: PhantomData<R>,
 }
 
 impl Store {
     pub async fn open(location: &Location, bus: &Bus) -> Result<Self, DbErr> {
         let database = gauntlet_db::open::<migrations::Migrator>(location, "intake").await?;
-        Ok(Self { database, changed: bus.signal("submissions") })
+        Ok(Self { database, changed: bus.signal(Submission::TABLE), kind: PhantomData })
+    }
+
+    /// Another kind of record, in the same database.
+    pub fn beside<R: Staged>(&self, bus: &Bus) -> Store<R> {
+        Store { database: self.database.clone(), changed: bus.signal(R::TABLE), kind: PhantomData }
+    }
+}
+
+impl<R: Staged> Store<R> {
+    /// Under the entity's name, which its columns go by.
+    fn table() -> TableRef {
+        R::TABLE.into_table_ref().alias(Entity)
+    }
+
+    fn select() -> Select<Entity> {
+        let mut select = Entity::find();
+        QueryTrait::query(&mut select).from_clear().from(Self::table());
+        select
+    }
+
+    fn update_rows() -> UpdateMany<Entity> {
+        let mut update = Entity::update_many();
+        QueryTrait::query(&mut update).table(Self::table());
+        update
+    }
+
+    pub async fn find(&self, id: &str) -> Result<R, Error> {
+        self.get(id).await?.ok_or_else(|| Error::NoSuch(R::KIND, id.to_owned()))
     }
 
     pub fn lock(&self, name: &'static str) -> Lock {
         Lock::new(&self.database, name)
     }
 
-    /// Stores what `build` makes of the next id under `name`, unless `request_id` has made a submission before.
+    /// Stores what `build` makes of the next id under `name`, unless `request_id` has made a record before.
     pub async fn create(
         &self,
         name: &str,
         request_id: Option<&str>,
         traceparent: &str,
-        build: impl Fn(String) -> Submission,
-    ) -> Result<Submission, DbErr> {
+        build: impl Fn(String) -> R,
+    ) -> Result<R, DbErr> {
         loop {
             if let Some(earlier) = self.made_by(request_id).await? {
                 return Ok(earlier);
             }
-            let versions = Entity::find().filter(Column::Name.eq(name)).count(&self.database).await?;
-            let submission = build(format!("{name}_v{}", versions + 1));
+            let versions = Self::select().filter(Column::Name.eq(name)).count(&self.database).await?;
+            let id = R::id_for(name, versions + 1);
+            let record = build(id.clone());
             let row = ActiveModel {
-                id: Set(submission.id.clone()),
+                id: Set(id.clone()),
                 name: Set(name.to_owned()),
                 request_id: Set(request_id.map(str::to_owned)),
                 traceparent: Set(traceparent.to_owned()),
-                ..columns(&submission, 0, now_millis(), None)
+                ..columns(&record, 0, now_millis(), None)
             };
-            match self.change(&submission.id, &Entity::insert(row).into_query()).await {
+            match self.change(&id, Entity::insert(row).into_query().into_table(R::TABLE)).await {
                 Err(error) if matches!(error.sql_err(), Some(SqlErr::UniqueConstraintViolation(_))) => continue,
                 result => result?,
             };
             self.changed.raise();
-            return Ok(submission);
+            return Ok(record);
         }
     }
 
-    pub async fn made_by(&self, request_id: Option<&str>) -> Result<Option<Submission>, DbErr> {
+    pub async fn made_by(&self, request_id: Option<&str>) -> Result<Option<R>, DbErr> {
         let Some(request_id) = request_id else { return Ok(None) };
-        let row = Entity::find().filter(Column::RequestId.eq(request_id)).one(&self.database).await?;
+        let row = Self::select().filter(Column::RequestId.eq(request_id)).one(&self.database).await?;
         row.map(|row| gauntlet_db::decode(&row.submission)).transpose()
     }
 
-    pub async fn get(&self, id: &str) -> Result<Option<Submission>, DbErr> {
+    pub async fn get(&self, id: &str) -> Result<Option<R>, DbErr> {
         self.row(id).await?.map(|row| gauntlet_db::decode(&row.submission)).transpose()
     }
 
-    /// Leases the submission that has been due longest, if any is.
-    pub async fn claim(&self, now: i64) -> Result<Option<(Lease, Record)>, DbErr> {
-        let due = Entity::find().filter(Column::DueAt.lte(now)).order_by_asc(Column::DueAt);
+    /// Leases the record that has been due longest, if any is.
+    pub async fn claim(&self, now: i64) -> Result<Option<(Lease, Claimed<R>)>, DbErr> {
+        let due = Self::select().filter(Column::DueAt.lte(now)).order_by_asc(Column::DueAt);
         while let Some(row) = due.clone().one(&self.database).await? {
-            let (submission, token) = (gauntlet_db::decode(&row.submission)?, rand::random());
-            if self.write(&row, &submission, now + LEASE_MILLIS, Some(token)).await? {
-                return Ok(Some((Lease { id: row.id, token }, Record { submission, traceparent: row.traceparent })));
+            let (record, token) = (gauntlet_db::decode(&row.submission)?, rand::random());
+            if self.write(&row, &record, now + LEASE_MILLIS, Some(token)).await? {
+                return Ok(Some((Lease { id: row.id, token }, Claimed { record, traceparent: row.traceparent })));
             }
         }
         Ok(None)
     }
 
-    /// Changes the submission and extends the lease. Gives nothing if the lease is lost.
-    pub async fn renew(
-        &self,
-        lease: &Lease,
-        now: i64,
-        change: impl Fn(&mut Submission),
-    ) -> Result<Option<Submission>, DbErr> {
+    /// Changes the record and extends the lease. Gives nothing if the lease is lost.
+    pub async fn renew(&self, lease: &Lease, now: i64, change: impl Fn(&mut R)) -> Result<Option<R>, DbErr> {
         self.update(lease, now + LEASE_MILLIS, Some(lease.token), change).await
     }
 
-    /// Changes the submission and gives up the lease. Gives nothing if the lease was already lost.
-    pub async fn release(
-        &self,
-        lease: &Lease,
-        due_in: Duration,
-        change: impl Fn(&mut Submission),
-    ) -> Result<Option<Submission>, DbErr> {
+    /// Changes the record and gives up the lease. Gives nothing if the lease was already lost.
+    pub async fn release(&self, lease: &Lease, due_in: Duration, change: impl Fn(&mut R)) -> Result<Option<R>, DbErr> {
         self.update(lease, now_millis() + due_in.as_millis() as i64, None, change).await
     }
 
-    /// Changes the submission whoever holds it. If anything does change, they lose their lease.
-    pub async fn overrule(
-        &self,
-        id: &str,
-        change: impl Fn(&mut Submission) -> Result<(), Error>,
-    ) -> Result<Submission, Error> {
+    /// Changes the record whoever holds it. If anything does change, they lose their lease.
+    pub async fn overrule(&self, id: &str, change: impl Fn(&mut R) -> Result<(), Error>) -> Result<R, Error> {
         loop {
-            let row = self.row(id).await?.ok_or_else(|| Error::NotFound(id.to_owned()))?;
-            let before: Submission = gauntlet_db::decode(&row.submission)?;
-            let mut submission = before.clone();
-            change(&mut submission)?;
-            if submission == before || self.write(&row, &submission, now_millis(), None).await? {
-                return Ok(submission);
+            let row = self.row(id).await?.ok_or_else(|| Error::NoSuch(R::KIND, id.to_owned()))?;
+            let before: R = gauntlet_db::decode(&row.submission)?;
+            let mut record = before.clone();
+            change(&mut record)?;
+            if record == before || self.write(&row, &record, now_millis(), None).await? {
+                return Ok(record);
             }
         }
     }
@@ -145,33 +162,27 @@ impl Store {
         held: &Lease,
         due_at: i64,
         lease: Option<i64>,
-        change: impl Fn(&mut Submission),
-    ) -> Result<Option<Submission>, DbErr> {
+        change: impl Fn(&mut R),
+    ) -> Result<Option<R>, DbErr> {
         while let Some(row) = self.row(&held.id).await?.filter(|row| row.lease == Some(held.token)) {
-            let mut submission = gauntlet_db::decode(&row.submission)?;
-            change(&mut submission);
-            if self.write(&row, &submission, due_at, lease).await? {
-                return Ok(Some(submission));
+            let mut record = gauntlet_db::decode(&row.submission)?;
+            change(&mut record);
+            if self.write(&row, &record, due_at, lease).await? {
+                return Ok(Some(record));
             }
         }
         Ok(None)
     }
 
     async fn row(&self, id: &str) -> Result<Option<Model>, DbErr> {
-        Entity::find().filter(Column::Id.eq(gauntlet_db::text(id))).one(&self.database).await
+        Self::select().filter(Column::Id.eq(gauntlet_db::text(id))).one(&self.database).await
     }
 
     /// False if someone else has written since `read` was.
-    async fn write(
-        &self,
-        read: &Model,
-        submission: &Submission,
-        due_at: i64,
-        lease: Option<i64>,
-    ) -> Result<bool, DbErr> {
-        let update = Entity::update_many().set(columns(submission, read.revision + 1, due_at, lease));
+    async fn write(&self, read: &Model, record: &R, due_at: i64, lease: Option<i64>) -> Result<bool, DbErr> {
+        let update = Self::update_rows().set(columns(record, read.revision + 1, due_at, lease));
         let unchanged = update.filter(Column::Sequence.eq(read.sequence)).filter(Column::Revision.eq(read.revision));
-        let written = if submission.encode_to_vec() == read.submission {
+        let written = if record.encode_to_vec() == read.submission {
             unchanged.exec(&self.database).await?.rows_affected == 1
         } else {
             self.change(&read.id, &unchanged.into_query()).await?
@@ -180,26 +191,26 @@ impl Store {
         Ok(written)
     }
 
-    /// Runs a statement that writes a submission or nothing, and says which. Changes are numbered and committed one
+    /// Runs a statement that writes a record or nothing, and says which. Changes are numbered and committed one
     /// at a time, or a reader of [`Self::changes`] could pass a number before its change can be seen.
     async fn change(&self, id: &str, statement: &impl StatementBuilder) -> Result<bool, DbErr> {
         let transaction = gauntlet_db::alone(&self.database, "changes").await?;
         let written = transaction.execute(statement).await?.rows_affected() == 1;
         if written {
-            let next = Expr::cust("(SELECT MAX(changed) + 1 FROM submissions)");
-            Entity::update_many().col_expr(Column::Changed, next).filter(Column::Id.eq(id)).exec(&transaction).await?;
+            let next = Expr::cust(format!("(SELECT MAX(changed) + 1 FROM {})", R::TABLE));
+            Self::update_rows().col_expr(Column::Changed, next).filter(Column::Id.eq(id)).exec(&transaction).await?;
         }
         transaction.commit().await?;
         Ok(written)
     }
 }
 
-fn columns(submission: &Submission, revision: i64, due_at: i64, lease: Option<i64>) -> ActiveModel {
+fn columns(record: &impl Staged, revision: i64, due_at: i64, lease: Option<i64>) -> ActiveModel {
     ActiveModel {
-        status: Set(submission.status),
-        submission: Set(submission.encode_to_vec()),
+        status: Set(record.status_number()),
+        submission: Set(record.encode_to_vec()),
         revision: Set(revision),
-        due_at: Set(submission.current_stage().map(|_| due_at)),
+        due_at: Set(record.has_work().then_some(due_at)),
         lease: Set(lease),
         ..ActiveModel::default()
     }

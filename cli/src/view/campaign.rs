@@ -1,0 +1,174 @@
+use gauntlet_proto::v1::*;
+
+use super::submission::time;
+use super::{or_dash, table, units};
+
+const MAX_DETAIL_LINES: usize = 12;
+
+fn gain(result: &RaceResult) -> String {
+    let percent = |share: f64| format!("{:+.1}%", share * 100.0);
+    let figures = format!("{} ({} to {})", percent(result.score()), percent(result.lower()), percent(result.upper()));
+    match result.gain() {
+        _ if !result.disqualified.is_empty() => "disqualified".into(),
+        Some(_) => figures,
+        None if result.token_share() < 0.9 => {
+            format!("no gain: it writes {:.0}% of the tokens", result.token_share() * 100.0)
+        }
+        None => format!("no gain: {figures}"),
+    }
+}
+
+fn milliseconds(value: Option<f64>) -> String {
+    or_dash(value, |value| format!("{value:.1} ms"))
+}
+
+pub fn log_hint(id: &str, build: &Option<Build>) -> String {
+    let has_failed = build.as_ref().is_some_and(|build| !build.failure.is_empty());
+    if has_failed { format!(". `gauntlet campaign show {id} --log` prints the build's log") } else { String::new() }
+}
+
+pub fn outcome(entry: &Entry) -> String {
+    let failed = entry.timeline.iter().find(|stage| stage.state() == StageState::Failed);
+    match (entry.status(), failed) {
+        (EntryStatus::Rejected, Some(stage)) => format!("rejected at \"{}\": {}", stage.name(), entry.cause),
+        (EntryStatus::Committed, _) => "committed, and waiting for its patch".into(),
+        (EntryStatus::Pending, _) => {
+            or_dash(entry.timeline.iter().find(|it| !it.is_finished()), |it| format!("at \"{}\"", it.name()))
+        }
+        (status, _) if entry.cause.is_empty() => status.to_string(),
+        (status, _) => format!("{status}: {}", entry.cause),
+    }
+}
+
+fn stages(timeline: &[Stage]) -> String {
+    let row = |stage: &Stage| {
+        let detail =
+            stage.detail.iter().map(|(name, value)| format!("{name}: {value}")).chain(stage.log.iter().cloned());
+        let progress = stage.progress.iter().map(|progress| progress.activity.clone());
+        let detail = Vec::from_iter(detail.chain(progress)).join("\n");
+        let more = (detail.lines().count() > MAX_DETAIL_LINES).then_some("...");
+        let lines = Vec::from_iter(detail.lines().take(MAX_DETAIL_LINES).chain(more));
+        [
+            stage.name().to_string(),
+            stage.state().to_string(),
+            time(stage.start_time),
+            or_dash(units::duration(stage), String::from),
+            lines.join("\n"),
+        ]
+    };
+    table(["Stage", "State", "Started", ">Took", "Detail"], timeline.iter().map(row))
+}
+
+fn results<'a>(
+    results: impl Iterator<Item = &'a RaceResult>,
+    leader: &str,
+    note: impl Fn(&RaceResult) -> String,
+) -> String {
+    let row = |result: &RaceResult| {
+        let name = format!("{}{}", result.entry_id, if result.entry_id == leader { " (leads)" } else { "" });
+        [name, gain(result), milliseconds(result.p99_first_token_ms), milliseconds(result.p99_gap_ms), note(result)]
+    };
+    table(["Entry", "Time saved (95%)", ">p99 first token", ">p99 gap", "Note"], results.map(row))
+}
+
+pub fn list(campaigns: &[Campaign]) -> String {
+    let row = |campaign: &Campaign| {
+        let spec = campaign.spec.clone().unwrap_or_default();
+        let engine = spec.engine.unwrap_or_default();
+        [
+            campaign.id.clone(),
+            campaign.status().to_string(),
+            time(campaign.create_time),
+            format!("{} at {:.12}", engine.repository, engine.commit),
+        ]
+    };
+    table(["Campaign", "Status", "Created", "Engine"], campaigns.iter().map(row))
+}
+
+pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[Entry], rounds: &[Round]) -> String {
+    let spec = campaign.spec.clone().unwrap_or_default();
+    let (engine, workload, limits) = (
+        spec.engine.clone().unwrap_or_default(),
+        spec.workload.clone().unwrap_or_default(),
+        spec.thresholds.unwrap_or_default(),
+    );
+    let facts = [
+        (
+            "Status",
+            [campaign.status().to_string(), campaign.cause.clone()].join(": ").trim_end_matches([':', ' ']).into(),
+        ),
+        ("Engine", format!("{} at {}", engine.repository, engine.commit)),
+        ("May touch", spec.allowed_paths.join("\n")),
+        ("Model", spec.model.clone()),
+        (
+            "Workload",
+            format!(
+                "{} prompts of {} tokens, up to {} out",
+                workload.prompts(),
+                workload.input_tokens(),
+                workload.output_tokens()
+            ),
+        ),
+        (
+            "p99 ceilings",
+            format!("{} ms to the first token, {} ms between tokens", limits.p99_first_token_ms(), limits.p99_gap_ms()),
+        ),
+        (
+            "Rounds",
+            format!(
+                "{} so far; one starts at {} entries or after {} s",
+                rounds.len(),
+                spec.round_entries(),
+                spec.round_wait_seconds()
+            ),
+        ),
+    ];
+    let mut sections = vec![table([&campaign.id, ""], facts.map(|(name, value)| [name.into(), value]))];
+    sections.extend(entries.is_empty().then(|| stages(&campaign.timeline)));
+
+    let title = |result: &RaceResult| {
+        or_dash(entries.iter().find(|it| it.id == result.entry_id), |it| {
+            format!("{:.60}, by {:.30}", it.title, it.submitter)
+        })
+    };
+    let raced = standings.standings.iter().flat_map(|row| &row.result).filter(|result| result.disqualified.is_empty());
+    sections.extend(raced.clone().next().map(|_| results(raced, &standings.leader_id, title)));
+    let others = Vec::from_iter(entries.iter().filter(|entry| entry.status() != EntryStatus::Scored));
+    let row = |entry: &&Entry| [entry.id.clone(), format!("{:.30}", entry.submitter), outcome(entry)];
+    sections.extend((!others.is_empty()).then(|| table(["Entry", "Submitter", "Status"], others.iter().map(row))));
+    sections.join("\n\n")
+}
+
+pub fn round(round: &Round, leader: &str) -> String {
+    let mut sections = vec![format!("{}, with seed {}", round.id, round.seed), stages(&round.timeline)];
+    if let Some(race) = &round.race {
+        sections.push(results(race.results.iter(), leader, |result| result.disqualified.clone()));
+        let drift = race.baseline.as_ref().and_then(|baseline| baseline.score);
+        sections.extend(drift.map(|drift| format!("The baseline scored {:+.1}% against itself.", drift * 100.0)));
+    }
+    sections.join("\n\n")
+}
+
+pub fn entry(entry: &Entry, limits: &Thresholds, leads: bool) -> String {
+    let result = entry.result.clone().unwrap_or_default();
+    let against = |found: Option<f64>, ceiling: f64| format!("{}, with a ceiling of {ceiling} ms", milliseconds(found));
+    let passed = entry.timeline.iter().filter(|stage| stage.state() == StageState::Succeeded).count();
+    let facts = [
+        ("Status", outcome(entry) + if leads { ", and it leads" } else { "" }),
+        ("Title", entry.title.clone()),
+        ("Submitter", entry.submitter.clone()),
+        ("Stages passed", format!("{passed} of {}", entry.timeline.len())),
+        ("Time saved (95%)", or_dash(entry.result.as_ref(), gain)),
+        ("p99 first token", against(result.p99_first_token_ms, limits.p99_first_token_ms())),
+        ("p99 gap", against(result.p99_gap_ms, limits.p99_gap_ms())),
+        ("Tokens", or_dash(result.token_share, |share| format!("{:.0}% of the baseline's", share * 100.0))),
+        ("Mean log-probability", or_dash(result.mean_logprob, |mean| format!("{mean:.2}"))),
+        ("Commit to settled", or_dash(entry.settle_seconds, |seconds| format!("{seconds:.0} s"))),
+        ("Trace", entry.trace_id.clone()),
+    ];
+    format!(
+        "{}\n\n{}",
+        table([&entry.id, ""], facts.map(|(name, value)| [name.into(), value])),
+        stages(&entry.timeline)
+    )
+}

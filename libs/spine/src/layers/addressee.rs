@@ -1,0 +1,23 @@
+//! Refuses a call that was meant for another deployment. A dead replica's address is handed out for a few seconds
+//! more, and by then it may be this one's.
+
+use std::sync::LazyLock;
+
+use axum::extract::Request;
+use axum::middleware::Next;
+use axum::response::Response;
+use tonic::Status;
+
+use super::{is_grpc, refusal};
+use crate::replicas::DEPLOYMENT_VARIABLE;
+
+pub const HEADER: &str = "gauntlet-deployment";
+
+static OWN: LazyLock<Option<String>> = LazyLock::new(|| std::env::var(DEPLOYMENT_VARIABLE).ok());
+
+pub async fn apply(request: Request, next: Next) -> Response {
+    if request.headers().get(HEADER).is_none_or(|meant| OWN.as_ref().is_none_or(|own| meant == own)) {
+        return next.run(request).await;
+    }
+    refusal(is_grpc(request.headers()), Status::unavailable("the replica was replaced; try again"))
+}

@@ -1,0 +1,49 @@
+//! Patch in, image out. It keeps no records: a baseline's warm tree is only a cache.
+
+mod pack;
+mod tree;
+mod workshop;
+
+use std::path::Path;
+use std::sync::Arc;
+
+use gauntlet_artifacts::Store;
+use gauntlet_image::Images;
+use gauntlet_proto::v1::build_response::Event;
+use gauntlet_proto::v1::builder_service_server::{BuilderService, BuilderServiceServer};
+use gauntlet_proto::v1::{BuildRequest, BuildResponse};
+use gauntlet_spine::Server;
+use gauntlet_spine::streams::{ResponseStream, with_progress};
+use tonic::{Request, Response, Status};
+
+use crate::workshop::Workshop;
+
+pub fn server(data: &Path, artifacts: &Store, images: Images) -> std::io::Result<Server> {
+    let workshop = Workshop::new(&std::path::absolute(data)?, artifacts, images);
+    Ok(Server::new("builder").grpc(BuilderServiceServer::new(Builder(Arc::new(workshop)))))
+}
+
+struct Builder(Arc<Workshop>);
+
+#[tonic::async_trait]
+impl BuilderService for Builder {
+    type BuildStream = ResponseStream<BuildResponse>;
+
+    async fn build(&self, request: Request<BuildRequest>) -> Result<Response<Self::BuildStream>, Status> {
+        let (workshop, request) = (self.0.clone(), request.into_inner());
+        gauntlet_sandbox::check().await.map_err(Status::failed_precondition)?;
+        let engine = request.engine.clone().unwrap_or_default();
+        for folder in &engine.toolchains {
+            let refuse = |error| Status::failed_precondition(format!("engine.toolchains: {folder}: {error}"));
+            gauntlet_source::allowed_folder(folder).map_err(refuse)?;
+        }
+        Ok(Response::new(with_progress(
+            |progress| BuildResponse { event: Some(Event::Progress(progress)) },
+            async move |reporter| {
+                let build = workshop.build(&request, &engine, &reporter).await;
+                let build = build.map_err(|error| Status::unavailable(format!("the builder failed: {error:#}")))?;
+                Ok(BuildResponse { event: Some(Event::Build(build)) })
+            },
+        )))
+    }
+}

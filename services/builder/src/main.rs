@@ -1,0 +1,34 @@
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Builds patches to an engine in a sandbox
+#[derive(Parser)]
+#[command(version)]
+struct Args {
+    #[command(flatten)]
+    listen: gauntlet_spine::ListenArgs,
+    /// Where builds and images are kept. Without S3 and a registry, intake and the stress tester must see the same folder
+    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    data: PathBuf,
+    #[command(flatten)]
+    artifacts: gauntlet_artifacts::Args,
+    #[command(flatten)]
+    images: gauntlet_image::Args,
+    #[command(flatten)]
+    folders: gauntlet_source::FolderArgs,
+}
+
+fn main() -> ExitCode {
+    if let Some(code) = gauntlet_sandbox::run_if_warden() {
+        return code;
+    }
+    let args = Args::parse();
+    gauntlet_spine::process::service("builder", async |shutdown| {
+        args.folders.confine()?;
+        let server =
+            gauntlet_builder::server(&args.data, &args.artifacts.open(&args.data)?, args.images.open(&args.data)?)?;
+        server.serve(args.listen.bind().await?, shutdown).await
+    })
+}

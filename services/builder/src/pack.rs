@@ -1,0 +1,41 @@
+//! From a built tree to the layers of its image.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, ensure};
+use gauntlet_image::{ENGINE, Layer};
+use gauntlet_proto::v1::EngineSpec;
+
+use crate::tree::{Tree, run_script};
+
+const LDD_SECONDS: u32 = 120;
+
+/// An error is the build's own fault.
+pub fn outputs(source: &Path, engine: &EngineSpec, mut layer: Layer) -> anyhow::Result<Layer> {
+    for output in &engine.outputs {
+        // The build may have put a link to anywhere in place of any folder on the way, the source's own included.
+        let path = source.join(output);
+        let mut folders = path.ancestors().skip(1).take_while(|folder| folder.starts_with(source));
+        ensure!(!folders.any(Path::is_symlink), "{output} lies behind a link");
+        ensure!(path.symlink_metadata().is_ok(), "the build made no {output}");
+        layer.add(&path, &Path::new(ENGINE.trim_start_matches('/')).join(output))?;
+    }
+    Ok(layer)
+}
+
+/// The shared libraries that the baseline's outputs load. Every entry gets these, and so cannot name others.
+pub async fn libraries(baseline: &Tree, engine: &EngineSpec, file: &Path) -> anyhow::Result<()> {
+    let mut layer = Layer::create(file, u64::MAX)?;
+    if !engine.runs_on_toolchains {
+        let sandbox = baseline.sandbox(engine)?.variables([("OUTPUTS", engine.outputs.join("\n"))]);
+        let script = r#"echo "$OUTPUTS" | while read -r output; do find "./$output" -type f -exec ldd {} + 2>/dev/null || true; done"#;
+        let listed = run_script(sandbox, engine, script, LDD_SECONDS).await?.log;
+        let is_outside = |word: &&str| word.starts_with('/') && !word.starts_with("/work/");
+        for library in BTreeSet::from_iter(listed.split_whitespace().filter(is_outside).map(PathBuf::from)) {
+            let real = library.canonicalize().with_context(|| library.display().to_string())?;
+            layer.add(&real, library.strip_prefix("/")?)?;
+        }
+    }
+    Ok(layer.finish()?)
+}

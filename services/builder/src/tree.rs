@@ -1,0 +1,65 @@
+//! A folder with an engine's source and its build's home. Every build sees it at the same path, so that none of its
+//! outputs depends on where it was made.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::ensure;
+use gauntlet_proto::v1::EngineSpec;
+use gauntlet_sandbox::Sandbox;
+use tokio::process::Command;
+
+const INSIDE: &str = "/work";
+const SOURCE_INSIDE: &str = "/work/source";
+const VARIABLES: [(&str, &str); 2] = [("HOME", "/work/home"), ("SOURCE_DATE_EPOCH", "1")];
+
+pub struct Tree(pub PathBuf);
+
+pub struct Ran {
+    pub failure: Option<String>,
+    pub log: String,
+}
+
+async fn run(command: &mut Command) -> anyhow::Result<()> {
+    let output = command.kill_on_drop(true).output().await?;
+    ensure!(output.status.success(), "{:.500}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
+}
+
+/// A build may leave folders that even their owner cannot enter, or that are nested too deeply for a library.
+pub async fn remove(folder: &Path) -> anyhow::Result<()> {
+    if folder.exists() {
+        _ = run(Command::new("chmod").args(["-R", "u+rwX"]).arg(folder)).await;
+        run(Command::new("rm").arg("-rf").arg(folder)).await?;
+    }
+    Ok(())
+}
+
+impl Tree {
+    pub fn source(&self) -> PathBuf {
+        self.0.join("source")
+    }
+
+    /// Times are kept, so that the build's tool sees only the patch as new.
+    pub async fn copy_to(&self, folder: PathBuf) -> anyhow::Result<Self> {
+        run(Command::new("cp").args(["-a", "--reflink=auto"]).arg(&self.0).arg(&folder)).await?;
+        Ok(Self(folder))
+    }
+
+    pub fn sandbox(&self, engine: &EngineSpec) -> std::io::Result<Sandbox> {
+        std::fs::create_dir_all(self.0.join("home"))?;
+        let sandbox =
+            Sandbox::new(engine.caps.unwrap_or_default()).toolchains(&engine.toolchains).write(&self.0, INSIDE);
+        Ok(sandbox.start_in(SOURCE_INSIDE).variables(VARIABLES).variables(engine.environment.clone()))
+    }
+}
+
+pub async fn run_script(sandbox: Sandbox, engine: &EngineSpec, script: &str, seconds: u32) -> anyhow::Result<Ran> {
+    // The kernel stops a fork bomb sooner than the sandbox's watch can. It is given room, so that the watch says why.
+    let processes = format!("--nproc={}", 2 * u64::from(engine.caps.unwrap_or_default().processes()));
+    let mut running = sandbox.start(["prlimit", &processes, "--core=0", "sh", "-ec", script])?;
+    let ended = tokio::time::timeout(Duration::from_secs(seconds.into()), running.finish()).await;
+    running.stop().await;
+    let failure = ended.unwrap_or_else(|_| Ok(Err(format!("it did not finish within {seconds} s"))))?.err();
+    Ok(Ran { failure, log: running.log() })
+}

@@ -1,0 +1,166 @@
+//! One build at a time: the baseline once, and then each patch on a private copy of it.
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, bail};
+use gauntlet_artifacts::Store;
+use gauntlet_image::{Images, Layer};
+use gauntlet_patch::{Repository, Shelf};
+use gauntlet_proto::v1::{Build, BuildRequest, EngineSpec, Progress};
+use gauntlet_spine::streams::Reporter;
+use prost::Message;
+use tokio::task::spawn_blocking;
+
+use crate::pack;
+use crate::tree::{self, Ran, Tree, run_script};
+
+/// A cold build takes far longer than a patch to a warm one.
+const BASELINE_PATIENCE: u32 = 6;
+const KEEP_UNUSED_FOR: Duration = Duration::from_secs(14 * 24 * 3600);
+const LIBRARIES: &str = "libraries.tar";
+/// It is written last, so a baseline with a log is whole. Its time says when that was last used.
+const LOG: &str = "log";
+
+pub struct Workshop {
+    folder: PathBuf,
+    repositories: PathBuf,
+    patches: Shelf,
+    images: Images,
+    turn: tokio::sync::Mutex<()>,
+}
+
+impl Workshop {
+    pub fn new(data: &Path, artifacts: &Store, images: Images) -> Self {
+        let (folder, repositories) = (data.join("builds"), data.join("repositories"));
+        Self { folder, repositories, patches: Shelf::new(artifacts), images, turn: Default::default() }
+    }
+
+    pub async fn build(
+        &self,
+        request: &BuildRequest,
+        engine: &EngineSpec,
+        reporter: &Reporter,
+    ) -> anyhow::Result<Build> {
+        let say = |activity: &str| reporter.report(Progress::items(activity, 0, 0));
+        say("waiting for another build");
+        let _turn = (self.turn.lock().await, self.lock_folder().await?);
+        let (baseline, scratch) =
+            (self.folder.join(blake3::hash(&engine.encode_to_vec()).to_string()), self.folder.join("scratch"));
+        self.tidy().await?;
+        fs::create_dir(&scratch)?;
+
+        let (mut start, mut tree) = (Instant::now(), Tree(baseline.join("tree")));
+        let mut ran = match fs::read_to_string(baseline.join(LOG)) {
+            Ok(log) => Ran { failure: None, log },
+            Err(_) => self.build_baseline(&baseline, &tree, engine, say).await?,
+        };
+        if ran.failure.is_none() {
+            File::open(baseline.join(LOG))?.set_modified(SystemTime::now())?;
+        }
+        if !request.patch_sha256.is_empty() {
+            if let Some(failure) = ran.failure {
+                bail!("the baseline does not build on this machine: {failure}");
+            }
+            say("copying the baseline's build");
+            tree = tree.copy_to(scratch.join("tree")).await?;
+            let patch = self.patches.fetch(&request.patch_sha256).await?;
+            say("building");
+            start = Instant::now();
+            ran = match gauntlet_patch::apply_to_tree(&tree.source(), &patch).await {
+                Err(gauntlet_patch::Error::Refused(cause)) => {
+                    Ran { failure: Some(format!("it does not apply to the built tree: {cause}")), log: String::new() }
+                }
+                applied => {
+                    applied?;
+                    run_script(
+                        tree.sandbox(engine)?,
+                        engine,
+                        &engine.build,
+                        engine.caps.unwrap_or_default().build_seconds(),
+                    )
+                    .await?
+                }
+            };
+        }
+
+        let (build_seconds, start) = (start.elapsed().as_secs_f64(), Instant::now());
+        let (file, mut image) = (scratch.join("outputs.tar"), None);
+        if ran.failure.is_none() {
+            ran.failure = pack_outputs(&tree, engine, &file).await?;
+        }
+        if ran.failure.is_none() {
+            say("pushing the image");
+            let (layers, command) =
+                (vec![baseline.join(LIBRARIES), file], gauntlet_image::start_command(&engine.start));
+            image = Some(self.images.push(&request.campaign, layers, command).await?);
+        }
+        let push_seconds = start.elapsed().as_secs_f64();
+        tree::remove(&scratch).await?;
+        Ok(Build { image, failure: ran.failure.unwrap_or_default(), log: ran.log, build_seconds, push_seconds })
+    }
+
+    async fn build_baseline(
+        &self,
+        folder: &Path,
+        tree: &Tree,
+        engine: &EngineSpec,
+        say: impl Fn(&str),
+    ) -> anyhow::Result<Ran> {
+        say("fetching the baseline");
+        let repository = Repository::fetch(&self.repositories, &engine.repository, &engine.commit).await;
+        repository.context("cannot fetch the repository")?.check_out(&tree.source()).await?;
+        let seconds = engine.caps.unwrap_or_default().build_seconds().saturating_mul(BASELINE_PATIENCE);
+        if !engine.fetch.is_empty() {
+            let Ran { failure, log } =
+                run_script(tree.sandbox(engine)?.with_network(), engine, &engine.fetch, seconds).await?;
+            if let Some(failure) = failure {
+                return Ok(Ran { failure: Some(format!("engine.fetch: {failure}")), log });
+            }
+        }
+        say("building the baseline");
+        let ran = run_script(tree.sandbox(engine)?, engine, &engine.build, seconds).await?;
+        if ran.failure.is_none() {
+            pack::libraries(tree, engine, &folder.join(LIBRARIES)).await?;
+            fs::write(folder.join(LOG), &ran.log)?;
+        }
+        Ok(ran)
+    }
+
+    /// Against another copy with the same folder.
+    async fn lock_folder(&self) -> anyhow::Result<File> {
+        fs::create_dir_all(&self.folder)?;
+        let folder = File::open(&self.folder)?;
+        Ok(spawn_blocking(move || folder.lock().map(|()| folder)).await??)
+    }
+
+    /// Removes all but the whole baselines that have been used of late.
+    async fn tidy(&self) -> anyhow::Result<()> {
+        for entry in fs::read_dir(&self.folder)? {
+            let folder = entry?.path();
+            let last_used = fs::metadata(folder.join(LOG)).and_then(|log| log.modified());
+            if !last_used.is_ok_and(|time| time + KEEP_UNUSED_FOR > SystemTime::now()) {
+                tree::remove(&folder).await?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Says what is wrong with them, if anything is.
+async fn pack_outputs(tree: &Tree, engine: &EngineSpec, file: &Path) -> anyhow::Result<Option<String>> {
+    let layer = Layer::create(file, u64::from(engine.caps.unwrap_or_default().disk_mib()) << 20)?;
+    let (source, engine) = (tree.source(), engine.clone());
+    match spawn_blocking(move || pack::outputs(&source, &engine, layer)).await? {
+        Ok(layer) => Ok(layer.finish().map(|()| None)?),
+        Err(error)
+            if error
+                .downcast_ref::<std::io::Error>()
+                .is_some_and(|error| error.kind() == std::io::ErrorKind::StorageFull) =>
+        {
+            Err(error)
+        }
+        Err(error) => Ok(Some(format!("engine.outputs: {:.500}", error.to_string()))),
+    }
+}

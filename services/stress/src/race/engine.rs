@@ -1,0 +1,160 @@
+//! An engine's image, and one life of it in a sandbox.
+//!
+//! Throughout, the outer error is the platform's and the inner one is the engine's.
+
+use std::collections::hash_map::{Entry, HashMap};
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use gauntlet_image::{ENGINE, Images, MODEL, PORT};
+use gauntlet_proto::v1::Image;
+use gauntlet_sandbox::{Running, Sandbox};
+use serde_json::json;
+use tempfile::TempDir;
+use tokio::time::{sleep, timeout};
+
+use super::course::Course;
+use super::probes::{self, Answer};
+use super::stream::{Caller, Reply};
+use crate::machine::Ticks;
+
+const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// A connection breaks a moment before the end of its engine is seen, and that end says more.
+const LAST_WORDS: Duration = Duration::from_millis(300);
+
+/// One run over the prompts.
+pub struct Lap {
+    pub answers: Vec<Answer>,
+    pub replies: Vec<Reply>,
+    pub other_processor_share: f64,
+}
+
+/// By a prompt's place and the reply's text.
+pub type Logprobs = HashMap<(usize, String), Vec<f64>>;
+
+pub struct Engine<'a> {
+    course: &'a Course,
+    root: TempDir,
+}
+
+impl<'a> Engine<'a> {
+    pub async fn unpack(images: &Images, course: &'a Course, image: &Image) -> anyhow::Result<Self> {
+        let root = tempfile::tempdir()?;
+        images.unpack(&course.spec.name, &image.digest, root.path()).await?;
+        Ok(Self { course, root })
+    }
+
+    /// An entry must first give the baseline's `expected` answers to the probes.
+    pub async fn lap(&self, expected: Option<&[Answer]>) -> anyhow::Result<Result<Lap, String>> {
+        let Course { spec, warm_ups, prompts, .. } = self.course;
+        let lap = |caller: Caller<'a>, process_id| async move {
+            let answers = probes::ask(&caller, &spec.probes).await?;
+            match expected {
+                Some(expected) => probes::compare(&spec.probes, expected, &answers)?,
+                None => probes::check_pointers(&spec.probes, &answers)?,
+            }
+            for prompt in warm_ups {
+                caller.complete(prompt).await?;
+            }
+            let ticks = || Ticks::besides(Running::ticks(process_id));
+            let (before, mut replies) = (ticks(), Vec::new());
+            for prompt in prompts {
+                replies.push(caller.complete(prompt).await?);
+            }
+            let other_processor_share =
+                before.zip(ticks()).map_or(0.0, |(before, after)| after.used_by_others_since(before));
+            Ok(Lap { answers, replies, other_processor_share })
+        };
+        self.live(lap).await
+    }
+
+    /// How likely this engine finds each token that was written in the `laps`.
+    pub async fn judge(&self, laps: &[&Lap]) -> anyhow::Result<Result<Logprobs, String>> {
+        let judge = |caller: Caller<'a>, _| async move {
+            let mut logprobs = Logprobs::new();
+            for (place, reply) in laps.iter().flat_map(|lap| lap.replies.iter().enumerate()) {
+                if let Entry::Vacant(new) = logprobs.entry((place, reply.text.clone())) {
+                    new.insert(self.logprobs(&caller, &self.course.prompts[place].text, reply).await?);
+                }
+            }
+            Ok(logprobs)
+        };
+        self.live(judge).await
+    }
+
+    async fn logprobs(&self, caller: &Caller<'_>, prompt: &str, reply: &Reply) -> Result<Vec<f64>, String> {
+        let whole = format!("{prompt}{}", reply.text);
+        let count =
+            |text| self.course.tokenizer.encode(text).map(|tokens| tokens.len()).map_err(|error| error.to_string());
+        let written = count(&whole)?.saturating_sub(count(prompt)?);
+        let request = json!({"model": MODEL, "prompt": whole, "max_tokens": 0, "echo": true, "logprobs": 1});
+        let Answer { status, body } = caller.ask(gauntlet_spine::openai::COMPLETIONS, request.to_string()).await?;
+        let all = body["choices"][0]["logprobs"]["token_logprobs"].as_array();
+        let all = all.ok_or_else(|| {
+            format!("it gave no log-probabilities for an echoed prompt: HTTP {status}, {:.200}", body.to_string())
+        })?;
+        Ok(all.iter().rev().take(written).filter_map(|logprob| logprob.as_f64()).collect())
+    }
+
+    async fn live<T, Work>(&self, work: impl FnOnce(Caller<'a>, u32) -> Work) -> anyhow::Result<Result<T, String>>
+    where
+        Work: Future<Output = Result<T, String>>,
+    {
+        let folder = tempfile::tempdir()?;
+        let socket = folder.path().join("socket");
+        let (caller, mut running) = (Caller::new(self.course, &socket)?, self.start(&socket)?);
+        let process_id = running.process_id();
+        let work = async {
+            let answers = async {
+                while !caller
+                    .ask(gauntlet_spine::openai::MODELS, String::new())
+                    .await
+                    .is_ok_and(|answer| answer.status < 500)
+                {
+                    sleep(START_POLL_INTERVAL).await;
+                }
+            };
+            let late = |_| format!("it did not answer within {} s of its start", caller.patience.as_secs());
+            timeout(caller.patience, answers).await.map_err(late)?;
+            let result = work(caller, process_id).await;
+            sleep(if result.is_err() { LAST_WORDS } else { Duration::ZERO }).await;
+            result
+        };
+        let result = tokio::select! {
+            result = work => result,
+            ended = running.finish() => {
+                let cause = ended?.err().unwrap_or_else(|| "it ended by itself".into());
+                // Not all of its log, which could give away the campaign's passages.
+                let log = running.log();
+                let last = log.lines().next_back().unwrap_or("nothing");
+                let advice = if last.starts_with("bwrap: execvp") { " (a program that is not among the outputs needs engine.runs_on_toolchains)" } else { "" };
+                Err(format!("{cause}, saying: {last:.200}{advice}"))
+            }
+        };
+        running.stop().await;
+        Ok(result)
+    }
+
+    fn start(&self, socket: &Path) -> anyhow::Result<Running> {
+        let engine = self.course.spec.engine.clone().unwrap_or_default();
+        let mut sandbox = Sandbox::new(engine.caps.unwrap_or_default());
+        if engine.runs_on_toolchains {
+            engine.toolchains.iter().try_for_each(|folder| gauntlet_source::allowed_folder(folder).map(drop))?;
+            sandbox = sandbox.toolchains(&engine.toolchains);
+        }
+        for folder in fs::read_dir(self.root.path())? {
+            let folder = folder?;
+            anyhow::ensure!(folder.file_type()?.is_dir(), "the image has more than folders at its root");
+            sandbox = sandbox.read(folder.path(), Path::new("/").join(folder.file_name()));
+        }
+        // One by one, since the hub's cache holds links to files elsewhere.
+        for file in fs::read_dir(&self.course.model)? {
+            let file = file?;
+            sandbox = sandbox.read(file.path().canonicalize()?, Path::new(MODEL).join(file.file_name()));
+        }
+        let sandbox = if engine.gpus { sandbox.gpus()? } else { sandbox };
+        let sandbox = sandbox.start_in(ENGINE).variables(engine.environment).serving(PORT, socket);
+        Ok(sandbox.start(gauntlet_image::start_command(&engine.start))?)
+    }
+}

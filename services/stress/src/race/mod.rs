@@ -1,0 +1,123 @@
+//! A race between engines. They run one at a time, each started afresh so that it remembers no prompt:
+//!
+//! ```text
+//! baseline  A  baseline  B  baseline  A  baseline  B  baseline  A  baseline  B  baseline
+//! ```
+//!
+//! The baseline then judges what everyone wrote.
+
+mod course;
+mod engine;
+mod probes;
+mod stream;
+mod verdict;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gauntlet_image::Images;
+use gauntlet_proto::v1::race_service_server::RaceService;
+use gauntlet_proto::v1::run_race_response::Event;
+use gauntlet_proto::v1::*;
+use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
+use tokio::sync::Mutex;
+use tonic::{Request, Response, Status};
+
+use self::course::Course;
+use self::engine::{Engine, Lap};
+use self::verdict::Runner;
+use crate::machine;
+
+const RUNS: usize = 3;
+
+#[derive(Clone)]
+pub struct Races {
+    images: Images,
+    quiet_wait: Duration,
+    track: Arc<Mutex<()>>,
+}
+
+#[tonic::async_trait]
+impl RaceService for Races {
+    type RunRaceStream = ResponseStream<RunRaceResponse>;
+
+    async fn run_race(&self, request: Request<RunRaceRequest>) -> Result<Response<Self::RunRaceStream>, Status> {
+        gauntlet_sandbox::check().await.map_err(Status::failed_precondition)?;
+        let races = self.clone();
+        Ok(Response::new(with_progress(
+            |progress| RunRaceResponse { event: Some(Event::Progress(progress)) },
+            async move |reporter| {
+                let race = races.run(request.into_inner(), &reporter).await;
+                Ok(RunRaceResponse {
+                    event: Some(Event::Race(race.map_err(|error| Status::unavailable(format!("{error:#}")))?)),
+                })
+            },
+        )))
+    }
+}
+
+impl Races {
+    pub fn new(images: Images, quiet_wait: Duration) -> Self {
+        Self { images, quiet_wait, track: Arc::default() }
+    }
+
+    async fn run(&self, request: RunRaceRequest, reporter: &Reporter) -> anyhow::Result<Race> {
+        reporter.report(Progress::items("waiting for another race", 0, 0));
+        let _alone = self.track.lock().await;
+        let course = Course::lay(request.campaign.unwrap_or_default(), request.seed).await?;
+        let baseline = Engine::unpack(&self.images, &course, &request.baseline.unwrap_or_default()).await?;
+        let mut entries = Vec::new();
+        for (id, image) in request.entries {
+            entries.push((Engine::unpack(&self.images, &course, &image).await?, Runner::new(id)));
+        }
+        reporter.report(Progress::items("waiting for the machine to be quiet", 0, 0));
+        machine::wait_for_quiet(self.quiet_wait).await;
+
+        let mut race = match race(&course, &baseline, entries, !self.quiet_wait.is_zero(), reporter).await? {
+            Ok(race) => race,
+            Err(failure) => Race { void: format!("the baseline failed: {failure}"), ..Race::default() },
+        };
+        race.machine = machine::describe();
+        Ok(race)
+    }
+}
+
+/// The inner error is the baseline's.
+async fn race(
+    course: &Course,
+    baseline: &Engine<'_>,
+    mut entries: Vec<(Engine<'_>, Runner)>,
+    expects_quiet: bool,
+    reporter: &Reporter,
+) -> anyhow::Result<Result<Race, String>> {
+    let (count, mut laps) = (entries.len(), Vec::<Lap>::new());
+    match baseline.lap(None).await? {
+        Ok(lap) => laps.push(lap),
+        Err(failure) => return Ok(Err(failure)),
+    }
+    for turn in 0..RUNS * count {
+        let (engine, runner) = &mut entries[turn % count];
+        if runner.failure.is_some() {
+            continue;
+        }
+        reporter.report(Progress::items(format!("racing {}", runner.id), turn, RUNS * count));
+        match engine.lap(Some(&laps[0].answers)).await? {
+            Ok(lap) => runner.laps.push((laps.len() - 1, lap)),
+            Err(failure) => runner.failure = Some(failure),
+        }
+        // Even after a failure: if the baseline cannot run either, the machine is at fault.
+        match baseline.lap(None).await? {
+            Ok(lap) => laps.push(lap),
+            Err(failure) => return Ok(Err(failure)),
+        }
+    }
+
+    reporter.report(Progress::items("checking what they wrote", 0, 0));
+    let runners = Vec::from_iter(entries.into_iter().map(|(_, runner)| runner));
+    let finishers = runners.iter().filter(|runner| runner.failure.is_none());
+    let written = finishers.flat_map(|runner| runner.laps.iter().map(|(_, lap)| lap)).chain(laps.first());
+    let logprobs = baseline.judge(&Vec::from_iter(written)).await?;
+    Ok(logprobs.map(|logprobs| {
+        verdict::judge(&course.spec.thresholds.unwrap_or_default(), &laps, &runners, &logprobs, expects_quiet)
+    }))
+}
