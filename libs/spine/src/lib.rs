@@ -7,6 +7,7 @@ mod connections;
 pub mod credentials;
 mod http_error;
 mod layers;
+pub mod memory;
 pub mod metrics;
 pub mod openai;
 pub mod process;

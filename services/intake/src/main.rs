@@ -49,6 +49,7 @@ fn main() -> ExitCode {
     }
     let args = Args::parse();
     gauntlet_spine::process::service("intake", async |shutdown| {
+        gauntlet_spine::memory::give_back_what_is_freed();
         let track = args.builder.zip(args.ranking).map(|(builder, ranking)| {
             anyhow::Ok(gauntlet_intake::TrackLinks {
                 builder: Channel::new(&builder)?,

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use gauntlet_bus::Listener;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::{back_off, client, now_millis, trace};
 use gauntlet_stats::Winner;
@@ -24,8 +25,9 @@ use crate::{Shared, stage};
 
 /// Battles in a round. A replica answers its share of them as one batch.
 const ROUND: usize = 6;
-const POLL_INTERVAL: Duration = Duration::from_secs(1);
-const FIRST_RETRY: Duration = Duration::from_millis(500);
+const PAUSE: Duration = Duration::from_millis(500);
+/// With no battle due, it looks this much later, unless a submission changes first.
+const IDLE_WAIT: Duration = Duration::from_secs(1);
 const REPLY_DEADLINE: Duration = Duration::from_secs(600);
 /// Rounds that may fail in a row before the leaderboard says that battles are blocked.
 const PATIENCE: u32 = 4;
@@ -60,16 +62,17 @@ impl Arena {
         Self { judge, blocked_by: watch::Sender::default(), shared, battles, conversations, conversation_set }
     }
 
-    pub async fn run(&self) {
+    pub async fn run(&self, mut changes: Listener) {
         let mut failures = 0;
         loop {
             match self.round().instrument(trace::resume("round", &trace::unsampled())).await {
-                Ok(Round::AnotherCopysTurn) => tokio::time::sleep(POLL_INTERVAL).await,
+                Ok(Round::AnotherCopysTurn) => tokio::time::sleep(PAUSE).await,
                 Ok(round) => {
                     failures = 0;
                     self.blocked_by.send_replace(String::new());
                     if matches!(round, Round::NoneDue) {
-                        tokio::time::sleep(POLL_INTERVAL).await;
+                        tokio::time::sleep(PAUSE).await;
+                        changes.wait(IDLE_WAIT).await;
                     }
                 }
                 Err(status) => {
@@ -78,7 +81,7 @@ impl Arena {
                     if failures >= PATIENCE {
                         self.blocked_by.send_replace(status.message().to_owned());
                     }
-                    tokio::time::sleep(back_off(FIRST_RETRY, failures)).await;
+                    tokio::time::sleep(back_off(PAUSE, failures)).await;
                 }
             }
         }

@@ -91,7 +91,10 @@ pub async fn serve(
     };
     let (fitting, clearing) =
         (upkeep::keep_fitted(&shared, &arena.judge.name), upkeep::clear_lapsed_battles(&shared.store));
-    let reconciling = shutdown.run_until_cancelled(futures::future::join4(arena.run(), retiring, fitting, clearing));
+    // Intake raises it, but it arrives only through Redis.
+    let changed = upstreams.bus.signal("submissions");
+    let judging = arena.run(changed.listen());
+    let reconciling = shutdown.run_until_cancelled(futures::future::join4(judging, retiring, fitting, clearing));
     let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
     let server = server.grpc(StandingsServiceServer::new(standings::Standings(shared.campaigns.clone())));
     tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0

@@ -33,6 +33,7 @@ struct Args {
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("ranking", async |shutdown| {
+        gauntlet_spine::memory::give_back_what_is_freed();
         let upstreams = gauntlet_ranking::Upstreams {
             intake: Channel::new(&args.intake)?,
             quantizer: Channel::new(&args.quantizer)?,

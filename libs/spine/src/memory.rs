@@ -1,0 +1,35 @@
+//! Left alone, glibc keeps what a burst of work has freed, so a service stays as large as its largest answer.
+
+/// For a process that mostly waits. One that computes is better off reusing its large buffers.
+pub fn give_back_what_is_freed() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::start();
+}
+
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+mod glibc {
+    use std::ffi::c_int;
+    use std::time::Duration;
+
+    const M_MMAP_THRESHOLD: c_int = -3;
+    const OWN_MAPPING_BYTES: c_int = 1 << 20;
+    const INTERVAL: Duration = Duration::from_secs(5);
+
+    // SAFETY: both take only numbers, and hold the allocator's own locks.
+    #[allow(unsafe_code)]
+    unsafe extern "C" {
+        safe fn mallopt(parameter: c_int, value: c_int) -> c_int;
+        safe fn malloc_trim(spare: usize) -> c_int;
+    }
+
+    pub fn start() {
+        // Unless it is set, the threshold grows to the largest block yet, and each heap keeps twice that in reserve.
+        mallopt(M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
+        std::thread::spawn(|| {
+            loop {
+                std::thread::sleep(INTERVAL);
+                malloc_trim(0);
+            }
+        });
+    }
+}
