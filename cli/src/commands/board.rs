@@ -13,6 +13,8 @@ use super::rate::{ControlArg, RatingArgs};
 use super::rows::RowArgs;
 use crate::view::{self, Output};
 
+const DEFAULT_ROWS: u32 = 50;
+
 #[derive(clap::Args)]
 pub struct BoardArg {
     /// Whose votes: human, judge, or an earlier judge's name [default: human, once people have voted]
@@ -101,7 +103,7 @@ pub async fn leaderboard(
         fresh,
         ..GetLeaderboardRequest::default()
     };
-    let rows = if rating.export.is_some() { rows.or_all() } else { rows };
+    let rows = if rating.export.is_some() { rows } else { rows.or_at_most(DEFAULT_ROWS) };
     let board = server.call(async |gateway| Ok(read_rows(gateway, request, rows).await?)).await?;
     if let Some(file) = &rating.export {
         view::sheet::export(Some(file), &Vec::from_iter(board.standings.iter().map(json::to_value)))?;

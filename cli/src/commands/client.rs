@@ -15,6 +15,8 @@ use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
 pub const DEFAULT_SERVER: &str = "127.0.0.1:7070";
+/// As JSON, each is some 35 KB.
+const DEFAULT_ROWS: u32 = 20;
 
 #[derive(clap::Args)]
 pub struct ServerArgs {
@@ -183,7 +185,7 @@ pub async fn list(ListArgs { server, rows, live }: ListArgs, out: Output) -> any
     let mut request = ListSubmissionsRequest { statuses, newest_first: true, brief: !out.json, ..Default::default() };
     let latest = server.call(async |gateway| {
         let (mut submissions, mut total) = (Vec::new(), 0);
-        while let Some(page_size) = rows.next_page(submissions.len()) {
+        while let Some(page_size) = rows.or_at_most(DEFAULT_ROWS).next_page(submissions.len()) {
             request.page_size = page_size;
             let page = gateway.intake().list_submissions(request.clone()).await?.into_inner();
             submissions.extend(page.submissions);

@@ -2,11 +2,9 @@
 
 use gauntlet_proto::paging::MAX_PAGE_SIZE;
 
-const DEFAULT_LIMIT: u32 = 50;
-
 #[derive(Clone, Copy, clap::Args)]
 pub struct RowArgs {
-    /// Print at most this many rows [default: 50]
+    /// Print at most this many rows [default: 20 of `list`, 50 of `leaderboard`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     /// Print every row
@@ -17,14 +15,14 @@ pub struct RowArgs {
 impl RowArgs {
     pub const ALL: Self = Self { limit: None, all: true };
 
-    /// Every row, unless a limit was asked for.
-    pub fn or_all(self) -> Self {
-        Self { all: true, ..self }
+    /// At most `limit` rows, unless another number or all were asked for.
+    pub fn or_at_most(self, limit: u32) -> Self {
+        Self { limit: self.limit.or((!self.all).then_some(limit)), ..self }
     }
 
     /// The size of the page to ask for once `rows` have come. Absent when they are enough.
     pub fn next_page(self, rows: usize) -> Option<u32> {
-        let limit = self.limit.unwrap_or(if self.all { u32::MAX } else { DEFAULT_LIMIT });
+        let limit = self.limit.unwrap_or(u32::MAX);
         Some(limit.saturating_sub(rows as u32).min(MAX_PAGE_SIZE)).filter(|&size| size > 0)
     }
 }

@@ -128,10 +128,12 @@ pub struct Store {
 
 impl Store {
     pub async fn open(location: &Location) -> Result<Self, DbErr> {
-        Ok(Self {
-            database: gauntlet_db::open::<migrations::Migrator>(location, "ranking").await?,
-            queues: Arc::default(),
-        })
+        let database = gauntlet_db::open::<migrations::Migrator>(location, "ranking").await?;
+        if !location.is_shared() {
+            // Each connection would keep 2 MB of pages that the system caches anyway. This holds for the whole process.
+            database.execute_unprepared("PRAGMA soft_heap_limit = 1500000").await?;
+        }
+        Ok(Self { database, queues: Arc::default() })
     }
 
     /// People's battles, in one commit.
