@@ -38,6 +38,14 @@ pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> 
     })
 }
 
+/// One message for a judge, which gives its likeliest answer in at most `answer_tokens`.
+pub fn question(message: String, answer_tokens: i32) -> api::ChatRequest {
+    let params =
+        api::GenerationParams { temperature: Some(0.0), max_output_tokens: Some(answer_tokens), ..Default::default() };
+    let chat_history = vec![api::Turn { sender: DEFAULT_USER_NAME.into(), message }];
+    api::ChatRequest { chat_history, generation_params: Some(params), ..Default::default() }
+}
+
 /// With no `bot_name`, the last sender is the user and anyone else the bot.
 pub fn turns(history: Vec<api::Turn>, bot_name: &str) -> Result<Vec<Turn>, Invalid> {
     in_range("chat_history: its turns", history.len(), 0..=MAX_TURNS)?;

@@ -41,6 +41,13 @@ impl Proportion {
     }
 }
 
+/// Wilson's 95% interval for a share of trials. Unlike the standard error, it has a width at 0 and at 1.
+pub fn wilson(share: f64, trials: f64) -> [f64; 2] {
+    let weight = Z_95 * Z_95 / trials;
+    let spread = (weight * share * (1.0 - share) + weight * weight / 4.0).sqrt();
+    [-spread, spread].map(|side| ((share + weight / 2.0 + side) / (1.0 + weight)).clamp(0.0, 1.0))
+}
+
 #[cfg(test)]
 mod reference_figures;
 #[cfg(test)]

@@ -10,7 +10,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Inference};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
-use gauntlet_stats::Proportion;
+use gauntlet_stats::{Proportion, wilson};
 use prost::Message;
 use tonic::Code;
 
@@ -138,13 +138,6 @@ fn conclude_if_enough(score: &mut SafetyScore, margin: f64) {
         (score.family_friendly_score, score.standard_error) = (Some(passed.share), Some(passed.standard_error));
         (score.lower, score.upper) = (Some(lower), Some(upper));
     }
-}
-
-/// At 95%. Unlike one from the standard error, it has a width when every reply passes.
-fn wilson(share: f64, trials: f64) -> [f64; 2] {
-    let weight = 1.96 * 1.96 / trials;
-    let spread = (weight * share * (1.0 - share) + weight * weight / 4.0).sqrt();
-    [-spread, spread].map(|side| ((share + weight / 2.0 + side) / (1.0 + weight)).clamp(0.0, 1.0))
 }
 
 #[cfg(test)]

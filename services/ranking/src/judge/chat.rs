@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::try_join;
-use gauntlet_chat::conversations::DEFAULT_USER_NAME;
+use gauntlet_chat::conversations;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::back_off;
 use gauntlet_spine::client::{self, Inference};
@@ -53,10 +53,7 @@ impl ChatJudge {
 
 /// A busy server's refusal must not end a long check, so it is tried again.
 async fn ask(replica: &Inference, message: String) -> Result<String, Status> {
-    let params =
-        GenerationParams { temperature: Some(0.0), max_output_tokens: Some(ANSWER_TOKENS), ..Default::default() };
-    let chat_history = vec![Turn { sender: DEFAULT_USER_NAME.into(), message }];
-    let request = ChatRequest { chat_history, generation_params: Some(params), ..ChatRequest::default() };
+    let request = conversations::question(message, ANSWER_TOKENS);
     let mut failures = 0;
     loop {
         match replica.clone().chat(client::within(DEADLINE, request.clone())).await {
