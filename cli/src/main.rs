@@ -9,12 +9,15 @@ mod view;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 use commands::{battle, board, campaign, chat, client, judge_check, keys, lifecycle, local, rate, run, stress};
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
 #[command(name = "gauntlet", version, max_term_width = 120)]
+#[command(
+    after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct"
+)]
 struct Cli {
     /// Print the result as JSON. Progress goes to standard error either way
     #[arg(long, global = true, display_order = 100)]
@@ -28,7 +31,7 @@ enum Command {
     /// Take models through the whole pipeline, hold battles, and print the leaderboard
     #[command(after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct ./my-fine-tune --battles 40")]
     Run(Box<run::RunArgs>),
-    /// Start every service behind one port
+    /// Start every service and the web console behind one port
     #[command(after_help = "Example:\n  gauntlet up --listen 127.0.0.1:7070")]
     Up(run::UpArgs),
     /// Say whether a model can be served, without downloading its weights
@@ -129,6 +132,9 @@ enum Command {
     /// List who asked for which change
     #[command(after_help = "Example:\n  gauntlet audit smol_v1")]
     Audit(keys::AuditArgs),
+    /// Print the script that completes these commands in a shell
+    #[command(after_help = "Example:\n  source <(gauntlet completions bash)")]
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -169,5 +175,11 @@ fn main() -> ExitCode {
         Command::Campaign(args) => commands::until(&shutdown, campaign::campaign(args, out)).await,
         Command::Keys(command) => commands::until(&shutdown, keys::keys(command, out)).await,
         Command::Audit(args) => commands::until(&shutdown, keys::audit(args, out)).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "gauntlet", &mut script);
+            let script = String::from_utf8(script)?;
+            out.print(|| serde_json::json!({"script": script}), || script.clone())
+        }
     })
 }

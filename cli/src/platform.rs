@@ -114,7 +114,8 @@ impl Platform {
             }
             Audience::OneJob => {
                 pipeline.max_faults = MAX_FAULTS_IN_ONE_JOB;
-                let own = gauntlet_gateway::Args { admin_key: credentials::token()?, rate_limit: u32::MAX };
+                let own =
+                    gauntlet_gateway::Args { admin_key: credentials::token()?, rate_limit: u32::MAX, trace_url: None };
                 (ANY_PORT, Access::open(&own, &database, &bus, || {}).await?)
             }
         };

@@ -90,7 +90,7 @@ pub async fn leaderboard(
         since: filter.since,
         before: filter.before,
         live: filter.live,
-        contender: false,
+        ..StandingFilter::default()
     };
     let is_filtered = filter != StandingFilter::default();
     let request = GetLeaderboardRequest {

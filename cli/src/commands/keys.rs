@@ -11,6 +11,7 @@ use crate::view::{self, Output};
 #[derive(clap::Subcommand)]
 pub enum KeysCommand {
     /// Make a key, and print its secret. From the first key on, every call needs one
+    #[command(after_help = "Example:\n  gauntlet keys create chat-team --role developer")]
     Create {
         /// Whose it is. A developer's submissions carry this name
         name: String,
@@ -21,8 +22,10 @@ pub enum KeysCommand {
         server: ServerArgs,
     },
     /// List the keys, without their secrets
+    #[command(after_help = "Example:\n  gauntlet keys list")]
     List(ServerArgs),
     /// End a key for good
+    #[command(after_help = "Example:\n  gauntlet keys revoke 3f9c01d27a64")]
     Revoke {
         /// The key's id, or its secret
         id: String,

@@ -15,7 +15,7 @@ use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::board::read_leaderboard;
-use super::client::{Outage, ServerArgs, follow};
+use super::client::{DEFAULT_SERVER, Outage, ServerArgs, follow};
 use super::local_flags::LocalFlag;
 use crate::platform::{Audience, DataFolder, Platform, PlatformArgs};
 use crate::spec_args::SpecArgs;
@@ -27,7 +27,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(300);
 #[derive(clap::Args)]
 pub struct UpArgs {
     /// Where the gateway listens
-    #[arg(long, env = "GAUNTLET_LISTEN", default_value = super::client::DEFAULT_SERVER, value_name = "ADDR")]
+    #[arg(long, env = "GAUNTLET_LISTEN", default_value = DEFAULT_SERVER, value_name = "ADDR")]
     listen: String,
     #[command(flatten)]
     access: gauntlet_gateway::Args,
@@ -40,13 +40,17 @@ pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyh
     trace::init("platform", None)?;
     let audience = Audience::Callers { listen: &args.listen, access: &args.access };
     let platform = Platform::start(&args.platform, &data, rules, audience).await?;
-    let scheme = if gauntlet_spine::credentials::has_tls() { "https://" } else { "" };
-    let (address, ranking) = (format!("{scheme}{}", platform.address), platform.ranking.clone());
+    let has_tls = gauntlet_spine::credentials::has_tls();
+    let console = format!("{}://{}/console", if has_tls { "https" } else { "http" }, platform.address);
+    let address = format!("{}{}", if has_tls { "https://" } else { "" }, platform.address);
+    let ranking = platform.ranking.clone();
     let serve = async {
         // Ranking asks intake, so an answer shows that both have opened their records.
         ranking.ranking().get_leaderboard(GetLeaderboardRequest { page_size: 1, ..Default::default() }).await?;
-        let text = || format!("Gauntlet is listening on {address}, with its data in {}", data.path.display());
-        out.print(|| json!({"address": address, "data": data.path.display().to_string()}), text)?;
+        let data = data.path.display().to_string();
+        let text =
+            || format!("Gauntlet is listening on {address}, with its data in {data}\nIts console is at {console}");
+        out.print(|| json!({"address": address, "data": data, "console": console}), text)?;
         shutdown.cancelled().await;
         Ok(())
     };
@@ -78,15 +82,20 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
             .await
             .context("interrupted: the same command carries on from here")?
     };
-    let ((submissions, mut board), data) = match (args.server, args.local_flag.0) {
+    let ((submissions, mut board), way_to_console) = match (args.server, args.local_flag.0) {
         (Some(_), Some(flag)) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
-        (Some(server), None) => (ServerArgs { server }.call(job).await?, None),
+        (Some(server), None) => {
+            let first = server.split(',').next().unwrap_or_default();
+            let way = format!("open {}{first}/console", if first.contains("://") { "" } else { "http://" });
+            (ServerArgs { server }.call(job).await?, way)
+        }
         (None, _) => {
             check_judge(&args.platform).await?;
             let judge = &mut args.platform.ranking.judge;
             *judge = judge.take().or(Some(reward_model).filter(|model| !model.is_empty()));
             let (platform, gateway, data) = start_for_one_job(&args.platform).await?;
-            (platform.during(job(&gateway)).await?, Some(data))
+            let up = shlex::try_join(["gauntlet", "up", "--data", &data.path.to_string_lossy()])?;
+            (platform.during(job(&gateway)).await?, format!("start `{up}`, then open http://{DEFAULT_SERVER}/console"))
         }
     };
 
@@ -103,11 +112,8 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     if any_live || out.json {
         view::leaderboard::print(&board, out)?;
     }
-    if let Some(data) = data.filter(|_| any_live) {
-        eprintln!(
-            "\nTo chat or see more, start `gauntlet up --data {}`, then use `gauntlet chat` or `show`.",
-            data.path.display()
-        );
+    if any_live {
+        eprintln!("\nTo see these results in the console, and to chat and vote, {way_to_console}");
     }
     match failed.as_slice() {
         _ if !board.blocked_by.is_empty() => bail!("the battles could not be finished: {}", board.blocked_by),

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, bail, ensure};
 use gauntlet_proto::json;
-use gauntlet_proto::v1::{FailureKind, RunKind, StressLevel, StressPlan, StressReport};
+use gauntlet_proto::v1::{FailureKind, RunKind, StressLevel, StressPlan, StressReport, Verdict};
 use gauntlet_spine::process::printable;
 use gauntlet_spine::streams::Reporter;
-use gauntlet_stress::compare::{self, Verdict};
+use gauntlet_stress::compare;
 use gauntlet_stress::{Address, Run, Watcher};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
@@ -52,7 +52,7 @@ enum Command {
         /// The report to judge against it
         after: PathBuf,
         /// A smaller change is no regression, however little noise there is
-        #[arg(long, default_value = "5", value_name = "PERCENT")]
+        #[arg(long, default_value_t = compare::DEFAULT_TOLERANCE_PERCENT, value_name = "PERCENT")]
         tolerance: f64,
     },
 }
@@ -172,11 +172,11 @@ fn outcome(report: &StressReport, address: &Address) -> anyhow::Result<()> {
 }
 
 fn compare(before: &Path, after: &Path, tolerance: f64, out: Output) -> anyhow::Result<()> {
-    let tolerance = gauntlet_chat::in_range("--tolerance", tolerance, 0.0..=1000.0)? / 100.0;
+    let tolerance = compare::tolerance("--tolerance", tolerance)?;
     let comparison = compare::compare(&compare::read_report(before)?, &compare::read_report(after)?, tolerance)?;
     comparison.warnings.iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
-    out.print(|| serde_json::json!(comparison), || view::comparison(&comparison))?;
-    let worse = comparison.differences.iter().filter(|difference| difference.verdict == Verdict::Worse).count();
+    out.print(|| json::to_value(&comparison), || view::comparison(&comparison))?;
+    let worse = comparison.differences.iter().filter(|difference| difference.verdict() == Verdict::Worse).count();
     ensure!(worse == 0, "a regression beyond noise, in {worse} of {} figures", comparison.differences.len());
     Ok(())
 }

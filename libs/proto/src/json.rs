@@ -19,17 +19,23 @@ pub fn to_value<M: Name>(message: &M) -> Value {
 
 /// Reads protobuf's JSON. An error names the field; an unknown field is one.
 pub fn from_value<M: Name + Default>(value: &Value) -> Result<M, String> {
-    let descriptor = descriptor::<M>();
-    match DynamicMessage::deserialize(descriptor.clone(), value) {
-        Ok(message) => message.transcode_to().map_err(|error| error.to_string()),
-        Err(error) => Err(locate(&descriptor, value).unwrap_or_else(|| error.to_string())),
-    }
+    parse(descriptor::<M>(), value)?.transcode_to().map_err(|error| error.to_string())
 }
 
 /// Reads what `to_value` wrote, and protobuf's JSON too.
-pub fn from_own_value<M: Name + Default>(mut value: Value) -> Result<M, String> {
-    spell_out_enums(&Kind::Message(descriptor::<M>()), &mut value);
-    from_value(&value)
+pub fn from_own_value<M: Name + Default>(value: Value) -> Result<M, String> {
+    message_from_value(descriptor::<M>(), value)?.transcode_to().map_err(|error| error.to_string())
+}
+
+/// As [`from_own_value`], for a kind of message that is known only at run time.
+pub fn message_from_value(kind: MessageDescriptor, mut value: Value) -> Result<DynamicMessage, String> {
+    spell_out_enums(&Kind::Message(kind.clone()), &mut value);
+    parse(kind, &value)
+}
+
+fn parse(kind: MessageDescriptor, value: &Value) -> Result<DynamicMessage, String> {
+    DynamicMessage::deserialize(kind.clone(), value)
+        .map_err(|error| locate(&kind, value).unwrap_or_else(|| error.to_string()))
 }
 
 fn spell_out_enums(kind: &Kind, value: &mut Value) {
@@ -69,7 +75,8 @@ fn locate(message: &MessageDescriptor, value: &Value) -> Option<String> {
     })
 }
 
-fn message_to_value(message: &DynamicMessage) -> Value {
+/// As [`to_value`], for a kind of message that is known only at run time.
+pub fn message_to_value(message: &DynamicMessage) -> Value {
     let descriptor = message.descriptor();
     if descriptor.full_name() == Timestamp::full_name() {
         return message.transcode_to::<Timestamp>().map_or(Value::Null, |time| time.to_string().into());

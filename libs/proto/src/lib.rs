@@ -27,6 +27,11 @@ pub fn key_id(text: &str) -> &str {
     parts.filter(|(_, digits)| digits.len() == 64).map_or(text, |(id, _)| id)
 }
 
+/// Two developers' or submitters' names mean the same person if this is the same.
+pub fn person(name: &str) -> String {
+    name.trim().to_lowercase()
+}
+
 /// Every contract as an encoded `FileDescriptorSet`, comments included.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.binpb"));
 

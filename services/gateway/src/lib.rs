@@ -1,9 +1,11 @@
 //! The one public port. Calls to the control services pass through as bytes; inference goes to the replica of
-//! the submission that the request names.
+//! the submission that the request names. It also serves the console, which makes those same calls as JSON.
 
 mod access;
 mod balance;
+mod console;
 mod inference;
+mod json_calls;
 mod openai;
 mod prefix;
 mod routes;
@@ -16,7 +18,7 @@ pub use access::{Access, Args};
 use axum::Router;
 use axum::extract::Request;
 use axum::http::header;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn, from_fn_with_state};
 use axum::response::Response;
 use axum::routing::post;
 use gauntlet_proto::v1::access_service_server::AccessServiceServer;
@@ -56,7 +58,11 @@ pub async fn serve(
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
     let server = server(upstreams).drain_timeout(drain).grpc(AccessServiceServer::from_arc(access.clone()));
-    let server = server.guarded_by(|routes| routes.route_layer(from_fn_with_state(access.clone(), access::guard)));
+    // A JSON call has become a gRPC call when it meets the guard. The console's files hold no data, and need no key.
+    let server = server.guarded_by(|routes| {
+        let guarded = routes.route_layer(from_fn_with_state(access.clone(), access::guard));
+        guarded.route_layer(from_fn(json_calls::translate)).merge(console::router())
+    });
     tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(access.keyring.keep_current()))
         .0
 }

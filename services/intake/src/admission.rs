@@ -14,7 +14,7 @@ const MAX_REQUEST_ID_BYTES: usize = 128;
 pub struct Caller(Option<String>);
 
 pub fn is_same_person(one: &str, other: &str) -> bool {
-    one.trim().to_lowercase() == other.trim().to_lowercase()
+    gauntlet_proto::person(one) == gauntlet_proto::person(other)
 }
 
 impl Caller {

@@ -13,6 +13,7 @@ use tonic::{Request, Response, Status};
 use crate::admission::Caller;
 use crate::error::Error;
 use crate::pipeline::Pipeline;
+use crate::preview::Previews;
 use crate::store::Selection;
 use crate::{lifecycle, reaper, spec};
 
@@ -23,6 +24,7 @@ const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 #[derive(Clone)]
 pub struct Intake {
     pub pipeline: Arc<Pipeline>,
+    pub previews: Previews,
     pub shutdown: CancellationToken,
 }
 
@@ -117,6 +119,18 @@ impl IntakeService for Intake {
     ) -> Result<Response<Submission>, Status> {
         let (caller, CreateSubmissionRequest { spec, request_id }) = (Caller::of(&request), request.into_inner());
         Ok(Response::new(self.pipeline.admit(&caller, spec.unwrap_or_default(), &request_id, None).await?))
+    }
+
+    async fn preview_submission(
+        &self,
+        request: Request<PreviewSubmissionRequest>,
+    ) -> Result<Response<SubmissionPreview>, Status> {
+        let PreviewSubmissionRequest { spec, earlier_id, conversation } = request.into_inner();
+        let mut spec = spec.unwrap_or_default();
+        if !earlier_id.is_empty() {
+            spec = spec::changed(self.get(&earlier_id).await?, &spec);
+        }
+        Ok(Response::new(self.previews.make(spec, conversation).await?))
     }
 
     async fn get_submission(&self, request: Request<GetSubmissionRequest>) -> Result<Response<Submission>, Status> {

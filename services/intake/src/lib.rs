@@ -8,6 +8,7 @@ mod error;
 mod grpc;
 mod lifecycle;
 mod pipeline;
+mod preview;
 mod reaper;
 mod reconciler;
 mod safety;
@@ -54,7 +55,7 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let store = store::Store::open(&database, &upstreams.bus).await?;
     let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), config));
-    let intake = grpc::Intake { pipeline: pipeline.clone(), shutdown: shutdown.clone() };
+    let intake = grpc::Intake { pipeline: pipeline.clone(), previews: Default::default(), shutdown: shutdown.clone() };
     let track = Arc::new(track::Track::new(pipeline.clone(), upstreams.track, &upstreams.bus));
     let server = Server::new("intake")
         .grpc(IntakeServiceServer::new(intake))

@@ -183,7 +183,7 @@ async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<
 async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
     let pinned = submission.model_info.as_ref().map(|info| info.revision.as_str());
     let model = SubmissionSpec { quantization_settings: None, ..spec.clone() };
-    let ChatReport { settings, sample } = as_chat_model(validate::check(&model, pinned).await?.chat)?;
+    let ChatReport { settings, sample, .. } = as_chat_model(validate::check(&model, pinned).await?.chat)?;
     let ChatSettings { generation_params, formatter } = settings.to_api();
     let style = match (&settings.style, &spec.formatter) {
         (Style::ChatTemplate, _) => "the model's chat template",

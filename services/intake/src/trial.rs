@@ -1,16 +1,18 @@
-//! Renders a sample through a repo's chat template, in a child process.
+//! Renders a conversation through a repo's chat template, in a child process.
 //!
 //! A rendering that is past its time cannot be stopped, and one that nests values deeply enough overflows its
 //! stack. Only the end of a process cleans up after either, and intake's serves every submission.
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
 use gauntlet_chat::conversations;
-use gauntlet_prompt::{Conversation, Overflow, PassageTokenizer, Style, Tokenizer};
+use gauntlet_prompt::{Overflow, PassageTokenizer, Style, Tokenizer};
+use gauntlet_proto::v1::{ChatRequest, SubmissionPreview};
+use prost::Message;
 
 use crate::StageError;
 
@@ -19,28 +21,49 @@ const REWARD: &str = "--try-reward-template";
 /// How a stack overflow, or memory that is refused, ends a process.
 const SIGABRT: i32 = 6;
 
-pub fn sample_conversation() -> Result<Conversation, StageError> {
-    Ok(conversations::from_request(conversations::built_in().swap_remove(1))?)
+pub fn sample_conversation() -> ChatRequest {
+    conversations::built_in().swap_remove(1)
 }
 
-/// The chat model's input for the sample.
-pub fn as_chat_model(folder: &Path, max_input_tokens: usize) -> Result<String, StageError> {
-    in_child(CHAT, folder, max_input_tokens)
+/// Fills in the model's input, and its tokens.
+pub fn render(
+    style: &Style,
+    tokenizer: &Tokenizer,
+    chat: ChatRequest,
+    [tokens, step]: [usize; 2],
+) -> Result<SubmissionPreview, StageError> {
+    let input = style.render(tokenizer, &conversations::from_request(chat)?, tokens, Overflow::Cut { step })?;
+    Ok(SubmissionPreview { model_input: input.text, input_tokens: input.tokens.len() as u32, ..Default::default() })
+}
+
+/// As [`render`] with the chat template. `limits` are the input's tokens and the truncation step.
+pub fn as_chat_model(folder: &Path, chat: &ChatRequest, limits: [usize; 2]) -> Result<SubmissionPreview, StageError> {
+    in_child(CHAT, folder, chat, limits)
 }
 
 pub fn as_reward_model(folder: &Path, context: usize) -> Result<(), StageError> {
-    in_child(REWARD, folder, context).map(drop)
+    in_child(REWARD, folder, &sample_conversation(), [context, 1]).map(drop)
 }
 
-fn in_child(role: &str, folder: &Path, tokens: usize) -> Result<String, StageError> {
-    let run =
-        |program| Command::new(program).arg(role).arg(folder).arg(tokens.to_string()).stdin(Stdio::null()).output();
+fn in_child(
+    role: &str,
+    folder: &Path,
+    chat: &ChatRequest,
+    limits: [usize; 2],
+) -> Result<SubmissionPreview, StageError> {
+    let run = |program| {
+        let mut command = Command::new(program);
+        command.arg(role).arg(folder).args(limits.map(|limit| limit.to_string()));
+        let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn()?;
+        // The child reads it all before it writes. If it has died, its status tells more than this write.
+        _ = child.stdin.as_mut().map(|input| input.write_all(&chat.encode_to_vec()));
+        child.wait_with_output()
+    };
     let failed = |cause: String| StageError::Platform(format!("cannot try the chat template: {cause}"));
     let output = std::env::current_exe().and_then(run).map_err(|error| failed(error.to_string()))?;
-    let text = String::from_utf8_lossy(&output.stdout).into_owned();
     match (output.status.code(), output.status.signal()) {
-        (Some(0), _) => Ok(text),
-        (Some(1), _) => Err(StageError::Submission(text)),
+        (Some(0), _) => SubmissionPreview::decode(&*output.stdout).map_err(|error| failed(error.to_string())),
+        (Some(1), _) => Err(StageError::Submission(String::from_utf8_lossy(&output.stdout).into_owned())),
         (Some(101), _) | (_, Some(SIGABRT)) => {
             Err(StageError::Submission("the model's chat template crashed, or ran out of stack or memory".into()))
         }
@@ -50,19 +73,23 @@ fn in_child(role: &str, folder: &Path, tokens: usize) -> Result<String, StageErr
 
 /// A program that validates models calls this first. If it is the child, this does the child's work.
 pub fn run_if_child() -> Option<ExitCode> {
-    let [role, folder, tokens]: [OsString; 3] = Vec::from_iter(std::env::args_os().skip(1)).try_into().ok()?;
-    let (folder, tokens) = (Path::new(&folder), tokens.to_str()?.parse().ok()?);
-    let render = |sample: Conversation| match role == CHAT {
-        true => {
-            Ok(Style::ChatTemplate.render(&Tokenizer::load(folder)?, &sample, tokens, Overflow::Cut { step: 1 })?.text)
+    let [role, folder, tokens, step]: [OsString; 4] = Vec::from_iter(std::env::args_os().skip(1)).try_into().ok()?;
+    let (folder, tokens, step) = (Path::new(&folder), tokens.to_str()?.parse().ok()?, step.to_str()?.parse().ok()?);
+    let work = || {
+        let mut given = Vec::new();
+        std::io::stdin().read_to_end(&mut given)?;
+        let chat = ChatRequest::decode(&*given).map_err(std::io::Error::from)?;
+        if role == CHAT {
+            return render(&Style::ChatTemplate, &Tokenizer::load(folder)?, chat, [tokens, step]);
         }
-        false => Ok(PassageTokenizer::load(folder, tokens, true)?
-            .replies(&sample.turns, &["Hello".into()])
-            .map(|_| String::new())?),
+        let turns = conversations::from_request(chat)?.turns;
+        PassageTokenizer::load(folder, tokens, true)?.replies(&turns, &["Hello".into()])?;
+        Ok(SubmissionPreview::default())
     };
-    let (text, code) = match (role == CHAT || role == REWARD).then(|| sample_conversation().and_then(render))? {
-        Ok(text) => (text, ExitCode::SUCCESS),
-        Err(error) => (error.to_string(), ExitCode::FAILURE),
+    let (bytes, code) = match (role == CHAT || role == REWARD).then(work)? {
+        Ok(preview) => (preview.encode_to_vec(), ExitCode::SUCCESS),
+        Err(error) => (error.to_string().into_bytes(), ExitCode::FAILURE),
     };
-    Some(write!(std::io::stdout(), "{text}").map_or(ExitCode::from(2), |()| code))
+    let mut output = std::io::stdout();
+    Some(output.write_all(&bytes).and_then(|()| output.flush()).map_or(ExitCode::from(2), |()| code))
 }

@@ -3,7 +3,7 @@
 use gauntlet_chat::Settings;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
 use gauntlet_prompt::{PassageTokenizer, Style, Tokenizer};
-use gauntlet_proto::v1::{ChatSettings, ModelInfo, Submission, SubmissionSpec};
+use gauntlet_proto::v1::{ChatRequest, ChatSettings, ModelInfo, Submission, SubmissionSpec};
 use gauntlet_quant::Profile;
 use gauntlet_source::{Inspected, Source};
 
@@ -23,12 +23,22 @@ pub struct Report {
 
 pub struct ChatReport {
     pub settings: Settings,
-    /// The model's input for one of the built-in conversations.
+    /// The model's input for a conversation.
     pub sample: String,
+    pub sample_tokens: u32,
 }
 
 /// Checks a submission's own model. `pinned` is a revision that an earlier check found.
 pub async fn check(spec: &SubmissionSpec, pinned: Option<&str>) -> Result<Report, StageError> {
+    check_on(spec, pinned, None).await
+}
+
+/// The sample is of `chat`, or else of a built-in conversation.
+pub(crate) async fn check_on(
+    spec: &SubmissionSpec,
+    pinned: Option<&str>,
+    chat: Option<ChatRequest>,
+) -> Result<Report, StageError> {
     let found = Source::parse(&spec.model)?.inspect(pinned).await?;
     let reference = spec.quantization_settings.as_ref().map_or("", |settings| &settings.reference_model);
     if !reference.is_empty() {
@@ -38,7 +48,8 @@ pub async fn check(spec: &SubmissionSpec, pinned: Option<&str>) -> Result<Report
     }
     let unmeasured =
         reference.is_empty() && found.checkpoint.listing().manifest.as_ref().is_none_or(|it| it.report.is_none());
-    let mut report = examine(found, Profile::parse_optional(&spec.quantization)?, spec::chat_settings(spec)).await?;
+    let mut report =
+        examine(found, Profile::parse_optional(&spec.quantization)?, spec::chat_settings(spec), chat).await?;
     if unmeasured && report.stored != Profile::None {
         report
             .warnings
@@ -47,8 +58,13 @@ pub async fn check(spec: &SubmissionSpec, pinned: Option<&str>) -> Result<Report
     Ok(report)
 }
 
-/// `settings` apply only to a chat model.
-async fn examine(found: Inspected, profile: Option<Profile>, settings: ChatSettings) -> Result<Report, StageError> {
+/// `settings` and `chat` apply only to a chat model.
+async fn examine(
+    found: Inspected,
+    profile: Option<Profile>,
+    settings: ChatSettings,
+    chat: Option<ChatRequest>,
+) -> Result<Report, StageError> {
     let Inspected { revision, checkpoint } = found;
     let (stored, profile) = (Profile::stored_in(&checkpoint), Profile::resolve(profile, &checkpoint)?);
     let architecture = checkpoint.architecture();
@@ -64,7 +80,9 @@ async fn examine(found: Inspected, profile: Option<Profile>, settings: ChatSetti
         Report { info, warnings: Vec::new(), architecture: architecture.clone(), stored, profile, chat: None };
     let read_tokenizer = move || {
         match checkpoint.architecture().classes {
-            None => report.chat = Some(chat_model(&checkpoint, &mut report.info, &mut report.warnings, settings)?),
+            None => {
+                report.chat = Some(chat_model(&checkpoint, &mut report.info, &mut report.warnings, settings, chat)?)
+            }
             Some(_) => classifier(&checkpoint)?,
         }
         Ok(report)
@@ -74,7 +92,7 @@ async fn examine(found: Inspected, profile: Option<Profile>, settings: ChatSetti
 
 pub async fn check_reward_model(model: &str, profile: Option<Profile>) -> Result<ModelInfo, StageError> {
     let found = Source::parse(model)?.inspect(None).await?;
-    let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default()).await?;
+    let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default(), None).await?;
     architecture.check_gives_reward().map_err(|error| StageError::Submission(error.to_string()))?;
     Ok(info)
 }
@@ -106,6 +124,7 @@ fn chat_model(
     info: &mut ModelInfo,
     warnings: &mut Vec<String>,
     mut given: ChatSettings,
+    chat: Option<ChatRequest>,
 ) -> Result<ChatReport, StageError> {
     let tokenizer = Tokenizer::load(checkpoint.folder())?;
     fits_vocabulary(tokenizer.size(), checkpoint)?;
@@ -118,25 +137,27 @@ fn chat_model(
             "max_input_tokens: {input}, with max_output_tokens {output}, exceeds the model's context of {context}"
         )));
     }
-    let conversation = trial::sample_conversation()?;
+    // A caller's own conversation may well be cut.
+    let is_built_in = chat.is_none();
+    let (chat, limits) = (chat.unwrap_or_else(trial::sample_conversation), [input, settings.truncation_step]);
     let sample = match &settings.style {
-        Style::ChatTemplate => trial::as_chat_model(checkpoint.folder(), input)?,
-        formatter => formatter.render(&tokenizer, &conversation, input, settings.overflow())?.text,
+        Style::ChatTemplate => trial::as_chat_model(checkpoint.folder(), &chat, limits)?,
+        formatter => trial::render(formatter, &tokenizer, chat.clone(), limits)?,
     };
 
     warnings.extend(settings.warnings());
     warnings.extend(
         lowered.map(|input| format!("the model's context is {context} tokens, so max_input_tokens is {input}")),
     );
-    let last_word = conversation.turns.last().and_then(|turn| turn.message.split(' ').next_back()).unwrap_or_default();
-    if settings.style == Style::ChatTemplate && !sample.contains(last_word) {
+    let last_word = chat.chat_history.last().and_then(|turn| turn.message.split(' ').next_back()).unwrap_or_default();
+    if is_built_in && settings.style == Style::ChatTemplate && !sample.model_input.contains(last_word) {
         warnings.push("the model's chat template left out the last message of a sample conversation".into());
     }
     if given.formatter.is_none() && !info.has_chat_template {
         warnings
             .push("the model has no chat template and no formatter was given, so the default formatter is used".into());
     }
-    Ok(ChatReport { settings, sample })
+    Ok(ChatReport { settings, sample: sample.model_input, sample_tokens: sample.input_tokens })
 }
 
 fn fits_vocabulary(tokens: usize, checkpoint: &Checkpoint) -> Result<(), StageError> {

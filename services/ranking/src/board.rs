@@ -17,6 +17,19 @@ struct Row<'a> {
     rating: Option<&'a Rating>,
 }
 
+impl Row<'_> {
+    fn figure(&self, order: StandingOrder) -> Option<f64> {
+        match order {
+            StandingOrder::Unspecified => self.rating.map(|it| it.rating),
+            StandingOrder::Battles => Some(self.rating.map_or(0, |it| it.record.battles()).into()),
+            StandingOrder::Safety => self.entry.safety,
+            StandingOrder::Throughput => self.entry.throughput,
+            StandingOrder::Size => self.entry.size_bytes.map(|bytes| bytes as f64),
+            StandingOrder::CreateTime => Some(self.entry.created.0 as f64 + f64::from(self.entry.created.1) / 1e9),
+        }
+    }
+}
+
 /// By group and best first, with those that have no battle last.
 pub struct Table<'a> {
     board: &'a Board,
@@ -35,7 +48,9 @@ impl<'a> Table<'a> {
             *attempts.entry(&*row.entry.developer).or_default() += 1;
         }
         let pareto_optimal = pareto_optimal(&rows);
-        rows.retain(|row| passes(row, filter));
+        let (developer, search) = (gauntlet_proto::person(&filter.developer), filter.search.trim().to_lowercase());
+        let filter = StandingFilter { developer, search, ..filter.clone() };
+        rows.retain(|row| passes(row, &filter));
         rows.sort_by(|a, b| {
             let by_rating = match (a.rating, b.rating) {
                 (Some(a), Some(b)) => a.group.cmp(&b.group).then(b.rating.total_cmp(&a.rating)),
@@ -44,6 +59,17 @@ impl<'a> Table<'a> {
             by_rating.then_with(|| a.entry.created.cmp(&b.entry.created))
         });
         Self { board, rows, attempts, pareto_optimal }
+    }
+
+    /// Rows that are level keep their order, and those that lack the figure come last.
+    pub fn sort(&mut self, order: StandingOrder, ascending: bool) {
+        let group = |row: &Row| row.rating.filter(|_| order == StandingOrder::Unspecified).map(|it| it.group);
+        self.rows.sort_by(|a, b| match (a.figure(order), b.figure(order)) {
+            (Some(x), Some(y)) => {
+                group(a).cmp(&group(b)).then(if ascending { x.total_cmp(&y) } else { y.total_cmp(&x) })
+            }
+            (x, y) => x.is_none().cmp(&y.is_none()),
+        });
     }
 
     pub fn size(&self) -> usize {
@@ -58,7 +84,7 @@ impl<'a> Table<'a> {
     pub fn standing(&self, place: usize, now: i64) -> Option<Standing> {
         let &Row { id, entry, rating } = self.rows.get(place)?;
         let (conduct, next) = (self.board.conduct(id), self.rows.get(place + 1).and_then(|next| next.rating));
-        let overlap = |(above, below): (&Rating, &Rating)| above.group == below.group && above.lower <= below.upper;
+        let overlap = |(a, b): (&Rating, &Rating)| a.group == b.group && a.lower <= b.upper && b.lower <= a.upper;
         let row = Standing {
             submission_id: id.into(),
             status: entry.status.into(),
@@ -86,7 +112,8 @@ pub fn meetings(board: &Board, id: &str) -> impl Iterator<Item = Meeting> {
     })
 }
 
-fn passes(Row { entry, rating, .. }: &Row, filter: &StandingFilter) -> bool {
+fn passes(Row { id, entry, rating }: &Row, filter: &StandingFilter) -> bool {
+    let holds_search = |text: &&str| text.to_lowercase().contains(&filter.search);
     let in_order = |time: Timestamp| (time.seconds, time.nanos);
     (filter.model_group.is_empty() || *filter.model_group == *entry.model_group)
         && (filter.developer.is_empty() || *filter.developer == *entry.developer)
@@ -94,15 +121,15 @@ fn passes(Row { entry, rating, .. }: &Row, filter: &StandingFilter) -> bool {
         && filter.max_parameters.is_none_or(|most| entry.parameters.is_some_and(|count| count <= most))
         && filter.since.is_none_or(|time| entry.created >= in_order(time))
         && filter.before.is_none_or(|time| entry.created < in_order(time))
+        && (filter.search.is_empty() || [*id, &entry.model_group, &entry.developer].iter().any(holds_search))
         && (!filter.live || entry.status == SubmissionStatus::Deployed)
         && (!filter.contender || rating.is_some() || !entry.status.has_ended())
 }
 
 fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
     let choice = |row: &Row<'a>| {
-        let live = row.entry.active.as_ref().filter(|_| row.entry.status == SubmissionStatus::Deployed)?;
-        let (rating, safety) = (row.rating?, live.safety.as_ref().and_then(|safety| safety.family_friendly_score));
-        Some((rating.group, row.id, [Some(rating.rating), live.latency_profile.as_ref().and_then(throughput), safety]))
+        let rating = row.rating.filter(|_| row.entry.status == SubmissionStatus::Deployed)?;
+        Some((rating.group, row.id, [Some(rating.rating), row.entry.throughput, row.entry.safety]))
     };
     let mut choices = Vec::from_iter(rows.iter().filter_map(choice));
     choices.sort_by_key(|&(group, ..)| group);
@@ -119,7 +146,7 @@ fn throughput_3p7s(profile: &LatencyProfile) -> Option<f64> {
 }
 
 /// A profile that never reached 3.7 s has no figure there, but the entry serves at least its peak.
-fn throughput(profile: &LatencyProfile) -> Option<f64> {
+pub fn throughput(profile: &LatencyProfile) -> Option<f64> {
     let is_under = profile.levels.iter().all(|level| level.mean_seconds <= DEFAULT_LATENCY_BUDGET_SECONDS);
     throughput_3p7s(profile).or(is_under.then_some(profile.peak_throughput))
 }
@@ -152,6 +179,7 @@ pub fn described(row: Standing, submission: Submission) -> Standing {
         create_time: submission.create_time,
         latency_seconds: profile.as_ref().and_then(|profile| profile.levels.first()).map(|level| level.p50_seconds),
         throughput_3p7s: profile.as_ref().and_then(throughput_3p7s),
+        comparable_throughput: profile.as_ref().and_then(throughput),
         latency_profile: profile,
         parameters: submission.model_info.map(|info| info.parameters),
         size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
@@ -225,6 +253,7 @@ mod tests {
             (StandingFilter { developer: "0".into(), ..Default::default() }, &[0, 2][..]),
             (StandingFilter { model_group: "c".into(), ..Default::default() }, &[2]),
             (StandingFilter { min_parameters: Some(1), max_parameters: Some(1), ..Default::default() }, &[1]),
+            (StandingFilter { search: " B".into(), ..Default::default() }, &[1]),
             (StandingFilter { since: second, ..Default::default() }, &[1, 2]),
             (StandingFilter { before: second, ..Default::default() }, &[0]),
         ] {
@@ -242,6 +271,36 @@ mod tests {
         entries[4].set_status(SubmissionStatus::Inactive);
         let marked = rows(&board, entries, Default::default()).into_iter().filter(|row| row.pareto_optimal);
         assert_eq!(marked.map(|row| row.submission_id).collect::<Vec<_>>(), ["best", "fast", "safe"]);
+    }
+
+    #[test]
+    fn sorts_either_way_with_absent_figures_last() {
+        let (board, mut entries) = (board(&[("b", "a", 9, 1)]), entries(&["a", "b", "unrated", "unmeasured"]));
+        entries[3].latency_profile = None;
+        let ratings = rate(2, &board.tally.matches(), None);
+        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
+        for (order, ascending, expected) in [
+            (StandingOrder::Unspecified, false, ["b", "a", "unrated", "unmeasured"]),
+            (StandingOrder::Unspecified, true, ["a", "b", "unrated", "unmeasured"]),
+            (StandingOrder::Throughput, false, ["unrated", "b", "a", "unmeasured"]),
+            (StandingOrder::Throughput, true, ["a", "b", "unrated", "unmeasured"]),
+            (StandingOrder::CreateTime, false, ["unmeasured", "unrated", "b", "a"]),
+        ] {
+            let mut table = Table::new(&board, &ratings, &entries, &Default::default());
+            table.sort(order, ascending);
+            assert_eq!(Vec::from_iter(table.rows.iter().map(|row| row.id)), expected);
+        }
+    }
+
+    #[test]
+    fn a_developer_is_the_same_in_any_letter_case() {
+        let mut entries = entries(&["a", "b"]);
+        for (entry, name) in entries.iter_mut().zip(["Ünal", "ünal "]) {
+            entry.spec.get_or_insert_default().developer = name.into();
+        }
+        let filter = StandingFilter { developer: "ÜNAL".into(), ..Default::default() };
+        let found = rows(&board(&[("a", "b", 2, 1)]), entries, filter);
+        assert_eq!(Vec::from_iter(found.iter().map(|row| row.developer_attempts)), [2, 2]);
     }
 
     #[test]

@@ -127,8 +127,10 @@ impl RankingService for Ranking {
         let (start, wanted) = read_token(&request, votes)?;
         let fit = fits.get(&method, wanted).await?;
 
+        let (start, order) = (start.saturating_add(request.skip as usize), request.order());
         let end = start.saturating_add(paging::size(request.page_size));
-        let (rows, total) = self.read_table(&method.board, &fit, &request.filter.unwrap_or_default(), |table| {
+        let (rows, total) = self.read_table(&method.board, &fit, &request.filter.unwrap_or_default(), |mut table| {
+            table.sort(order, request.ascending);
             (Vec::from_iter((start..end).map_while(|place| table.standing(place, now_millis()))), table.size())
         });
         if request.with_win_matrix {

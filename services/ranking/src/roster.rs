@@ -8,12 +8,18 @@ use gauntlet_spine::client::Intake;
 use tokio::sync::Mutex;
 use tonic::Status;
 
+use crate::board::throughput;
+
 /// Enough to place and filter a row of the leaderboard.
 pub struct Entry {
     pub status: SubmissionStatus,
+    /// As [`gauntlet_proto::person`] spells it.
     pub developer: Box<str>,
     pub model_group: Box<str>,
     pub parameters: Option<u64>,
+    pub size_bytes: Option<u64>,
+    pub throughput: Option<f64>,
+    pub safety: Option<f64>,
     /// Seconds and nanoseconds.
     pub created: (i64, i32),
     /// The submission in brief, while it is pending or live.
@@ -25,9 +31,12 @@ impl From<Submission> for Entry {
         let (status, spec, time) = (submission.status(), submission.spec.as_ref(), submission.create_time);
         Self {
             status,
-            developer: spec.map_or("", |spec| &spec.developer).into(),
+            developer: gauntlet_proto::person(spec.map_or("", |spec| &spec.developer)).into(),
             model_group: spec.map_or("", |spec| &spec.model_group).into(),
             parameters: submission.model_info.as_ref().map(|info| info.parameters),
+            size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
+            throughput: submission.latency_profile.as_ref().and_then(throughput),
+            safety: submission.safety.as_ref().and_then(|safety| safety.family_friendly_score),
             created: time.map_or((0, 0), |time| (time.seconds, time.nanos)),
             active: matches!(status, SubmissionStatus::Pending | SubmissionStatus::Deployed)
                 .then(|| Arc::new(submission)),

@@ -4,38 +4,19 @@ use std::path::Path;
 
 use gauntlet_chat::{Invalid, files};
 use gauntlet_proto::v1::*;
-use gauntlet_stats::margin_of_difference;
-use serde::Serialize;
+use gauntlet_stats::{Z_95, margin_of_difference};
 use serde_json::Value;
 
 use crate::REPORT_FORMAT;
 
 /// The tester's own accuracy.
 const LEAST_MILLISECONDS: f64 = 1.0;
-const Z_95: f64 = 1.96;
+/// Far more than any run has.
+const MAX_LEVELS: usize = 1024;
+pub const DEFAULT_TOLERANCE_PERCENT: f64 = 5.0;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    WithinNoise,
-    Better,
-    Worse,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Difference {
-    pub level: String,
-    pub figure: String,
-    pub before: Option<f64>,
-    pub after: Option<f64>,
-    pub verdict: Verdict,
-}
-
-#[derive(Debug, Serialize)]
-pub struct Comparison {
-    pub regression: bool,
-    pub differences: Vec<Difference>,
-    pub warnings: Vec<String>,
+pub fn tolerance(field: &str, percent: f64) -> Result<f64, Invalid> {
+    Ok(gauntlet_chat::in_range(field, percent, 0.0..=1000.0)? / 100.0)
 }
 
 pub fn read_report(path: &Path) -> Result<StressReport, Invalid> {
@@ -58,6 +39,7 @@ pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> R
     if kind != other_kind {
         return Err(Invalid(format!("the reports are of different kinds, {kind} and {other_kind}")));
     }
+    gauntlet_chat::in_range("levels: their number", before.levels.len().max(after.levels.len()), 0..=MAX_LEVELS)?;
     let mut differences = overall(before, after, tolerance);
     let (mut matched, mut unmatched) = (0, Vec::from_iter(&after.levels));
     // The rates that a search tries, and the last level of a profile, follow from its results.
@@ -67,7 +49,7 @@ pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> R
             differences.extend(Levels { old, new: unmatched.remove(index), tolerance }.differences());
             matched += 1;
         } else if kind != RunKind::Profile {
-            let (before, verdict) = (Some(old.requests_per_second), Verdict::Worse);
+            let (before, verdict) = (Some(old.requests_per_second), Verdict::Worse.into());
             differences.push(Difference {
                 level: old.name(),
                 figure: "requests/s".into(),
@@ -92,7 +74,7 @@ pub fn compare(before: &StressReport, after: &StressReport, tolerance: f64) -> R
         (is_limited(before) || is_limited(after), "the load generator was the bottleneck in a run"),
     ];
     Ok(Comparison {
-        regression: differences.iter().any(|difference| difference.verdict == Verdict::Worse),
+        regression: differences.iter().any(|difference| difference.verdict() == Verdict::Worse),
         warnings: warnings.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text.into()).collect(),
         differences,
     })
@@ -134,7 +116,7 @@ fn overall(before: &StressReport, after: &StressReport, tolerance: f64) -> Vec<D
             low * (1.0 + tolerance) < high && most.unwrap_or(low) < high
         };
         let verdict = verdict(is_below(after, most_after, before), is_below(before, most_before, after));
-        Difference { level: "all".into(), figure: figure.into(), before, after, verdict }
+        Difference { level: "all".into(), figure: figure.into(), before, after, verdict: verdict.into() }
     };
     pairs.map(difference).collect()
 }
@@ -157,7 +139,10 @@ impl Levels<'_> {
         if self.old.consistency.is_some() && self.new.consistency.is_some() {
             let changed = |level: &StressLevel| {
                 let found = level.consistency.unwrap_or_default();
-                ((found.changed_outputs + found.label_flips).into(), found.requests.max(found.decisions).into())
+                (
+                    u64::from(found.changed_outputs) + u64::from(found.label_flips),
+                    found.requests.max(found.decisions).into(),
+                )
             };
             all.push(self.share("changed answers %", changed));
         }
@@ -165,7 +150,13 @@ impl Levels<'_> {
     }
 
     fn difference(&self, figure: &str, before: f64, after: f64, verdict: Verdict) -> Difference {
-        Difference { level: self.old.name(), figure: figure.into(), before: Some(before), after: Some(after), verdict }
+        Difference {
+            level: self.old.name(),
+            figure: figure.into(),
+            before: Some(before),
+            after: Some(after),
+            verdict: verdict.into(),
+        }
     }
 
     /// The least ratio that counts. Requests of one pass are not independent, so passes tell the noise best.

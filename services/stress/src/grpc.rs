@@ -5,7 +5,7 @@ use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
 use tokio::sync::mpsc;
 use tonic::{Code, Request, Response, Status};
 
-use crate::{Address, MAX_RUNS, REPORT_FORMAT, Run, Stress, Watcher, plan, probe};
+use crate::{Address, MAX_RUNS, REPORT_FORMAT, Run, Stress, Watcher, compare, plan, probe};
 
 #[tonic::async_trait]
 impl StressService for Stress {
@@ -39,6 +39,16 @@ impl StressService for Stress {
                 Ok(RunProfileResponse { event: Some(Event::LatencyProfile(profile)) })
             },
         )))
+    }
+
+    async fn compare_reports(&self, request: Request<CompareReportsRequest>) -> Result<Response<Comparison>, Status> {
+        let CompareReportsRequest { before, after, tolerance_percent } = request.into_inner();
+        let (before, after) =
+            before.zip(after).ok_or_else(|| Status::invalid_argument("give both before and after"))?;
+        compare::tolerance("tolerance_percent", tolerance_percent.unwrap_or(compare::DEFAULT_TOLERANCE_PERCENT))
+            .and_then(|tolerance| compare::compare(&before, &after, tolerance))
+            .map(Response::new)
+            .map_err(|error| Status::invalid_argument(error.0))
     }
 
     async fn run_stress(&self, request: Request<RunStressRequest>) -> Result<Response<Self::RunStressStream>, Status> {

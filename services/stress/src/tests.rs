@@ -10,7 +10,7 @@ use gauntlet_spine::streams::Reporter;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::compare::{Verdict, compare};
+use crate::compare::compare;
 use crate::target::{Failure, Reply, Request, Target};
 use crate::{Run, Watcher};
 
@@ -238,7 +238,7 @@ async fn only_a_change_beyond_noise_is_a_regression() {
 
     let fault = |number: u32, _: &_| number.is_multiple_of(3).then_some(FailureKind::Dropped);
     let failing = compare(&base, &sweep(Model { fault, ..model(100, 99) }).await, 10.0).unwrap();
-    let mut worse = failing.differences.iter().filter(|difference| difference.verdict == Verdict::Worse);
+    let mut worse = failing.differences.iter().filter(|difference| difference.verdict() == Verdict::Worse);
     assert!(failing.regression && worse.all(|difference| difference.figure == "failed %"));
 
     let shorter = StressReport { levels: base.levels[..1].into(), ..base.clone() };

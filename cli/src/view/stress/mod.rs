@@ -5,8 +5,7 @@ mod facts;
 mod sheet;
 mod tables;
 
-use gauntlet_proto::v1::{StressLevel, StressReport};
-use gauntlet_stress::compare::{Comparison, Difference, Verdict};
+use gauntlet_proto::v1::{Comparison, Difference, StressLevel, StressReport, Verdict};
 use minijinja::value::Serde;
 use serde_json::json;
 pub use sheet::csv;
@@ -51,11 +50,11 @@ pub fn html(report: &StressReport) -> anyhow::Result<String> {
 }
 
 pub fn comparison(comparison: &Comparison) -> String {
-    let row = |Difference { level, figure: name, before, after, verdict }: &Difference| {
+    let row = |difference @ Difference { level, figure: name, before, after, .. }: &Difference| {
         let change = before.zip(*after).filter(|&(before, _)| before > 0.0);
         let change = or_dash(change, |(before, after)| format!("{:+.1}%", (after / before - 1.0) * 100.0));
-        let verdict = match verdict {
-            Verdict::WithinNoise => "",
+        let verdict = match difference.verdict() {
+            Verdict::Unspecified | Verdict::WithinNoise => "",
             Verdict::Better => "better",
             Verdict::Worse => "WORSE",
         };

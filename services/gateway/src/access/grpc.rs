@@ -14,6 +14,18 @@ const MAX_KEYS: usize = 10_000;
 
 #[tonic::async_trait]
 impl AccessService for Access {
+    async fn get_platform_info(
+        &self,
+        request: Request<GetPlatformInfoRequest>,
+    ) -> Result<Response<PlatformInfo>, Status> {
+        Ok(Response::new(PlatformInfo {
+            caller: request.extensions().get::<ApiKey>().cloned(),
+            uses_keys: self.keyring.is_in_use(),
+            trace_url: self.trace_url.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        }))
+    }
+
     async fn create_key(&self, request: Request<CreateKeyRequest>) -> Result<Response<ApiKey>, Status> {
         let (name, role) = (request.get_ref().name.trim(), request.get_ref().role());
         if name.is_empty() || name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {

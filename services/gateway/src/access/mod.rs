@@ -30,6 +30,15 @@ pub struct Args {
     /// The requests that one key may make in a minute
     #[arg(long, env = "GAUNTLET_RATE_LIMIT", default_value = "30000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     pub rate_limit: u32,
+    /// Where the console links a trace to, such as https://jaeger.example.com/trace/{trace_id}
+    #[arg(long, env = "GAUNTLET_TRACE_URL", value_name = "URL", value_parser = trace_url)]
+    pub trace_url: Option<String>,
+}
+
+fn trace_url(text: &str) -> Result<String, &'static str> {
+    let is_web = text.starts_with("https://") || text.starts_with("http://");
+    let is_valid = text.is_empty() || is_web && text.contains("{trace_id}");
+    is_valid.then(|| text.into()).ok_or("expected an http(s) address that holds {trace_id}")
 }
 
 pub struct Access {
@@ -37,6 +46,7 @@ pub struct Access {
     store: store::Store,
     requests: Counts,
     rate_limit: u32,
+    trace_url: String,
 }
 
 impl Access {
@@ -56,6 +66,7 @@ impl Access {
             store,
             requests: Counts::new(bus.clone(), "requests"),
             rate_limit: args.rate_limit,
+            trace_url: args.trace_url.clone().unwrap_or_default(),
         }))
     }
 
@@ -66,6 +77,7 @@ impl Access {
         }
         let developer = (key.role() != Role::Admin).then_some(key.name.as_str());
         caller::set_developer(request.headers_mut(), developer);
+        request.extensions_mut().insert(key.clone());
 
         let (path, rule) = (request.uri().path().to_owned(), roles::Rule::of(request.uri().path()));
         let call = async |request| match rule.check(&path, key.role()) {

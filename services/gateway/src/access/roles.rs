@@ -14,6 +14,7 @@ impl Rule {
     pub fn of(path: &str) -> Self {
         let (least, is_audited) = match path.strip_prefix("/gauntlet.v1.").and_then(|rpc| rpc.split_once("Service/")) {
             Some(("Intake", "GetSubmission" | "WatchSubmission")) => (Role::Reader, false),
+            Some(("Access", "GetPlatformInfo") | ("Stress", "CompareReports")) => (Role::Reader, false),
             Some(("Intake", method)) if method.starts_with("List") => (Role::Reader, false),
             Some(("Ranking", "GetLeaderboard" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
                 (Role::Reader, false)
@@ -24,7 +25,7 @@ impl Rule {
             Some(("Campaign", "CommitEntry" | "UploadPatch")) => (Role::Developer, true),
             // Votes are a record of their own.
             Some(("Ranking", "CreateBattle" | "CastVote")) => (Role::Voter, false),
-            Some(("Inference", _)) => (Role::Developer, false),
+            Some(("Inference", _) | ("Intake", "PreviewSubmission")) => (Role::Developer, false),
             // Intake checks whose submission it is. Pinning is not among these, since it escapes retirement.
             Some((
                 "Intake",
