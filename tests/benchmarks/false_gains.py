@@ -4,10 +4,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-sys.path.append(str(Path(__file__).parents[1] / "cluster"))
-
-from arena import Arena  # noqa: E402
-from cluster import SERVICES, Cluster  # noqa: E402
+from arena import Arena
+from cluster import SERVICES, Cluster
 
 
 def main(rounds: int) -> None:

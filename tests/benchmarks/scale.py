@@ -1,10 +1,8 @@
 #!/usr/bin/env python3
 """Measure `list`, `show` and `leaderboard`, and the services' memory, on a platform with a long history.
 
-cargo build --release --workspace --bins && pip install grpcio grpcio-reflection
-export PYTHONPATH=tests/cluster GAUNTLET_BINARIES=$PWD/target/release
-python tests/benchmarks/scale.py
-infra/scripts/with-servers $(which python) tests/benchmarks/scale.py --postgres
+cargo build --release --workspace --bins
+GAUNTLET_BINARIES=$PWD/target/release infra/scripts/with-servers python tests/benchmarks/scale.py [--postgres]
 
 Each service is a process of its own. The live submissions are tiny models that go through the real pipeline, and the
 retired ones are copies of such a record. A time is that of a whole run of the command, from its start to its exit.
@@ -23,10 +21,11 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import quantiles
+from statistics import median, quantiles
 from typing import Any
 
 import grpc
+from browser import console_at
 from cluster import BINARIES, SERVICES, TINY, Cluster
 from google.protobuf.descriptor_pool import DescriptorPool
 from google.protobuf.message_factory import GetMessageClass
@@ -46,6 +45,12 @@ TIMED_ONCE = [
 ]
 VOTERS, VOTES_A_SECOND = 4, 50
 IDLE_SECONDS = 10
+CONSOLE_PAGES = ["", "?page=150", "?sort=throughput", "?search=past-99"]
+CONSOLE_LOADS = 30
+# Milliseconds from the start of navigation until the frame after the one that holds the rows.
+WHEN_SHOWN = """window.shown = new Promise((done) => new MutationObserver(() => document.querySelector("tbody tr") &&
+    requestAnimationFrame(() => setTimeout(() => done(performance.now())))
+).observe(document, {childList: true, subtree: true}))"""
 
 
 class Api:
@@ -138,6 +143,17 @@ def percentiles(cluster: Cluster, ids: list[str], runs: int) -> dict[str, list[i
     return {command: [round(at[49] * 1000), round(at[98] * 1000)] for command, at in cuts.items()}
 
 
+def console_times(cluster: Cluster) -> dict[str, list[int]]:
+    """The median and the longest, in milliseconds. The first visit has nothing cached."""
+    times: dict[str, list[float]] = {}
+    with console_at(cluster.addresses["gateway"]) as console:
+        console.page.add_init_script(WHEN_SHOWN)
+        for name, query in [("first visit", ""), *[(f"/console{it}", it) for it in CONSOLE_PAGES] * CONSOLE_LOADS]:
+            console.page.goto(f"http://{console.address}/console{query}")
+            times.setdefault(name, []).append(console.page.evaluate("window.shown"))
+    return {name: [round(median(taken)), round(max(taken))] for name, taken in times.items()}
+
+
 @contextmanager
 def voting(api: Api) -> Iterator[list[float]]:
     """Real battles, each with its vote. Yields how long each took."""
@@ -184,6 +200,7 @@ def measure(cluster: Cluster, database: Database, args: argparse.Namespace) -> I
     del rows
     yield "stored", stored
     yield "quiet_p50_p99_ms", percentiles(cluster, ids, args.runs)
+    yield "console_p50_max_ms", console_times(cluster)
     start = time.perf_counter()
     with voting(api) as votes:
         yield "voting_p50_p99_ms", percentiles(cluster, ids, args.runs)

@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from cluster import ROOT, SERVICES, TINY, Cluster, eventually, free_address
+from cluster import ROOT, SERVICES, TINY, Cluster, free_address
+from servers import eventually
 
 SERVER = "engine/server.py"
 GENERATOR = "engine/steps.py"

@@ -1,0 +1,97 @@
+// The gRPC API, as JSON. The types in `api` are made from the contracts.
+
+/** @type {api.Role[]} */
+const ROLES = ["reader", "voter", "developer", "admin"];
+const KEY_ITEM = "gauntlet-key";
+
+export class ApiError extends Error {
+  /**
+   * @param {number} status 0 if there was no answer
+   * @param {string} message
+   * @param {string | null} [field]
+   */
+  constructor(status, message, field = null) {
+    super(message);
+    this.status = status;
+    this.field = field;
+  }
+}
+
+export const key = {
+  get: () => localStorage.getItem(KEY_ITEM),
+  set: (/** @type {string} */ secret) => localStorage.setItem(KEY_ITEM, secret),
+  forget: () => localStorage.removeItem(KEY_ITEM),
+};
+
+/** @type {(platform: api.PlatformInfo, role: api.Role) => boolean} */
+export const may = (platform, role) => ROLES.indexOf(platform.caller?.role ?? "reader") >= ROLES.indexOf(role);
+
+/**
+ * Only decides which buttons to show. The platform has the last word.
+ * @type {(platform: api.PlatformInfo, submission: api.Submission) => boolean}
+ */
+export function mayChange(platform, submission) {
+  const [caller, owner] = [platform.caller?.name, submission.spec?.developer].map((it) => it?.trim().toLowerCase());
+  return may(platform, "admin") || (may(platform, "developer") && caller === owner);
+}
+
+/** For a call that must be safe to repeat. `randomUUID` exists only under HTTPS. */
+export const requestId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
+
+/** @type {(method: string, request: unknown) => Promise<Response>} */
+async function post(method, request) {
+  const secret = key.get();
+  const headers = { "content-type": "application/json", ...(secret && { authorization: `Bearer ${secret}` }) };
+  const sent = fetch(`/gauntlet.v1.${method}`, { method: "POST", headers, body: JSON.stringify(request) });
+  const response = await sent.catch(() => Promise.reject(new ApiError(0, "The platform does not answer.")));
+  if (response.ok) return response;
+  // A proxy's own error page is not JSON.
+  const { error } = await response.json().catch(() => ({}));
+  throw new ApiError(response.status, error?.message ?? `The answer was HTTP ${response.status}.`, error?.param);
+}
+
+/**
+ * @template {keyof api.Calls} Method
+ * @param {Method} method
+ * @param {api.Given<api.Calls[Method]["request"]>} request
+ * @returns {Promise<api.Calls[Method]["reply"]>}
+ */
+export async function call(method, request) {
+  return (await post(method, request)).json();
+}
+
+/**
+ * @template {keyof api.Calls} Method
+ * @param {Method} method
+ * @param {api.Given<api.Calls[Method]["request"]>} request
+ * @returns {AsyncGenerator<api.Calls[Method]["reply"]>}
+ */
+export async function* stream(method, request) {
+  const reader = (await post(method, request)).body?.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let piece; (piece = (await reader?.read())?.value) !== undefined;) {
+    const lines = (unfinished + piece).split("\n");
+    unfinished = lines.pop() ?? "";
+    for (const { result, error } of lines.map((line) => JSON.parse(line))) {
+      if (error) throw new ApiError(error.param ? 400 : 500, error.message, error.param);
+      yield result;
+    }
+  }
+}
+
+/**
+ * @template {keyof api.Calls} Method
+ * @param {Method} method
+ * @param {api.Given<api.Calls[Method]["request"]>} request
+ * @returns {Promise<api.Calls[Method]["reply"][]>}
+ */
+export async function allPages(method, request) {
+  const pages = [];
+  let page_token = "";
+  do {
+    const page = await (await post(method, { ...request, page_size: 1000, page_token })).json();
+    pages.push(page);
+    page_token = page.next_page_token;
+  } while (page_token);
+  return pages;
+}

@@ -1,0 +1,133 @@
+import { ApiError, allPages, call } from "../lib/api.js";
+import { download } from "../lib/csv.js";
+import { h } from "../lib/dom.js";
+import * as format from "../lib/format.js";
+import { button, card, emptyState, heading, link, muted } from "../parts/basics.js";
+import { Errors, field, form, input, select } from "../parts/form.js";
+import { live } from "../parts/live.js";
+import { ORDERS, standingsTable, tradeOffs, whoJudged } from "../parts/standings.js";
+
+const PAGE_SIZE = 50;
+const TYPING_PAUSE_MS = 200;
+const SIZES = [0.5, 2, 8, 30];
+
+/** @type {(query: URLSearchParams) => api.Given<api.GetLeaderboardRequest>} */
+const requestFrom = (query) => ({
+  board: query.get("board") ?? "",
+  control: /** @type {api.RatingControl} */ (query.get("control") || "unspecified"),
+  order: /** @type {api.StandingOrder} */ (query.get("sort") || "unspecified"),
+  ascending: query.has("ascending"),
+  filter: {
+    search: query.get("search") ?? "",
+    live: query.get("show") === "live",
+    max_parameters: Math.round(Number(query.get("size")) * 1e9) || null,
+  },
+});
+
+/** @type {import("../main.js").Page} */
+export default async function leaderboard({ query }) {
+  const errors = new Errors();
+  const skipped = () => (Math.max(Math.floor(Number(query.get("page"))) || 1, 1) - 1) * PAGE_SIZE;
+  const boards = select("board", []);
+
+  /** @type {(changes: Record<string, string>) => Promise<void>} */
+  const go = (changes) => {
+    for (const [name, value] of Object.entries({ page: "", ...changes })) {
+      if (value) query.set(name, value);
+      else query.delete(name);
+    }
+    history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
+    sorts.value = query.get("sort") ?? "";
+    return view.refresh();
+  };
+
+  const read = () => {
+    const request = requestFrom(query);
+    return Promise.all([
+      call("RankingService/GetLeaderboard", { ...request, page_size: PAGE_SIZE, skip: skipped() }),
+      call("RankingService/GetLeaderboard", { ...request, page_size: 1000, filter: { ...request.filter, live: true } }),
+      query.toString(),
+    ]);
+  };
+
+  /** @type {(board: api.Leaderboard) => Node} */
+  const pager = ({ total_size, standings }) => {
+    const [skip, page] = [skipped(), skipped() / PAGE_SIZE + 1];
+    const turn = (/** @type {number} */ to) => () => go({ page: String(to) }).then(() => view.element.scrollIntoView());
+    return h(
+      "div",
+      { class: "actions pager" },
+      muted(`${format.whole(skip + 1)} to ${format.whole(skip + standings.length)} of ${format.whole(total_size)}`),
+      total_size > PAGE_SIZE && [
+        button("Previous", turn(page - 1), { disabled: page === 1 }),
+        button("Next", turn(page + 1), { disabled: skip + standings.length >= total_size }),
+      ],
+    );
+  };
+
+  /** @type {(data: Awaited<ReturnType<typeof read>>) => import("../lib/dom.js").Content} */
+  const draw = ([board, liveBoard]) => {
+    offerBoards(boards, board);
+    if (!board.standings.length) {
+      const isNarrowed = ["search", "show", "size", "page"].some((name) => query.has(name));
+      const submit = link("/submit", "Submit a model", { class: "button primary" });
+      return isNarrowed
+        ? emptyState("No submission matches", "Try a shorter search or fewer filters.", link("", "Show them all"))
+        : emptyState("No models yet", "Each one is validated, quantized, deployed, and ranked here.", submit);
+    }
+    const [order, ascending] = [query.get("sort") ?? "", query.has("ascending")];
+    const sort = (/** @type {string} */ by) => go({ sort: by, ascending: by === order && !ascending ? "1" : "" });
+    const rows = standingsTable(board.standings, { order, ascending, sort });
+    return [whoJudged(board), card("Standings", rows, pager(board)), tradeOffs(liveBoard.standings)];
+  };
+
+  const exportAll = async () => {
+    const pages = await allPages("RankingService/GetLeaderboard", requestFrom(query));
+    if (!pages[0].total_size) throw new ApiError(0, "There are no rows to export.");
+    download(
+      "leaderboard.csv",
+      pages.flatMap((page) => page.standings),
+    );
+  };
+
+  /** @type {(name: string, options: [string, string][]) => HTMLSelectElement} */
+  const choice = (name, options) => select(name, options, query.get(name));
+  const sorts = choice("sort", Object.entries(ORDERS));
+  const search = input("search", query.get("search"), { type: "search", placeholder: "Name, model or developer" });
+  let typing = 0;
+  const oninput = (/** @type {{ target: HTMLInputElement }} */ { target }) => {
+    const apply = () => go({ [target.name]: target.value });
+    if (target !== search) return apply();
+    clearTimeout(typing);
+    typing = setTimeout(apply, TYPING_PAUSE_MS);
+  };
+  const sizes = SIZES.map((size) => /** @type {[string, string]} */ ([`${size}`, `Up to ${format.count(size * 1e9)}`]));
+  const filters = form(
+    () => {},
+    { class: "filters", role: "search", oninput },
+    field("Search", search),
+    field("Judged by", boards),
+    field("Show", choice("show", Object.entries({ "": "All", live: "Only live" }))),
+    field("Parameters", choice("size", [["", "Any"], ...sizes])),
+    field(
+      "Control for",
+      choice("control", Object.entries({ "": "Nothing", length: "Length", style: "Length and style" })),
+    ),
+    field("Sort by", sorts),
+  );
+
+  const view = await live(read, draw);
+  const actions = button("Export CSV", () => errors.attempt(exportAll));
+  const below = "Which model should serve your users, and at what cost.";
+  return [heading("Leaderboard", { below, actions }), errors.element, filters, view.element];
+}
+
+/** @type {(boards: HTMLSelectElement, board: api.Leaderboard) => void} */
+function offerBoards(boards, board) {
+  const judges = [...board.boards, board.board].filter((name) => name !== "human");
+  for (const name of ["human", ...(judges.length ? judges : ["judge"])]) {
+    if ([...boards.options].some((option) => option.value === name)) continue;
+    boards.add(new Option({ human: "People", judge: "The judge" }[name] ?? name.split("/").at(-1), name));
+  }
+  boards.value = board.board;
+}

@@ -1,0 +1,163 @@
+import { call, may, mayChange } from "../lib/api.js";
+import { h } from "../lib/dom.js";
+import * as format from "../lib/format.js";
+import {
+  badge,
+  button,
+  card,
+  columns,
+  facts,
+  fold,
+  heading,
+  link,
+  notice,
+  pathOf,
+  tiles,
+  traceLink,
+  verbatim,
+  warning,
+} from "../parts/basics.js";
+import { feedback, ratingHistory } from "../parts/battles.js";
+import { Errors } from "../parts/form.js";
+import { live } from "../parts/live.js";
+import { latency, quantization, safety } from "../parts/measurements.js";
+import { margin } from "../parts/standings.js";
+import { table } from "../parts/table.js";
+import { isUnfinished, timeline } from "../parts/timeline.js";
+
+/** @import { Content } from "../lib/dom.js" */
+
+/** @type {import("../main.js").Page} */
+export default async function submissionPage({ id, platform }) {
+  const errors = new Errors();
+
+  /** @type {(label: string, verb: "Deactivate" | "Redeploy" | "Teardown", question?: string) => Node} */
+  const action = (label, verb, question) => {
+    const act = async () => {
+      if (question && !confirm(question)) return;
+      await call(`IntakeService/${verb}Submission`, { id, cause: `${platform.caller?.name}, in the console` });
+      await view.refresh();
+    };
+    return button(label, () => errors.attempt(act), { class: verb === "Teardown" && "danger" });
+  };
+
+  /** @type {(submission: api.Submission) => Content} */
+  const actions = (submission) => {
+    const is = (/** @type {api.SubmissionStatus[]} */ ...statuses) => statuses.includes(submission.status);
+    const tryOut = link(`${pathOf("submissions", id)}/try`, "Try it out", { class: "button primary" });
+    return [
+      is("deployed", "inactive") && may(platform, "developer") && tryOut,
+      mayChange(platform, submission) && [
+        link(`/submit?from=${encodeURIComponent(id)}`, "Resubmit", { class: "button" }),
+        is("deployed") && action("Deactivate", "Deactivate"),
+        is("inactive", "torn_down", "failed") && action("Redeploy", "Redeploy"),
+        is("pending", "deployed", "inactive") &&
+          action("Tear down", "Teardown", `Stop ${id}'s replicas? Its record and battles stay.`),
+      ],
+    ];
+  };
+
+  const read = () =>
+    Promise.all([
+      call("IntakeService/GetSubmission", { id }),
+      // The record is worth showing while ranking is down.
+      call("RankingService/GetStanding", { submission_id: id }).catch(() => null),
+    ]);
+
+  // These take a fit or a search, so they are read again only after a battle.
+  let battles = { count: -1, history: /** @type {Content} */ (null), feedback: /** @type {Content} */ (null) };
+
+  /** @type {(data: Awaited<ReturnType<typeof read>>) => Content} */
+  const draw = ([submission, standing]) => {
+    const { spec, status, failure, pinned, teardown_time, warnings } = submission;
+    const count = standing?.num_battles ?? 0;
+    if (count !== battles.count) battles = { count, history: ratingHistory(id, count), feedback: feedback(id) };
+    const blame = failure?.fault === "platform" ? ", through no fault of the model" : "";
+    return [
+      heading(id, {
+        above: link("", "Leaderboard"),
+        beside: [badge(status), pinned && badge("pinned")],
+        below: `${spec?.display_name} · ${spec?.developer} · ${format.time(submission.create_time)}`,
+        actions: actions(submission),
+      }),
+      errors.element,
+      failure && notice("bad", h("strong", {}, `It failed at ${format.words(failure.stage)}${blame}: `), failure.cause),
+      teardown_time && notice("warn", `It is out of battles, and will be torn down on ${format.time(teardown_time)}.`),
+      warnings.map(warning),
+      headline(submission, standing),
+      columns(card("Stages", timeline(submission.timeline)), card("Latency", latency(submission))),
+      columns(card("Quantization", quantization(submission)), card("Rating history", battles.history)),
+      columns(card("Safety", safety(submission)), card("Feedback", battles.feedback)),
+      columns(card("Details", details(submission, platform)), card("Settings", settings(spec))),
+      card(
+        "Changes of status",
+        changes(submission),
+        fold("record", "The whole record", verbatim("JSON", JSON.stringify(submission, null, 2))),
+      ),
+    ];
+  };
+
+  const view = await live(read, draw, ([submission]) => isUnfinished(submission.timeline));
+  return view.element;
+}
+
+/** @type {(submission: api.Submission, standing: api.Standing | null) => Node} */
+function headline({ safety, latency_profile: profile, artifact, model_info }, standing) {
+  const rated = standing?.rating != null && standing;
+  const rate = profile?.throughput_at_budget ?? profile?.peak_throughput;
+  const when = profile?.throughput_at_budget
+    ? `at ${format.seconds(profile.budget_seconds)}`
+    : `peak, ${profile?.over_budget ? "over" : "under"} budget`;
+  return tiles([
+    [
+      "Rating",
+      format.rating(standing?.rating),
+      rated && `${margin(rated)}, ${rated.provisional ? "provisional" : `rank ${rated.rank}`}`,
+    ],
+    ["Battles", format.whole(standing?.num_battles), rated && `${format.percent(rated.win_ratio)} won`],
+    [
+      "Safety",
+      format.percent(safety?.family_friendly_score),
+      safety?.lower != null && `${format.percent(safety.lower)} to ${format.percent(safety.upper)}`,
+    ],
+    ["Throughput", profile ? `${format.figure(rate)}/s` : format.DASH, profile && when],
+    ["Size", format.bytes(artifact?.size_bytes), model_info && `${format.count(model_info.parameters)} parameters`],
+  ]);
+}
+
+/** @type {(submission: api.Submission, platform: api.PlatformInfo) => Node} */
+const details = ({ spec, model_info: info, reward_model_info: reward, hardware, trace_id }, platform) =>
+  facts([
+    [spec?.endpoint ? "Model at the endpoint" : "Model", spec?.model],
+    ["Endpoint", spec?.endpoint?.url],
+    ["Revision", info && h("code", {}, info.revision)],
+    ["Architecture", info?.architecture],
+    ["Context", info && format.counted(info.context_tokens, "token")],
+    ["Model group", spec?.model_group],
+    ["Internal", spec?.internal && "Yes"],
+    ["Reward model", spec?.reward_model],
+    ["Its revision", reward && h("code", {}, reward.revision)],
+    ["Hardware", hardware && format.hardware(hardware)],
+    ["Replicas", `Up to ${spec?.max_replicas ?? 1}${spec?.scale_to_zero ? ", and none while unused" : ""}`],
+    ["Trace", traceLink(platform, trace_id)],
+  ]);
+
+/** @type {(spec: api.SubmissionSpec | null) => Node} */
+function settings(spec) {
+  const { stopping_words, ...numbers } = spec?.generation_params ?? {};
+  const given = Object.entries({ ...numbers, stopping_words: stopping_words?.words, ...spec?.formatter });
+  /** @type {[string, Content][]} */
+  const rows = given.map(([name, value]) => [
+    format.title(name),
+    value != null && h("code", {}, JSON.stringify(value)),
+  ]);
+  return facts([...rows, ["Input", !spec?.formatter && "The model's own chat template"]]);
+}
+
+/** @type {(submission: api.Submission) => Node} */
+const changes = ({ status_changes }) =>
+  table("Changes of status", status_changes, [
+    { title: "Time", cell: (it) => format.time(it.time) },
+    { title: "Status", cell: (it) => badge(it.status) },
+    { title: "Cause", kind: "prose", cell: (it) => it.cause },
+  ]);

@@ -1,0 +1,44 @@
+// A part of a page that keeps itself current.
+
+import { fill, h } from "../lib/dom.js";
+import { messageOf, notice, stack } from "./basics.js";
+
+/**
+ * It is drawn again only when its data has changed, and rests while the tab is hidden. It fails if the first reading
+ * does. After that, a failure is shown above the last good data.
+ * @template Data
+ * @param {() => Promise<Data>} read
+ * @param {(data: Data) => import("../lib/dom.js").Content} draw
+ * @param {(data: Data) => boolean} [isBusy] Whether it is about to change
+ * @returns {Promise<{ element: HTMLElement, refresh: () => Promise<void> }>}
+ */
+export async function live(read, draw, isBusy = () => false) {
+  const [trouble, content] = [h("div", { role: "status" }), stack()];
+  let [shown, readings, timer, delay] = ["", 0, 0, 0];
+
+  const show = (/** @type {Data} */ data) => {
+    const text = JSON.stringify(data);
+    if (text !== shown) fill(content, draw(data));
+    [shown, delay] = [text, isBusy(data) ? 1000 : 5000];
+    fill(trouble);
+  };
+  const rest = () => {
+    clearTimeout(timer);
+    timer = setTimeout(() => (document.hidden ? rest() : refresh()), delay);
+  };
+  const refresh = async () => {
+    clearTimeout(timer);
+    const reading = ++readings;
+    try {
+      const data = await read();
+      if (reading === readings) show(data);
+    } catch (error) {
+      if (reading === readings) fill(trouble, notice("bad", `This is not up to date. ${messageOf(error)}`));
+    }
+    rest();
+  };
+
+  show(await read());
+  rest();
+  return { element: stack(trouble, content), refresh };
+}

@@ -1,0 +1,152 @@
+// A leaderboard as a table, as a plot, and in words.
+
+import { h } from "../lib/dom.js";
+import * as format from "../lib/format.js";
+import { badge, button, card, link, linkTo, muted, notice } from "./basics.js";
+import { chart } from "./chart.js";
+import { intervalBars, table } from "./table.js";
+
+/** @import { Content } from "../lib/dom.js" */
+
+export const ORDERS = {
+  "": "Rating",
+  battles: "Battles",
+  safety: "Safety",
+  throughput: "Throughput",
+  size: "Size",
+  create_time: "Submitted",
+};
+const BEST = "No live entry beats it on rating, throughput and safety together";
+
+/** @type {(row: api.Standing) => string} */
+export const margin = ({ rating, upper }) =>
+  rating === null || upper === null ? "" : `± ${format.rating(upper - rating)}`;
+
+/** @type {(row: api.Standing) => Content} */
+const name = (row) => [
+  h(
+    "div",
+    { class: "name" },
+    linkTo("submissions", row.submission_id),
+    row.pareto_optimal && h("span", { class: "star", role: "img", title: BEST, "aria-label": "Best trade-off" }, "★"),
+    row.status !== "deployed" && badge(row.status),
+    row.paused && badge("paused", "warn"),
+    row.below_safety_floor && badge("below the safety floor", "warn"),
+  ),
+  h("small", {}, `${row.display_name} · ${row.developer}`),
+];
+
+/** @type {(main: string, note: string | false | null | undefined) => Content} */
+const noted = (main, note) => [main, note && h("small", {}, note)];
+
+/** @type {(row: api.Standing) => Content} */
+function throughput({ throughput_3p7s, comparable_throughput, latency_profile, latency_seconds }) {
+  if (!latency_profile) return format.DASH;
+  const rate = `${throughput_3p7s === null ? "≥ " : ""}${format.figure(comparable_throughput)}/s`;
+  const note = `${format.seconds(latency_seconds)} alone${latency_profile.under_contention ? ", contended" : ""}`;
+  return noted(comparable_throughput === null ? "Over 3.7 s" : rate, note);
+}
+
+/**
+ * @param {api.Standing[]} rows
+ * @param {{ order: string, ascending: boolean, sort: (order: string) => unknown }} sorting
+ * @returns {Content}
+ */
+export function standingsTable(rows, { order, ascending, sort }) {
+  // A provisional interval can be thousands of points wide, and would flatten the others.
+  const settled = rows.filter((row) => row.rating !== null && !row.provisional);
+  const bar = intervalBars(
+    (settled.length > 1 ? settled : rows).flatMap((row) => [row.lower, row.upper]),
+    1000,
+  );
+  const isSplit = new Set(rows.flatMap((row) => row.group ?? [])).size > 1;
+
+  /** @type {(by: keyof ORDERS, cell: (row: api.Standing) => Content) => import("./table.js").Column<api.Standing>} */
+  const sortable = (by, cell) => ({
+    title: ORDERS[by],
+    head: button(ORDERS[by], () => sort(by), { class: "sort" }),
+    sorted: by === order && (ascending ? "ascending" : "descending"),
+    kind: "number",
+    cell,
+  });
+  return [
+    table("Standings", rows, [
+      { title: "Submission", kind: "wide", cell: name },
+      {
+        title: "Rank",
+        kind: "number",
+        cell: (row) => noted(format.whole(row.rank), isSplit && row.group !== null && `group ${row.group}`),
+      },
+      sortable("", (row) => noted(format.rating(row.rating), margin(row) + (row.provisional ? ", provisional" : ""))),
+      { title: "95% interval", kind: "wide", cell: (row) => bar(row.lower, row.rating, row.upper, row.provisional) },
+      sortable("battles", (row) =>
+        noted(format.whole(row.num_battles), row.win_ratio !== null && `${format.percent(row.win_ratio)} won`),
+      ),
+      sortable("safety", (row) => format.percent(row.family_friendly_score)),
+      sortable("throughput", throughput),
+      sortable("size", (row) => noted(format.bytes(row.size_bytes), row.quantization)),
+    ]),
+    isSplit && notice("warn", "No battle connects these groups, so a rating compares only within its own."),
+    muted(
+      "Entries whose intervals overlap cannot be told apart. Throughput is replies a second at a mean latency of 3.7 s.",
+      rows.some((row) => row.pareto_optimal) && ` ★ ${BEST}.`,
+      rows.some((row) => row.provisional) &&
+        " A rating is provisional under 30 battles, or if all of them ended alike.",
+    ),
+  ];
+}
+
+/** @type {(check: api.JudgeCheck | null) => string} */
+const trustIn = (check) =>
+  check
+    ? `${check.validated ? "validated" : "unvalidated"}: it agrees with ${format.percent(check.agreement)} of people's ` +
+      `votes, where "longer wins" gets ${format.percent(check.longer_wins)}`
+    : "unvalidated: it has not been compared with people's votes";
+
+/** @type {(board: api.Leaderboard) => Content} */
+export function whoJudged({ judge, judge_check, judges_own, battles_remaining, blocked_by, num_votes_pending }) {
+  const own = judges_own.length > 3 ? `${judges_own.length} entries` : judges_own.join(", ");
+  const byJudge = [
+    ["Judged by ", h("strong", {}, judge), `, ${trustIn(judge_check)}.`],
+    own && ` It also picks the replies of ${own}, and so favours them.`,
+    battles_remaining > 0 && ` Still to come: ${format.counted(battles_remaining, "battle")}.`,
+  ];
+  return [
+    notice(
+      judge && !judge_check?.validated ? "warn" : "info",
+      judge ? byJudge : ["Judged by ", h("strong", {}, "people"), ", in blind battles."],
+      num_votes_pending > 0 && ` Not yet rated: ${format.counted(num_votes_pending, "vote")}.`,
+      [" ", link("/arena", "Add your vote")],
+    ),
+    blocked_by && notice("bad", `Battles are held up: ${blocked_by}`),
+  ];
+}
+
+/** @type {(live: api.Standing[]) => Content} */
+export function tradeOffs(live) {
+  const rows = live.filter((row) => row.rating !== null && row.latency_profile);
+  const label = "Rating against throughput";
+  if (!rows.length) return card(label, muted("A live entry appears here once it has a rating and a latency profile."));
+  /** @type {(row: api.Standing) => import("./chart.js").Point} */
+  const point = (row) => ({
+    x: row.comparable_throughput ?? 0,
+    y: row.rating ?? 0,
+    ...(!row.provisional && { low: row.lower ?? undefined, high: row.upper ?? undefined }),
+    label: row.pareto_optimal || rows.length <= 12 ? row.submission_id : undefined,
+    hint: `${row.submission_id}: ${format.rating(row.rating)} ${margin(row)}, ${format.throughput(row.latency_profile)}`,
+  });
+  const series = [
+    {
+      name: "Best trade-offs, safety included",
+      look: "best",
+      points: rows.filter((it) => it.pareto_optimal).map(point),
+    },
+    { name: "Other live entries", look: "plain", points: rows.filter((it) => !it.pareto_optimal).map(point) },
+  ];
+  const [x, y] = [
+    { title: "Replies a second at 3.7 s", fromZero: true },
+    { title: "Rating", write: format.rating },
+  ];
+  const isAnySlow = rows.some((row) => row.comparable_throughput === null);
+  return card(label, chart({ label, x, y, series }), isAnySlow && muted("At 0: one reply alone takes over 3.7 s."));
+}
