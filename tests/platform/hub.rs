@@ -33,6 +33,8 @@ struct Weights {
     cut_at: Option<usize>,
     flip_last_byte: bool,
     ignore_ranges: bool,
+    /// As on a mirror whose API knows branches, and no commit.
+    unlisted: bool,
     /// The start of each range that was asked for.
     resumed_from: Vec<usize>,
 }
@@ -80,6 +82,9 @@ async fn answer(State(hub): State<Arc<Hub>>, request: Request) -> Response {
     let has_token = request.headers().get("authorization").is_some_and(|token| token == "Bearer secret");
     match request.uri().path().split('/').skip(1).collect::<Vec<_>>()[..] {
         _ if hub.down.load(Ordering::SeqCst) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
+        ["api", .., "revision" | "tree", COMMIT] if hub.weights.lock().unwrap().unlisted => {
+            StatusCode::NOT_FOUND.into_response()
+        }
         ["api", "models", "org", "open" | "gated", "revision", "main" | COMMIT] => {
             let files = std::fs::read_dir(hub.model.path())
                 .unwrap()
@@ -143,6 +148,20 @@ async fn a_broken_download_resumes_and_a_corrupt_one_is_discarded() {
         let manifest = std::fs::read_to_string(out.path().join("gauntlet.json")).unwrap();
         assert!(manifest.contains(&format!("org/open@{COMMIT}")), "{manifest}");
     }
+}
+
+#[tokio::test]
+async fn a_mirror_that_lists_no_files_still_has_to_send_them_whole() {
+    let (hub, out) = (Hub::start().await, TempDir::new().unwrap());
+    let quantize = || hub.gauntlet(&["quantize", "org/open", "--out", out.path().to_str().unwrap()]);
+    *hub.weights.lock().unwrap() = Weights { unlisted: true, cut_at: Some(50_000), ..Weights::default() };
+    assert!(!quantize().output().await.unwrap().status.success() && !hub.has_cached_weights());
+    *hub.weights.lock().unwrap() = Weights { unlisted: true, ..Weights::default() };
+    succeed(&mut quantize()).await;
+    assert_eq!(hub.weights.lock().unwrap().resumed_from, [50_000]);
+    succeed(&mut hub.gauntlet(&["check", &format!("org/open@{COMMIT}")])).await;
+    let said = fail(&mut hub.gauntlet(&["check", &format!("org/open@{}", "f".repeat(40))])).await;
+    assert!(said.contains("no such repo or revision"), "{said}");
 }
 
 #[tokio::test]

@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 
 use futures::TryStreamExt;
+use hf_hub::HFError;
 use hf_hub::repository::RepoTreeEntry;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
@@ -15,31 +16,53 @@ use crate::{Error, OnDownload};
 struct Listed {
     name: String,
     size: u64,
-    /// Git's id of the file or, for one in Git LFS, of the pointer that holds its SHA-256.
-    object_id: String,
+    /// Git's id of the file or, for one in Git LFS, of the pointer that holds its SHA-256. Absent from a mirror that
+    /// lists no files.
+    object_id: Option<String>,
     in_lfs: bool,
 }
 
 impl Repo {
     pub async fn download(&self, commit: &str, files: &[&str], on_download: &OnDownload) -> Result<(), Error> {
-        let tree: Vec<_> = self.api.list_tree().revision(commit).send()?.try_collect().await?;
+        let tree: Vec<_> = match self.api.list_tree().revision(commit).send()?.try_collect().await {
+            Err(HFError::Http { context }) if context.status == reqwest::StatusCode::NOT_FOUND => {
+                return self.download_unlisted(commit, files, on_download).await;
+            }
+            tree => tree?,
+        };
         for &name in files {
             let listed = tree.iter().find_map(|entry| match entry {
                 RepoTreeEntry::File { path, size, oid, lfs, .. } if path == name => {
-                    Some(Listed { name: name.into(), size: *size, object_id: oid.clone(), in_lfs: lfs.is_some() })
+                    Some(Listed { name: name.into(), size: *size, object_id: Some(oid.clone()), in_lfs: lfs.is_some() })
                 }
                 _ => None,
             });
-            let listed = listed.filter(|file| file.object_id.bytes().all(|byte| byte.is_ascii_hexdigit()));
+            let listed = listed
+                .filter(|file| file.object_id.iter().flat_map(|id| id.bytes()).all(|byte| byte.is_ascii_hexdigit()));
             let listed = listed.ok_or_else(|| Error::HubFailed(format!("it lists no hash of {name}")))?;
             self.download_one(commit, listed, on_download).await?;
         }
         Ok(())
     }
 
+    /// Some mirrors serve a commit's files, but not its listing.
+    async fn download_unlisted(&self, commit: &str, files: &[&str], on_download: &OnDownload) -> Result<(), Error> {
+        tracing::warn!(commit, "the hub lists no hashes for this commit, so only its files' sizes are checked");
+        for &name in files {
+            let size = self.api.get_file_metadata().filepath(name).revision(commit).send().await?.file_size;
+            if size == 0 {
+                return Err(Error::HubFailed(format!("it gives neither a hash nor a size of {name}")));
+            }
+            self.download_one(commit, Listed { name: name.into(), size, object_id: None, in_lfs: true }, on_download)
+                .await?;
+        }
+        Ok(())
+    }
+
     async fn download_one(&self, commit: &str, file: Listed, on_download: &OnDownload) -> Result<(), Error> {
         let (link, blobs) = (self.snapshot(commit).join(&file.name), self.cache.join("blobs"));
-        let (path, target) = (blobs.join(format!("{}.partial", file.object_id)), link.clone());
+        let id = file.object_id.clone().unwrap_or_else(|| hex::encode(Sha1::digest(format!("{commit}/{}", file.name))));
+        let (path, target) = (blobs.join(format!("{id}.partial")), link.clone());
         let Some(mut partial) = self.on_disk(move || Partial::open(path, &target)).await? else { return Ok(()) };
         // A connection that broke after some progress is taken up again at once.
         while partial.size < file.size {
@@ -129,9 +152,10 @@ impl Partial {
                 format!("version https://git-lfs.github.com/spec/v1\noid sha256:{hash}\nsize {}\n", self.size);
             (hash, hex::encode(blob_header(pointer.len() as u64).chain_update(pointer).finalize()))
         } else {
-            (listed.object_id.clone(), self.hash(blob_header(self.size))?)
+            let hash = self.hash(blob_header(self.size))?;
+            (hash.clone(), hash)
         };
-        if object_id != listed.object_id {
+        if self.size != listed.size || listed.object_id.as_ref().is_some_and(|id| *id != object_id) {
             return fs::remove_file(&self.path).map(|()| false);
         }
         self.file.sync_all()?;

@@ -22,6 +22,10 @@ pub fn is_small_file(file: &str) -> bool {
     SUPPORT_FILES.contains(&file) || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG].contains(&file)
 }
 
+fn is_commit(revision: &str) -> bool {
+    revision.len() == 40 && revision.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
 pub struct Repo {
     pub(crate) api: HFRepository<RepoTypeModel>,
     /// The repo's folder in the hub's cache.
@@ -73,8 +77,24 @@ impl Repo {
 
     /// Returns the revision's commit, and the names of all its files.
     async fn fetch_small_files(&self, revision: &str) -> Result<(String, BTreeSet<String>), Error> {
-        let info = within(LOOKUP_TIMEOUT, async { Ok(self.api.info().revision(revision).send().await?) }).await?;
-        let commit = info.sha.filter(|sha| sha.len() == 40 && sha.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let look_up = async |revision: &str| self.api.info().revision(revision).send().await;
+        let info = within(LOOKUP_TIMEOUT, async {
+            match look_up(revision).await {
+                // Some mirrors know a commit only as the head of the main branch.
+                Err(unknown @ (HFError::RepoNotFound { .. } | HFError::RevisionNotFound { .. }))
+                    if is_commit(revision) =>
+                {
+                    Ok(look_up("main")
+                        .await
+                        .ok()
+                        .filter(|head| head.sha.as_deref() == Some(revision))
+                        .ok_or(unknown)?)
+                }
+                found => Ok(found?),
+            }
+        });
+        let info = info.await?;
+        let commit = info.sha.filter(|sha| is_commit(sha));
         let commit = commit.ok_or_else(|| Error::HubFailed("it named no commit".into()))?;
         let names = info.siblings.unwrap_or_default().into_iter().map(|file| file.rfilename);
         let files: BTreeSet<String> = names.filter(|file| !file.contains('/')).collect();
