@@ -48,7 +48,13 @@ def submit(console):
     console.shows("No models yet")
     console.inspect("empty")
     console.press("Submit a model")
-    values = {"Input tokens": "200", "Output tokens": "4", "Best of": "3", "Latency budget, s": "0,02", "Name": "a"}
+    values = {
+        "Max input tokens": "200",
+        "Max output tokens": "4",
+        "Best of": "3",
+        "Latency budget, s": "0,02",
+        "Name": "a",
+    }
     for label, value in (values | {"Reward model": tiny.REWARD, "Model": str(TINY / "llama-3")}).items():
         console.field(label).fill(value)
     console.field("Use a formatter, not the model's chat template").check()
@@ -64,6 +70,12 @@ def submit(console):
         expect(console.field("Top p")).to_have_accessible_description("Must be above 0 and at most 1, not 7")
         console.inspect("submit-error")
     console.field("Top p").fill("")
+    with console.refused(400):
+        console.field("Model").fill(str(TINY / "absent"))
+        console.field("Model").press("Enter")
+        expect(console.field("Model")).to_have_accessible_description(re.compile("There is no such folder"))
+    console.field("Model").fill(str(TINY / "llama-3"))
+    console.field("Name").focus()
     shown = preview.text_content()
     console.press("Submit")
     await_status(console, "deployed")
@@ -102,7 +114,8 @@ def test_a_newcomer_submits_chats_votes_and_sees_the_leaderboard_move(up, consol
     expect(board.locator("td[data-title=Rating]")).to_have_text(["–", "–"])
     console.open("/arena")
     say(console, "Hello")
-    console.field("Why? (optional)").fill("It is shorter.")
+    expect(console.field("The battle")).to_be_focused()
+    page.keyboard.type("It is 1 word shorter.")
     assert "a_v" not in page.content()
     console.inspect("arena")
     console.field("Why? (optional)").press("Tab")
@@ -132,7 +145,7 @@ def test_a_newcomer_submits_chats_votes_and_sees_the_leaderboard_move(up, consol
     console.inspect("stress-compared")
 
     console.open(f"/submissions/{winner}")
-    expect(console.card("Feedback")).to_contain_text(re.compile("won against.*It is shorter."))
+    expect(console.card("Feedback")).to_contain_text(re.compile("won against.*It is 1 word shorter."))
     expect(console.card("Rating history").locator("circle")).not_to_have_count(0)
     console.inspect("submission")
     page.on("dialog", lambda dialog: dialog.accept())
@@ -218,9 +231,15 @@ def test_a_saved_report_opens_and_another_file_is_refused(up, console, tmp_path)
     expect(console.field("Or open a file")).to_have_accessible_description(re.compile("It is not what"))
     console.field("Or open a file").set_input_files(report)
     expect(console.card("Levels").locator("tbody tr")).to_have_count(2)
+    report.write_text(report.read_text().replace('"interrupted": false', '"interrupted": true'))
+    console.field("Or open a file").set_input_files([])
+    console.field("Or open a file").set_input_files(report)
+    console.shows("The run was interrupted")
     console.page.reload()
     console.field("Compare with").select_option("main.json")
-    console.shows("main.json is no worse than main.json")
+    console.shows("main.json (2) is no worse than main.json")
+    console.press("Forget opened files")
+    expect(console.field("Report").locator("option")).to_have_text(["a_v1"])
 
 
 def test_a_campaign_shows_its_rounds_and_an_entrys_twelve_stages(tmp_path):

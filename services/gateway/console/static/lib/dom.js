@@ -52,5 +52,6 @@ export function fill(parent, ...content) {
   for (const details of parent.querySelectorAll("details")) details.open ||= opened.has(details.id);
   if (!focused) return;
   const same = [...parent.querySelectorAll("a, button, summary, [tabindex]")].find((it) => identity(it) === focused);
-  if (same instanceof HTMLElement) same.focus({ preventScroll: true });
+  const next = same ?? parent.querySelector("a, button");
+  if (next instanceof HTMLElement) next.focus({ preventScroll: true });
 }

@@ -97,19 +97,19 @@ export default async function arena() {
       field("Why? (optional)", remark),
       h("div", { class: "votes" }, buttons),
     ]);
-    stage.focus();
+    if (!box.value) stage.focus();
   };
 
   const send = async () => {
     const message = box.value.trim();
     if (!message) return;
     const history = [...turns, { isBot: false, message }];
-    vote = null;
+    [vote, box.value] = [null, ""];
     show(history, h("div", { class: "sides" }, loading(), loading()));
     try {
       offer(history, await call("RankingService/CreateBattle", { conversation: persona.read(history) }));
-      box.value = "";
     } catch (error) {
+      box.value ||= message;
       show(turns, null);
       throw error;
     }
@@ -118,9 +118,14 @@ export default async function arena() {
   document.addEventListener("keydown", (event) => {
     const isTyping = event.target instanceof HTMLInputElement || event.target instanceof HTMLTextAreaElement;
     const choice = VOTES[Number(event.key) - 1];
-    if (!choice || isTyping || event.ctrlKey || event.altKey || event.metaKey) return;
-    event.preventDefault();
-    vote?.(choice[0]);
+    if (!vote || isTyping || event.ctrlKey || event.altKey || event.metaKey) return;
+    if (choice) {
+      event.preventDefault();
+      vote(choice[0]);
+    } else if (/^\S$/u.test(event.key)) {
+      // Someone who is writing must not vote with their next digit.
+      stage.querySelector("input")?.focus();
+    }
   });
 
   begin();

@@ -15,7 +15,7 @@ const SIZES = [0.5, 2, 8, 30];
 const requestFrom = (query) => ({
   board: query.get("board") ?? "",
   control: /** @type {api.RatingControl} */ (query.get("control") || "unspecified"),
-  order: /** @type {api.StandingOrder} */ (query.get("sort") || "unspecified"),
+  order: /** @type {api.StandingOrder} */ (Object.keys(ORDERS).find((it) => it === query.get("sort")) || "unspecified"),
   ascending: query.has("ascending"),
   filter: {
     search: query.get("search") ?? "",
@@ -68,8 +68,16 @@ export default async function leaderboard({ query }) {
   /** @type {(data: Awaited<ReturnType<typeof read>>) => import("../lib/dom.js").Content} */
   const draw = ([board, liveBoard]) => {
     offerBoards(boards, board);
+    if (!board.standings.length && board.total_size) {
+      const first = button("Go to the first page", () => go({}));
+      return emptyState(
+        "This page is past the end",
+        `The board has ${format.counted(board.total_size, "row")}.`,
+        first,
+      );
+    }
     if (!board.standings.length) {
-      const isNarrowed = ["search", "show", "size", "page"].some((name) => query.has(name));
+      const isNarrowed = ["search", "show", "size"].some((name) => query.has(name));
       const submit = link("/submit", "Submit a model", { class: "button primary" });
       return isNarrowed
         ? emptyState("No submission matches", "Try a shorter search or fewer filters.", link("", "Show them all"))
@@ -110,7 +118,7 @@ export default async function leaderboard({ query }) {
     field("Show", choice("show", Object.entries({ "": "All", live: "Only live" }))),
     field("Parameters", choice("size", [["", "Any"], ...sizes])),
     field(
-      "Control for",
+      "Adjust for",
       choice("control", Object.entries({ "": "Nothing", length: "Length", style: "Length and style" })),
     ),
     field("Sort by", sorts),

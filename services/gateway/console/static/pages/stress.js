@@ -1,6 +1,6 @@
 import { ApiError, call } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { emptyState, heading, later, stack } from "../parts/basics.js";
+import { button, emptyState, heading, later, stack } from "../parts/basics.js";
 import { Errors, field, form, input, select } from "../parts/form.js";
 import { compared, single } from "../parts/report.js";
 
@@ -27,11 +27,32 @@ async function keep(file) {
   if (file.size > MAX_FILE_BYTES) throw refusal("it is over 2 MiB, which no report is");
   const report = await new Response(file).json().catch(() => null);
   if (report?.format_version > 1) throw refusal(`its format, ${report.format_version}, is of a later release`);
-  if (!report?.format_version || !report.setup || !Array.isArray(report.levels)) {
+  if (!report?.format_version || !report.setup || !canBeDrawn(report)) {
     throw refusal("it is not what `gauntlet stress --out report.json` writes");
   }
-  localStorage.setItem(FILE + file.name, JSON.stringify(report));
-  return FILE + file.name;
+  const text = JSON.stringify(report);
+  let name = FILE + file.name;
+  for (let copy = 2; (localStorage.getItem(name) ?? text) !== text; copy++) name = `${FILE}${file.name} (${copy})`;
+  localStorage.setItem(name, text);
+  return name;
+}
+
+/** @type {(report: api.StressReport) => boolean} */
+function canBeDrawn(report) {
+  try {
+    return !!single(report);
+  } catch {
+    return false;
+  }
+}
+
+/** @type {() => string[]} */
+const keptFiles = () => Object.keys(localStorage).filter((name) => name.startsWith(FILE));
+
+/** @returns {void} */
+function forgetFiles() {
+  keptFiles().forEach((name) => localStorage.removeItem(name));
+  location.assign(location.pathname);
 }
 
 /** @type {import("../main.js").Page} */
@@ -43,7 +64,7 @@ export default async function stress({ query }) {
   });
   const names = new Set([
     ...submissions.filter((it) => it.latency_profile).map((it) => it.id),
-    ...Object.keys(localStorage).filter((name) => name.startsWith(FILE)),
+    ...keptFiles(),
     ...["report", "baseline"].flatMap((name) => query.get(name) || []),
   ]);
   const options = [...names].map((name) => /** @type {[string, string]} */ ([name, name.replace(FILE, "")]));
@@ -61,7 +82,9 @@ export default async function stress({ query }) {
         )
       : single(first);
   };
+  const forget = button("Forget opened files", forgetFiles);
   const show = () => {
+    forget.hidden = !keptFiles().length;
     if (!report.value) {
       const advice = [
         "Each submission gets one when it goes live. You can also open one from ",
@@ -79,7 +102,7 @@ export default async function stress({ query }) {
   const open = async () => {
     for (const file of picker.files ?? []) {
       const name = await keep(file);
-      if (!names.has(name)) for (const list of [report, baseline]) list.add(new Option(file.name, name));
+      if (!names.has(name)) for (const list of [report, baseline]) list.add(new Option(name.replace(FILE, ""), name));
       names.add((report.value = name));
     }
     show();
@@ -89,7 +112,10 @@ export default async function stress({ query }) {
   show();
   const fields = [field("Report", report), field("Compare with", baseline), field("Or open a file", picker)];
   return [
-    heading("Stress reports", { below: "How a server holds up under load, alone or against another." }),
+    heading("Stress reports", {
+      below: "How a server holds up under load, alone or against another.",
+      actions: forget,
+    }),
     form(show, { class: "filters even", onchange }, fields),
     errors.element,
     result,

@@ -107,7 +107,7 @@ function headline({ safety, latency_profile: profile, artifact, model_info }, st
   const rate = profile?.throughput_at_budget ?? profile?.peak_throughput;
   const when = profile?.throughput_at_budget
     ? `at ${format.seconds(profile.budget_seconds)}`
-    : `peak, ${profile?.over_budget ? "over" : "under"} budget`;
+    : `peak, ${profile?.over_budget ? "over" : "under"} its ${format.seconds(profile?.budget_seconds)} budget`;
   return tiles([
     [
       "Rating",

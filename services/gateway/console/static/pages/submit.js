@@ -1,4 +1,4 @@
-import { call, may, requestId } from "../lib/api.js";
+import { ApiError, call, may, mayChange, requestId } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
 import {
@@ -35,7 +35,12 @@ const SAMPLE_TURNS = [
 /** @type {import("../main.js").Page} */
 export default async function submit({ query, platform }) {
   const earlier_id = query.get("from") ?? "";
-  const earlier = earlier_id ? (await call("IntakeService/GetSubmission", { id: earlier_id })).spec : null;
+  const found = earlier_id ? await call("IntakeService/GetSubmission", { id: earlier_id }) : null;
+  const earlier = found?.spec ?? null;
+  if (found && !mayChange(platform, found)) {
+    const why = `Only ${earlier?.developer} or an admin can resubmit it.`;
+    return [heading("Resubmit"), emptyState("It is not yours", why, linkTo("submissions", earlier_id))];
+  }
   const [errors, settings] = [new Errors(), settingsFields(earlier)];
   const persona = personaFields("The bot is a cook on a small ship.");
   const message = textArea("message", "What is for breakfast?");
@@ -46,7 +51,7 @@ export default async function submit({ query, platform }) {
   const reward = input("reward_model", earlier?.reward_model, { placeholder: "cross-encoder/ms-marco-MiniLM-L6-v2" });
   const profile = select("quantization", Object.entries(PROFILES), earlier?.quantization);
   const budget = input("latency_budget_seconds", earlier?.latency_budget_seconds, { placeholder: 3.7 });
-  const replicas = input("max_replicas", earlier?.max_replicas, { placeholder: 1 });
+  const replicas = input("max_replicas", earlier?.max_replicas, { placeholder: 1, inputmode: "numeric" });
 
   /** @returns {api.Given<api.SubmissionSpec>} */
   const readSpec = () => ({
@@ -59,6 +64,7 @@ export default async function submit({ query, platform }) {
 
   const result = h("div", { class: "stack", "aria-live": "polite" });
   let [previews, typing] = [0, 0];
+  /** @type {() => Promise<unknown>} Its error, if it had one */
   const preview = async () => {
     const own = ++previews;
     if (!model.value.trim()) return fill(result, emptyState("Name a model", "What it would read then appears here."));
@@ -74,6 +80,7 @@ export default async function submit({ query, platform }) {
       if (own !== previews) return;
       errors.show(error);
       fill(result, emptyState("No preview", "Mend the error in the form, and it comes back."));
+      return error;
     }
   };
 
@@ -83,13 +90,16 @@ export default async function submit({ query, platform }) {
     request_id = requestId();
     clearTimeout(typing);
     // Half a name must not be looked up on the hub.
-    if (target !== model) typing = setTimeout(preview, TYPING_PAUSE_MS);
+    if (target === model) fill(result, emptyState("Name a model", "The preview comes when you leave that field."));
+    else typing = setTimeout(preview, TYPING_PAUSE_MS);
   };
-  model.addEventListener("change", preview);
+  model.addEventListener("blur", () => result.querySelector("pre") || preview());
 
   const send = async () => {
     clearTimeout(typing);
-    previews++;
+    // A model that cannot be served would leave a failed record. If the hub is merely down, the pipeline retries.
+    const fault = await preview();
+    if (fault instanceof ApiError && fault.status === 400) throw fault;
     const made = await (earlier
       ? call("IntakeService/ResubmitSubmission", { id: earlier_id, changes: readSpec(), request_id })
       : call("IntakeService/CreateSubmission", { spec: readSpec(), request_id }));
@@ -99,7 +109,7 @@ export default async function submit({ query, platform }) {
   const fields = stack(
     card(
       "Model",
-      field("Model", model, "A Hugging Face repo, or a folder on the platform's machine."),
+      field("Model", model, "A Hugging Face repo as org/name, or a folder on the platform's machine."),
       fieldGrid(
         field("Name", name),
         may(platform, "admin") && field("Developer", developer),

@@ -29,7 +29,7 @@ export default async function tryOut({ id, platform }) {
   const submission = await call("IntakeService/GetSubmission", { id });
   const above = linkTo("submissions", id);
   if (submission.status !== "deployed" && submission.status !== "inactive") {
-    const why = `${id} is ${format.words(submission.status)}. Only a live submission chats.`;
+    const why = `Only a live submission chats, and this one's status is "${format.words(submission.status)}".`;
     return [heading("Try-out", { above }), emptyState("It cannot chat", why, linkTo("submissions", id))];
   }
   const [errors, persona, settings] = [new Errors(), personaFields(), settingsFields(submission.spec)];

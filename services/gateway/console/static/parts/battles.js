@@ -8,18 +8,22 @@ import { chart } from "./chart.js";
 
 /** @import { Content } from "../lib/dom.js" */
 
+const SETTLED_BATTLES = 30;
+
 /** @type {(id: string, battles: number) => Content} */
 export function ratingHistory(id, battles) {
   if (!battles) return muted("It has no rated battle yet. ", link("/arena", "Vote in the arena"));
   const draw = (/** @type {api.RatingHistory} */ { board, ratings }) => {
-    // The first few intervals are too wide to share an axis with the rest.
-    const points = ratings.map(({ num_battles, rating, lower, upper, time }) => ({
+    // The first intervals are too wide to share an axis with later ones.
+    const settled = ratings.filter((it) => it.num_battles >= SETTLED_BATTLES);
+    const points = (settled.length > 1 ? settled : ratings).map(({ num_battles, rating, lower, upper, time }) => ({
       x: num_battles,
       y: rating,
-      ...(upper - lower < 1000 && { low: lower, high: upper }),
+      low: lower,
+      high: upper,
       hint: `${format.time(time)}: ${format.rating(rating)}, from ${format.rating(lower)} to ${format.rating(upper)}`,
     }));
-    const name = `Judged by ${board === "human" ? "people" : board}, with 95% intervals`;
+    const name = `Judged by ${board === "human" ? "people" : board}, with 95% intervals${settled.length > 1 ? "" : `. Trust none under ${SETTLED_BATTLES} battles`}`;
     return chart({
       label: `Rating against battles. It is now ${format.rating(ratings.at(-1)?.rating)}`,
       x: { title: "Battles", fromZero: true, write: (count) => (Number.isInteger(count) ? format.count(count) : "") },

@@ -18,14 +18,14 @@ const LABEL = { letter: 6.6, height: 14 };
 function scale({ fromZero, doubling }, values, from, to) {
   const warp = doubling ? Math.log2 : (/** @type {number} */ value) => value;
   let [least, most] = [Math.min(...values.map(warp), fromZero ? 0 : Infinity), Math.max(...values.map(warp))];
-  if (least === most) [least, most] = [least - (fromZero || doubling ? 0 : 1), most + 1];
+  if (least === most) [least, most] = [least - (fromZero ? 0 : 1), most + 1];
   const rough = (most - least) / Math.max(Math.abs(to - from) / (to > from ? 90 : 45), 2);
   const power = 10 ** Math.floor(Math.log10(rough));
   const step = doubling ? Math.ceil(rough) : power * ([1, 2, 5].find((it) => it * power >= rough) ?? 10);
   const [first, last] = [Math.floor(least / step), Math.ceil(most / step)];
   const ticks = Array.from({ length: last - first + 1 }, (_, index) => (first + index) * step);
   return {
-    ticks: doubling ? ticks.map((tick) => 2 ** tick) : ticks,
+    ticks: doubling ? ticks.filter((tick) => tick >= 0).map((tick) => 2 ** tick) : ticks,
     at: (value) => from + ((warp(value) / step - first) / (last - first)) * (to - from),
   };
 }
@@ -95,12 +95,20 @@ function draw({ label, x, y, series, limit }, width) {
  */
 export function chart(given) {
   const series = given.series.filter((it) => it.points.length);
+  // A limit far above the points would press them flat.
+  const highest = Math.max(...series.flatMap((it) => it.points.map((point) => point.y)));
+  const limit = given.limit && given.limit.y <= 4 * highest ? given.limit : undefined;
   const canvas = h("div", { class: "canvas" });
   const observer = new ResizeObserver(([{ contentRect }]) => {
     if (!canvas.isConnected) observer.disconnect();
-    else if (contentRect.width) fill(canvas, draw({ ...given, series }, contentRect.width));
+    else if (contentRect.width) fill(canvas, draw({ ...given, series, limit }, contentRect.width));
   });
   observer.observe(canvas);
   const keys = series.map(({ name, look }) => h("span", { class: `series ${look}` }, name));
-  return h("figure", { class: "chart" }, canvas, h("figcaption", {}, keys));
+  return h(
+    "figure",
+    { class: "chart" },
+    canvas,
+    h("figcaption", {}, keys, given.limit && !limit && `${given.limit.name}, is far above`),
+  );
 }

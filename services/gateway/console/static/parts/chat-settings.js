@@ -5,18 +5,18 @@ import { title } from "../lib/format.js";
 import { muted, stack } from "./basics.js";
 import { field, fieldGrid, input, numberIn, textArea } from "./form.js";
 
-/** @type {[name: Exclude<keyof api.GenerationParams, "stopping_words">, label: string, fallback: number][]} */
+/** @type {[name: Exclude<keyof api.GenerationParams, "stopping_words">, label: string, fallback: number, isWhole?: true][]} */
 const PARAMETERS = [
   ["temperature", "Temperature", 1],
   ["top_p", "Top p", 1],
-  ["top_k", "Top k", 40],
+  ["top_k", "Top k", 40, true],
   ["min_p", "Min p", 0],
   ["presence_penalty", "Presence penalty", 0],
   ["frequency_penalty", "Frequency penalty", 0],
-  ["best_of", "Best of", 8],
-  ["max_input_tokens", "Input tokens", 1024],
-  ["max_output_tokens", "Output tokens", 64],
-  ["truncation_step", "Truncation step", 1],
+  ["best_of", "Best of", 8, true],
+  ["max_input_tokens", "Max input tokens", 1024, true],
+  ["max_output_tokens", "Max output tokens", 64, true],
+  ["truncation_step", "Truncation step", 1, true],
 ];
 
 /** @type {[name: Exclude<keyof api.Formatter, "truncate_by_message">, start: string][]} */
@@ -41,8 +41,8 @@ const unescaped = (/** @type {string} */ text) => text.replace(/\\[\\nrt]/g, (it
  */
 export function settingsFields(earlier) {
   const { generation_params: params, formatter } = earlier ?? {};
-  const numbers = PARAMETERS.map(([name, , fallback]) =>
-    input(name, params?.[name], { placeholder: params?.[name] ?? fallback }),
+  const numbers = PARAMETERS.map(([name, , fallback, isWhole]) =>
+    input(name, params?.[name], { placeholder: params?.[name] ?? fallback, inputmode: isWhole && "numeric" }),
   );
   const words = textArea("stopping_words", params?.stopping_words?.words.map(escaped).join("\n"), { class: "code" });
   const templates = TEMPLATES.map(([name, start]) =>

@@ -43,10 +43,12 @@ export const fieldGrid = (...fields) => h("div", { class: "fields" }, fields);
  * Blank is absent. A decimal comma is read as a point, unless it could be a thousands separator.
  * @type {(control: Control) => number | null}
  */
-export function numberIn({ name, value }) {
+export function numberIn({ name, value, inputMode }) {
   const text = value.trim();
   const number = Number(/^[1-9]\d{0,2},\d{3}$/.test(text) ? NaN : text.replace(",", "."));
-  if (!Number.isFinite(number)) throw new ApiError(400, `${name}: must be a plain number, such as 0.7 or 1024`, name);
+  const refusal = (/** @type {string} */ kind) => new ApiError(400, `${name}: must be ${kind}`, name);
+  if (inputMode === "numeric" && !/^\d{0,9}$/.test(text)) throw refusal("a whole number of up to 9 digits");
+  if (!Number.isFinite(number)) throw refusal("a plain number, such as 0.7");
   return text ? number : null;
 }
 

@@ -43,7 +43,7 @@ const noted = (main, note) => [main, note && h("small", {}, note)];
 function throughput({ throughput_3p7s, comparable_throughput, latency_profile, latency_seconds }) {
   if (!latency_profile) return format.DASH;
   const rate = `${throughput_3p7s === null ? "≥ " : ""}${format.figure(comparable_throughput)}/s`;
-  const note = `${format.seconds(latency_seconds)} alone${latency_profile.under_contention ? ", contended" : ""}`;
+  const note = `${format.seconds(latency_seconds)} a reply${latency_profile.under_contention ? ", busy machine" : ""}`;
   return noted(comparable_throughput === null ? "Over 3.7 s" : rate, note);
 }
 
@@ -88,7 +88,11 @@ export function standingsTable(rows, { order, ascending, sort }) {
     ]),
     isSplit && notice("warn", "No battle connects these groups, so a rating compares only within its own."),
     muted(
-      "Entries whose intervals overlap cannot be told apart. Throughput is replies a second at a mean latency of 3.7 s.",
+      "Entries whose intervals overlap cannot be told apart, and the dotted line is 1000. ",
+      "Throughput is replies a second at a mean latency of 3.7 s",
+      rows.some((row) => row.throughput_3p7s === null && row.comparable_throughput)
+        ? "; ≥ marks the peak of a profile that stayed under that."
+        : ".",
       rows.some((row) => row.pareto_optimal) && ` ★ ${BEST}.`,
       rows.some((row) => row.provisional) &&
         " A rating is provisional under 30 battles, or if all of them ended alike.",
@@ -137,7 +141,7 @@ export function tradeOffs(live) {
   });
   const series = [
     {
-      name: "Best trade-offs, safety included",
+      name: rows.some((it) => it.safety) ? "Best trade-offs, safety included" : "Best trade-offs",
       look: "best",
       points: rows.filter((it) => it.pareto_optimal).map(point),
     },

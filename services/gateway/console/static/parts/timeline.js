@@ -28,7 +28,7 @@ function step({ name, state, start_time, end_time, attempts, progress, detail, l
   ]);
   const more = [
     facts([["Started", format.time(start_time)], ...found]),
-    log.length > 0 && verbatim("Log", log.join("\n")),
+    log.length ? verbatim("Log", log.join("\n")) : h("small", {}, "Its log is empty, since nothing went wrong."),
   ];
   const body = start_time ? fold(`stage-${name}`, summary, more) : h("div", { class: "summary" }, summary);
   body.toggleAttribute("open", state === "failed" || state === "retrying");
