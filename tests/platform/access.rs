@@ -154,7 +154,8 @@ async fn a_replica_answers_only_for_its_own_deployment() {
 #[tokio::test]
 async fn no_port_opens_beyond_loopback_without_a_secret() {
     let (data, model) = (tempfile::tempdir().unwrap(), TinyModel::llama(1));
-    let said = fail(gauntlet(&["up", "--listen", "0.0.0.0:0", "--data"]).arg(data.path())).await;
+    let mut up = gauntlet(&["up", "--listen", "0.0.0.0:0", "--data"]);
+    let said = fail(up.arg(data.path()).env("GAUNTLET_LOG", "error")).await;
     assert!(said.contains("GAUNTLET_ADMIN_KEY"), "{said}");
     let said = fail(&mut gauntlet(&["serve", model.name(), "--listen", "0.0.0.0:0"])).await;
     assert!(said.contains("GAUNTLET_SERVICE_TOKEN"), "{said}");

@@ -154,3 +154,18 @@ async fn a_bad_parameter_or_file_is_one_line() {
             .contains("tiny-1_v1 failed at validate: tokenizer.json: ")
     );
 }
+
+#[tokio::test]
+async fn the_command_that_it_ends_with_shows_the_same_leaderboard() {
+    let (models, reward) = ([1, 2].map(TinyModel::llama), TinyModel::cross_encoder(9));
+    let data = TempDir::with_prefix("someone's data").unwrap();
+    let output = succeed(run(&models.each_ref(), &reward, data.path()).args(["--battles", "4", "--json"])).await;
+    let said = stderr(&output);
+    assert!(said.trim_end().ends_with("`, then open http://127.0.0.1:7070/console"), "{said}");
+    let words = shlex::split(said.rsplit('`').nth(1).unwrap()).unwrap();
+    assert_eq!(words[0], env!("CARGO_BIN_EXE_gauntlet"));
+    let up = Server::start(gauntlet(&[]).args(&words[1..]).stderr(Stdio::null())).await;
+    let board = json_of(&succeed(&mut gauntlet(&["leaderboard", "--json", "--server", &up.address])).await);
+    assert_eq!(column(&board, "num_battles"), [4, 4]);
+    assert_eq!(column(&board, "rating"), column(&json_of(&output), "rating"));
+}

@@ -7,7 +7,7 @@ pub mod judge_check;
 pub mod keys;
 pub mod lifecycle;
 pub mod local;
-mod local_flags;
+mod platform_flags;
 pub mod rate;
 mod rows;
 pub mod run;

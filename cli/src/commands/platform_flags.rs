@@ -1,20 +1,42 @@
-//! The flags that set up a platform in this process, which a platform elsewhere would ignore.
+//! The flags that set up a platform in this process, as they were typed. A platform elsewhere would ignore them, and
+//! `up` needs them again to show the same results.
 
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 
 use crate::platform::PlatformArgs;
 
-/// The first that was typed. Clap's own conflicts would also refuse one that is merely set in the environment.
+/// Names and values. Clap's own conflicts would also refuse one that is merely set in the environment.
 /// It must be flattened before [`PlatformArgs`], which takes the values away.
-pub struct LocalFlag(pub Option<String>);
+pub struct PlatformFlags(pub Vec<(String, String)>);
 
-impl FromArgMatches for LocalFlag {
+impl PlatformFlags {
+    /// The command that starts the same platform. The program is named as it was started.
+    pub fn up(&self) -> Result<String, shlex::QuoteError> {
+        let program = std::env::args_os().next().unwrap_or_default();
+        let mut command = shlex::try_join([&program.to_string_lossy(), "up"])?;
+        for (name, value) in &self.0 {
+            command += &format!(" --{name}={}", shlex::try_quote(value)?);
+        }
+        Ok(command)
+    }
+}
+
+impl FromArgMatches for PlatformFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let platform = PlatformArgs::augment_args(Command::new("platform"));
         let is_typed =
             |flag: &&clap::Arg| matches.value_source(flag.get_id().as_str()) == Some(ValueSource::CommandLine);
-        Ok(Self(platform.get_arguments().find(is_typed).and_then(clap::Arg::get_long).map(String::from)))
+        let mut typed = Vec::new();
+        for flag in platform.get_arguments().filter(is_typed) {
+            let name = flag.get_long().unwrap_or_default();
+            for value in matches.get_raw(flag.get_id().as_str()).into_iter().flatten() {
+                // Such a value may hold a password.
+                let value = if flag.is_hide_env_values_set() { "AS_BEFORE".into() } else { value.to_string_lossy() };
+                typed.push((name.to_owned(), value.into_owned()));
+            }
+        }
+        Ok(Self(typed))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -22,7 +44,7 @@ impl FromArgMatches for LocalFlag {
     }
 }
 
-impl Args for LocalFlag {
+impl Args for PlatformFlags {
     fn augment_args(command: Command) -> Command {
         command
     }

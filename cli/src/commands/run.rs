@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::board::read_leaderboard;
 use super::client::{DEFAULT_SERVER, Outage, ServerArgs, follow};
-use super::local_flags::LocalFlag;
+use super::platform_flags::PlatformFlags;
 use crate::platform::{Audience, DataFolder, Platform, PlatformArgs};
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
@@ -62,11 +62,11 @@ pub struct RunArgs {
     /// Hugging Face repos (org/name[@revision]) or folders
     #[arg(value_name = "MODEL", required_unless_present = "file")]
     models: Vec<String>,
-    /// Use the platform that runs here, with its judge and its battles [default: start one on --data]
+    /// Use the platform that runs here, with its judge and its battles [default: start one on --data, whatever GAUNTLET_SERVER says]
     #[arg(long, value_name = "ADDR")]
     server: Option<String>,
     #[command(flatten)]
-    local_flag: LocalFlag,
+    typed: PlatformFlags,
     #[command(flatten)]
     platform: PlatformArgs,
     #[command(flatten)]
@@ -82,8 +82,8 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
             .await
             .context("interrupted: the same command carries on from here")?
     };
-    let ((submissions, mut board), way_to_console) = match (args.server, args.local_flag.0) {
-        (Some(_), Some(flag)) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
+    let ((submissions, mut board), way_to_console) = match (args.server, args.typed.0.first()) {
+        (Some(_), Some((flag, _))) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
         (Some(server), None) => {
             let first = server.split(',').next().unwrap_or_default();
             let way = format!("open {}{first}/console", if first.contains("://") { "" } else { "http://" });
@@ -91,10 +91,12 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
         }
         (None, _) => {
             check_judge(&args.platform).await?;
-            let judge = &mut args.platform.ranking.judge;
-            *judge = judge.take().or(Some(reward_model).filter(|model| !model.is_empty()));
-            let (platform, gateway, data) = start_for_one_job(&args.platform).await?;
-            let up = shlex::try_join(["gauntlet", "up", "--data", &data.path.to_string_lossy()])?;
+            if args.platform.ranking.judge.is_none() && !reward_model.is_empty() {
+                args.typed.0.push(("judge".into(), reward_model.clone()));
+                args.platform.ranking.judge = Some(reward_model);
+            }
+            let (platform, gateway, _lock) = start_for_one_job(&args.platform).await?;
+            let up = args.typed.up()?;
             (platform.during(job(&gateway)).await?, format!("start `{up}`, then open http://{DEFAULT_SERVER}/console"))
         }
     };

@@ -4,6 +4,7 @@ use gauntlet_proto::v1::JudgeCheck;
 use gauntlet_stats::Z_95;
 
 use super::table;
+use super::units::counted;
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", share * 100.0)
@@ -19,14 +20,15 @@ pub fn check(check: &JudgeCheck) -> String {
         ["Longer wins".into(), percent(check.longer_wins)],
         ["Chance".into(), percent(check.chance)],
     ];
-    let JudgeCheck { num_votes, num_pairs, num_ties, num_unreadable, .. } = check;
+    let (votes, unreadable) = (counted(check.num_votes, "vote"), check.num_unreadable);
+    let [pairs, tied] = [check.num_pairs, check.num_ties].map(|count| counted(count.into(), "pair"));
     let verdict = match check.validated {
         true => "It is validated: it clearly beats both.",
         false => "It is unvalidated: it must clearly beat both, over at least 30 pairs.",
     };
     format!(
-        "{}\n\n{num_votes} votes that prefer one reply, on {num_pairs} pairs. \
-         The judge tied {num_ties} pairs, and gave no verdict on {num_unreadable}.\n{verdict}",
+        "{}\n\n{votes} for one reply or the other, on {pairs}. \
+         The judge tied {tied}, and gave no verdict on {unreadable}.\n{verdict}",
         table(["Judge", "Agrees with people (95%)"], rows)
     )
 }

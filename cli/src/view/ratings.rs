@@ -103,7 +103,9 @@ impl Report {
             matrix(&Vec::from_iter(self.rows.iter().map(|(name, _)| name.as_str())), &rates.collect())
         });
         let notes =
-            [format!("{} votes between {} models.", self.votes, self.rows.len())].into_iter().chain(self.notes());
+            [format!("{} between {} models.", super::units::counted(self.votes as u64, "vote"), self.rows.len())]
+                .into_iter()
+                .chain(self.notes());
         let sections = [table_of(&titles[hidden..], self.rows.iter().map(row))].into_iter().chain(matrix);
         sections.chain([notes.collect::<Vec<_>>().join("\n")]).collect::<Vec<_>>().join("\n\n")
     }

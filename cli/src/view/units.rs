@@ -14,6 +14,10 @@ pub fn count(value: u64) -> String {
     scaled(value, ["", "k", "M", "B"])
 }
 
+pub fn counted(count: u64, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
 pub fn seconds(value: f64) -> String {
     format!("{value:.2} s")
 }

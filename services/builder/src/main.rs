@@ -6,6 +6,7 @@ use clap::Parser;
 /// Builds patches to an engine in a sandbox
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-builder --listen 127.0.0.1:7076 --data data")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

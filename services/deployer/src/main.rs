@@ -6,6 +6,7 @@ use clap::Parser;
 /// Keeps replicas running, as child processes or on Kubernetes
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-deployer --listen 127.0.0.1:7073 --data data")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

@@ -8,6 +8,9 @@ use gauntlet_spine::client::Channel;
 /// Puts every service behind one port
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-gateway --listen 127.0.0.1:7070 --data data \
+    --intake 127.0.0.1:7071,127.0.0.1:7171 --quantizer 127.0.0.1:7072 --deployer 127.0.0.1:7073 \
+    --stress 127.0.0.1:7074 --ranking 127.0.0.1:7075")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

@@ -8,6 +8,7 @@ use clap::Parser;
 /// Serves one replica
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-inference HuggingFaceTB/SmolLM2-135M-Instruct --profile int8")]
 struct Args {
     #[command(flatten)]
     serve: gauntlet_inference::ServeArgs,

@@ -7,6 +7,8 @@ use gauntlet_spine::client::Channel;
 /// Takes submissions, and drives each through the pipeline
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-intake --listen 127.0.0.1:7071 --data data \
+    --quantizer 127.0.0.1:7072 --deployer 127.0.0.1:7073 --stress 127.0.0.1:7074")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

@@ -8,6 +8,7 @@ use gauntlet_spine::client::Channel;
 /// Turns checkpoints into artifacts
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-quantizer --listen 127.0.0.1:7072 --data data")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

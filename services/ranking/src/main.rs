@@ -7,6 +7,8 @@ use gauntlet_spine::client::Channel;
 /// Holds battles between live submissions, and rates them
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-ranking --listen 127.0.0.1:7075 --data data \
+    --intake 127.0.0.1:7071 --quantizer 127.0.0.1:7072 --deployer 127.0.0.1:7073")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,

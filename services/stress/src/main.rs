@@ -6,6 +6,7 @@ use gauntlet_spine::client::Channel;
 /// Measures deployments
 #[derive(Parser)]
 #[command(version)]
+#[command(after_help = "Example:\n  gauntlet-stress --listen 127.0.0.1:7074 --deployer 127.0.0.1:7073")]
 struct Args {
     #[command(flatten)]
     listen: gauntlet_spine::ListenArgs,
