@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt};
 use gauntlet_checkpoint::{ADAPTER_CONFIG, Checkpoint, Header, Listing, MANIFEST_FILE, SUPPORT_FILES, WEIGHTS_INDEX};
 use hf_hub::{HFClient, HFError, HFRepository, RepoTypeModel, split_id};
 
@@ -77,7 +77,7 @@ impl Repo {
 
     /// Returns the revision's commit, and the names of all its files.
     async fn fetch_small_files(&self, revision: &str) -> Result<(String, BTreeSet<String>), Error> {
-        let look_up = async |revision: &str| self.api.info().revision(revision).send().await;
+        let look_up = |revision| Box::pin(self.api.info().revision(revision).send());
         let info = within(LOOKUP_TIMEOUT, async {
             match look_up(revision).await {
                 // Some mirrors know a commit only as the head of the main branch.
@@ -151,9 +151,10 @@ impl Repo {
     }
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    let late = |_| Error::HubFailed(format!("no answer within {} s", limit.as_secs()));
-    tokio::time::timeout(limit, work).await.map_err(late)?
+/// The hub client's futures are large. Unboxed, each caller's holds them again, until a debug build's stack overflows.
+fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> impl Future<Output = Result<T, Error>> {
+    let late = move |_| Error::HubFailed(format!("no answer within {} s", limit.as_secs()));
+    tokio::time::timeout(limit, Box::pin(work)).map(move |outcome| outcome.map_err(late)?)
 }
 
 impl From<HFError> for Error {

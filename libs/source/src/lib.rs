@@ -118,7 +118,7 @@ impl Source {
         let absent: Vec<_> =
             checkpoint.listing().shards().into_iter().filter(|shard| !folder.join(shard).is_file()).collect();
         if !absent.is_empty() {
-            Repo::new(repo)?.download(revision, &absent, &on_download).await?;
+            Box::pin(Repo::new(repo)?.download(revision, &absent, &on_download)).await?;
         }
         // Only the weights tell whether a stored head is just a copy of the embedding.
         Ok(Inspected { checkpoint: Checkpoint::open(folder)?, ..found })
