@@ -44,7 +44,8 @@ TIMED_ONCE = [
     "feedback ID",
 ]
 VOTERS, VOTES_A_SECOND = 4, 50
-IDLE_SECONDS = 10
+# Twice this outlasts the fits that ranking keeps for 30 s.
+IDLE_SECONDS = 20
 CONSOLE_PAGES = ["", "?page=150", "?sort=throughput", "?search=past-99"]
 CONSOLE_LOADS = 30
 # Milliseconds from the start of navigation until the frame after the one that holds the rows.

@@ -151,7 +151,7 @@ impl Repo {
     }
 }
 
-/// The hub client's futures are large. Unboxed, each caller's holds them again, until a debug build's stack overflows.
+/// The hub client's futures are large. Unboxed, each caller's would hold them again.
 fn within<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> impl Future<Output = Result<T, Error>> {
     let late = move |_| Error::HubFailed(format!("no answer within {} s", limit.as_secs()));
     tokio::time::timeout(limit, Box::pin(work)).map(move |outcome| outcome.map_err(late)?)

@@ -1,9 +1,16 @@
 //! Left alone, glibc keeps what a burst of work has freed, so a service stays as large as its largest answer.
 
-/// For a process that mostly waits. One that computes is better off reusing its large buffers.
+/// For a process that mostly waits.
 pub fn give_back_what_is_freed() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]
-    glibc::start();
+    glibc::unmap_large_blocks();
+    give_back_now_and_then();
+}
+
+/// For one that computes at times, and is then better off reusing its large buffers.
+pub fn give_back_now_and_then() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    glibc::keep_trimming();
 }
 
 #[cfg(all(target_os = "linux", target_env = "gnu"))]
@@ -22,9 +29,12 @@ mod glibc {
         safe fn malloc_trim(spare: usize) -> c_int;
     }
 
-    pub fn start() {
+    pub fn unmap_large_blocks() {
         // Unless it is set, the threshold grows to the largest block yet, and each heap keeps twice that in reserve.
         mallopt(M_MMAP_THRESHOLD, OWN_MAPPING_BYTES);
+    }
+
+    pub fn keep_trimming() {
         std::thread::spawn(|| {
             loop {
                 std::thread::sleep(INTERVAL);

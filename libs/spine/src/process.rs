@@ -7,11 +7,15 @@ use tokio_util::sync::CancellationToken;
 
 use crate::trace;
 
+/// A debug build takes most of the usual 2 MiB to call the hub from a stage. Only what is used takes memory.
+const STACK_BYTES: usize = 8 << 20;
+
 /// Runs `program`, and prints its error as one line. The token is cancelled by the first SIGINT or
 /// SIGTERM; a second ends the process at once.
 pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
     let run = || {
-        let runtime = tokio::runtime::Runtime::new()?;
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK_BYTES).build()?;
         let result = runtime.block_on(async { program(on_signal()?).await });
         trace::flush();
         // Blocking work, such as quantizing, is safe to abandon and must not delay the exit.

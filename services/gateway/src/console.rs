@@ -2,11 +2,11 @@
 
 use axum::Router;
 use axum::extract::Path;
-use axum::http::StatusCode;
-use axum::http::header::{self, HeaderMap};
+use axum::http::header::{self, HeaderName};
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::get;
 use gauntlet_spine::HttpError;
+use rust_embed::EmbeddedFile;
 use tonic::Status;
 
 /// Trusted Types with no policy make the browser refuse every way of turning a string into markup.
@@ -19,29 +19,45 @@ const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; i
 struct Files;
 
 pub fn router() -> Router {
-    // Every page is the same file, whose script reads the address.
-    let page = get(async |headers: HeaderMap| file("index.html", &headers));
     Router::new()
         .route("/", get(async || Redirect::temporary("/console")))
-        .route("/console", page.clone())
-        .route("/console/", page.clone())
-        .route("/console/{*page}", page)
-        .route("/static/{*name}", get(async |Path(name): Path<String>, headers: HeaderMap| file(&name, &headers)))
+        .route("/console", get(page))
+        .route("/console/", get(page))
+        .route("/console/{*page}", get(page))
+        .route("/static/{version}/{*name}", get(file))
 }
 
-fn file(name: &str, asked: &HeaderMap) -> Result<Response, HttpError> {
-    let file = Files::get(name).ok_or_else(|| Status::not_found(format!("the console has no file {name:.100}")))?;
-    let tag = format!("\"{}\"", hex::encode(file.metadata.sha256_hash()));
-    let headers = [
-        (header::CONTENT_TYPE, file.metadata.mimetype()),
+/// It is in every file's address, so a browser may keep the files for good.
+fn version() -> String {
+    let mut digest = blake3::Hasher::new();
+    for file in Files::iter().filter_map(|name| Files::get(&name)) {
+        digest.update(&file.metadata.sha256_hash());
+    }
+    digest.finalize().to_hex()[..16].to_owned()
+}
+
+/// Every page is the same file, whose script reads the address.
+async fn page() -> Result<Response, HttpError> {
+    let text = String::from_utf8_lossy(&find("index.html")?.data).replace("{version}", &version());
+    Ok((headers("text/html; charset=utf-8", "no-cache"), text).into_response())
+}
+
+async fn file(Path((asked, name)): Path<(String, String)>) -> Result<Response, HttpError> {
+    // During an upgrade the page may be from a copy with other files.
+    let (file, keep) = (find(&name)?, if asked == version() { "max-age=31536000, immutable" } else { "no-store" });
+    Ok((headers(file.metadata.mimetype(), keep), file.data).into_response())
+}
+
+fn find(name: &str) -> Result<EmbeddedFile, Status> {
+    Files::get(name).ok_or_else(|| Status::not_found(format!("the console has no file {name:.100}")))
+}
+
+fn headers<'a>(kind: &'a str, keep: &'a str) -> [(HeaderName, &'a str); 5] {
+    [
+        (header::CONTENT_TYPE, kind),
+        (header::CACHE_CONTROL, keep),
         (header::CONTENT_SECURITY_POLICY, POLICY),
         (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
         (header::REFERRER_POLICY, "same-origin"),
-        (header::CACHE_CONTROL, "no-cache"),
-        (header::ETAG, &tag),
-    ];
-    Ok(match asked.get(header::IF_NONE_MATCH) {
-        Some(held) if *held == tag => (StatusCode::NOT_MODIFIED, headers).into_response(),
-        _ => (headers, file.data).into_response(),
-    })
+    ]
 }

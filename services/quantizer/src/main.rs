@@ -30,6 +30,7 @@ struct Args {
 fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("quantizer", async |shutdown| {
+        gauntlet_spine::memory::give_back_now_and_then();
         args.folders.confine()?;
         let store = args.artifacts.open(&args.data)?;
         let worker = match args.job_deployer {

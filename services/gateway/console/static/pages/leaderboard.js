@@ -2,7 +2,7 @@ import { ApiError, allPages, call } from "../lib/api.js";
 import { download } from "../lib/csv.js";
 import { h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
-import { button, card, emptyState, heading, link, muted } from "../parts/basics.js";
+import { button, card, emptyState, heading, later, link, muted } from "../parts/basics.js";
 import { Errors, field, form, input, select } from "../parts/form.js";
 import { live } from "../parts/live.js";
 import { ORDERS, standingsTable, tradeOffs, whoJudged } from "../parts/standings.js";
@@ -38,16 +38,23 @@ export default async function leaderboard({ query }) {
     }
     history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
     sorts.value = query.get("sort") ?? "";
+    Promise.allSettled([plot.then((it) => it.refresh())]);
     return view.refresh();
   };
 
-  const read = () => {
-    const request = requestFrom(query);
-    return Promise.all([
-      call("RankingService/GetLeaderboard", { ...request, page_size: PAGE_SIZE, skip: skipped() }),
-      call("RankingService/GetLeaderboard", { ...request, page_size: 1000, filter: { ...request.filter, live: true } }),
+  // The address is part of the data, since the table also shows its order.
+  const read = () =>
+    Promise.all([
+      call("RankingService/GetLeaderboard", { ...requestFrom(query), page_size: PAGE_SIZE, skip: skipped() }),
       query.toString(),
     ]);
+  const readLive = () => {
+    const request = requestFrom(query);
+    return call("RankingService/GetLeaderboard", {
+      ...request,
+      page_size: 1000,
+      filter: { ...request.filter, live: true },
+    });
   };
 
   /** @type {(board: api.Leaderboard) => Node} */
@@ -66,7 +73,7 @@ export default async function leaderboard({ query }) {
   };
 
   /** @type {(data: Awaited<ReturnType<typeof read>>) => import("../lib/dom.js").Content} */
-  const draw = ([board, liveBoard]) => {
+  const draw = ([board]) => {
     offerBoards(boards, board);
     if (!board.standings.length && board.total_size) {
       const first = button("Go to the first page", () => go({}));
@@ -86,7 +93,7 @@ export default async function leaderboard({ query }) {
     const [order, ascending] = [query.get("sort") ?? "", query.has("ascending")];
     const sort = (/** @type {string} */ by) => go({ sort: by, ascending: by === order && !ascending ? "1" : "" });
     const rows = standingsTable(board.standings, { order, ascending, sort });
-    return [whoJudged(board), card("Standings", rows, pager(board)), tradeOffs(liveBoard.standings)];
+    return [whoJudged(board), card("Standings", rows, pager(board))];
   };
 
   const exportAll = async () => {
@@ -101,7 +108,7 @@ export default async function leaderboard({ query }) {
   /** @type {(name: string, options: [string, string][]) => HTMLSelectElement} */
   const choice = (name, options) => select(name, options, query.get(name));
   const sorts = choice("sort", Object.entries(ORDERS));
-  const search = input("search", query.get("search"), { type: "search", placeholder: "Name, model or developer" });
+  const search = input("search", query.get("search"), { type: "search", placeholder: "Any name" });
   let typing = 0;
   const oninput = (/** @type {{ target: HTMLInputElement }} */ { target }) => {
     const apply = () => go({ [target.name]: target.value });
@@ -125,9 +132,17 @@ export default async function leaderboard({ query }) {
   );
 
   const view = await live(read, draw);
+  // The table is what the reader waits for, so the plot is asked for after it.
+  const plot = live(readLive, ({ standings }) => standings.length > 0 && tradeOffs(standings));
   const actions = button("Export CSV", () => errors.attempt(exportAll));
   const below = "Which model should serve your users, and at what cost.";
-  return [heading("Leaderboard", { below, actions }), errors.element, filters, view.element];
+  return [
+    heading("Leaderboard", { below, actions }),
+    errors.element,
+    filters,
+    view.element,
+    later(plot.then((it) => it.element)),
+  ];
 }
 
 /** @type {(boards: HTMLSelectElement, board: api.Leaderboard) => void} */
