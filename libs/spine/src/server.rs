@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::Context;
 use axum::Router;
 use axum::extract::{DefaultBodyLimit, Request};
-use axum::middleware::{from_fn, from_fn_with_state};
+use axum::middleware::{from_fn, from_fn_with_state, map_response};
 use axum::response::IntoResponse;
 use axum::routing::get;
 
@@ -21,7 +21,7 @@ use tonic_health::ServingStatus;
 use tonic_reflection::server::Builder as Reflection;
 use tower::{Service, ServiceBuilder};
 
-use crate::layers::{self, addressee, deadline, limit, observe, origin, token};
+use crate::layers::{self, addressee, deadline, limit, lost_peer, observe, origin, token};
 use crate::{MAX_REQUEST_BYTES, credentials, metrics};
 
 const MAX_OPEN_REQUESTS: usize = 1024;
@@ -174,6 +174,7 @@ impl Server {
             .layer(from_fn(deadline::apply))
             .layer(from_fn_with_state(Arc::new(Semaphore::new(self.max_open_requests)), limit::apply))
             .layer(from_fn(addressee::apply))
+            .layer(map_response(lost_peer::apply))
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
         let router = match credentials::token()?.filter(|_| !self.has_own_guard) {
             Some(secret) => self.router.route_layer(from_fn_with_state(blake3::hash(secret.as_bytes()), token::apply)),

@@ -3,6 +3,7 @@
 pub mod addressee;
 pub mod deadline;
 pub mod limit;
+pub mod lost_peer;
 pub mod observe;
 pub mod origin;
 pub mod token;
