@@ -2,6 +2,7 @@
 
 import os
 import pwd
+import random
 import secrets
 import shutil
 import signal
@@ -17,6 +18,9 @@ from pathlib import Path
 
 SERVERS = ["postgres", "redis", "minio"]
 PATIENCE_SECONDS = 120
+# Below the ports of outgoing connections, so that none takes one while its server restarts. Each is given out once,
+# because a port looks free until its server has started.
+UNUSED_PORTS = iter(random.sample(range(10_000, 32_000), 22_000))
 
 
 def eventually[T](what: str, probe: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
@@ -29,14 +33,13 @@ def eventually[T](what: str, probe: Callable[[], T | None], seconds: float = PAT
 
 
 def free_port() -> int:
-    """Below the ports of outgoing connections, so that none takes it while its server restarts."""
-    while True:
-        port = 10_000 + secrets.randbelow(22_000)
+    for port in UNUSED_PORTS:
         try:
             socket.create_server(("127.0.0.1", port)).close()
         except OSError:
             continue
         return port
+    raise OSError("no port is free")
 
 
 def unprivileged() -> list[str]:
