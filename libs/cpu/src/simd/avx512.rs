@@ -6,7 +6,8 @@ use std::arch::x86_64::*;
 use bytemuck::cast;
 use half::{bf16, f16};
 
-use super::{LANES, Simd, Tile, intrinsics};
+use super::x86::intrinsics;
+use super::{LANES, Simd, Tile};
 
 /// Exists only on a processor that has these instructions. VNNI makes [`Simd::dot_add`] one of them, not two.
 #[derive(Clone, Copy, Debug)]
