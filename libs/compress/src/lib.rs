@@ -12,6 +12,7 @@ mod job;
 mod logits;
 mod options;
 mod plan;
+mod recipe;
 mod streamed;
 mod survey;
 mod texts;

@@ -17,8 +17,7 @@ pub struct Plan {
 impl Plan {
     pub fn new(source: &Checkpoint, profile: Profile, options: &Options) -> Self {
         let (network, mut codings, mut exceptions) = (source.network(), BTreeMap::new(), BTreeMap::<_, Vec<_>>::new());
-        let outer = network.outer_matrices().into_iter().map(|dense| (vec![dense], false));
-        for (stack, in_block) in outer.chain(network.blocks().into_iter().flatten().map(|stack| (stack, true))) {
+        for (stack, in_block) in network.stacks() {
             for (dense, usual) in stack.iter().zip(profile.codings(source, &stack, in_block).unwrap_or_default()) {
                 let (stored, columns) = (source.storage(dense), dense.columns);
                 let (planned, exception) = if profile == Profile::Int4 && in_block && source.format().is_none() {
