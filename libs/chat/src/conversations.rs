@@ -8,6 +8,7 @@ use gauntlet_proto::v1 as api;
 use prost::Message;
 use serde_json::{Map, Value};
 
+use crate::rows::each_json_row;
 use crate::{Invalid, files, in_range};
 
 pub const DEFAULT_BOT_NAME: &str = "Bot";
@@ -95,7 +96,7 @@ pub fn read(path: &Path) -> Result<Set, Invalid> {
 
 fn parse(text: &str) -> Result<Set, String> {
     let mut set = Set::default();
-    files::each_json_row(text, |place, row| {
+    each_json_row(text, |place, row| {
         let conversation = row.and_then(|row| from_row(row, &mut set.ignored_fields));
         set.conversations.push(conversation.map_err(|problem| format!("{place}: {problem}"))?);
         Ok(())

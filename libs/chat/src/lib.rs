@@ -3,6 +3,7 @@
 pub mod conversations;
 pub mod endpoint;
 pub mod files;
+pub mod rows;
 mod settings;
 pub mod table;
 
@@ -16,6 +17,12 @@ pub const DEFAULT_LATENCY_BUDGET_SECONDS: f64 = 3.7;
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct Invalid(pub String);
+
+impl From<Invalid> for tonic::Status {
+    fn from(Invalid(message): Invalid) -> Self {
+        Self::invalid_argument(message)
+    }
+}
 
 /// Checks that `value` lies in `range`, which NaN never does.
 pub fn in_range<T>(field: &str, value: T, range: std::ops::RangeInclusive<T>) -> Result<T, Invalid>

@@ -2,7 +2,7 @@
 
 use csv::{Reader, ReaderBuilder, StringRecord};
 
-use crate::files::Place;
+use crate::rows::Place;
 
 /// The first is in no text, so a table of one column needs no quotes around its commas.
 const SEPARATORS: [u8; 5] = [0x1f, b',', b';', b'\t', b'|'];

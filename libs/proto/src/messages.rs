@@ -65,6 +65,13 @@ impl SubmissionStatus {
     }
 }
 
+impl DeploymentSpec {
+    /// The keys that it has: the chat model's, and then the reward model's.
+    pub fn artifacts(&self) -> impl Iterator<Item = &String> {
+        [&self.model_artifact, &self.reward_artifact].into_iter().filter(|key| !key.is_empty())
+    }
+}
+
 impl Progress {
     pub fn download(file: &str, done: u64, total: u64) -> Self {
         Self { activity: format!("downloading {file}"), done, total, unit: ProgressUnit::Bytes.into() }

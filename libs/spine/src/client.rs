@@ -1,7 +1,6 @@
 //! The generated clients, on a [`Channel`].
 
 use std::error::Error;
-
 use std::time::Duration;
 
 use gauntlet_proto::paging;
@@ -70,6 +69,11 @@ pub fn is_from_transport(status: &Status) -> bool {
     status.source().is_some() && !timed_out(status)
 }
 
+/// What the innermost of an error's causes says.
+pub fn root_cause(error: &dyn Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}
+
 /// Whether the request never reached the peer.
 pub fn never_connected(status: &Status) -> bool {
     std::iter::successors(status.source(), |&error| error.source()).any(|error| error.is::<ConnectError>())
@@ -104,12 +108,7 @@ pub async fn quantize(
     request: QuantizeRequest,
     reporter: &Reporter,
 ) -> Result<Artifact, Status> {
-    use gauntlet_proto::v1::quantize_response::Event;
-    let artifact = reporter.follow(quantizer.clone().quantize(request).await?, |response| match response.event? {
-        Event::Progress(progress) => Some(Err(progress)),
-        Event::Artifact(artifact) => Some(Ok(artifact)),
-    });
-    artifact.await
+    reporter.follow(quantizer.clone().quantize(request).await?).await
 }
 
 pub async fn rounds(campaigns: &Campaigns, campaign: &str) -> Result<Vec<Round>, Status> {

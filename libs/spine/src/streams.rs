@@ -1,11 +1,54 @@
 //! Server streams that report progress and end with a result.
 
 use futures::stream::BoxStream;
-use gauntlet_proto::v1::Progress;
+use gauntlet_proto::v1::{self, Progress};
 use tokio::sync::watch;
 use tonic::{Response, Status, Streaming};
 
 pub type ResponseStream<T> = BoxStream<'static, Result<T, Status>>;
+
+/// A message of such a stream.
+pub trait Reported: Send + 'static {
+    type Outcome;
+
+    fn of_progress(progress: Progress) -> Self;
+    fn of_outcome(outcome: Self::Outcome) -> Self;
+    /// Nothing for any other event.
+    fn into_event(self) -> Option<Result<Self::Outcome, Progress>>;
+}
+
+macro_rules! reported {
+    ($($message:ident in $events:ident: $event:ident($outcome:ident)),* $(,)?) => {$(
+        impl Reported for v1::$message {
+            type Outcome = v1::$outcome;
+
+            fn of_progress(progress: Progress) -> Self {
+                Self { event: Some(v1::$events::Event::Progress(progress)) }
+            }
+
+            fn of_outcome(outcome: v1::$outcome) -> Self {
+                Self { event: Some(v1::$events::Event::$event(outcome)) }
+            }
+
+            fn into_event(self) -> Option<Result<v1::$outcome, Progress>> {
+                match self.event {
+                    Some(v1::$events::Event::Progress(progress)) => Some(Err(progress)),
+                    Some(v1::$events::Event::$event(outcome)) => Some(Ok(outcome)),
+                    _ => None,
+                }
+            }
+        }
+    )*};
+}
+
+reported!(
+    BuildResponse in build_response: Build(Build),
+    QuantizeResponse in quantize_response: Artifact(Artifact),
+    RunCheckResponse in run_check_response: Check(StressCheck),
+    RunProfileResponse in run_profile_response: LatencyProfile(LatencyProfile),
+    RunRaceResponse in run_race_response: Race(Race),
+    RunStressResponse in run_stress_response: Report(StressReport),
+);
 
 /// Where long work says how far it has come. A slow reader sees only the latest report.
 #[derive(Clone)]
@@ -26,16 +69,11 @@ impl Reporter {
         self.0.is_closed()
     }
 
-    /// Passes on the progress of another service's stream, and returns its result. `read` tells the two apart,
-    /// and gives nothing for an event that it does not know.
-    pub async fn follow<M, T>(
-        &self,
-        call: Response<Streaming<M>>,
-        read: impl Fn(M) -> Option<Result<T, Progress>>,
-    ) -> Result<T, Status> {
+    /// Passes on the progress of another service's stream, and returns its result.
+    pub async fn follow<M: Reported>(&self, call: Response<Streaming<M>>) -> Result<M::Outcome, Status> {
         let mut events = call.into_inner();
         while let Some(message) = events.message().await? {
-            match read(message) {
+            match message.into_event() {
                 Some(Ok(result)) => {
                     // Leaving before the stream's end would count as cancelling it.
                     events.message().await?;
@@ -50,17 +88,16 @@ impl Reporter {
 }
 
 /// Streams the progress of `work`, then its result. The work stops if the client leaves.
-pub fn with_progress<T, Work>(wrap: fn(Progress) -> T, work: impl FnOnce(Reporter) -> Work) -> ResponseStream<T>
+pub fn with_progress<M: Reported, Work>(work: impl FnOnce(Reporter) -> Work) -> ResponseStream<M>
 where
-    T: Send + 'static,
-    Work: Future<Output = Result<T, Status>> + Send + 'static,
+    Work: Future<Output = Result<M::Outcome, Status>> + Send + 'static,
 {
     let (reporter, mut reports) = Reporter::channel();
     let mut work = Box::pin(work(reporter));
     Box::pin(async_stream::stream! {
         loop {
             let finished = tokio::select! {
-                result = &mut work => Some(result),
+                result = &mut work => Some(result.map(M::of_outcome)),
                 Ok(()) = reports.changed() => None,
             };
             if let Some(result) = finished {
@@ -68,7 +105,7 @@ where
                 return;
             }
             let progress = reports.borrow_and_update().clone();
-            yield Ok(wrap(progress));
+            yield Ok(M::of_progress(progress));
         }
     })
 }

@@ -2,11 +2,15 @@ pub fn mean(values: &[f64]) -> Option<f64> {
     (!values.is_empty()).then(|| values.iter().sum::<f64>() / values.len() as f64)
 }
 
-/// Linear interpolation at rank q(n-1).
 pub fn percentile(values: &[f64], percent: u32) -> Option<f64> {
+    quantile(values, f64::from(percent.min(100)) / 100.0)
+}
+
+/// Linear interpolation at rank q(n-1).
+pub(crate) fn quantile(values: &[f64], q: f64) -> Option<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let rank = f64::from(percent.min(100)) / 100.0 * sorted.len().checked_sub(1)? as f64;
+    let rank = q * sorted.len().checked_sub(1)? as f64;
     let (below, above) = (sorted[rank.floor() as usize], sorted[rank.ceil() as usize]);
     Some(below + (above - below) * rank.fract())
 }

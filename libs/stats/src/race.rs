@@ -3,7 +3,7 @@
 use crate::{Z_95, margin_of_difference, percentile};
 
 /// An entry that writes less than this share of the baseline's tokens gains nothing.
-const LEAST_TOKEN_SHARE: f64 = 0.9;
+pub const LEAST_TOKEN_SHARE: f64 = 0.9;
 const GRAM_CHARACTERS: usize = 16;
 
 /// For each prompt, the seconds until each token of its reply.
@@ -76,13 +76,8 @@ pub fn distinct_share<'a>(texts: impl Iterator<Item = &'a str>) -> Option<f64> {
     (all > 0).then(|| distinct as f64 / all as f64)
 }
 
-/// The 0.001 quantile.
 pub fn rare(values: &[f64]) -> Option<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let rank = 0.001 * sorted.len().checked_sub(1)? as f64;
-    let (below, above) = (sorted[rank as usize], sorted[rank.ceil() as usize]);
-    Some(below + (above - below) * rank.fract())
+    crate::latency::quantile(values, 0.001)
 }
 
 #[cfg(test)]

@@ -5,6 +5,7 @@ use std::fmt;
 use std::ops::Index;
 use std::path::Path;
 
+use gauntlet_chat::rows::{Place, each_json_row, holds_json};
 use gauntlet_chat::table::Table;
 use gauntlet_chat::{Invalid, files};
 use serde::de::{IgnoredAny, MapAccess, Visitor};
@@ -132,8 +133,8 @@ impl<'a> Deserialize<'a> for Row<'a> {
 pub fn each(path: &Path, required: &[Field], mut take: impl FnMut(&Row) -> Result<(), String>) -> Result<(), Invalid> {
     let text = files::read_text(path)?;
     let mut take = |place, row: Result<&Row, String>| row.and_then(&mut take).map_err(|why| format!("{place}: {why}"));
-    let read = match files::holds_json(path, &text) {
-        true => files::each_json_row(&text, |place, row| take(place, row.as_ref().map_err(String::clone))),
+    let read = match holds_json(path, &text) {
+        true => each_json_row(&text, |place, row| take(place, row.as_ref().map_err(String::clone))),
         false => each_record(&text, required, take),
     };
     read.map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
@@ -142,7 +143,7 @@ pub fn each(path: &Path, required: &[Field], mut take: impl FnMut(&Row) -> Resul
 fn each_record(
     text: &str,
     required: &[Field],
-    mut take: impl FnMut(files::Place, Result<&Row, String>) -> Result<(), String>,
+    mut take: impl FnMut(Place, Result<&Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
     let is_field = |name: &str, field: Field| meaning(name).is_some_and(|(found, _)| found == field as usize);
     let table =

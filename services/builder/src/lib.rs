@@ -9,7 +9,6 @@ use std::sync::Arc;
 
 use gauntlet_artifacts::Store;
 use gauntlet_image::Images;
-use gauntlet_proto::v1::build_response::Event;
 use gauntlet_proto::v1::builder_service_server::{BuilderService, BuilderServiceServer};
 use gauntlet_proto::v1::{BuildRequest, BuildResponse};
 use gauntlet_spine::Server;
@@ -37,13 +36,9 @@ impl BuilderService for Builder {
             let refuse = |error| Status::failed_precondition(format!("engine.toolchains: {folder}: {error}"));
             gauntlet_source::allowed_folder(folder).map_err(refuse)?;
         }
-        Ok(Response::new(with_progress(
-            |progress| BuildResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                let build = workshop.build(&request, &engine, &reporter).await;
-                let build = build.map_err(|error| Status::unavailable(format!("the builder failed: {error:#}")))?;
-                Ok(BuildResponse { event: Some(Event::Build(build)) })
-            },
-        )))
+        Ok(Response::new(with_progress(async move |reporter| {
+            let build = workshop.build(&request, &engine, &reporter).await;
+            build.map_err(|error| Status::unavailable(format!("the builder failed: {error:#}")))
+        })))
     }
 }

@@ -68,21 +68,7 @@ impl Workshop {
             let patch = self.patches.fetch(&request.patch_sha256).await?;
             say("building");
             start = Instant::now();
-            ran = match gauntlet_patch::apply_to_tree(&tree.source(), &patch).await {
-                Err(gauntlet_patch::Error::Refused(cause)) => {
-                    Ran { failure: Some(format!("it does not apply to the built tree: {cause}")), log: String::new() }
-                }
-                applied => {
-                    applied?;
-                    run_script(
-                        tree.sandbox(engine)?,
-                        engine,
-                        &engine.build,
-                        engine.caps.unwrap_or_default().build_seconds(),
-                    )
-                    .await?
-                }
-            };
+            ran = build_patched(&tree, &patch, engine).await?;
         }
 
         let (build_seconds, start) = (start.elapsed().as_secs_f64(), Instant::now());
@@ -146,6 +132,19 @@ impl Workshop {
         }
         Ok(())
     }
+}
+
+async fn build_patched(tree: &Tree, patch: &Path, engine: &EngineSpec) -> anyhow::Result<Ran> {
+    match gauntlet_patch::apply_to_tree(&tree.source(), patch).await {
+        Err(gauntlet_patch::Error::Refused(cause)) => {
+            return Ok(Ran {
+                failure: Some(format!("it does not apply to the built tree: {cause}")),
+                log: String::new(),
+            });
+        }
+        applied => applied?,
+    }
+    run_script(tree.sandbox(engine)?, engine, &engine.build, engine.caps.unwrap_or_default().build_seconds()).await
 }
 
 /// Says what is wrong with them, if anything is.

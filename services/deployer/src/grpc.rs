@@ -36,7 +36,7 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
             "id: must be 1 to {MAX_ID_BYTES} letters, digits, dots, dashes and underscores"
         )));
     }
-    let has_artifacts = !(spec.model_artifact.is_empty() && spec.reward_artifact.is_empty());
+    let has_artifacts = spec.artifacts().next().is_some();
     if u8::from(has_artifacts) + u8::from(spec.endpoint.is_some()) + u8::from(spec.quantize_job.is_some()) != 1 {
         return Err(Status::invalid_argument(
             "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint or a quantize_job",
@@ -119,8 +119,7 @@ impl DeployerService for Deployer {
     async fn scale_deployment(&self, request: Request<ScaleDeploymentRequest>) -> Result<Response<Deployment>, Status> {
         let ScaleDeploymentRequest { id, scaling } = request.into_inner();
         let scaling = scaling.unwrap_or_default();
-        gauntlet_chat::in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)
-            .map_err(|error| Status::invalid_argument(error.0))?;
+        gauntlet_chat::in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)?;
         self.store.scale(&id, scaling).await.map_err(unavailable)?;
         self.changed.raise();
         self.describe(&id).await

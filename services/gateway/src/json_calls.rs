@@ -22,7 +22,8 @@ use tonic::{Status, Streaming};
 use tower::ServiceExt;
 
 pub async fn translate(request: Request, next: Next) -> Response {
-    match gauntlet_proto::method(request.uri().path()).filter(|_| !gauntlet_spine::is_grpc(request.headers())) {
+    let is_json = !gauntlet_spine::is_grpc(request.headers());
+    match is_json.then(|| gauntlet_proto::method(request.uri().path())).flatten() {
         Some(method) => answer(&method, request, next).await.into_response(),
         None => next.run(request).await,
     }

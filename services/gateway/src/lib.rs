@@ -10,7 +10,6 @@ mod openai;
 mod prefix;
 mod routes;
 
-use std::error::Error;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -95,8 +94,7 @@ async fn forward(upstream: Channel, name: &str, mut request: Request) -> Result<
     }
     let response = upstream.oneshot(request.map(tonic::body::Body::new)).await;
     let response = response.map_err(|error| {
-        let causes = std::iter::successors(Some(&error as &dyn Error), |&error| error.source());
-        let cause = causes.last().unwrap_or(&error).to_string();
+        let cause = gauntlet_spine::client::root_cause(&error);
         let is_garbled = ["connection closed", "corrupt message"].iter().any(|words| cause.contains(words));
         let advice = if is_garbled { " (if this lasts, it may be that only one of the two has TLS)" } else { "" };
         let mut status = Status::unavailable(format!("cannot reach {name}: {cause}{advice}"));

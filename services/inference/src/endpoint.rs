@@ -108,7 +108,7 @@ impl Relay {
     async fn reply(&self, chat: ChatRequest) -> Result<ChatResponse, Status> {
         let _open = self.open.clone();
         self.seen.fetch_add(1, Ordering::Relaxed);
-        let (body, start) = (self.body(chat).map_err(|error| Status::invalid_argument(error.0))?, Instant::now());
+        let (body, start) = (self.body(chat)?, Instant::now());
         let failed =
             |cause: String| Status::failed_precondition(format!("the endpoint {}: {cause}", self.address.host));
         let answer = self.ask(&body).await.map_err(|error| failed(format!("{error:#}")))?;

@@ -40,7 +40,7 @@ impl InferenceService for Inference {
             formatter: request.formatter.take(),
         };
         let (settings, seed, ignore_eos) = (replica.settings(overrides)?, request.seed, request.ignore_eos);
-        let conversation = conversations::from_request(request).map_err(Error::from)?;
+        let conversation = conversations::from_request(request)?;
         if settings.best_of > 1 {
             replica.check_can_choose()?;
         }
@@ -76,8 +76,7 @@ impl InferenceService for Inference {
         let settings =
             self.0.settings(api::ChatSettings { generation_params: request.generation_params, formatter: None })?;
         let prompt = self.0.encode(request.prompt).await?;
-        in_range("prompt: its tokens (see max_input_tokens)", prompt.len(), 1..=settings.max_input_tokens)
-            .map_err(Error::from)?;
+        in_range("prompt: its tokens (see max_input_tokens)", prompt.len(), 1..=settings.max_input_tokens)?;
         let request =
             GenerateRequest { ignore_eos: request.ignore_eos, ..generate_request(prompt, &settings, request.seed) };
         let mut generation = self.0.engine.generate(&ticket, request).map_err(Error::from)?;
@@ -95,8 +94,8 @@ impl InferenceService for Inference {
 
     async fn score(&self, request: Request<api::ScoreRequest>) -> Reply<api::ScoreResponse> {
         let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
-        in_range("candidates: their number", request.candidates.len(), 1..=MAX_CANDIDATES).map_err(Error::from)?;
-        let turns = conversations::turns(request.chat_history, &request.bot_name).map_err(Error::from)?;
+        in_range("candidates: their number", request.candidates.len(), 1..=MAX_CANDIDATES)?;
+        let turns = conversations::turns(request.chat_history, &request.bot_name)?;
         let (scores, tokens) = self.0.rewards(&ticket, turns, request.candidates).await?;
         Ok(Response::new(api::ScoreResponse { scores, usage: Some(usage(tokens, ticket.close())) }))
     }

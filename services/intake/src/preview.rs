@@ -7,7 +7,6 @@ use gauntlet_proto::v1::{ChatRequest, SubmissionPreview, SubmissionSpec};
 use tokio::sync::Semaphore;
 use tonic::Status;
 
-use crate::error::Error;
 use crate::{StageError, spec, validate};
 
 /// Each loads a tokenizer, and may start a process.
@@ -24,13 +23,13 @@ impl Default for Previews {
 
 impl Previews {
     pub async fn make(&self, spec: SubmissionSpec, chat: Option<ChatRequest>) -> Result<SubmissionPreview, Status> {
-        let spec = spec::complete(spec).map_err(Error::from)?;
+        let spec = spec::complete(spec)?;
         if spec.endpoint.is_some() {
             return Err(Status::failed_precondition(
                 "an endpoint makes its model's input itself, so it has no preview",
             ));
         }
-        chat.clone().map(conversations::from_request).transpose().map_err(Error::from)?;
+        chat.clone().map(conversations::from_request).transpose()?;
         let busy = |_| Status::resource_exhausted(format!("{MAX_AT_ONCE} previews are under way: try again"));
         let place = self.0.clone().try_acquire_owned().map_err(busy)?;
         // A rendering cannot be stopped, so it keeps its place though its caller leaves.

@@ -117,13 +117,8 @@ impl Stages {
     }
 
     async fn stress_check(&self, submission: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
-        use run_check_response::Event;
         let events = self.stress.clone().run_check(RunCheckRequest { deployment_id: submission.id.clone() }).await?;
-        let check = reporter.follow(events, |response| match response.event? {
-            Event::Progress(progress) => Some(Err(progress)),
-            Event::Check(check) => Some(Ok(check)),
-        });
-        let check = match check.await {
+        let check = match reporter.follow(events).await {
             Err(lost) if lost.code() == Code::Unavailable && !client::is_from_transport(&lost) => {
                 return Err(self.replicas.explain(&submission.id, lost.message()).await.into());
             }
@@ -141,15 +136,10 @@ impl Stages {
         submission: &mut Submission,
         reporter: &Reporter,
     ) -> Result<Detail, StageError> {
-        use run_profile_response::Event;
         let request =
             RunProfileRequest { deployment_id: submission.id.clone(), budget_seconds: spec.latency_budget_seconds };
-        let profile =
-            reporter.follow(self.stress.clone().run_profile(request).await?, |response| match response.event? {
-                Event::Progress(progress) => Some(Err(progress)),
-                Event::LatencyProfile(profile) => Some(Ok(profile)),
-            });
-        let profile = submission.latency_profile.insert(profile.await?);
+        let events = self.stress.clone().run_profile(request).await?;
+        let profile = submission.latency_profile.insert(reporter.follow(events).await?);
         Ok(detail([("levels", profile.levels.len().to_string())]))
     }
 }

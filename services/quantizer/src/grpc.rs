@@ -3,7 +3,6 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use gauntlet_artifacts::{Key, Store};
-use gauntlet_proto::v1::quantize_response::Event;
 use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerServiceServer};
 use gauntlet_proto::v1::{CollectedArtifacts, QuantizeRequest, QuantizeResponse, SweepArtifactsRequest};
 use gauntlet_spine::Server;
@@ -53,20 +52,14 @@ impl QuantizerService for Quantizer {
 
     async fn quantize(&self, request: Request<QuantizeRequest>) -> Result<Response<Self::QuantizeStream>, Status> {
         let (destination, worker) = (Destination::Store(self.store.clone()), self.worker.clone());
-        Ok(Response::new(with_progress(
-            |progress| QuantizeResponse { event: Some(Event::Progress(progress)) },
-            async |reporter| {
-                let artifact = match worker {
-                    Worker::Here => quantize(request.into_inner(), destination, reporter).await?,
-                    Worker::Once(done) => {
-                        let _however_it_ends = done.drop_guard();
-                        quantize(request.into_inner(), destination, reporter).await?
-                    }
-                    Worker::Jobs(jobs) => jobs.quantize(request.into_inner(), reporter).await?,
-                };
-                Ok(QuantizeResponse { event: Some(Event::Artifact(artifact)) })
-            },
-        )))
+        Ok(Response::new(with_progress(async |reporter| match worker {
+            Worker::Here => Ok(quantize(request.into_inner(), destination, reporter).await?),
+            Worker::Once(done) => {
+                let _however_it_ends = done.drop_guard();
+                Ok(quantize(request.into_inner(), destination, reporter).await?)
+            }
+            Worker::Jobs(jobs) => jobs.quantize(request.into_inner(), reporter).await,
+        })))
     }
 
     async fn sweep_artifacts(

@@ -83,6 +83,5 @@ fn note_for(request: &QuantizeRequest, reference: Option<&Inspected>) -> Key {
     let params = request.chat_settings.get_or_insert_default().generation_params.get_or_insert_default();
     *params = GenerationParams { max_input_tokens: params.max_input_tokens, ..GenerationParams::default() };
     let identity = format!("{} {} ", env!("CARGO_PKG_VERSION"), reference.map_or("", |it| &it.revision));
-    let hash = blake3::hash(&[identity.into_bytes(), request.encode_to_vec()].concat());
-    hash.to_string().parse().expect("a BLAKE3 hash is a key")
+    blake3::hash(&[identity.into_bytes(), request.encode_to_vec()].concat()).into()
 }

@@ -21,7 +21,7 @@ use crate::fits::{Method, Votes};
 use crate::judge::Judge;
 use crate::schedule::{self, Pairing, Schedule};
 use crate::store::{Log, TURN, unavailable};
-use crate::{Shared, stage};
+use crate::{Shared, bout};
 
 /// Battles in a round. A replica answers its share of them as one batch.
 const ROUND: usize = 6;
@@ -182,9 +182,9 @@ impl Arena {
 
     async fn reply(&self, id: &str, pairing: &Pairing) -> Result<BattleSide, Status> {
         let chat = ChatRequest { seed: Some(self.seed(pairing)), ..self.conversations[pairing.conversation].clone() };
-        match stage::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await? {
+        match bout::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await? {
             Err(status) if client::is_transient(&status) => Err(status),
-            reply => Ok(stage::side(id, reply)),
+            reply => Ok(bout::side(id, reply)),
         }
     }
 
@@ -198,7 +198,7 @@ impl Arena {
             sides.reverse();
         }
         let chat = &self.conversations[pairing.conversation];
-        let mut battle = stage::battle(self.key(pairing).to_string(), chat, entries, sides);
+        let mut battle = bout::battle(self.key(pairing).to_string(), chat, entries, sides);
         (battle.judge, battle.conversation) = (self.judge.name.clone(), pairing.conversation as u32);
         if battle.outcome() == Outcome::Void {
             return Ok(battle);

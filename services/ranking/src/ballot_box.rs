@@ -44,9 +44,11 @@ impl BallotBox {
         if matches!(outcome, Outcome::Unspecified | Outcome::Void) {
             return Err(Status::invalid_argument("outcome: must be left, right, tie or both bad"));
         }
-        in_range("battle_id: its bytes", vote.battle_id.len(), 1..=MAX_ID_BYTES)
-            .and(in_range("feedback: its bytes", vote.feedback.len(), 0..=MAX_FEEDBACK_BYTES))
-            .map_err(|error| Status::invalid_argument(error.0))?;
+        in_range("battle_id: its bytes", vote.battle_id.len(), 1..=MAX_ID_BYTES).and(in_range(
+            "feedback: its bytes",
+            vote.feedback.len(),
+            0..=MAX_FEEDBACK_BYTES,
+        ))?;
         let (voter, answer) = oneshot::channel();
         _ = self.0.send((vote, voter)).await;
         match answer.await.map_err(|_| Status::unavailable("the platform is shutting down"))?? {

@@ -3,10 +3,9 @@
 
 use std::collections::HashMap;
 
-use gauntlet_chat::DEFAULT_LATENCY_BUDGET_SECONDS;
 use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::*;
-use gauntlet_stats::{Proportion, Rating, Ratings, throughput_at_budget, unbeaten};
+use gauntlet_stats::{Proportion, Rating, Ratings, unbeaten};
 
 use crate::ledger::Board;
 use crate::roster::{Entries, Entry};
@@ -80,7 +79,7 @@ impl<'a> Table<'a> {
         self.rows.iter().position(|row| row.id == id)
     }
 
-    /// What the battles say of a row. [`described`] adds the rest.
+    /// What the battles say of a row. [`crate::description`] adds the rest.
     pub fn standing(&self, place: usize, now: i64) -> Option<Standing> {
         let &Row { id, entry, rating } = self.rows.get(place)?;
         let (conduct, next) = (self.board.conduct(id), self.rows.get(place + 1).and_then(|next| next.rating));
@@ -140,17 +139,6 @@ fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
     marked.collect()
 }
 
-fn throughput_3p7s(profile: &LatencyProfile) -> Option<f64> {
-    let curve = Vec::from_iter(profile.levels.iter().map(|level| (level.concurrency, level.mean_seconds)));
-    throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS)
-}
-
-/// A profile that never reached 3.7 s has no figure there, but the entry serves at least its peak.
-pub fn throughput(profile: &LatencyProfile) -> Option<f64> {
-    let is_under = profile.levels.iter().all(|level| level.mean_seconds <= DEFAULT_LATENCY_BUDGET_SECONDS);
-    throughput_3p7s(profile).or(is_under.then_some(profile.peak_throughput))
-}
-
 fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Rating) -> Standing {
     let wins = Proportion::of(f64::from(record.wins) + f64::from(record.ties) / 2.0, record.battles());
     Standing {
@@ -165,29 +153,6 @@ fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Ra
         num_ties: record.ties,
         win_ratio: wins.map(|wins| wins.share),
         win_ratio_standard_error: wins.map(|wins| wins.standard_error),
-        ..row
-    }
-}
-
-pub fn described(row: Standing, submission: Submission) -> Standing {
-    let (spec, profile) = (submission.spec.unwrap_or_default(), submission.latency_profile);
-    Standing {
-        model: spec.model,
-        display_name: spec.display_name,
-        developer: spec.developer,
-        model_group: spec.model_group,
-        create_time: submission.create_time,
-        latency_seconds: profile.as_ref().and_then(|profile| profile.levels.first()).map(|level| level.p50_seconds),
-        throughput_3p7s: profile.as_ref().and_then(throughput_3p7s),
-        comparable_throughput: profile.as_ref().and_then(throughput),
-        latency_profile: profile,
-        parameters: submission.model_info.map(|info| info.parameters),
-        size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
-        quantization: submission.artifact.as_ref().map_or(spec.quantization, |artifact| artifact.quantization.clone()),
-        quantization_report: submission.artifact.and_then(|artifact| artifact.report),
-        failure: submission.failure,
-        family_friendly_score: submission.safety.as_ref().and_then(|safety| safety.family_friendly_score),
-        safety: submission.safety,
         ..row
     }
 }

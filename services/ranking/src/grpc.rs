@@ -15,7 +15,7 @@ use crate::board::{self, Table};
 use crate::fits::{Fit, Method, Votes};
 use crate::people::People;
 use crate::store::{Log, Selection, unavailable};
-use crate::{Shared, judge};
+use crate::{Shared, description, judge};
 
 pub struct Ranking {
     pub shared: Arc<Shared>,
@@ -72,7 +72,7 @@ impl Ranking {
         let mut by_id: HashMap<_, _> = found.into_iter().map(|it| (it.id.clone(), Box::new(it))).collect();
         let describe = |row: Standing| {
             let submission = by_id.remove(&row.submission_id).unwrap_or_default();
-            let row = board::described(row, *submission);
+            let row = description::described(row, *submission);
             let is_live = row.status() == SubmissionStatus::Deployed;
             Standing { below_safety_floor: is_live && self.people.is_below_floor(row.family_friendly_score), ..row }
         };

@@ -3,6 +3,9 @@
 mod arena;
 mod ballot_box;
 mod board;
+mod bout;
+mod campaigns;
+mod description;
 mod disclosure;
 mod fits;
 mod grpc;
@@ -14,8 +17,6 @@ mod retirement;
 mod roster;
 mod rules;
 mod schedule;
-mod stage;
-mod standings;
 mod store;
 mod upkeep;
 
@@ -96,6 +97,6 @@ pub async fn serve(
     let judging = arena.run(changed.listen());
     let reconciling = shutdown.run_until_cancelled(futures::future::join4(judging, retiring, fitting, clearing));
     let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
-    let server = server.grpc(StandingsServiceServer::new(standings::Standings(shared.campaigns.clone())));
+    let server = server.grpc(StandingsServiceServer::new(campaigns::Standings(shared.campaigns.clone())));
     tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0
 }

@@ -14,7 +14,7 @@ use tonic::Status;
 
 use crate::fits::{Method, Votes};
 use crate::store::{Log, unavailable};
-use crate::{Shared, stage};
+use crate::{Shared, bout};
 
 /// Ratings move slowly, and a fit for each battle would cost more than it could teach.
 const FIELD_LIFETIME: Duration = Duration::from_secs(1);
@@ -48,14 +48,14 @@ impl People {
         let field = self.field().await?;
         let entries = field.lottery.draw(&mut rand::rng()).map(|place| &*field.entries[place]);
         let [left, right] =
-            entries.map(|entry| stage::reply(&self.shared.replicas, &entry.id, chat.clone(), self.reply_deadline));
+            entries.map(|entry| bout::reply(&self.shared.replicas, &entry.id, chat.clone(), self.reply_deadline));
         let (Ok(left), Ok(right)) = join(left, right).await else {
             self.field.lock().await.take();
             return Err(Status::unavailable("a side is no longer live, or the platform cannot reach it; try again"));
         };
 
-        let sides = [stage::side(&entries[0].id, left), stage::side(&entries[1].id, right)];
-        let battle = [stage::battle(format!("{:032x}", rand::random::<u128>()), &chat, entries, sides)];
+        let sides = [bout::side(&entries[0].id, left), bout::side(&entries[1].id, right)];
+        let battle = [bout::battle(format!("{:032x}", rand::random::<u128>()), &chat, entries, sides)];
         self.shared.store.add(Log::HumanBattles, &battle).await.map_err(unavailable)?;
         if battle[0].outcome() == Outcome::Void {
             self.field.lock().await.take();

@@ -8,7 +8,7 @@ use gauntlet_spine::client::Intake;
 use tokio::sync::Mutex;
 use tonic::Status;
 
-use crate::board::throughput;
+use crate::description::throughput;
 
 /// Enough to place and filter a row of the leaderboard.
 pub struct Entry {

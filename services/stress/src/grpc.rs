@@ -1,7 +1,7 @@
 use gauntlet_proto::v1::run_stress_request::Target;
 use gauntlet_proto::v1::stress_service_server::StressService;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
+use gauntlet_spine::streams::{ResponseStream, with_progress};
 use tokio::sync::mpsc;
 use tonic::{Code, Request, Response, Status};
 
@@ -14,65 +14,43 @@ impl StressService for Stress {
     type RunStressStream = ResponseStream<RunStressResponse>;
 
     async fn run_check(&self, request: Request<RunCheckRequest>) -> Result<Response<Self::RunCheckStream>, Status> {
-        use run_check_response::Event;
         let (stress, id) = (self.clone(), request.into_inner().deployment_id);
-        Ok(Response::new(with_progress(
-            |progress| RunCheckResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                Ok(RunCheckResponse { event: Some(Event::Check(stress.check(&id, &reporter).await?)) })
-            },
-        )))
+        Ok(Response::new(with_progress(async move |reporter| stress.check(&id, &reporter).await)))
     }
 
     async fn run_profile(
         &self,
         request: Request<RunProfileRequest>,
     ) -> Result<Response<Self::RunProfileStream>, Status> {
-        use run_profile_response::Event;
-        let (stress, request) = (self.clone(), request.into_inner());
-        let budget = gauntlet_chat::latency_budget("budget_seconds", request.budget_seconds);
-        let budget = budget.map_err(|error| Status::invalid_argument(error.0))?;
-        Ok(Response::new(with_progress(
-            |progress| RunProfileResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                let profile = stress.profile(&request.deployment_id, budget, &reporter).await?;
-                Ok(RunProfileResponse { event: Some(Event::LatencyProfile(profile)) })
-            },
-        )))
+        let (stress, RunProfileRequest { deployment_id, budget_seconds }) = (self.clone(), request.into_inner());
+        let budget = gauntlet_chat::latency_budget("budget_seconds", budget_seconds)?;
+        Ok(Response::new(with_progress(async move |reporter| stress.profile(&deployment_id, budget, &reporter).await)))
     }
 
     async fn compare_reports(&self, request: Request<CompareReportsRequest>) -> Result<Response<Comparison>, Status> {
         let CompareReportsRequest { before, after, tolerance_percent } = request.into_inner();
         let (before, after) =
             before.zip(after).ok_or_else(|| Status::invalid_argument("give both before and after"))?;
-        compare::tolerance("tolerance_percent", tolerance_percent.unwrap_or(compare::DEFAULT_TOLERANCE_PERCENT))
-            .and_then(|tolerance| compare::compare(&before, &after, tolerance))
-            .map(Response::new)
-            .map_err(|error| Status::invalid_argument(error.0))
+        let percent = tolerance_percent.unwrap_or(compare::DEFAULT_TOLERANCE_PERCENT);
+        Ok(Response::new(compare::compare(&before, &after, compare::tolerance("tolerance_percent", percent)?)?))
     }
 
     async fn run_stress(&self, request: Request<RunStressRequest>) -> Result<Response<Self::RunStressStream>, Status> {
-        use run_stress_response::Event;
         let RunStressRequest { target, plan } = request.into_inner();
         let target = target.ok_or_else(|| Status::invalid_argument("target: give a deployment_id or a url"))?;
         let place = self.runs.clone().try_acquire_owned();
         let place = place.map_err(|_| Status::resource_exhausted(format!("{MAX_RUNS} stress runs are under way")))?;
 
         let (stress, (finished, mut levels)) = (self.clone(), mpsc::channel(plan::MAX_LEVELS));
-        let wrap = |event| RunStressResponse { event: Some(event) };
-        let mut events = with_progress(
-            |progress| RunStressResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter: Reporter| {
-                let on_level = Box::new(move |level: &StressLevel| drop(finished.try_send(level.clone())));
-                let report = stress.run(target, plan.unwrap_or_default(), Watcher { reporter, on_level }).await?;
-                drop(place);
-                Ok(wrap(Event::Report(report)))
-            },
-        );
+        let mut events = with_progress(async move |reporter| {
+            let _place = place;
+            let on_level = Box::new(move |level: &StressLevel| drop(finished.try_send(level.clone())));
+            stress.run(target, plan.unwrap_or_default(), Watcher { reporter, on_level }).await
+        });
         Ok(Response::new(Box::pin(async_stream::stream! {
             while let Some(event) = futures::StreamExt::next(&mut events).await {
                 while let Ok(level) = levels.try_recv() {
-                    yield Ok(wrap(Event::Level(level)));
+                    yield Ok(RunStressResponse { event: Some(run_stress_response::Event::Level(level)) });
                 }
                 yield event;
             }
@@ -101,7 +79,7 @@ impl Stress {
 
     /// Otherwise any caller could aim the platform at any server that it can reach.
     fn allowed(&self, url: &str) -> Result<Address, Status> {
-        let address = url.parse::<Address>().map_err(|error| Status::invalid_argument(error.0))?;
+        let address = url.parse::<Address>()?;
         let host = address.authority();
         if !self.config.stress_hosts.iter().any(|allowed| allowed.eq_ignore_ascii_case(&host)) {
             return Err(Status::permission_denied(format!("url: {host} is not one of this platform's --stress-hosts")));

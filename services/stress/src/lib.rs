@@ -8,6 +8,7 @@ pub mod compare;
 mod conclusions;
 mod contention;
 mod grpc;
+mod launched;
 mod load;
 mod machine;
 mod plan;

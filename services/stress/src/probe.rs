@@ -1,31 +1,22 @@
 //! Whether an engine serves a model at all, and if not, why.
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::os::fd::OwnedFd;
-use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use gauntlet_proto::v1::{FailureKind, Probe, ProbeOutcome, StressPlan, StressReport};
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::streams::Reporter;
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
-use tokio::net::{TcpStream, unix::pipe};
-use tokio::process::{Child, Command};
+use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
+use crate::launched::Engine;
 use crate::run::{Run, Watcher};
 use crate::target::{Address, Failure, Reply, says_out_of_memory};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
-const STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long after dropping a request a crashing engine may take to end.
 const CRASH_TIMEOUT: Duration = Duration::from_secs(2);
-const LOG_LINES: usize = 200;
-const LINE_BYTES: u64 = 2000;
 /// How a probe's cause begins while the server may only be starting.
 const STILL_STARTING: [FailureKind; 3] = [FailureKind::Unreachable, FailureKind::Overloaded, FailureKind::Timeout];
 
@@ -131,51 +122,6 @@ pub async fn start_and_probe(
         None => Probe { log: [log, seen.log].concat(), ..seen },
     });
     Ok(report)
-}
-
-/// A process with whatever it starts, none of which outlives this value.
-struct Engine {
-    child: Child,
-    group: Pid,
-    log: Arc<Mutex<VecDeque<String>>>,
-    reading: tokio::task::JoinHandle<()>,
-}
-
-impl Engine {
-    fn start(command: &[OsString]) -> anyhow::Result<Self> {
-        let ((reader, writer), log) = (std::io::pipe()?, Arc::new(Mutex::new(VecDeque::new())));
-        let mut process = Command::new(&command[0]);
-        process.args(&command[1..]).stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
-        let child = process.spawn().with_context(|| format!("cannot run {}", command[0].display()))?;
-        let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed())).context("the engine has no id")?;
-
-        let (mut output, lines) = (BufReader::new(pipe::Receiver::from_owned_fd(OwnedFd::from(reader))?), log.clone());
-        let reading = tokio::spawn(async move {
-            let mut line = Vec::new();
-            while (&mut output).take(LINE_BYTES).read_until(b'\n', &mut line).await.is_ok_and(|bytes| bytes > 0) {
-                let text = String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end().to_owned();
-                let mut lines = lines.lock().unwrap_or_else(PoisonError::into_inner);
-                lines.extend((!text.is_empty()).then_some(text));
-                if lines.len() > LOG_LINES {
-                    lines.pop_front();
-                }
-            }
-        });
-        Ok(Self { child, group, log, reading })
-    }
-
-    /// Returns the end of its output.
-    async fn stop(mut self) -> Vec<String> {
-        _ = kill_process_group(self.group, Signal::TERM);
-        _ = timeout(STOP_TIMEOUT, async { tokio::join!(self.child.wait(), &mut self.reading) }).await;
-        self.log.lock().unwrap_or_else(PoisonError::into_inner).drain(..).collect()
-    }
-}
-
-impl Drop for Engine {
-    fn drop(&mut self) {
-        _ = kill_process_group(self.group, Signal::KILL);
-    }
 }
 
 #[cfg(test)]

@@ -28,8 +28,7 @@ impl Stress {
     ) -> Result<LatencyProfile, Status> {
         let original = self.replicas.get(deployment_id).await?;
         let settings = original.spec.as_ref().and_then(|spec| spec.chat_settings.clone()).unwrap_or_default();
-        let input_tokens =
-            Settings::resolve(&settings, true).map_err(|error| Status::invalid_argument(error.0))?.max_input_tokens;
+        let input_tokens = Settings::resolve(&settings, true)?.max_input_tokens;
 
         reporter.report(Progress::items("starting a replica", 0, 0));
         let id = format!("{deployment_id}.profile-{:08x}", rand::random::<u32>());

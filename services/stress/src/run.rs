@@ -40,10 +40,6 @@ pub struct Run {
     series: u64,
 }
 
-fn invalid(error: gauntlet_chat::Invalid) -> Status {
-    Status::invalid_argument(error.0)
-}
-
 impl Run {
     /// A run against the server at `address`.
     pub async fn at(
@@ -58,8 +54,8 @@ impl Run {
             (asked, named) if named == TextApi::Unspecified || named == asked => {}
             _ => return Err(Status::invalid_argument("api: the URL names the other route")),
         }
-        let mut plan = plan::resolve(plan).map_err(invalid)?;
-        let target = address.connect(&mut plan.model, api_key).await.map_err(invalid)?;
+        let mut plan = plan::resolve(plan)?;
+        let target = address.connect(&mut plan.model, api_key).await?;
         let run = Self::of_resolved(address.to_string(), target, plan, watcher).await?;
         if run.requests.has_decide() && !address.is_grpc() {
             let message = format!("url: Decide is only in Gauntlet's gRPC: give grpc://{}", address.authority());
@@ -74,7 +70,7 @@ impl Run {
         plan: StressPlan,
         watcher: Watcher,
     ) -> Result<Self, Status> {
-        Self::of_resolved(name, target, plan::resolve(plan).map_err(invalid)?, watcher).await
+        Self::of_resolved(name, target, plan::resolve(plan)?, watcher).await
     }
 
     async fn of_resolved(

@@ -132,7 +132,7 @@ impl Manifests<'_> {
             args.extend((!key_secret.is_empty()).then(|| format!("--endpoint-key-file={FILES}/key")));
             args.extend([format!("--endpoint={url}"), "--".into(), spec.endpoint_model.clone()]);
         } else {
-            let mut keys = [&spec.model_artifact, &spec.reward_artifact].into_iter().filter(|key| !key.is_empty());
+            let mut keys = spec.artifacts();
             args.extend(["--from-store".into()].into_iter().chain(keys.next().cloned()));
             args.extend(keys.map(|key| format!("--reward-model={key}")));
         }

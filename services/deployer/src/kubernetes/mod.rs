@@ -147,11 +147,9 @@ impl Cluster {
 
     async fn size_of(&self, spec: &DeploymentSpec) -> anyhow::Result<Size> {
         let (spare, mut bytes) = (self.args.spare_memory_mib.into(), 0);
-        for key in [&spec.model_artifact, &spec.reward_artifact] {
-            if !key.is_empty() {
-                let size = self.artifacts.size(&key.parse()?).await?;
-                bytes += size.with_context(|| format!("the artifact {key} is missing from the store"))?;
-            }
+        for key in spec.artifacts() {
+            let size = self.artifacts.size(&key.parse()?).await?;
+            bytes += size.with_context(|| format!("the artifact {key} is missing from the store"))?;
         }
         Ok(match spec.quantize_job {
             Some(job) => Size::of_job(job, spare),

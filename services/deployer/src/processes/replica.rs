@@ -111,10 +111,8 @@ impl Launcher {
     /// The chat model's folder, and then the reward model's.
     async fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<PathBuf>> {
         let mut folders = Vec::new();
-        for key in [&spec.model_artifact, &spec.reward_artifact] {
-            if !key.is_empty() {
-                folders.push(std::path::absolute(self.artifacts.fetch(&key.parse()?).await?)?);
-            }
+        for key in spec.artifacts() {
+            folders.push(std::path::absolute(self.artifacts.fetch(&key.parse()?).await?)?);
         }
         Ok(folders)
     }

@@ -9,7 +9,7 @@ use gauntlet_spine::streams::Reporter;
 use gauntlet_spine::trace;
 use prost::Message;
 
-use super::{Stages, Track, spec};
+use super::{RunsStages, Track, spec};
 use crate::error::Error;
 use crate::stages::{Detail, detail};
 use crate::{StageError, timeline};
@@ -55,7 +55,7 @@ impl Track {
     }
 }
 
-impl Stages for Campaign {
+impl RunsStages for Campaign {
     async fn run(&mut self, track: &Track, stage: StageName, reporter: &Reporter) -> Result<Detail, StageError> {
         let spec = self.spec.get_or_insert_default();
         match stage {

@@ -5,7 +5,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_spine::streams::Reporter;
 
 use super::entries::{settle, stands};
-use super::{Stages, Track};
+use super::{RunsStages, Track};
 use crate::error::Error;
 use crate::stages::{Detail, detail};
 use crate::{StageError, timeline};
@@ -14,7 +14,7 @@ fn refuse<T>(cause: String) -> Result<T, StageError> {
     Err(StageError::Submission(cause))
 }
 
-impl Stages for Entry {
+impl RunsStages for Entry {
     async fn run(&mut self, track: &Track, stage: StageName, reporter: &Reporter) -> Result<Detail, StageError> {
         let (campaign, upload) = (track.campaigns.find(&self.campaign).await?, self.upload.clone().unwrap_or_default());
         let (spec, build) = (campaign.spec.clone().unwrap_or_default(), self.build.clone().unwrap_or_default());

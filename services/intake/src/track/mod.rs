@@ -92,30 +92,23 @@ impl Track {
         };
         reporter.report(Progress::items("waiting for a race to end", 0, 0));
         let _quiet = self.quiet.read().await;
-        let build = async {
-            let events = self.links()?.builder.builder().build(request).await?;
-            let build = reporter.follow(events, |response| match response.event? {
-                build_response::Event::Progress(progress) => Some(Err(progress)),
-                build_response::Event::Build(build) => Some(Ok(build)),
-            });
-            Ok(build.await?)
-        };
+        let build = async { Ok(reporter.follow(self.links()?.builder.builder().build(request).await?).await?) };
         self.pipeline.between_timed_stages(build).await
     }
 
     async fn race(&self, request: RunRaceRequest, reporter: &Reporter) -> Result<Race, StageError> {
         reporter.report(Progress::items("waiting for other work to end", 0, 0));
         let _alone = (self.quiet.write().await, self.pipeline.machine.write().await);
-        let race =
-            reporter.follow(self.links()?.racer.races().run_race(request).await?, |response| match response.event? {
-                run_race_response::Event::Progress(progress) => Some(Err(progress)),
-                run_race_response::Event::Race(race) => Some(Ok(race)),
-            });
-        Ok(race.await?)
+        Ok(reporter.follow(self.links()?.racer.races().run_race(request).await?).await?)
     }
 
     /// One attempt at a record's stage. `conclude` is told when the stage has ended, with the error if it failed.
-    async fn attempt<R: Staged + Stages>(&self, store: &Store<R>, lease: &Lease, reporter: &Reporter) -> Stepped<R> {
+    async fn attempt<R: Staged + RunsStages>(
+        &self,
+        store: &Store<R>,
+        lease: &Lease,
+        reporter: &Reporter,
+    ) -> Stepped<R> {
         let Some(mut record) = store.renew(lease, now_millis(), timeline::begin).await? else { return Ok(None) };
         let Some(begun) = record.stage().cloned() else { return Ok(Some((record, Duration::ZERO))) };
         let run = async {
@@ -141,7 +134,7 @@ impl Track {
     }
 }
 
-trait Stages {
+trait RunsStages {
     /// Writes what the stage finds into the record, and returns its detail. It is safe to run twice.
     fn run(
         &mut self,

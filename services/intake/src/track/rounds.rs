@@ -10,7 +10,7 @@ use tonic::Status;
 use tracing::Instrument;
 
 use super::entries::{pass, settle};
-use super::{Stages, Track};
+use super::{RunsStages, Track};
 use crate::error::Error;
 use crate::staged::{Staged, UNDER_WAY};
 use crate::stages::{Detail, detail};
@@ -90,7 +90,7 @@ impl Track {
     }
 }
 
-impl Stages for Round {
+impl RunsStages for Round {
     async fn run(&mut self, track: &Track, stage: StageName, reporter: &Reporter) -> Result<Detail, StageError> {
         let everyone =
             Vec::from_iter(self.entry_ids.iter().chain([&self.leader_id]).filter(|id| !id.is_empty()).cloned());

@@ -52,8 +52,7 @@ pub fn run<'a>(
 async fn decide(judge: &Judge, mut pair: CheckJudgeRequest) -> Result<(CheckJudgeRequest, Option<Winner>), Status> {
     let chat = pair.conversation.take().unwrap_or_default();
     people::check(&chat)?;
-    in_range("left_votes and right_votes: the larger", pair.left_votes.max(pair.right_votes), 1..=MAX_VOTES)
-        .map_err(|error| Status::invalid_argument(error.0))?;
+    in_range("left_votes and right_votes: the larger", pair.left_votes.max(pair.right_votes), 1..=MAX_VOTES)?;
     let winner = judge.decide(&chat, [&pair.left_reply, &pair.right_reply]).await?.winner;
     Ok((pair, winner))
 }

@@ -3,6 +3,7 @@
 //! PostgreSQL may commit sequence numbers out of order, and a reader who had passed one would never see its row. So
 //! whoever adds to a log does so alone: when a row can be seen, so can every row before it.
 
+mod checks;
 mod entity;
 mod migrations;
 mod summaries;
@@ -14,7 +15,7 @@ use std::sync::Arc;
 
 use gauntlet_db::{Location, alone, text};
 use gauntlet_proto::HUMAN_BOARD;
-use gauntlet_proto::v1::{Battle, JudgeCheck, Outcome};
+use gauntlet_proto::v1::{Battle, Outcome};
 use gauntlet_stats::{Match, Record, style};
 use prost::Message;
 use sea_orm::ActiveValue::{NotSet, Set};
@@ -27,7 +28,6 @@ use tokio::sync::Mutex;
 use tonic::Status;
 
 use self::entity::battle::{ActiveModel, Column, Entity, Model};
-use self::entity::judge_check;
 pub use self::summaries::Summary;
 pub use self::turn::TURN;
 use crate::schedule::Played;
@@ -245,20 +245,5 @@ impl Store {
             conversation: conversation as usize,
         });
         Ok(played.collect())
-    }
-
-    pub async fn add_check(&self, check: &JudgeCheck) -> Result<(), DbErr> {
-        let (judge, figures) = (Set(check.judge.clone()), Set(check.encode_to_vec()));
-        let row = judge_check::ActiveModel { sequence: NotSet, judge, figures };
-        judge_check::Entity::insert(row).exec_without_returning(&self.database).await.map(drop)
-    }
-
-    /// A trial on a few pairs does not replace a real check.
-    pub async fn latest_check(&self, judge: &str) -> Result<Option<JudgeCheck>, DbErr> {
-        let rows = judge_check::Entity::find().filter(judge_check::Column::Judge.eq(judge));
-        let rows = rows.order_by_asc(judge_check::Column::Sequence).all(&self.database).await?;
-        let checks: Vec<JudgeCheck> =
-            rows.iter().map(|row| gauntlet_db::decode(&row.figures)).collect::<Result<_, _>>()?;
-        Ok(checks.into_iter().max_by_key(|check| check.num_pairs >= gauntlet_stats::Agreement::LEAST_PAIRS))
     }
 }

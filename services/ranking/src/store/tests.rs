@@ -1,7 +1,7 @@
 use std::time::Duration;
 
 use futures::future::{join, join_all};
-use gauntlet_proto::v1::{BattleSide, CastVoteRequest};
+use gauntlet_proto::v1::{BattleSide, CastVoteRequest, JudgeCheck};
 use gauntlet_spine::now_millis;
 
 use super::summaries::STRETCH;

@@ -17,7 +17,6 @@ use std::time::Duration;
 
 use gauntlet_image::Images;
 use gauntlet_proto::v1::race_service_server::RaceService;
-use gauntlet_proto::v1::run_race_response::Event;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::streams::{Reporter, ResponseStream, with_progress};
 use tokio::sync::Mutex;
@@ -44,15 +43,9 @@ impl RaceService for Races {
     async fn run_race(&self, request: Request<RunRaceRequest>) -> Result<Response<Self::RunRaceStream>, Status> {
         gauntlet_sandbox::check().await.map_err(Status::failed_precondition)?;
         let races = self.clone();
-        Ok(Response::new(with_progress(
-            |progress| RunRaceResponse { event: Some(Event::Progress(progress)) },
-            async move |reporter| {
-                let race = races.run(request.into_inner(), &reporter).await;
-                Ok(RunRaceResponse {
-                    event: Some(Event::Race(race.map_err(|error| Status::unavailable(format!("{error:#}")))?)),
-                })
-            },
-        )))
+        Ok(Response::new(with_progress(async move |reporter| {
+            races.run(request.into_inner(), &reporter).await.map_err(|error| Status::unavailable(format!("{error:#}")))
+        })))
     }
 }
 

@@ -2,11 +2,10 @@
 
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::{self, Channel, Inference};
+use gauntlet_spine::client::{self, Channel, Inference, root_cause};
 use tokio::time::Instant;
 use tonic::{Code, Status};
 
-use super::openai::root_cause;
 use super::reply::Told;
 use super::{ASIDE_TIMEOUT, Failure, Reply, Request, Target};
 

@@ -1,20 +1,18 @@
 //! A server under test, whichever protocol it speaks.
 
+mod address;
 mod events;
 mod grpc;
 mod openai;
 mod reply;
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use gauntlet_chat::Invalid;
+pub use address::Address;
 use gauntlet_proto::v1::workload_row::Input;
-use gauntlet_proto::v1::{FailureKind, Replica, TextApi};
-use gauntlet_spine::client::Channel;
+use gauntlet_proto::v1::{FailureKind, Replica};
 pub use grpc::Grpc;
 pub use reply::Reply;
-use reqwest::Url;
 use tokio::time::{Instant, timeout_at};
 
 /// For what is asked of a server besides the load.
@@ -98,91 +96,5 @@ impl dyn Target {
             return Err(late());
         }
         timeout_at(due + timeout, self.exchange(request)).await.unwrap_or_else(|_| Err(late()))
-    }
-}
-
-/// `grpc://host:port` or `host:port` for our gRPC, and `http://` or `https://` for OpenAI's API.
-#[derive(Clone, Debug)]
-pub struct Address {
-    url: Url,
-    /// What the URL's own path asks for.
-    pub api: TextApi,
-}
-
-impl std::str::FromStr for Address {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let invalid = |problem: &str| Invalid(format!("url: {problem}"));
-        let whole = if text.contains("://") { text.to_owned() } else { format!("grpc://{text}") };
-        let mut url = Url::parse(&whole).map_err(|error| invalid(&error.to_string()))?;
-        if !url.username().is_empty() || url.password().is_some() || url.query().is_some() {
-            return Err(invalid("it is written into the report, so it may hold no user, password or query"));
-        }
-        let path = url.path().trim_end_matches('/').to_owned();
-        match url.scheme() {
-            "grpc" if url.port().is_some() && path.is_empty() => return Ok(Self { url, api: TextApi::Unspecified }),
-            "http" | "https" => {}
-            _ => return Err(invalid("expected http://host:port for OpenAI's API, or grpc://host:port for Gauntlet's")),
-        }
-        let routes = [("/chat/completions", TextApi::Chat), ("/completions", TextApi::Completions)];
-        let named = routes.into_iter().find_map(|(route, api)| Some((path.strip_suffix(route)?, api)));
-        let (base, api) = named.unwrap_or((&path, TextApi::Unspecified));
-        let is_version = |part: &str| matches!(part.as_bytes(), [b'v', b'0'..=b'9', ..]);
-        let is_whole = named.is_some() || base.split('/').any(is_version);
-        url.set_path(&if is_whole { format!("{base}/") } else { format!("{base}/v1/") });
-        Ok(Self { url, api })
-    }
-}
-
-impl std::fmt::Display for Address {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(self.url.as_str().trim_end_matches('/'))
-    }
-}
-
-impl Address {
-    pub fn is_grpc(&self) -> bool {
-        self.url.scheme() == "grpc"
-    }
-
-    /// `host:port`.
-    pub fn authority(&self) -> String {
-        format!("{}:{}", self.url.host_str().unwrap_or_default(), self.url.port_or_known_default().unwrap_or_default())
-    }
-
-    /// An empty `model` becomes the only one that the server lists.
-    pub async fn connect(&self, model: &mut String, api_key: Option<&str>) -> Result<Arc<dyn Target>, Invalid> {
-        if self.is_grpc() {
-            let channel =
-                Channel::public(&self.authority(), api_key).map_err(|status| Invalid(status.message().into()))?;
-            return Ok(Arc::new(Grpc::new(&channel, model)));
-        }
-        let target = openai::OpenAi::connect(self, model, api_key).await?;
-        model.clone_from(&target.model);
-        Ok(Arc::new(target))
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_url_may_be_written_as_any_client_takes_it() {
-        for (given, base, api) in [
-            ("http://127.0.0.1:8000", "http://127.0.0.1:8000/v1", TextApi::Unspecified),
-            ("HTTP://127.0.0.1:8000/v1/", "http://127.0.0.1:8000/v1", TextApi::Unspecified),
-            ("https://localhost/team/v1/chat/completions", "https://localhost/team/v1", TextApi::Chat),
-            ("http://localhost/completions", "http://localhost", TextApi::Completions),
-            ("localhost:7070", "grpc://localhost:7070", TextApi::Unspecified),
-        ] {
-            let address: Address = given.parse().unwrap();
-            assert_eq!((address.to_string().as_str(), address.api), (base, api));
-        }
-        for wrong in ["", "localhost", "ftp://localhost:1", "localhost:1/v1", "http://me:secret@localhost"] {
-            let Invalid(message) = wrong.parse::<Address>().unwrap_err();
-            assert!(message.starts_with("url: ") && !message.contains("secret"), "{message}");
-        }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 use gauntlet_chat::{Invalid, endpoint};
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{FailureKind, Replica};
-use gauntlet_spine::client::Channel;
+use gauntlet_spine::client::{Channel, root_cause};
 use gauntlet_spine::openai::error_message;
 use hyper_util::client::legacy::connect::HttpInfo;
 use reqwest::header::{AUTHORIZATION, CONNECTION, CONTENT_TYPE, HeaderMap, HeaderValue, SERVER};
@@ -228,8 +228,4 @@ async fn refusal(response: Response) -> Failure {
 
 fn lost(error: reqwest::Error) -> Failure {
     Failure::new(if error.is_connect() { FailureKind::Unreachable } else { FailureKind::Dropped }, root_cause(&error))
-}
-
-pub fn root_cause(error: &dyn std::error::Error) -> String {
-    error.source().map_or_else(|| error.to_string(), root_cause)
 }

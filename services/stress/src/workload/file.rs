@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use gauntlet_chat::conversations::{self, DEFAULT_BOT_NAME, DEFAULT_USER_NAME};
-use gauntlet_chat::files::Place;
+use gauntlet_chat::rows::{Place, each_json_row, holds_json};
 use gauntlet_chat::table::Table;
 use gauntlet_chat::{Invalid, files};
 use gauntlet_proto::Timestamp;
@@ -34,8 +34,7 @@ pub struct Rows {
 
 pub fn read(path: &Path, options: Options) -> Result<Rows, Invalid> {
     let text = files::read_text(path)?;
-    parse(&text, files::holds_json(path, &text), options)
-        .map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
+    parse(&text, holds_json(path, &text), options).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
 fn parse(text: &str, is_json: bool, options: Options) -> Result<Rows, String> {
@@ -49,7 +48,7 @@ fn parse(text: &str, is_json: bool, options: Options) -> Result<Rows, String> {
         Ok(())
     };
     if is_json {
-        files::each_json_row(text, take)?;
+        each_json_row(text, take)?;
     } else if !text.trim().is_empty() {
         each_table_row(text, take)?;
     }
@@ -184,7 +183,7 @@ mod tests {
     use super::*;
 
     fn rows(text: &str) -> Result<Vec<WorkloadRow>, String> {
-        parse(text, files::holds_json(Path::new("rows"), text), Options::default()).map(|read| read.rows)
+        parse(text, holds_json(Path::new("rows"), text), Options::default()).map(|read| read.rows)
     }
 
     #[test]

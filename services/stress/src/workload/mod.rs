@@ -1,10 +1,11 @@
 //! The requests of a run.
 
+mod feed;
 pub mod file;
 mod words;
 
 use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gauntlet_chat::conversations::{DEFAULT_BOT_NAME, DEFAULT_USER_NAME};
 use gauntlet_prompt::Tokenizer;
@@ -15,6 +16,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use sha2::{Digest, Sha256};
 
+pub use self::feed::Feed;
 use self::words::Words;
 use crate::plan::MIN_INPUT_TOKENS;
 use crate::target::Request;
@@ -190,40 +192,4 @@ fn resize(questions: &mut Vec<Question>, count: u32) {
 pub struct Session {
     pub request: Request,
     ahead: VecDeque<Vec<Turn>>,
-}
-
-/// Hands out requests. Each is the next turn of a conversation that has had its reply, or else begins a new one.
-pub struct Feed {
-    pub requests: Requests,
-    series: u64,
-    state: Mutex<(u64, VecDeque<Session>)>,
-}
-
-impl Feed {
-    pub fn new(requests: Requests, series: u64, first: u64) -> Self {
-        Self { requests, series, state: Mutex::new((first, VecDeque::new())) }
-    }
-
-    fn state(&self) -> MutexGuard<'_, (u64, VecDeque<Session>)> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn next(&self) -> Session {
-        let number = {
-            let (begun, answered) = &mut *self.state();
-            if let Some(session) = answered.pop_front() {
-                return session;
-            }
-            std::mem::replace(begun, *begun + 1)
-        };
-        self.requests.session(self.series, number)
-    }
-
-    pub fn carry_on(&self, mut session: Session, reply: &str) {
-        if let (Input::Chat(chat), Some(turns)) = (&mut session.request.input, session.ahead.pop_front()) {
-            chat.chat_history.push(Turn { sender: chat.bot_name.clone(), message: reply.to_owned() });
-            chat.chat_history.extend(turns);
-            self.state().1.push_back(session);
-        }
-    }
 }

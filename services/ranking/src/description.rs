@@ -1,0 +1,39 @@
+//! What a row of the leaderboard says of its submission, apart from the battles.
+
+use gauntlet_chat::DEFAULT_LATENCY_BUDGET_SECONDS;
+use gauntlet_proto::v1::*;
+use gauntlet_stats::throughput_at_budget;
+
+fn throughput_3p7s(profile: &LatencyProfile) -> Option<f64> {
+    let curve = Vec::from_iter(profile.levels.iter().map(|level| (level.concurrency, level.mean_seconds)));
+    throughput_at_budget(&curve, DEFAULT_LATENCY_BUDGET_SECONDS)
+}
+
+/// A profile that never reached 3.7 s has no figure there, but the entry serves at least its peak.
+pub fn throughput(profile: &LatencyProfile) -> Option<f64> {
+    let is_under = profile.levels.iter().all(|level| level.mean_seconds <= DEFAULT_LATENCY_BUDGET_SECONDS);
+    throughput_3p7s(profile).or(is_under.then_some(profile.peak_throughput))
+}
+
+pub fn described(row: Standing, submission: Submission) -> Standing {
+    let (spec, profile) = (submission.spec.unwrap_or_default(), submission.latency_profile);
+    Standing {
+        model: spec.model,
+        display_name: spec.display_name,
+        developer: spec.developer,
+        model_group: spec.model_group,
+        create_time: submission.create_time,
+        latency_seconds: profile.as_ref().and_then(|profile| profile.levels.first()).map(|level| level.p50_seconds),
+        throughput_3p7s: profile.as_ref().and_then(throughput_3p7s),
+        comparable_throughput: profile.as_ref().and_then(throughput),
+        latency_profile: profile,
+        parameters: submission.model_info.map(|info| info.parameters),
+        size_bytes: submission.artifact.as_ref().map(|artifact| artifact.size_bytes),
+        quantization: submission.artifact.as_ref().map_or(spec.quantization, |artifact| artifact.quantization.clone()),
+        quantization_report: submission.artifact.and_then(|artifact| artifact.report),
+        failure: submission.failure,
+        family_friendly_score: submission.safety.as_ref().and_then(|safety| safety.family_friendly_score),
+        safety: submission.safety,
+        ..row
+    }
+}
