@@ -9,8 +9,13 @@ mod view;
 
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
-use commands::{battle, board, campaign, chat, client, judge_check, keys, lifecycle, local, rate, run, stress};
+use commands::server::SubmissionArgs;
+use commands::{
+    battle, board, campaign, chat, collect, judge_check, keys, lifecycle, local, rate, run, stress, submissions, up,
+};
+use tokio_util::sync::CancellationToken;
 
 /// Validate, quantize, deploy, stress-test and rank chat models, from one submission.
 #[derive(Parser)]
@@ -33,7 +38,7 @@ enum Command {
     Run(Box<run::RunArgs>),
     /// Start every service and the web console behind one port
     #[command(after_help = "Example:\n  gauntlet up --listen 127.0.0.1:7070")]
-    Up(run::UpArgs),
+    Up(up::UpArgs),
     /// Say whether a model can be served, without downloading its weights
     #[command(after_help = "Example:\n  gauntlet check HuggingFaceTB/SmolLM2-135M-Instruct")]
     Check(local::CheckArgs),
@@ -69,16 +74,16 @@ enum Command {
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
     )]
-    Submit(client::SubmitArgs),
+    Submit(submissions::SubmitArgs),
     /// List the submissions
     #[command(after_help = "Example:\n  gauntlet list --json")]
-    List(client::ListArgs),
+    List(submissions::ListArgs),
     /// Show a submission: its timeline, size, latency profile, battles and rating
     #[command(after_help = "Example:\n  gauntlet show smol_v1")]
-    Show(client::SubmissionArgs),
+    Show(SubmissionArgs),
     /// Follow a submission until its stages are done
     #[command(after_help = "Example:\n  gauntlet watch smol_v1")]
-    Watch(client::SubmissionArgs),
+    Watch(SubmissionArgs),
     /// Talk to a live submission
     #[command(after_help = "Example:\n  gauntlet chat smol_v1 'Why is the sky blue?' --candidates")]
     Chat(chat::ChatArgs),
@@ -120,7 +125,7 @@ enum Command {
     Teardown(lifecycle::ChangeArgs),
     /// Delete the artifacts that nothing uses
     #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
-    Collect(client::CollectArgs),
+    Collect(collect::CollectArgs),
     /// Race patches to an inference engine against its baseline
     #[command(
         after_help = "Example:\n  gauntlet campaign create cpu.toml\n  gauntlet campaign submit cpu faster.patch --watch"
@@ -142,44 +147,58 @@ fn main() -> ExitCode {
         return code;
     }
     let Cli { json, command } = Cli::parse();
-    let out = view::Output { json };
-    gauntlet_spine::process::main(async |shutdown| match command {
-        Command::Run(args) => run::run(*args, out, &shutdown).await,
-        Command::Up(args) => run::up(args, out, &shutdown).await,
-        Command::JudgeCheck(args) => judge_check::judge_check(args, out, &shutdown).await,
-        Command::Serve(args) => local::serve(args, out, &shutdown).await,
-        Command::Stress(args) => stress::stress(*args, out, &shutdown).await,
-        Command::Bench(args) => commands::until(&shutdown, local::bench(args, out)).await,
-        Command::Selftest(args) => commands::until(&shutdown, local::selftest(args, out)).await,
-        Command::Check(args) => commands::until(&shutdown, local::check(args, out)).await,
-        Command::Quantize(args) => commands::until(&shutdown, local::quantize(args, out)).await,
-        Command::Rate(args) => commands::until(&shutdown, rate::rate(args, out)).await,
-        Command::Submit(args) => commands::until(&shutdown, client::submit(args, out)).await,
-        Command::List(args) => commands::until(&shutdown, client::list(args, out)).await,
-        Command::Show(args) => commands::until(&shutdown, client::show(args, out)).await,
-        Command::Watch(args) => commands::until(&shutdown, client::watch(args, out)).await,
-        Command::Chat(args) => commands::until(&shutdown, chat::chat(args, out)).await,
-        Command::Leaderboard(args) => commands::until(&shutdown, board::leaderboard(args, out)).await,
-        Command::Battle(args) => commands::until(&shutdown, battle::battle(args, out)).await,
-        Command::Vote(args) => commands::until(&shutdown, battle::vote(args, out)).await,
-        Command::Feedback(args) => commands::until(&shutdown, board::feedback(args, out)).await,
-        Command::History(args) => commands::until(&shutdown, board::history(args, out)).await,
-        Command::ExportVotes(args) => commands::until(&shutdown, board::export_votes(args, out)).await,
-        Command::Deactivate(args) => commands::until(&shutdown, lifecycle::deactivate(args, out)).await,
-        Command::Redeploy(args) => commands::until(&shutdown, lifecycle::redeploy(args, out)).await,
-        Command::Resubmit(args) => commands::until(&shutdown, lifecycle::resubmit(args, out)).await,
-        Command::Pin(args) => commands::until(&shutdown, lifecycle::pin(args, true, out)).await,
-        Command::Unpin(args) => commands::until(&shutdown, lifecycle::pin(args, false, out)).await,
-        Command::Teardown(args) => commands::until(&shutdown, lifecycle::teardown(args, out)).await,
-        Command::Collect(args) => commands::until(&shutdown, client::collect(args, out)).await,
-        Command::Campaign(args) => commands::until(&shutdown, campaign::campaign(args, out)).await,
-        Command::Keys(command) => commands::until(&shutdown, keys::keys(command, out)).await,
-        Command::Audit(args) => commands::until(&shutdown, keys::audit(args, out)).await,
-        Command::Completions { shell } => {
-            let mut script = Vec::new();
-            clap_complete::generate(shell, &mut Cli::command(), "gauntlet", &mut script);
-            let script = String::from_utf8(script)?;
-            out.print(|| serde_json::json!({"script": script}), || script.clone())
-        }
+    gauntlet_spine::process::main(async |shutdown| {
+        let ends_itself = command.ends_itself();
+        let work = Box::pin(command.run(view::Output { json }, &shutdown));
+        if ends_itself { work.await } else { shutdown.run_until_cancelled(work).await.context("interrupted")? }
     })
+}
+
+impl Command {
+    /// Whether it has something to stop or to save at Ctrl-C. Any other command is just dropped.
+    fn ends_itself(&self) -> bool {
+        matches!(self, Self::Run(_) | Self::Up(_) | Self::JudgeCheck(_) | Self::Serve(_) | Self::Stress(_))
+    }
+
+    async fn run(self, out: view::Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+        match self {
+            Self::Run(args) => run::run(*args, out, shutdown).await,
+            Self::Up(args) => up::up(args, out, shutdown).await,
+            Self::JudgeCheck(args) => judge_check::judge_check(args, out, shutdown).await,
+            Self::Serve(args) => local::serve(args, out, shutdown).await,
+            Self::Stress(args) => stress::stress(*args, out, shutdown).await,
+            Self::Bench(args) => local::bench(args, out).await,
+            Self::Selftest(args) => local::selftest(args, out).await,
+            Self::Check(args) => local::check(args, out).await,
+            Self::Quantize(args) => local::quantize(args, out).await,
+            Self::Rate(args) => rate::rate(args, out).await,
+            Self::Submit(args) => submissions::submit(args, out).await,
+            Self::List(args) => submissions::list(args, out).await,
+            Self::Show(args) => submissions::show(args, out).await,
+            Self::Watch(args) => submissions::watch(args, out).await,
+            Self::Chat(args) => chat::chat(args, out).await,
+            Self::Leaderboard(args) => board::leaderboard(args, out).await,
+            Self::Battle(args) => battle::battle(args, out).await,
+            Self::Vote(args) => battle::vote(args, out).await,
+            Self::Feedback(args) => board::feedback(args, out).await,
+            Self::History(args) => board::history(args, out).await,
+            Self::ExportVotes(args) => board::export_votes(args, out).await,
+            Self::Deactivate(args) => lifecycle::deactivate(args, out).await,
+            Self::Redeploy(args) => lifecycle::redeploy(args, out).await,
+            Self::Resubmit(args) => lifecycle::resubmit(args, out).await,
+            Self::Pin(args) => lifecycle::pin(args, true, out).await,
+            Self::Unpin(args) => lifecycle::pin(args, false, out).await,
+            Self::Teardown(args) => lifecycle::teardown(args, out).await,
+            Self::Collect(args) => collect::collect(args, out).await,
+            Self::Campaign(args) => campaign::campaign(args, out).await,
+            Self::Keys(command) => keys::keys(command, out).await,
+            Self::Audit(args) => keys::audit(args, out).await,
+            Self::Completions { shell } => {
+                let mut script = Vec::new();
+                clap_complete::generate(shell, &mut Cli::command(), "gauntlet", &mut script);
+                let script = String::from_utf8(script)?;
+                out.print(|| serde_json::json!({"script": script}), || script.clone())
+            }
+        }
+    }
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use anyhow::{Context, anyhow, bail};
 use gauntlet_gateway::Access;
 use gauntlet_spine::client::Channel;
-use gauntlet_spine::{bind, credentials};
+use gauntlet_spine::{bind, credentials, trace};
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
@@ -67,6 +67,24 @@ impl PlatformArgs {
         let rules = self.ranking.rules()?;
         rules.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
         Ok(rules)
+    }
+
+    pub async fn check_judge(&self) -> anyhow::Result<()> {
+        if let (Some(judge), None) = (&self.ranking.judge, &self.ranking.judge_endpoint) {
+            gauntlet_intake::validate::check_reward_model(judge, None)
+                .await
+                .with_context(|| format!("--judge {judge}"))?;
+        }
+        Ok(())
+    }
+
+    /// On a private port, with its log in a file. Also returns its gateway, and its data folder's lock.
+    pub async fn start_for_one_job(&self) -> anyhow::Result<(Platform, Channel, DataFolder)> {
+        let (rules, data) = (self.rules()?, self.lock_data()?);
+        trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
+        let platform = Platform::start(self, &data, rules, Audience::OneJob).await?;
+        let gateway = platform.gateway.clone();
+        Ok((platform, gateway, data))
     }
 }
 

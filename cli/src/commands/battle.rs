@@ -7,7 +7,7 @@ use gauntlet_spine::client::Channel;
 use tonic::Code;
 
 use super::chat::{PersonaArgs, Typed};
-use super::client::ServerArgs;
+use super::server::ServerArgs;
 use crate::view::{self, Output};
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -8,9 +8,9 @@ use gauntlet_spine::client::Channel;
 use serde_json::Value;
 use tonic::Status;
 
-use super::client::{ServerArgs, SubmissionArgs};
 use super::rate::{ControlArg, RatingArgs};
 use super::rows::RowArgs;
+use super::server::{ServerArgs, SubmissionArgs};
 use crate::view::{self, Output};
 
 const DEFAULT_ROWS: u32 = 50;

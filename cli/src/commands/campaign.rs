@@ -10,7 +10,7 @@ use gauntlet_proto::{json, paging};
 use gauntlet_spine::client::{self, Channel};
 use serde_json::json;
 
-use super::client::ServerArgs;
+use super::server::ServerArgs;
 use crate::view::progress::Bars;
 use crate::view::{Output, campaign as view};
 

@@ -7,7 +7,7 @@ use gauntlet_proto::v1::{ChatRequest, ChatResponse, Turn};
 use gauntlet_spine::client::Channel;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, Stdin};
 
-use super::client::SubmissionArgs;
+use super::server::SubmissionArgs;
 use crate::spec_args::ParamArgs;
 use crate::view::Output;
 

@@ -6,9 +6,8 @@ use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck, Progress};
 use gauntlet_spine::client::Channel;
 use tokio_util::sync::CancellationToken;
 
-use super::client::ServerArgs;
 use super::rate::VoteFiles;
-use super::run::{check_judge, start_for_one_job};
+use super::server::ServerArgs;
 use crate::platform::PlatformArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
@@ -37,9 +36,9 @@ pub async fn judge_check(mut args: JudgeCheckArgs, out: Output, shutdown: &Cance
     let figures = match args.server {
         Some(server) => ServerArgs { server }.call(job).await?,
         None => {
-            check_judge(&args.platform).await?;
+            args.platform.check_judge().await?;
             args.platform.ranking.battles = 0;
-            let (platform, gateway, _data) = start_for_one_job(&args.platform).await?;
+            let (platform, gateway, _data) = args.platform.start_for_one_job().await?;
             platform.during(job(&gateway)).await?
         }
     };

@@ -5,7 +5,7 @@ use gauntlet_proto::v1::*;
 use gauntlet_proto::{json, paging};
 use serde_json::json;
 
-use super::client::ServerArgs;
+use super::server::ServerArgs;
 use crate::view::{self, Output};
 
 #[derive(clap::Subcommand)]

@@ -5,7 +5,8 @@ use gauntlet_source::Source;
 use gauntlet_spine::client::Intake;
 use tonic::{Response, Status};
 
-use super::client::{SubmissionArgs, conclude, follow_new, print_status};
+use super::follow::{conclude, follow_new, print_status};
+use super::server::SubmissionArgs;
 use crate::spec_args::SpecArgs;
 use crate::view::Output;
 

@@ -97,13 +97,8 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
         quantization_settings: Some(settings),
         chat_settings: Some(ChatSettings { generation_params: None, formatter: args.formatter.over(None) }),
     };
-    let (reporter, mut reports) = Reporter::channel();
-    let show = async {
-        let bar = Bars::default().bar(&args.model);
-        while reports.changed().await.is_ok() {
-            bar.show("", Some(&reports.borrow_and_update()));
-        }
-    };
+    let (reporter, reports) = Reporter::channel();
+    let show = Bars::default().bar(&args.model).follow(reports);
     let (artifact, ()) =
         tokio::join!(gauntlet_quantizer::quantize(request, Destination::Folder(args.out.clone()), reporter), show);
     let artifact = artifact.with_context(|| args.model.clone())?;

@@ -2,7 +2,8 @@ pub mod battle;
 pub mod board;
 pub mod campaign;
 pub mod chat;
-pub mod client;
+pub mod collect;
+mod follow;
 pub mod judge_check;
 pub mod keys;
 pub mod lifecycle;
@@ -11,15 +12,7 @@ mod platform_flags;
 pub mod rate;
 mod rows;
 pub mod run;
+pub mod server;
 pub mod stress;
-
-use anyhow::Context;
-use tokio_util::sync::CancellationToken;
-
-/// Drops `command` at Ctrl-C.
-pub async fn until(
-    shutdown: &CancellationToken,
-    command: impl Future<Output = anyhow::Result<()>>,
-) -> anyhow::Result<()> {
-    shutdown.run_until_cancelled(Box::pin(command)).await.context("interrupted")?
-}
+pub mod submissions;
+pub mod up;

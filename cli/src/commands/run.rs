@@ -1,6 +1,5 @@
-//! The commands that start the platform. `run` then uses it as any client would, through the gateway.
+//! `gauntlet run`: starts a platform, and then uses it as any client would, through the gateway.
 
-use std::fs::File;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
@@ -9,53 +8,19 @@ use gauntlet_proto::JUDGE_BOARD;
 use gauntlet_proto::v1::*;
 use gauntlet_source::Source;
 use gauntlet_spine::client::Channel;
-use gauntlet_spine::trace;
 use prost::Message;
-use serde_json::json;
 use tokio_util::sync::CancellationToken;
 
 use super::board::read_leaderboard;
-use super::client::{DEFAULT_SERVER, Outage, ServerArgs, follow};
+use super::follow::{Outage, follow};
 use super::platform_flags::PlatformFlags;
-use crate::platform::{Audience, DataFolder, Platform, PlatformArgs};
+use super::server::{DEFAULT_SERVER, ServerArgs};
+use crate::platform::PlatformArgs;
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(300);
-
-#[derive(clap::Args)]
-pub struct UpArgs {
-    /// Where the gateway listens
-    #[arg(long, env = "GAUNTLET_LISTEN", default_value = DEFAULT_SERVER, value_name = "ADDR")]
-    listen: String,
-    #[command(flatten)]
-    access: gauntlet_gateway::Args,
-    #[command(flatten)]
-    platform: PlatformArgs,
-}
-
-pub async fn up(args: UpArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
-    let (rules, data) = (args.platform.rules()?, args.platform.lock_data()?);
-    trace::init("platform", None)?;
-    let audience = Audience::Callers { listen: &args.listen, access: &args.access };
-    let platform = Platform::start(&args.platform, &data, rules, audience).await?;
-    let has_tls = gauntlet_spine::credentials::has_tls();
-    let console = format!("{}://{}/console", if has_tls { "https" } else { "http" }, platform.address);
-    let address = format!("{}{}", if has_tls { "https://" } else { "" }, platform.address);
-    let ranking = platform.ranking.clone();
-    let serve = async {
-        // Ranking asks intake, so an answer shows that both have opened their records.
-        ranking.ranking().get_leaderboard(GetLeaderboardRequest { page_size: 1, ..Default::default() }).await?;
-        let data = data.path.display().to_string();
-        let text =
-            || format!("Gauntlet is listening on {address}, with its data in {data}\nIts console is at {console}");
-        out.print(|| json!({"address": address, "data": data, "console": console}), text)?;
-        shutdown.cancelled().await;
-        Ok(())
-    };
-    platform.during(serve).await
-}
 
 #[derive(clap::Args)]
 pub struct RunArgs {
@@ -90,12 +55,12 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
             (ServerArgs { server }.call(job).await?, way)
         }
         (None, _) => {
-            check_judge(&args.platform).await?;
+            args.platform.check_judge().await?;
             if args.platform.ranking.judge.is_none() && !reward_model.is_empty() {
                 args.typed.0.push(("judge".into(), reward_model.clone()));
                 args.platform.ranking.judge = Some(reward_model);
             }
-            let (platform, gateway, _lock) = start_for_one_job(&args.platform).await?;
+            let (platform, gateway, _lock) = args.platform.start_for_one_job().await?;
             let up = args.typed.up()?;
             (platform.during(job(&gateway)).await?, format!("start `{up}`, then open http://{DEFAULT_SERVER}/console"))
         }
@@ -123,22 +88,6 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
         [only] => bail!("{only}"),
         several => bail!("{} of {} models failed", several.len(), submissions.len()),
     }
-}
-
-pub async fn check_judge(args: &PlatformArgs) -> anyhow::Result<()> {
-    if let (Some(judge), None) = (&args.ranking.judge, &args.ranking.judge_endpoint) {
-        gauntlet_intake::validate::check_reward_model(judge, None).await.with_context(|| format!("--judge {judge}"))?;
-    }
-    Ok(())
-}
-
-/// On a private port, with its log in a file. Also returns its gateway, and its data folder's lock.
-pub async fn start_for_one_job(args: &PlatformArgs) -> anyhow::Result<(Platform, Channel, DataFolder)> {
-    let (rules, data) = (args.rules()?, args.lock_data()?);
-    trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
-    let platform = Platform::start(args, &data, rules, Audience::OneJob).await?;
-    let gateway = platform.gateway.clone();
-    Ok((platform, gateway, data))
 }
 
 async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(Vec<Submission>, Leaderboard)> {

@@ -8,8 +8,7 @@ use gauntlet_proto::json;
 use gauntlet_proto::v1::{FailureKind, RunKind, StressLevel, StressPlan, StressReport, Verdict};
 use gauntlet_spine::process::printable;
 use gauntlet_spine::streams::Reporter;
-use gauntlet_stress::compare;
-use gauntlet_stress::{Address, Run, Watcher};
+use gauntlet_stress::{Address, Run, Watcher, compare};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Status};
@@ -132,13 +131,8 @@ async fn measure(
     engine: &[OsString],
     shutdown: &CancellationToken,
 ) -> anyhow::Result<StressReport> {
-    let ((reporter, mut reports), bars) = (Reporter::channel(), Bars::default());
-    let bar = bars.bar(&address.to_string());
-    let show = async {
-        while reports.changed().await.is_ok() {
-            bar.show("", Some(&reports.borrow_and_update()));
-        }
-    };
+    let ((reporter, reports), bars) = (Reporter::channel(), Bars::default());
+    let show = bars.bar(&address.to_string()).follow(reports);
     let work = async move {
         if !engine.is_empty() {
             let probe = gauntlet_stress::start_and_probe(engine, address, &plan, api_key, &reporter);

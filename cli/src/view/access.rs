@@ -1,6 +1,6 @@
 use gauntlet_proto::v1::{ApiKey, AuditEntry};
 
-use super::submission::time;
+use super::units::time;
 use super::{or_dash, table};
 
 pub fn keys(keys: &[ApiKey]) -> String {

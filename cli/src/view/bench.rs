@@ -10,7 +10,7 @@ pub fn text(Report { hardware, limits, load_seconds, phases, levels }: &Report) 
             format!("{:.3} s", phase.seconds),
             format!("{:.0}", phase.tokens as f64 / phase.seconds),
             format!("{:.3} s", phase.limit_seconds),
-            format!("{:.0}%", 100.0 * phase.limit_seconds / phase.seconds),
+            units::whole_percent(phase.limit_seconds / phase.seconds),
             phase.limited_by.to_owned(),
         ]
     });

@@ -1,17 +1,21 @@
 use gauntlet_proto::v1::*;
 
-use super::submission::time;
+use super::units::time;
 use super::{or_dash, table, units};
 
 const MAX_DETAIL_LINES: usize = 12;
 
 fn gain(result: &RaceResult) -> String {
-    let percent = |share: f64| format!("{:+.1}%", share * 100.0);
-    let figures = format!("{} ({} to {})", percent(result.score()), percent(result.lower()), percent(result.upper()));
+    let figures = format!(
+        "{} ({} to {})",
+        units::change(result.score()),
+        units::change(result.lower()),
+        units::change(result.upper())
+    );
     match result.gain() {
         _ if !result.disqualified.is_empty() => "disqualified".into(),
         Some(_) => figures,
-        None if result.token_share() < 0.9 => {
+        None if result.token_share() < gauntlet_stats::race::LEAST_TOKEN_SHARE => {
             format!("no gain: it writes {:.0}% of the tokens", result.token_share() * 100.0)
         }
         None => format!("no gain: {figures}"),

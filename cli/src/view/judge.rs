@@ -4,11 +4,7 @@ use gauntlet_proto::v1::JudgeCheck;
 use gauntlet_stats::Z_95;
 
 use super::table;
-use super::units::counted;
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
-}
+use super::units::{counted, percent};
 
 fn agreement(check: &JudgeCheck) -> String {
     format!("{} ± {:.1}", percent(check.agreement), Z_95 * check.standard_error * 100.0)

@@ -26,10 +26,6 @@ fn is_one_group(board: &Leaderboard) -> bool {
     groups.next().is_none_or(|first| groups.all(|group| group == first))
 }
 
-fn percent(share: f64) -> String {
-    format!("{:.0}%", share * 100.0)
-}
-
 fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
         return "There are no submissions to show. Add one with `gauntlet submit MODEL`.".into();
@@ -43,12 +39,10 @@ fn text(board: &Leaderboard) -> String {
         ("Status", true, |row| row.status().to_string()),
         (">Rating (95%)", true, |row| or_dash(units::rating(row), String::from)),
         (">Battles", true, |row| row.num_battles.to_string()),
-        (">Win ratio", true, |row| or_dash(row.win_ratio, percent)),
-        (">Failures", any(|row| row.num_failures > 0), |row| {
-            or_dash(row.failure_rate, |it| format!("{:.1}%", it * 100.0))
-        }),
+        (">Win ratio", true, |row| or_dash(row.win_ratio, units::whole_percent)),
+        (">Failures", any(|row| row.num_failures > 0), |row| or_dash(row.failure_rate, units::percent)),
         (">Safety", any(|row| row.safety.is_some()), |row| {
-            row.family_friendly_score.map_or("not measured".into(), percent)
+            row.family_friendly_score.map_or("not measured".into(), units::whole_percent)
         }),
         (">Latency", true, |row| or_dash(row.latency_seconds, units::seconds)),
         ("Throughput", true, |row| or_dash(row.latency_profile.as_ref(), units::throughput)),
@@ -98,7 +92,7 @@ fn notes_on_what_is_missing(board: &Leaderboard) -> [Option<String>; 2] {
     let (shown, total, pending) = (board.standings.len(), board.total_size, board.num_votes_pending);
     [
         (pending > 0).then(|| {
-            let time = super::submission::time(board.fit_time);
+            let time = units::time(board.fit_time);
             format!("Fitted at {time}. Votes since then, which `--fresh` waits for: {pending}.")
         }),
         (!board.next_page_token.is_empty())
@@ -152,11 +146,7 @@ fn note_on_progress(board: &Leaderboard) -> Option<String> {
 
 pub fn history(history: &RatingHistory) -> String {
     let row = |past: &PastRating| {
-        [
-            super::submission::time(past.time),
-            past.num_battles.to_string(),
-            ratings::with_interval(past.rating, past.upper, false),
-        ]
+        [units::time(past.time), past.num_battles.to_string(), ratings::with_interval(past.rating, past.upper, false)]
     };
     format!(
         "{}\n\nBoard: {}",

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant, SystemTime};
 use gauntlet_proto::v1::{Progress, ProgressUnit, Stage, StageState, Submission};
 use gauntlet_spine::process::printable;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
+use tokio::sync::watch;
 
 use super::{failure, units};
 
@@ -59,6 +60,13 @@ pub struct Bar {
 }
 
 impl Bar {
+    /// Shows each report, until the last reporter is gone.
+    pub async fn follow(self, mut reports: watch::Receiver<Progress>) {
+        while reports.changed().await.is_ok() {
+            self.show("", Some(&reports.borrow_and_update()));
+        }
+    }
+
     pub fn show(&self, stage: &str, progress: Option<&Progress>) {
         let Progress { activity, done, total, .. } = progress.cloned().unwrap_or_default();
         let amount = match progress.map(Progress::unit) {

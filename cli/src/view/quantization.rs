@@ -1,6 +1,6 @@
 use gauntlet_proto::v1::QuantizationReport;
 
-use super::table;
+use super::{table, units};
 
 /// For one cell of a table.
 pub fn summary(profile: &str, report: Option<&QuantizationReport>) -> String {
@@ -20,7 +20,7 @@ pub fn report(report: &QuantizationReport) -> String {
     let rows = [
         ("Mean KL", report.mean_kl.map(|mean| format!("{mean}, within the limit of {}", report.max_mean_kl))),
         ("p99 KL", report.p99_kl.map(|p99| p99.to_string())),
-        ("Top-1 agreement", report.top1_agreement.map(|share| format!("{:.1}%", 100.0 * share))),
+        ("Top-1 agreement", report.top1_agreement.map(units::percent)),
         ("Perplexity", report.perplexity.map(|perplexity| format!("{perplexity}{change}"))),
         ("Bits a weight", Some(format!("{:.2}", report.bits_per_weight))),
         ("Worst layers", lines(worst.collect())),

@@ -1,13 +1,10 @@
+use gauntlet_proto::json;
 use gauntlet_proto::v1::{LatencyLevel, LatencyProfile, Stage, Standing, Submission};
-use gauntlet_proto::{Timestamp, json};
 
+use super::units::time;
 use super::{failure, or_dash, table, units};
 
 pub const MORE_ROWS: &str = "`--all` or `--limit N` prints more, and `--live` only the live.";
-
-pub fn time(time: Option<Timestamp>) -> String {
-    or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
-}
 
 pub fn status(submission: &Submission) -> String {
     match submission.teardown_time {
@@ -97,7 +94,7 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
             },
         ),
         ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),
-        ("Win ratio", or_dash(standing.win_ratio, |ratio| format!("{:.1}%", ratio * 100.0))),
+        ("Win ratio", or_dash(standing.win_ratio, units::percent)),
         ("Rating (95%)", or_dash(units::rating(standing), |rating| format!("{rating}, rank {}", standing.rank()))),
         ("Trace", submission.trace_id.clone()),
     ]

@@ -1,4 +1,7 @@
+use gauntlet_proto::Timestamp;
 use gauntlet_proto::v1::{Hardware, LatencyProfile, Stage, Standing};
+
+use super::or_dash;
 
 fn scaled(value: u64, units: [&str; 4]) -> String {
     let step = (value.max(1).ilog10() / 3).min(3);
@@ -47,4 +50,20 @@ pub fn hardware(on: &Hardware) -> String {
         0 => format!("{}, {} threads, {}", on.device, on.threads, on.kernels),
         count => format!("{count} x {} with {}, {}", on.gpu_name, bytes(on.gpu_memory_bytes), on.kernels),
     }
+}
+
+pub fn time(time: Option<Timestamp>) -> String {
+    or_dash(time, |time| Timestamp { nanos: 0, ..time }.to_string())
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+pub fn whole_percent(share: f64) -> String {
+    format!("{:.0}%", share * 100.0)
+}
+
+pub fn change(share: f64) -> String {
+    format!("{:+.1}%", share * 100.0)
 }

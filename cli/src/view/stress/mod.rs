@@ -52,7 +52,7 @@ pub fn html(report: &StressReport) -> anyhow::Result<String> {
 pub fn comparison(comparison: &Comparison) -> String {
     let row = |difference @ Difference { level, figure: name, before, after, .. }: &Difference| {
         let change = before.zip(*after).filter(|&(before, _)| before > 0.0);
-        let change = or_dash(change, |(before, after)| format!("{:+.1}%", (after / before - 1.0) * 100.0));
+        let change = or_dash(change, |(before, after)| crate::view::units::change(after / before - 1.0));
         let verdict = match difference.verdict() {
             Verdict::Unspecified | Verdict::WithinNoise => "",
             Verdict::Better => "better",

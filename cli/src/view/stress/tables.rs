@@ -36,10 +36,6 @@ pub fn all(report: &StressReport) -> Vec<Table> {
     tables.into_iter().flatten().collect()
 }
 
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
-}
-
 fn throughput(level: &StressLevel) -> Row {
     let passes: Vec<_> = level.passes.iter().map(|pass| figure(pass.seconds)).collect();
     let verdict = match (level.saturated, level.meets_budget) {
@@ -93,7 +89,7 @@ fn server(level: &StressLevel) -> Row {
         ("Load", Some(level.name())),
         (">Tokens in", mean(level.input_tokens)),
         (">Out", mean(level.output_tokens)),
-        (">Cached", level.cache_hit_rate.map(percent)),
+        (">Cached", level.cache_hit_rate.map(units::percent)),
         (">Queue ms", mean(level.queue_ms)),
         (">Compute ms", mean(level.compute_ms)),
         (">Peak memory", level.peak_memory_bytes.map(units::bytes)),
