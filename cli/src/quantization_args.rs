@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use gauntlet_chat::conversations;
 use gauntlet_proto::v1::{ChatRequest, QuantizationSettings};
+use gauntlet_quant::Profile;
 use gauntlet_source::Source;
 use prost::Message;
 
@@ -14,7 +15,8 @@ const SAMPLE_BYTES: usize = 256 << 10;
 #[command(next_help_heading = "Quantization", allow_negative_numbers = true)]
 pub struct QuantizationArgs {
     /// int8, int4, fp8, none, or auto for the smallest that passes the gate [default: int8, or that of a quantized model]
-    #[arg(long, visible_alias = "quantization")]
+    #[arg(long, visible_alias = "quantization", value_parser = Profile::names(), ignore_case = true)]
+    #[arg(hide_possible_values = true)]
     profile: Option<String>,
     /// The most mean KL divergence from the source that passes [default: int8 0.01, fp8 0.05, int4 0.2, auto 0.05]
     #[arg(long, value_name = "X")]

@@ -31,10 +31,14 @@ async fn every_command_has_an_example_whose_flags_exist() {
 }
 
 #[tokio::test]
-async fn bash_completes_a_flag() {
+async fn bash_completes_a_flag_and_its_value() {
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("script"), printed(&["completions", "bash"]).await).unwrap();
-    let ask = "source ./script; COMP_WORDS=(gauntlet leaderboard --exp); COMP_CWORD=2; \
-        _gauntlet gauntlet --exp leaderboard; echo $COMPREPLY";
-    assert_eq!(succeed(Command::new("bash").args(["-c", ask]).current_dir(folder.path())).await.stdout, b"--export\n");
+    let ask = r#"source ./script; COMP_WORDS=(gauntlet "$@"); COMP_CWORD=$#
+        _gauntlet gauntlet "${@: -1}" "${@: -2:1}"; echo "${COMPREPLY[*]}""#;
+    for (typed, offered) in [("leaderboard --exp", "--export\n"), ("submit --profile in", "int8 int4\n")] {
+        let mut bash = Command::new("bash");
+        bash.args(["-c", ask, "bash"]).args(typed.split(' ')).current_dir(folder.path());
+        assert_eq!(succeed(&mut bash).await.stdout, offered.as_bytes());
+    }
 }

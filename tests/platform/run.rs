@@ -138,7 +138,6 @@ async fn a_bad_parameter_or_file_is_one_line() {
     let (model, reward, data) = (TinyModel::llama(1), TinyModel::cross_encoder(9), TempDir::new().unwrap());
     for (flags, expected) in [
         (["--temperature", "-1"], "temperature: must be from 0 to 100, not -1"),
-        (["--profile", "int3"], "quantization: \"int3\" is not a quantization profile"),
         (["--bot-template", "{text}"], "formatter.bot_template: {text} is not one of its placeholders"),
         (["--top-k", "-2"], "top_k: must be from 0"),
         (["--conversations", "absent.jsonl"], "absent.jsonl: No such file"),

@@ -20,6 +20,10 @@ impl Profile {
     const NAMES: [(Self, &str); 5] =
         [(Self::None, "none"), (Self::Int8, "int8"), (Self::Int4, "int4"), (Self::Fp8, "fp8"), (Self::Auto, "auto")];
 
+    pub fn names() -> [&'static str; 5] {
+        Self::NAMES.map(|(_, name)| name)
+    }
+
     /// The empty string is how a request leaves the field out.
     pub fn parse_optional(name: &str) -> Result<Option<Self>, Error> {
         (!name.is_empty()).then(|| name.parse()).transpose()

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::thread;
 
 use anyhow::{Context, anyhow, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use gauntlet_chat::Settings;
 use gauntlet_cuda::Footprint;
 use gauntlet_engine::models::{CacheSize, Classifier, load_classifier, load_decoder};
@@ -22,7 +23,8 @@ pub struct ModelArgs {
     /// A Hugging Face repo, a folder, or the output of `quantize`. A classifier alone serves Score and Decide
     pub model: String,
     /// Quantize while loading: int8, fp8, none, or with calibration int4 or auto [default: as the model is stored]
-    #[arg(long)]
+    #[arg(long, value_parser = PossibleValuesParser::new(Profile::names()).try_map(|name| name.parse::<Profile>()))]
+    #[arg(ignore_case = true, hide_possible_values = true)]
     pub profile: Option<Profile>,
     /// The reward model that picks the best of N in a chat. Without one, a chat has one candidate
     #[arg(long, value_name = "MODEL")]
