@@ -1,4 +1,4 @@
-//! Progress on standard error: a bar for what is running, if it is a terminal, and a line for what has ended.
+//! Progress on standard error: a line for what has ended, and for what is running a bar, or in a log a line a minute.
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant, SystemTime};
@@ -11,6 +11,7 @@ use tokio::sync::watch;
 use super::{failure, units};
 
 const TICK: Duration = Duration::from_millis(200);
+const LOG_INTERVAL: Duration = Duration::from_secs(60);
 
 #[derive(Clone)]
 pub struct Bars {
@@ -80,6 +81,11 @@ impl Bar {
         self.bar.set_length(total);
         self.bar.set_position(done);
         self.bar.enable_steady_tick(TICK);
+        if self.bar.is_hidden() && self.bar.elapsed() >= LOG_INTERVAL {
+            self.bar.reset_elapsed();
+            let share = (total > 0).then(|| format!("  {}", units::whole_percent(done as f64 / total as f64)));
+            self.bars.say(&format!("{}  {} ...{}", self.bar.prefix(), self.bar.message(), share.unwrap_or_default()));
+        }
     }
 }
 
