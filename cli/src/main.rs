@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Parser)]
 #[command(name = "gauntlet", version, max_term_width = 120)]
 #[command(
-    after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolLM2-360M-Instruct"
+    after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct \\\n    HuggingFaceTB/SmolLM2-360M-Instruct"
 )]
 struct Cli {
     /// Print the result as JSON. Progress goes to standard error either way
@@ -44,7 +44,7 @@ enum Command {
     Check(local::CheckArgs),
     /// Quantize a model, measure what it lost, and write the artifact to a folder if it passes
     #[command(
-        after_help = "Example:\n  gauntlet quantize HuggingFaceTB/SmolLM2-135M-Instruct --profile int8 --out smol-int8"
+        after_help = "Example:\n  gauntlet quantize HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --profile int8 --out smol-int8"
     )]
     Quantize(local::QuantizeArgs),
     /// Serve one replica alone: gRPC, OpenAI's routes and /health on one port
@@ -52,7 +52,7 @@ enum Command {
     Serve(gauntlet_inference::ServeArgs),
     /// Time each phase of a chat, beside what this machine's memory and arithmetic allow
     #[command(
-        after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct --reward-model cross-encoder/ms-marco-MiniLM-L6-v2"
+        after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --reward-model cross-encoder/ms-marco-MiniLM-L6-v2"
     )]
     Bench(gauntlet_inference::bench::BenchArgs),
     /// Compare a device's results with the CPU's, for every operation and architecture
@@ -61,7 +61,7 @@ enum Command {
     /// Measure a server under load: ours, or any with OpenAI's API
     #[command(
         after_help = "Examples:\n  gauntlet stress http://127.0.0.1:8000 --concurrency 1,8 --out report.html\n  \
-        gauntlet stress grpc://127.0.0.1:7070 --model smol_v1 --api chat --kind search --load 50 --price-per-hour 0.1"
+        gauntlet stress grpc://127.0.0.1:7070 --model smol_v1 --api chat \\\n    --kind search --load 50 --price-per-hour 0.1"
     )]
     Stress(Box<stress::StressArgs>),
     /// Rate models from a file of votes
@@ -72,7 +72,7 @@ enum Command {
     JudgeCheck(judge_check::JudgeCheckArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
-        after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct --name smol --temperature 0.7 --watch"
+        after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --name smol --temperature 0.7 --watch"
     )]
     Submit(submissions::SubmitArgs),
     /// List the submissions
@@ -127,9 +127,8 @@ enum Command {
     #[command(after_help = "Example:\n  gauntlet collect --dry-run")]
     Collect(collect::CollectArgs),
     /// Race patches to an inference engine against its baseline
-    #[command(
-        after_help = "Example:\n  gauntlet campaign create cpu.toml\n  gauntlet campaign submit cpu faster.patch --watch"
-    )]
+    #[command(after_help = "Example:\n  gauntlet campaign create examples/engine-track/campaign.toml\n  \
+        gauntlet campaign submit cpu faster.patch --watch")]
     Campaign(campaign::CampaignArgs),
     /// Make, list and revoke API keys
     #[command(subcommand, after_help = "Example:\n  export GAUNTLET_API_KEY=$(gauntlet keys create ops --role admin)")]
@@ -148,16 +147,25 @@ fn main() -> ExitCode {
     }
     let Cli { json, command } = Cli::parse();
     gauntlet_spine::process::main(async |shutdown| {
-        let ends_itself = command.ends_itself();
+        let interruption = command.interruption();
         let work = Box::pin(command.run(view::Output { json }, &shutdown));
-        if ends_itself { work.await } else { shutdown.run_until_cancelled(work).await.context("interrupted")? }
+        match interruption {
+            Some(message) => shutdown.run_until_cancelled(work).await.context(message)?,
+            None => work.await,
+        }
     })
 }
 
 impl Command {
-    /// Whether it has something to stop or to save at Ctrl-C. Any other command is just dropped.
-    fn ends_itself(&self) -> bool {
-        matches!(self, Self::Run(_) | Self::Up(_) | Self::JudgeCheck(_) | Self::Serve(_) | Self::Stress(_))
+    /// What to say when Ctrl-C drops it. A command with something to stop or to save ends by itself instead.
+    fn interruption(&self) -> Option<&'static str> {
+        match self {
+            Self::Run(_) | Self::Up(_) | Self::JudgeCheck(_) | Self::Serve(_) | Self::Stress(_) => None,
+            Self::Submit(_) | Self::Watch(_) | Self::Redeploy(_) | Self::Resubmit(_) => {
+                Some("interrupted: a submission's stages carry on, and `gauntlet watch ID` follows them")
+            }
+            _ => Some("interrupted"),
+        }
     }
 
     async fn run(self, out: view::Output, shutdown: &CancellationToken) -> anyhow::Result<()> {

@@ -22,15 +22,15 @@ pub struct PlatformArgs {
     /// Where records, artifacts and logs are kept [default: ~/.local/share/gauntlet]
     #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
     data: Option<PathBuf>,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Battles and retirement")]
     pub ranking: gauntlet_ranking::Args,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Stress tests")]
     stress: gauntlet_stress::Config,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Replicas")]
     deployer: gauntlet_deployer::Args,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Intake and safety")]
     intake: gauntlet_intake::Args,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "Storage")]
     folders: gauntlet_source::FolderArgs,
     #[command(flatten)]
     database: gauntlet_db::Args,

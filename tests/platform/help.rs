@@ -21,6 +21,8 @@ async fn every_command_has_an_example_whose_flags_exist() {
 
         let (manual, example) = help.split_once("\nExample").unwrap_or_else(|| panic!("{command:?} has no example"));
         assert!(example.contains(&format!("gauntlet {}", command.join(" "))), "{command:?}: {example}");
+        let narrow = succeed(gauntlet(&words).arg("--help").env("COLUMNS", "80")).await.stdout;
+        assert!(narrow.ends_with(example.as_bytes()), "{command:?}: wrapped, its example could not be pasted");
         // A group's example is of its members' flags.
         for flag in example.split_whitespace().filter(|word| word.starts_with("--") && names.is_empty()) {
             assert!(manual.contains(flag), "{command:?} has no {flag}");
