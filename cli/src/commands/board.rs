@@ -38,14 +38,18 @@ struct FilterArgs {
     #[arg(long, value_name = "N", value_parser = parameters)]
     max_size: Option<u64>,
     /// Submitted at this time or later, such as 2026-03-01 (UTC)
-    #[arg(long, value_name = "DATE")]
+    #[arg(long, value_name = "DATE", value_parser = date)]
     since: Option<Timestamp>,
     /// Submitted before this time
-    #[arg(long, value_name = "DATE")]
+    #[arg(long, value_name = "DATE", value_parser = date)]
     before: Option<Timestamp>,
     /// Only those that are live
     #[arg(long)]
     live: bool,
+}
+
+fn date(text: &str) -> Result<Timestamp, &'static str> {
+    text.parse().map_err(|_| "expected a date such as 2026-03-01, or a time such as 2026-03-01T14:30:00Z")
 }
 
 fn parameters(text: &str) -> Result<u64, &'static str> {

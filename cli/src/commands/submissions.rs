@@ -10,6 +10,7 @@ use super::server::{ServerArgs, SubmissionArgs};
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
+
 /// As JSON, each is some 35 KB.
 const DEFAULT_ROWS: u32 = 20;
 

@@ -76,6 +76,9 @@ fn results<'a>(
 }
 
 pub fn list(campaigns: &[Campaign]) -> String {
+    if campaigns.is_empty() {
+        return "There are no campaigns. Start one with `gauntlet campaign create FILE`.".into();
+    }
     let row = |campaign: &Campaign| {
         let spec = campaign.spec.clone().unwrap_or_default();
         let engine = spec.engine.unwrap_or_default();

@@ -28,7 +28,7 @@ fn is_one_group(board: &Leaderboard) -> bool {
 
 fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
-        return "There are no submissions to show. Add one with `gauntlet submit MODEL`.".into();
+        return super::submission::NONE_TO_SHOW.into();
     }
     let any = |has: fn(&Standing) -> bool| board.standings.iter().any(has);
     type Cell = fn(&Standing) -> String;
@@ -105,7 +105,8 @@ fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
         Vec::from_iter(board.boards.iter().filter(|name| **name != board.board).map(|name| format!("{name:?}")));
     [
         Some(match board.board.as_str() {
-            HUMAN_BOARD => "From people's votes.".into(),
+            HUMAN_BOARD if others.is_empty() => "From people's votes.".into(),
+            HUMAN_BOARD => "From people's votes. The judge's are kept apart, under `--board judge`.".into(),
             name => judge::summary(name, board.judge_check.as_ref()),
         }),
         (board.judge == DEFAULT_REWARD_MODEL).then(|| "That judge scores relevance, not preference.".into()),

@@ -4,6 +4,7 @@ use gauntlet_proto::v1::{LatencyLevel, LatencyProfile, Stage, Standing, Submissi
 use super::units::time;
 use super::{failure, or_dash, table, units};
 
+pub const NONE_TO_SHOW: &str = "There are no submissions to show. Add one with `gauntlet submit MODEL`.";
 pub const MORE_ROWS: &str = "`--all` or `--limit N` prints more, and `--live` only the live.";
 
 pub fn status(submission: &Submission) -> String {
@@ -15,6 +16,9 @@ pub fn status(submission: &Submission) -> String {
 }
 
 pub fn list(submissions: &[Submission]) -> String {
+    if submissions.is_empty() {
+        return NONE_TO_SHOW.into();
+    }
     let row = |submission: &Submission| {
         let spec = submission.spec.clone().unwrap_or_default();
         let stage = or_dash(submission.current_stage(), |stage| stage.name().to_string());
