@@ -44,7 +44,8 @@ function throughput({ throughput_3p7s, comparable_throughput, latency_profile, l
   if (!latency_profile) return format.DASH;
   const rate = `${throughput_3p7s === null ? "≥ " : ""}${format.figure(comparable_throughput)}/s`;
   const note = `${format.seconds(latency_seconds)} a reply${latency_profile.under_contention ? ", busy machine" : ""}`;
-  return noted(comparable_throughput === null ? "Over 3.7 s" : rate, note);
+  if (comparable_throughput !== null) return noted(rate, note);
+  return [noted("None at 3.7 s", `peak ${format.figure(latency_profile.peak_throughput)}/s`), h("small", {}, note)];
 }
 
 /**
