@@ -105,8 +105,7 @@ fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
         Vec::from_iter(board.boards.iter().filter(|name| **name != board.board).map(|name| format!("{name:?}")));
     [
         Some(match board.board.as_str() {
-            HUMAN_BOARD if others.is_empty() => "From people's votes.".into(),
-            HUMAN_BOARD => "From people's votes. The judge's are kept apart, under `--board judge`.".into(),
+            HUMAN_BOARD => "From people's votes.".into(),
             name => judge::summary(name, board.judge_check.as_ref()),
         }),
         (board.judge == DEFAULT_REWARD_MODEL).then(|| "That judge scores relevance, not preference.".into()),
