@@ -8,14 +8,16 @@ Each result is a line of JSON. Run it while the machine does nothing else.
 """
 
 import argparse
+import asyncio
 import itertools
 import json
+import os
 import random
+import secrets
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -41,6 +43,7 @@ QUESTIONS: list[Json] = [
     {"score": {"min": 1, "max": 5}},
 ]
 MIB = 1 << 20
+NO_PROXY = [("grpc.enable_http_proxy", 0)]
 
 
 class Client:
@@ -48,10 +51,10 @@ class Client:
 
     def __init__(self, address: str) -> None:
         self.address = address
-        self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        self.channel = grpc.insecure_channel(address, NO_PROXY)
         self.contracts = DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
 
-    def prepare(self, name: str, service: str = "InferenceService", /, **fields: object) -> Callable[[], Any]:
+    def prepare(self, name: str, service: str = "InferenceService", /, **fields: object) -> Callable[..., Any]:
         method = self.contracts.FindServiceByName(f"gauntlet.v1.{service}").methods_by_name[name]
         request = ParseDict(fields, GetMessageClass(method.input_type)()).SerializeToString()
         kind = self.channel.unary_stream if method.server_streaming else self.channel.unary_unary
@@ -67,9 +70,10 @@ class Bench:
     reward_model: str
 
     @contextmanager
-    def started(self, *args: str) -> Iterator[str]:
+    def started(self, *args: str, **settings: str) -> Iterator[str]:
         command = [str(self.gauntlet), *args, "--json", "--listen", "127.0.0.1:0"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        environment = os.environ | settings
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
             try:
                 assert process.stdout
                 yield json.loads(process.stdout.readline())["address"]
@@ -154,18 +158,21 @@ def reward(bench: Bench) -> Iterator[Json]:
 
 def gateway(bench: Bench) -> Iterator[Json]:
     """The same calls through the gateway and straight to the replica, in turns."""
-    with bench.started(
-        "up", "--data", str(bench.work / "data"), "--judge", bench.reward_model, "--safety-model=none"
-    ) as address:
+    token = secrets.token_hex()
+    up = ["up", "--data", str(bench.work / "data"), "--judge", bench.reward_model, "--safety-model=none"]
+    with bench.started(*up, GAUNTLET_SERVICE_TOKEN=token) as address:
         submit = [str(bench.gauntlet), "submit", bench.model, "--reward-model", bench.reward_model, "--json", "--watch"]
         quick = ["--server", address, "--max-input-tokens", "100", "--latency-budget", "0.001"]
         submission = json.loads(subprocess.check_output(submit + quick, stderr=subprocess.DEVNULL))["id"]
         public = Client(address)
         direct = Client(public.prepare("GetDeployment", "DeployerService", id=submission)().address)
+        # A replica's port answers nothing without the token, reflection included.
+        direct.contracts = public.contracts
         chat = {"chat_history": history(21), "candidates": []}
         calls: list[tuple[str, str, Json]] = [("GetReplica", "no body", {}), ("Score", "refused by the replica", chat)]
         for name, note, fields in calls:
             both = [client.prepare(name, submission_id=submission, **fields) for client in [public, direct]]
+            both[1] = partial(both[1], metadata=[("authorization", f"Bearer {token}")])
             times = [[timed(partial(whatever_comes, call))[0] for call in both] for _ in range(2000)]
             through, straight = (1000 * median(column) for column in zip(*times, strict=True))
             yield {
@@ -184,19 +191,35 @@ def whatever_comes(call: Callable[[], Any]) -> None:
             raise
 
 
+async def closed_loop(address: str, level: int, requests: list[Json]) -> float:
+    """Seconds. The users share one thread: 512 waiting threads would each wake ten times a second on our cores."""
+    client = Client(address)
+    async with grpc.aio.insecure_channel(address, NO_PROXY) as client.channel:
+        calls = iter([client.prepare("Generate", **fields) for fields in requests])
+
+        async def user() -> None:
+            for call in calls:
+                usage = [event async for event in call()][-1].usage
+                assert (usage.input_tokens, usage.output_tokens) == (128, 16)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(user() for _ in range(level)))
+        return time.perf_counter() - start
+
+
 def concurrency(bench: Bench) -> Iterator[Json]:
     """A closed loop of 128 tokens in and 16 out, on one replica, whose memory is read once its cache has filled."""
-    params = {"best_of": 1, "max_output_tokens": 16, "stopping_words": {}}
+    fields: Json = {
+        "ignore_eos": True,
+        "generation_params": {"best_of": 1, "max_output_tokens": 16, "stopping_words": {}},
+    }
     with bench.replica() as client:
         for level in [1, 8, 32, 128, 512]:
-            request = partial(client.prepare, "Generate", ignore_eos=True, generation_params=params)
-            calls = [request(prompt=words(128)) for _ in range(max(64, level))]
-            start = time.perf_counter()
-            with ThreadPoolExecutor(level) as clients:
-                assert set(clients.map(to_the_end, calls)) == {(128, 16)}
-            seconds = time.perf_counter() - start
-            yield {"concurrency": level, "requests": len(calls), "requests_per_second": len(calls) / seconds}
+            requests = [{"prompt": words(128), **fields} for _ in range(max(64, level))]
+            seconds = asyncio.run(closed_loop(client.address, level, requests))
+            yield {"concurrency": level, "requests": len(requests), "requests_per_second": len(requests) / seconds}
 
+        request = partial(client.prepare, "Generate", **fields)
         held = [request(prompt=words(128))() for _ in range(512)]
         while client.prepare("GetReplica")().requests < 512:
             held.append(request(prompt=words(128))())
