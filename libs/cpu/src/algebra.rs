@@ -68,8 +68,8 @@ impl Product<'_> {
                             for segment in 0..segments {
                                 let squares =
                                     [&right[own[0] * segments + segment], &right[own[1] * segments + segment]];
-                                let scalars = &left[segment * rows + tile_rows.start..];
-                                accumulate(simd, &mut tile, scalars, squares, depth - segment * LANES);
+                                let scalars = &left[segment * rows + tile_rows.start..][..R];
+                                accumulate(simd, &mut tile, |row| &scalars[row], squares, depth - segment * LANES);
                             }
                             for (row, sums) in (tile_rows.start..).zip(tile) {
                                 let out = &mut out[row * stride + first_column..][..width];

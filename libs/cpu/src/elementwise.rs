@@ -129,9 +129,12 @@ fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
 
 /// Element i of a head turns with element i + half, as in Hugging Face checkpoints.
 #[inline(always)]
-pub fn rope<S: Simd>(simd: S, heads: &mut [f32], angles: &[f32]) {
-    let (cosines, sines) = angles.split_at(angles.len() / 2);
-    for head in heads.chunks_mut(angles.len()) {
+pub fn rope<S: Simd>(simd: S, row: &mut [f32], heads: usize, angles: &[f32]) {
+    let ((cosines, sines), width) = (angles.split_at(angles.len() / 2), row.len());
+    for head in row.chunks_exact_mut(angles.len()).take(heads) {
+        for at in (0..head.len()).step_by(LANES) {
+            simd.prefetch(head.as_ptr().wrapping_add(width + at).cast());
+        }
         let (first, second) = head.split_at_mut(cosines.len());
         for at in (0..cosines.len()).step_by(LANES) {
             let (a, b) = (simd.read(&first[at..]), simd.read(&second[at..]));

@@ -15,22 +15,21 @@ pub type Square<E> = [[E; LANES]; LANES];
 /// Sums in registers. Only as many vectors of a row are used as the tile has panels.
 pub type Tile<S, const R: usize> = [[<S as Simd>::Floats; 2]; R];
 
-/// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × squares\[p\]\[k\], for each k below `steps` in order.
+/// tile\[r\]\[p\] += Σₖ scalars(r)\[k\] × squares\[p\]\[k\], for each k below `steps` in order.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-pub fn accumulate<S: Simd, E: Element, const R: usize>(
+pub fn accumulate<'a, S: Simd, E: Element, const R: usize>(
     simd: S,
     tile: &mut Tile<S, R>,
-    scalars: &[[f32; LANES]],
+    scalars: impl Fn(usize) -> &'a [f32; LANES],
     squares: [&Square<E>; 2],
     steps: usize,
 ) {
-    let scalars: &[_; R] = scalars.first_chunk().expect("a row of scalars for each sum");
     for step in 0..steps.min(LANES) {
         let vectors = [E::load(simd, &squares[0][step]), E::load(simd, &squares[1][step])];
         for row in 0..R {
             for panel in 0..S::FLOAT_TILE.panels {
-                tile[row][panel] = simd.mul_add(simd.splat(scalars[row][step]), vectors[panel], tile[row][panel]);
+                tile[row][panel] = simd.mul_add(simd.splat(scalars(row)[step]), vectors[panel], tile[row][panel]);
             }
         }
     }
@@ -104,7 +103,7 @@ impl<E: Element> Panels for FloatPanels<E> {
     const SEGMENT: usize = LANES;
 
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Self::Segment)) -> RowTerms {
+    fn prepare<S: Simd>(simd: S, row: &[f32], _: *const f32, put: impl Fn(usize, Self::Segment)) -> RowTerms {
         for (segment, inputs) in row.chunks(LANES).enumerate() {
             put(segment, simd.to_array(simd.read(inputs)));
         }
@@ -128,7 +127,8 @@ impl<E: Element> Panels for FloatPanels<E> {
                 with_rows!(S::FLOAT_TILE.rows, rows.len(), |R| {
                     let mut tile = [[simd.splat(0.0); 2]; R];
                     for (segment, (left, right)) in left.iter().zip(right).enumerate() {
-                        accumulate(simd, &mut tile, band.tile::<R>(segment, rows.start), [left, right], LANES);
+                        let inputs = band.tile::<R>(segment, rows.start);
+                        accumulate(simd, &mut tile, |row| &inputs[row], [left, right], LANES);
                     }
                     for (sums, vectors) in sums[rows.start..][..R].iter_mut().zip(tile) {
                         for panel in 0..S::FLOAT_TILE.panels {
@@ -142,8 +142,10 @@ impl<E: Element> Panels for FloatPanels<E> {
         finish(0, sums);
     }
 
-    fn weight(&self, row: usize, column: usize) -> f32 {
-        let weight = self.panel(row / LANES)[column / LANES][column % LANES][row % LANES];
-        E::load(Portable, &[weight; LANES])[0] * self.scales[row]
+    fn add_row(&self, row: usize, factor: f32, out: &mut [f32]) {
+        for (square, out) in self.panel(row / LANES).iter().zip(out.chunks_mut(LANES)) {
+            let weights = E::load(Portable, &square.each_ref().map(|column| column[row % LANES]));
+            out.iter_mut().zip(weights).for_each(|(out, weight)| *out += weight * self.scales[row] * factor);
+        }
     }
 }

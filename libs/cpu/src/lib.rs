@@ -27,6 +27,7 @@ pub use algebra::{Product, Strided};
 use arena::Arena;
 pub use attention::Cache;
 pub use limits::Limits;
+use linear::Input;
 pub use linear::Matrix;
 use pool::Pool;
 pub use rows::Rows;
@@ -97,7 +98,11 @@ impl Backend for Cpu {
     }
 
     fn linear(&self, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
-        linear::apply(self, input, matrix, mode, out);
+        linear::apply(self, Input { rows: input, norm: None }, matrix, mode, out);
+    }
+
+    fn normalized_linear(&self, input: &Rows, norm: &Norm<Rows>, matrix: &Matrix, _: &mut Rows, out: &mut Rows) {
+        linear::apply(self, Input { rows: input, norm: Some(norm) }, matrix, Output::Replace, out);
     }
 
     fn normalize(&self, input: &Rows, norm: &Norm<Rows>, mode: Output, out: &mut Rows) {
@@ -113,11 +118,7 @@ impl Backend for Cpu {
 
     fn rope(&self, rows: &mut Rows, angles: &Rows, heads: usize) {
         self.each_row(rows, |index, row| {
-            dispatch!(self.kernels, |simd| elementwise::rope(
-                simd,
-                &mut row[..heads * angles.width()],
-                angles.row(index)
-            ));
+            dispatch!(self.kernels, |simd| elementwise::rope(simd, row, heads, angles.row(index)));
         });
     }
 

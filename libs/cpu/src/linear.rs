@@ -6,11 +6,11 @@ use std::cell::RefCell;
 
 use bytemuck::Pod;
 use gauntlet_checkpoint::{Activation, Dtype, Format, Storage};
-use gauntlet_engine::{Output, Parts, Weights};
+use gauntlet_engine::{Norm, Output, Parts, Weights};
 use half::{bf16, f16};
 
 use crate::buffer::Buffer;
-use crate::elementwise::activate;
+use crate::elementwise::{activate, normalize};
 use crate::float_gemm::FloatPanels;
 use crate::integer::{Int4Panels, Int8Panels};
 use crate::pool::Disjoint;
@@ -67,8 +67,8 @@ pub trait Panels: Sync {
     type Segment: Pod + Send + Sync;
     const SEGMENT: usize;
 
-    /// Gives `put` each segment of a row of inputs, by its number.
-    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Self::Segment)) -> RowTerms;
+    /// Gives `put` each segment of a row of inputs, by its number. Meanwhile it may fetch the row `ahead`.
+    fn prepare<S: Simd>(simd: S, row: &[f32], ahead: *const f32, put: impl Fn(usize, Self::Segment)) -> RowTerms;
 
     fn multiply<S: Simd>(
         &self,
@@ -78,7 +78,9 @@ pub trait Panels: Sync {
         scratch: &mut Buffer<u8>,
         finish: Finish<'_>,
     );
-    fn weight(&self, row: usize, column: usize) -> f32;
+
+    /// Adds a row of weights, times `factor`.
+    fn add_row(&self, row: usize, factor: f32, out: &mut [f32]);
 }
 
 pub struct Matrix {
@@ -172,40 +174,48 @@ impl Matrix {
         if mode == Output::Replace {
             out.fill(0.0);
         }
-        with_panels!(self, |panels| (0..)
-            .zip(out)
-            .for_each(|(column, out)| *out += panels.weight(row, column) * scale));
+        with_panels!(self, |panels| panels.add_row(row, scale, out));
     }
 }
 
 thread_local! {
     static INPUTS: RefCell<(Buffer<u8>, Vec<RowTerms>)> = RefCell::default();
+    static NORMALIZED: RefCell<Buffer<f32>> = RefCell::default();
     static TASK: RefCell<Buffer<u8>> = RefCell::default();
 }
 
-pub fn apply(cpu: &Cpu, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
-    assert_eq!(input.width(), matrix.columns);
-    let target = Target { matrix, mode, out: Disjoint::new(out.reshape(input.count(), matrix.outputs)) };
+/// Rows to multiply, and the norm that they go through first.
+#[derive(Clone, Copy)]
+pub struct Input<'a> {
+    pub rows: &'a Rows,
+    pub norm: Option<&'a Norm<Rows>>,
+}
+
+pub fn apply(cpu: &Cpu, input: Input<'_>, matrix: &Matrix, mode: Output, out: &mut Rows) {
+    assert_eq!(input.rows.width(), matrix.columns);
+    let target = Target { matrix, mode, out: Disjoint::new(out.reshape(input.rows.count(), matrix.outputs)) };
     INPUTS.with_borrow_mut(|(bytes, terms)| {
-        terms.resize(input.count(), RowTerms::default());
+        terms.resize(input.rows.count(), RowTerms::default());
         with_panels!(matrix, |panels| multiply(cpu, input, panels, &target, bytes, terms));
     });
 }
 
 fn multiply<P: Panels>(
     cpu: &Cpu,
-    input: &Rows,
+    input: Input<'_>,
     panels: &P,
     target: &Target<'_>,
     bytes: &mut Buffer<u8>,
     terms: &mut [RowTerms],
 ) {
-    let (rows, sets) = (input.count(), target.matrix.sets);
-    let segments =
-        bytemuck::cast_slice_mut(bytes.take(rows * input.width().div_ceil(P::SEGMENT) * size_of::<P::Segment>()));
-    let (places, per_task) = (Disjoint::new(segments), rows_per_task(input.width()));
+    let (rows, width, sets) = (input.rows.count(), input.rows.width(), target.matrix.sets);
+    let segments = bytemuck::cast_slice_mut(bytes.take(rows * width.div_ceil(P::SEGMENT) * size_of::<P::Segment>()));
+    let (places, per_task) = (Disjoint::new(segments), rows_per_task(width));
     cpu.pool.each_chunk(terms, per_task, |task, terms| {
-        dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, terms, &places));
+        NORMALIZED.with_borrow_mut(|spare| {
+            let spare = spare.take(width);
+            dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, spare, terms, &places));
+        });
     });
 
     let bands = rows.div_ceil(BAND_ROWS);
@@ -226,14 +236,22 @@ fn multiply<P: Panels>(
 #[inline(always)]
 fn prepare<S: Simd, P: Panels>(
     simd: S,
-    input: &Rows,
+    input: Input<'_>,
     first_row: usize,
+    spare: &mut [f32],
     terms: &mut [RowTerms],
     places: &Disjoint<'_, P::Segment>,
 ) {
     for (row, terms) in (first_row..).zip(terms) {
-        *terms = P::prepare(simd, input.row(row), |segment, inputs| {
-            let place = segment * input.count() + row;
+        let mut values = input.rows.row(row);
+        // Another thread may have written it.
+        let ahead = values.as_ptr().wrapping_add(2 * values.len());
+        if let Some(norm) = input.norm {
+            normalize(simd, values, norm, Output::Replace, spare);
+            values = spare;
+        }
+        *terms = P::prepare(simd, values, ahead, |segment, inputs| {
+            let place = segment * input.rows.count() + row;
             // SAFETY: no other task has this row.
             #[allow(unsafe_code)]
             let out = unsafe { places.part(place..place + 1) };

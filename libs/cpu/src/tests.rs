@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gauntlet_checkpoint::{Activation, Attention, Checkpoint, Coding, Dtype, Format, Heads};
-use gauntlet_engine::{BLOCK_TOKENS, BlockCopy, Parts, View};
+use gauntlet_checkpoint::{Activation, Checkpoint, Coding, Dtype, Format};
+use gauntlet_engine::Parts;
 use gauntlet_quant::Quantized;
 use gauntlet_testkit::TinyModel;
 use rand::rngs::Xoshiro256PlusPlus;
@@ -11,19 +11,19 @@ use rand::{RngExt, SeedableRng};
 
 use super::*;
 
-fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
+pub fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
     (0..count).map(|_| rng.random_range(-size..size)).collect()
 }
 
-fn rows(values: &[f32], width: usize) -> Rows {
+pub fn rows(values: &[f32], width: usize) -> Rows {
     let mut rows = Rows::default();
     rows.reshape(values.len() / width, width).copy_from_slice(values);
     rows
 }
 
 /// Runs `operation` on each instruction set and thread count. All must agree to the bit, and with `expected`.
-fn check(expected: impl IntoIterator<Item = f64>, tolerance: f64, operation: impl Fn(&Cpu, &mut Rows)) {
+pub fn check(expected: impl IntoIterator<Item = f64>, tolerance: f64, operation: impl Fn(&Cpu, &mut Rows)) {
     let mut results = BTreeMap::new();
     for kernels in Kernels::available() {
         for threads in [1, 3] {
@@ -70,7 +70,7 @@ fn int8(weights: &[f32], columns: usize) -> Quantized {
 
 #[test]
 fn quantized_products_match_at_every_tile_height_and_odd_shape() {
-    let shapes = (1..=23).map(|count| (count, 37, 131)).chain([(1, 1, 1), (8, 64, 128), (150, 70, 1300)]);
+    let shapes = (1..=33).map(|count| (count, 37, 131)).chain([(1, 1, 1), (8, 64, 128), (150, 70, 1300)]);
     for ((count, outputs, columns), format) in shapes.flat_map(|shape| FORMATS.map(|format| (shape, format))) {
         let (input, weights) = (random(1, count * columns, 1.0), random(2, outputs * columns, 1.0));
         let reference = quantized(format, &weights, columns);
@@ -212,6 +212,22 @@ fn norms_match() {
 }
 
 #[test]
+fn a_norm_within_a_product_gives_the_bits_of_one_before_it() {
+    for (count, format, centred) in [(1, Format::Int8, false), (150, Format::Int4, true), (7, Format::Fp8, false)] {
+        let (input, cpu) = (rows(&random(1, count * 70, 5.0), 70), Cpu::whole_machine().unwrap());
+        let [weight, bias] = [2, 3].map(|seed| rows(&random(seed, 70, 1.0), 70));
+        let norm = Norm { weight, bias: centred.then_some(bias), epsilon: 0.5 };
+        let pack = |cpu: &Cpu| cpu.pack(Parts::Quantized(vec![quantized(format, &random(4, 20 * 70, 1.0), 70)]).into());
+        let (mut normalized, mut apart) = (Rows::default(), Rows::default());
+        cpu.normalize(&input, &norm, Output::Replace, &mut normalized);
+        cpu.linear(&normalized, &pack(&cpu), Output::Replace, &mut apart);
+        check(apart.values().iter().map(|&value| value.into()), 0.0, |cpu, out| {
+            cpu.normalized_linear(&input, &norm, &pack(cpu), &mut Rows::default(), out);
+        });
+    }
+}
+
+#[test]
 fn activations_match() {
     let input = [random(1, 96, 6.0), vec![0.0, 100.0, -100.0, 7e4, -7e4, 1e-20]].concat();
     let wide = || input.iter().map(|&x| f64::from(x));
@@ -253,110 +269,5 @@ fn rope_turns_only_the_heads_that_it_is_given() {
     check(expected.map(f64::from), 1e-6, |cpu, out| {
         cpu.upload(&input, 3 * 36, out);
         cpu.rope(out, &rows(&angles, 36), 2);
-    });
-}
-
-fn plain_attention(heads: Heads, attention: Attention, qkv: &Rows, batch: &Batch) -> Vec<f64> {
-    let Heads { queries: heads, keys: kv_heads, size: head_dim } = heads;
-    let capped = |score: f64| attention.cap.map_or(score, |cap| f64::from(cap) * (score / f64::from(cap)).tanh());
-    let head = |row: usize, head: usize| qkv.row(row)[head * head_dim..][..head_dim].iter().map(|&x| f64::from(x));
-    let mut out = Vec::new();
-    for (row, view) in batch.views.iter().enumerate() {
-        let slot = |at: usize| {
-            view.blocks(&batch.tables)[at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
-        };
-        let seen: Vec<_> = (view.visible.saturating_sub(attention.window.unwrap_or(usize::MAX))..view.visible)
-            .map(|at| batch.slots.iter().position(|&other| other == slot(at)).unwrap())
-            .collect();
-        for query in 0..heads {
-            let kv = query / (heads / kv_heads);
-            let dot = |other| head(row, query).zip(head(other, heads + kv)).map(|(q, k)| q * k).sum::<f64>();
-            let weights: Vec<_> =
-                seen.iter().map(|&other| capped(dot(other) * f64::from(attention.scale)).exp()).collect();
-            let mut mixed = vec![0.0; head_dim];
-            for (&other, weight) in seen.iter().zip(&weights) {
-                mixed
-                    .iter_mut()
-                    .zip(head(other, heads + kv_heads + kv))
-                    .for_each(|(sum, value)| *sum += weight * value);
-            }
-            out.extend(mixed.iter().map(|sum| sum / weights.iter().sum::<f64>()));
-        }
-    }
-    out
-}
-
-#[test]
-fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
-    let mut batch = Batch::default();
-    batch.push(&[0; 37], 0, &[5, 2, 7]);
-    batch.push(&[0; 3], 32, &[5, 2, 1]);
-    batch.push(&[0; 18], 32, &[5, 2, 3, 0]);
-    let encoder = batch.push(&[0; 19], 0, &[6, 4]);
-    batch.views[encoder..].iter_mut().for_each(|view| view.visible = 19);
-    // Past the end of a span.
-    batch.push(&[0; 270], 0, &Vec::from_iter(8..25));
-
-    for (queries, keys, size, narrow) in [(9, 3, 64, true), (2, 2, 12, false), (14, 1, 40, false)] {
-        let (heads, width) = (Heads { queries, keys, size }, (queries + 2 * keys) * size);
-        let qkv = rows(&random(1, batch.tokens.len() * width, 2.0), width);
-        for (window, cap) in [(None, None), (Some(1), None), (Some(13), Some(2.0)), (Some(32), None)] {
-            let attention = Attention { window, cap, ..Attention::plain(heads) };
-            check(plain_attention(heads, attention, &qkv, &batch), if narrow { 2e-3 } else { 1e-5 }, |cpu, out| {
-                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 25).unwrap();
-                let every_slot = Batch { slots: (0..400).collect(), ..Batch::default() };
-                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 400 * width], width), &every_slot);
-                cpu.store(&mut cache, 1, &qkv, &batch);
-                cpu.attend(&cache, 1, &qkv, Lookup { attention, views: &batch.views, tables: &batch.tables }, out);
-            });
-        }
-    }
-}
-
-#[test]
-fn a_long_context_keeps_the_many_small_weights_behind_a_large_one() {
-    let (heads, tokens) = (Heads { queries: 1, keys: 1, size: 1 }, 30_000);
-    // Each later token weighs a 100,000th of the first, which is less than one step of 16 bits.
-    let qkv = rows(&[vec![1.0, 1e5f32.ln(), -1.0], [1.0, 0.0, 1.0].repeat(tokens - 1)].concat(), 3);
-    let (tables, rest) = (Vec::from_iter(0..tokens.div_ceil(BLOCK_TOKENS) as u32), (tokens - 1) as f64 / 1e5);
-    for narrow in [false, true] {
-        check([(rest - 1.0) / (rest + 1.0)], 3e-3, |cpu, out| {
-            let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
-            cpu.store(&mut cache, 0, &qkv, &Batch { slots: (0..tokens as u32).collect(), ..Batch::default() });
-            let views = &[View { table: 0, visible: tokens }];
-            cpu.attend(&cache, 0, &qkv, Lookup { attention: Attention::plain(heads), views, tables: &tables }, out);
-        });
-    }
-}
-
-#[test]
-fn nan_in_a_query_key_or_value_reaches_only_those_who_see_it() {
-    let (heads, mut batch) = (Heads { queries: 1, keys: 1, size: 1 }, Batch::default());
-    batch.push(&[0; 3], 0, &[0]);
-    for (kernels, narrow) in Kernels::available().into_iter().flat_map(|kernels| [(kernels, false), (kernels, true)]) {
-        for (place, finite) in [(3, [true, false, true]), (4, [true, false, false]), (5, [true, false, false])] {
-            let (cpu, mut out, mut qkv) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default(), [1.0; 9]);
-            qkv[place] = f32::NAN;
-            let (mut cache, qkv) = (cpu.cache(CacheLayout { layers: 1, heads, narrow }, 1).unwrap(), rows(&qkv, 3));
-            cpu.store(&mut cache, 0, &qkv, &batch);
-            let lookup = Lookup { attention: Attention::plain(heads), views: &batch.views, tables: &batch.tables };
-            cpu.attend(&cache, 0, &qkv, lookup, &mut out);
-            assert_eq!(Vec::from_iter(out.values().iter().map(|value| value.is_finite())), finite, "{kernels} {place}");
-        }
-    }
-}
-
-#[test]
-fn a_copy_takes_only_its_tokens_and_a_narrow_cache_holds_large_values() {
-    let heads = Heads { queries: 1, keys: 1, size: 2 };
-    let qkv = rows([[0.0, 0.0, 7e4, 1.0, 7e4, 3e4], [9.0; 6], [0.0; 6]].as_flattened(), 6);
-    let batch =
-        Batch { slots: vec![0, 1, 17], copies: vec![BlockCopy { from: 0, to: 1, tokens: 1 }], ..Batch::default() };
-    check([3.5e4, 1.5e4], 1e-4, |cpu, out| {
-        let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow: true }, 2).unwrap();
-        cpu.store(&mut cache, 1, &qkv, &batch);
-        let lookup =
-            Lookup { attention: Attention::plain(heads), views: &[View { table: 0, visible: 2 }], tables: &[1] };
-        cpu.attend(&cache, 1, &qkv, lookup, out);
     });
 }

@@ -67,6 +67,18 @@ pub trait Backend: Send + Sync {
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Self::Rows);
     fn linear(&self, input: &Self::Rows, matrix: &Self::Matrix, mode: Output, out: &mut Self::Rows);
     fn normalize(&self, input: &Self::Rows, norm: &Norm<Self::Rows>, mode: Output, out: &mut Self::Rows);
+    /// A norm and then a product, for a device that can do both in one pass. What `spare` holds afterwards is undefined.
+    fn normalized_linear(
+        &self,
+        input: &Self::Rows,
+        norm: &Norm<Self::Rows>,
+        matrix: &Self::Matrix,
+        spare: &mut Self::Rows,
+        out: &mut Self::Rows,
+    ) {
+        self.normalize(input, norm, Output::Replace, spare);
+        self.linear(spare, matrix, Output::Replace, out);
+    }
     /// An RMS norm of each of a row's first heads. The weight has a row for each of them.
     fn normalize_heads(&self, rows: &mut Self::Rows, norm: &Norm<Self::Rows>);
     /// Rotates the first `heads` heads of each row. A row of `angles` has half a head of cosines, then the sines.

@@ -22,6 +22,8 @@ const _: () = assert!(BLOCK_TOKENS == LANES);
 /// How many blocks past the highest one used are kept backed by memory, and how many more at a time.
 const SPARE_BLOCKS: usize = 128;
 const BLOCKS_BACKED_AT_ONCE: usize = 8;
+/// How far ahead a store fetches. The rows lie too far apart for the hardware to foresee.
+const PREFETCH_ROWS: usize = 8;
 
 pub struct Cache {
     pub(super) layout: CacheLayout,
@@ -122,13 +124,22 @@ impl Store<'_> {
         let Heads { queries, keys, size } = self.heads;
         let (column, per_block) =
             ((queries + self.head + if self.is_keys { 0 } else { keys }) * size, size.div_ceil(LANES));
+        for &slot in self.batch.slots.iter().take(PREFETCH_ROWS) {
+            self.fetch(simd, squares, slot as usize);
+        }
         for (row, &slot) in self.batch.slots.iter().enumerate() {
             let (block, token) = (slot as usize / BLOCK_TOKENS, slot as usize % BLOCK_TOKENS);
             let floats = &self.qkv.row(row)[column..][..size];
+            for at in (0..size).step_by(LANES) {
+                simd.prefetch(floats.as_ptr().wrapping_add(PREFETCH_ROWS * self.qkv.width() + at).cast());
+            }
+            if let Some(&later) = self.batch.slots.get(row + PREFETCH_ROWS) {
+                self.fetch(simd, squares, later as usize);
+            }
             let scale = N::scale(sum_of_squares(simd, floats).sqrt());
             scales[block][token] = scale;
             for (square, floats) in squares[block * per_block..].iter_mut().zip(floats.chunks(LANES)) {
-                self.put(square, token, N::from_floats(simd, simd.mul(simd.read(floats), simd.splat(1.0 / scale))));
+                self.put(square, token, N::from_floats(simd, simd.read(floats), 1.0 / scale));
             }
         }
         for &BlockCopy { from, to, tokens } in &self.batch.copies {
@@ -140,6 +151,19 @@ impl Store<'_> {
                     let numbers = std::array::from_fn(|dimension| source[self.place::<N>(token, dimension)]);
                     self.put(&mut squares[to * per_block + square], token, numbers);
                 }
+            }
+        }
+    }
+
+    /// What a token will write to. A key touches every line of its block, and a value one in each square.
+    #[inline(always)]
+    fn fetch<S: Simd, N: Number>(&self, simd: S, squares: &[Square<N>], slot: usize) {
+        let per_block = self.heads.size.div_ceil(LANES);
+        for square in &squares[slot / BLOCK_TOKENS * per_block..][..per_block] {
+            for dimension in (0..if self.is_keys { LANES } else { 1 }).step_by(N::PER_LANE) {
+                simd.prefetch(
+                    (&raw const square.as_flattened()[self.place::<N>(slot % BLOCK_TOKENS, dimension)]).cast(),
+                );
             }
         }
     }

@@ -7,14 +7,16 @@
 mod cache;
 mod number;
 mod softmax;
+mod stretch;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use gauntlet_engine::{Lookup, Team};
 use std::cell::RefCell;
 
 pub use self::cache::Cache;
-use self::task::Task;
-use crate::buffer::Buffer;
+use self::task::{Scratch, Task};
 use crate::pool::Disjoint;
 use crate::simd::{LANES, dispatch};
 use crate::{Cpu, Rows};
@@ -25,7 +27,7 @@ const TEAM_ROWS: usize = 12;
 type Vector = [f32; LANES];
 
 pub fn apply(cpu: &Cpu, cache: &Cache, layer: usize, qkv: &Rows, lookup: Lookup<'_>, out: &mut Rows) {
-    thread_local!(static SCRATCH: RefCell<Buffer<Vector>> = RefCell::default());
+    thread_local!(static SCRATCH: RefCell<Scratch> = RefCell::default());
     let (Lookup { attention, views, tables }, heads) = (lookup, cache.layout.heads);
     let (group, width) = (heads.queries / heads.keys, heads.queries * heads.size);
     let teams = lookup.teams((TEAM_ROWS / group).max(1));

@@ -4,8 +4,8 @@
 //! integer sum can overflow.
 
 use bytemuck::{Pod, cast, cast_ref};
-use gauntlet_quant::ROUNDER;
 
+use crate::buffer::CACHE_LINE;
 use crate::float_gemm::{self, Square};
 use crate::integer::at_least;
 use crate::simd::{LANES, Simd};
@@ -26,23 +26,31 @@ pub trait Number: Pod + Send + Sync {
     fn scale(size: f32) -> f32;
     /// e to the power of (score − peak) × factor, as exactly as these numbers can hold it.
     fn weight<S: Simd>(simd: S, score: S::Floats, peak: f32, factor: f32) -> S::Floats;
-    /// Always finite, so that a weight of zero hides whatever a block held before.
-    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [Self; LANES];
+    /// `vector` × `factor`. It is always finite, so that a weight of zero hides whatever a block held before.
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats, factor: f32) -> [Self; LANES];
     fn resume<S: Simd>(simd: S, sums: &StoredSums) -> Self::Sums<S>;
     fn keep<S: Simd>(simd: S, sums: Self::Sums<S>) -> StoredSums;
     fn to_floats<S: Simd>(simd: S, sums: Self::Sums<S>) -> S::Floats;
-    /// tile\[r\]\[p\] += Σₖ scalars\[r\]\[k\] × step k of squares\[p\].
-    fn accumulate<S: Simd, const R: usize>(
+    /// tile\[r\]\[p\] += Σₖ scalars(r)\[k\] × step k of squares\[p\]. Meanwhile it fetches the squares `ahead`.
+    fn accumulate<'a, S: Simd, const R: usize>(
         simd: S,
         tile: &mut Tile<S, Self, R>,
-        scalars: &[[Self; LANES]; R],
+        scalars: impl Fn(usize) -> &'a [Self; LANES],
         squares: [&Square<Self>; 2],
+        ahead: [*const Square<Self>; 2],
     );
 
     /// Where a lane's number for a step lies in a square.
     #[inline(always)]
     fn place(step: usize, lane: usize) -> usize {
         (step / Self::PER_LANE * LANES + lane) * Self::PER_LANE + step % Self::PER_LANE
+    }
+}
+
+#[inline(always)]
+fn fetch<S: Simd, N>(simd: S, squares: [*const Square<N>; 2], line: usize) {
+    for square in &squares[..S::FLOAT_TILE.panels] {
+        simd.prefetch_far(square.cast::<u8>().wrapping_add(line * CACHE_LINE));
     }
 }
 
@@ -60,8 +68,8 @@ impl Number for f32 {
     }
 
     #[inline(always)]
-    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [f32; LANES] {
-        simd.to_array(simd.max(vector, simd.splat(f32::MIN)))
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats, factor: f32) -> [f32; LANES] {
+        simd.to_array(simd.max(simd.mul(vector, simd.splat(factor)), simd.splat(f32::MIN)))
     }
 
     #[inline(always)]
@@ -80,12 +88,14 @@ impl Number for f32 {
     }
 
     #[inline(always)]
-    fn accumulate<S: Simd, const R: usize>(
+    fn accumulate<'a, S: Simd, const R: usize>(
         simd: S,
         tile: &mut Tile<S, f32, R>,
-        scalars: &[[f32; LANES]; R],
+        scalars: impl Fn(usize) -> &'a [f32; LANES],
         squares: [&Square<f32>; 2],
+        ahead: [*const Square<f32>; 2],
     ) {
+        (0..LANES).for_each(|line| fetch(simd, ahead, line));
         float_gemm::accumulate(simd, tile, scalars, squares, LANES);
     }
 }
@@ -101,16 +111,12 @@ impl Number for i16 {
 
     #[inline(always)]
     fn weight<S: Simd>(simd: S, score: S::Floats, peak: f32, factor: f32) -> S::Floats {
-        simd.rough_exp2(simd.mul(simd.sub(score, simd.splat(peak)), simd.splat(factor * std::f32::consts::LOG2_E)))
+        simd.rough_exp2(simd.sub(score, simd.splat(peak)), factor * std::f32::consts::LOG2_E)
     }
 
     #[inline(always)]
-    fn from_floats<S: Simd>(simd: S, vector: S::Floats) -> [i16; LANES] {
-        let (rounded, mut out) = (simd.to_array(simd.add(vector, simd.splat(ROUNDER))), [0; LANES]);
-        for (out, value) in out.iter_mut().zip(rounded) {
-            *out = value.to_bits() as i16;
-        }
-        out
+    fn from_floats<S: Simd>(simd: S, vector: S::Floats, factor: f32) -> [i16; LANES] {
+        simd.round(vector, factor)
     }
 
     #[inline(always)]
@@ -130,17 +136,19 @@ impl Number for i16 {
 
     #[inline(always)]
     #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-    fn accumulate<S: Simd, const R: usize>(
+    fn accumulate<'a, S: Simd, const R: usize>(
         simd: S,
         tile: &mut Tile<S, i16, R>,
-        scalars: &[[i16; LANES]; R],
+        scalars: impl Fn(usize) -> &'a [i16; LANES],
         squares: [&Square<i16>; 2],
+        ahead: [*const Square<i16>; 2],
     ) {
         for pair in 0..LANES / 2 {
+            fetch(simd, ahead, pair);
             let load = |panel: usize| cast([squares[panel][2 * pair], squares[panel][2 * pair + 1]]);
             let vectors = [simd.load_ints(&load(0)), simd.load_ints(&load(1))];
             for row in 0..R {
-                let scalar = simd.splat_pair(scalars[row].as_chunks().0[pair]);
+                let scalar = simd.splat_pair(scalars(row).as_chunks().0[pair]);
                 for panel in 0..S::FLOAT_TILE.panels {
                     tile[row][panel] = simd.dot_add(tile[row][panel], vectors[panel], scalar);
                 }

@@ -1,7 +1,8 @@
-//! From one query's scores to the weights of its values.
+//! From scores to the weights of values, a span at a time.
 
 use std::ops::Range;
 
+use bytemuck::{Pod, Zeroable};
 use gauntlet_engine::{BLOCK_TOKENS, BlockId};
 
 use super::Vector;
@@ -9,8 +10,12 @@ use super::number::Number;
 use crate::elementwise::soft_cap;
 use crate::simd::{LANES, Simd};
 
-/// Weights have a scale for each span of this many blocks, so that a long context rounds no worse than a short one.
+/// Attention goes through this many blocks at a time. Their scores stay in the first-level cache, and their weights
+/// have a scale of their own, so that a long context rounds no worse than a short one.
 pub const SPAN: usize = 16;
+
+/// One query's scores for a span.
+pub type Scores = [Vector; SPAN];
 
 /// Any 16 of these in a row cap the lanes on one side of an edge. A mask gets compiled to a branch for each lane.
 static CEILINGS: [Vector; 3] = [[f32::NEG_INFINITY; LANES], [f32::INFINITY; LANES], [f32::NEG_INFINITY; LANES]];
@@ -20,81 +25,130 @@ pub fn blocks_of(positions: &Range<usize>) -> Range<usize> {
     positions.start / BLOCK_TOKENS..positions.end.div_ceil(BLOCK_TOKENS)
 }
 
-/// What one token attends to.
-pub struct Seen<'a> {
+/// What one token attends to in one span, counted from the span's start.
+pub struct Seen {
     positions: Range<usize>,
     pub blocks: Range<usize>,
-    table: &'a [BlockId],
-    value_scales: &'a [Vector],
 }
 
-impl<'a> Seen<'a> {
+impl Seen {
     #[inline(always)]
-    pub fn new(positions: Range<usize>, table: &'a [BlockId], value_scales: &'a [Vector]) -> Self {
-        Self { blocks: blocks_of(&positions), positions, table, value_scales }
+    pub fn new(positions: Range<usize>, first_block: usize) -> Self {
+        let within = |position: usize| position.saturating_sub(first_block * BLOCK_TOKENS).min(SPAN * BLOCK_TOKENS);
+        let positions = within(positions.start)..within(positions.end);
+        Self { blocks: blocks_of(&positions), positions }
     }
 
-    /// Gives `weights`, one in every `stride`, each block's unnormalised weights, times the values' scales and divided
-    /// by the span's. Returns what to normalise by. A score is what `scores` holds times `factor`.
     #[inline(always)]
-    pub fn weigh<S: Simd, N: Number>(
-        &self,
-        simd: S,
-        scores: &mut [Vector],
-        mut factor: f32,
-        cap: Option<f32>,
-        (weights, stride): (&mut [[N; LANES]], usize),
-        span_scales: &mut [f32],
-    ) -> f32 {
-        let Range { start, end } = self.blocks;
+    pub fn is_whole(&self) -> bool {
+        self.positions.len() == SPAN * BLOCK_TOKENS
+    }
+
+    /// Copies the values' scales, with zeros for the positions that are not seen.
+    #[inline(always)]
+    pub fn gather<S: Simd>(&self, simd: S, table: &[BlockId], scales: &[Vector], out: &mut Scores) {
+        for (out, &id) in out[self.blocks.clone()].iter_mut().zip(&table[self.blocks.clone()]) {
+            *out = scales[id as usize];
+        }
+        self.hide(simd, out, 0.0);
+    }
+
+    /// Lowers what is not seen to `floor`, even a NaN that the block held before. A NaN that is seen becomes
+    /// infinite, which still reaches the output.
+    #[inline(always)]
+    fn hide<S: Simd>(&self, simd: S, vectors: &mut Scores, floor: f32) {
+        if self.is_whole() {
+            return;
+        }
+        let ceilings = CEILINGS.as_flattened();
+        for edge in [self.blocks.start, self.blocks.end - 1] {
+            let lane = |position: usize| position.saturating_sub(edge * BLOCK_TOKENS).min(LANES);
+            let (start, end) = (lane(self.positions.start), lane(self.positions.end));
+            let ceiling = simd.min(simd.read(&ceilings[LANES - start..]), simd.read(&ceilings[2 * LANES - end..]));
+            vectors[edge] = simd.to_array(simd.min(simd.load(&vectors[edge]), simd.max(ceiling, simd.splat(floor))));
+        }
+    }
+}
+
+/// One query's softmax over the spans so far. Each span takes three passes, and each pass ends in a sum across lanes.
+/// So that nothing waits for that, a team's rows all finish one pass before they begin the next.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Softmax {
+    /// Its lanes add up to what the weights are divided by.
+    totals: Vector,
+    /// What the earlier spans shrink by, if the latest raised the peak. The lanes are equal.
+    decay: Vector,
+    /// What a stored score is multiplied by.
+    factor: f32,
+    peak: f32,
+    earlier_peak: f32,
+    /// What the latest span's weights are divided by.
+    scale: f32,
+}
+
+impl Softmax {
+    #[inline(always)]
+    pub fn new(factor: f32) -> Self {
+        Self { factor, peak: f32::MIN, ..Self::zeroed() }
+    }
+
+    /// For a span of which it sees nothing.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        (self.decay, self.scale) = ([1.0; LANES], 0.0);
+    }
+
+    #[inline(always)]
+    pub fn find_peak<S: Simd>(&mut self, simd: S, seen: &Seen, cap: Option<f32>, scores: &mut Scores) {
         if let Some(cap) = cap {
-            for score in &mut scores[start..end] {
-                *score = simd.to_array(soft_cap(simd, simd.mul(simd.load(score), simd.splat(factor)), cap));
+            for score in &mut scores[seen.blocks.clone()] {
+                *score = simd.to_array(soft_cap(simd, simd.mul(simd.load(score), simd.splat(self.factor)), cap));
             }
-            factor = 1.0;
         }
-        for edge in [start, end - 1] {
-            scores[edge] = simd.to_array(simd.min(simd.load(&scores[edge]), self.ceiling(simd, edge)));
+        seen.hide(simd, scores, f32::NEG_INFINITY);
+        let ((fours, rest), mut peaks) = (scores[seen.blocks.clone()].as_chunks(), simd.splat(self.peak));
+        for [a, b, c, d] in fours {
+            let four = simd.max(simd.max(simd.load(a), simd.load(b)), simd.max(simd.load(c), simd.load(d)));
+            peaks = simd.max(peaks, four);
         }
-        let mut peaks = simd.splat(f32::NEG_INFINITY);
-        for score in &scores[start..end] {
+        for score in rest {
             peaks = simd.max(peaks, simd.load(score));
         }
-
-        let (peak, mut totals) = (simd.highest(peaks), simd.splat(0.0));
-        let span = |index: usize| start.max(index * SPAN)..end.min((index + 1) * SPAN);
-        let spans = start / SPAN..end.div_ceil(SPAN);
-        for (scale, index) in span_scales[spans.clone()].iter_mut().zip(spans.clone()) {
-            let (blocks, mut sums) = (span(index), simd.splat(0.0));
-            for ((score, &id), block) in scores[blocks.clone()].iter_mut().zip(&self.table[blocks.clone()]).zip(blocks)
-            {
-                let weight = N::weight(simd, simd.load(score), peak, factor);
-                totals = simd.add(totals, weight);
-                let mut scaled = simd.mul(weight, simd.load(&self.value_scales[id as usize]));
-                if block == start || block + 1 == end {
-                    scaled = simd.min(scaled, simd.max(self.ceiling(simd, block), simd.splat(0.0)));
-                }
-                (*score, sums) = (simd.to_array(scaled), simd.add(sums, scaled));
-            }
-            *scale = N::scale(simd.sum(sums));
-        }
-        for (scale, index) in span_scales[spans.clone()].iter().zip(spans) {
-            let (inverse, mut place) = (simd.splat(1.0 / scale), span(index).start * stride);
-            for scaled in &scores[span(index)] {
-                weights[place] = N::from_floats(simd, simd.mul(simd.load(scaled), inverse));
-                place += stride;
-            }
-        }
-        simd.sum(totals)
+        (self.earlier_peak, self.peak) = (self.peak, simd.highest(peaks));
     }
 
-    /// Infinite for the positions that are seen, and minus that for the others. Taking the minimum with it hides even
-    /// a NaN that the block held before, and a NaN that is seen becomes infinite, which still reaches the output.
+    /// Turns scores into weights times the values' scales.
     #[inline(always)]
-    fn ceiling<S: Simd>(&self, simd: S, block: usize) -> S::Floats {
-        let [start, end] = [self.positions.start, self.positions.end];
-        let [start, end] = [start, end].map(|position| position.saturating_sub(block * BLOCK_TOKENS).min(LANES));
-        let ceilings = CEILINGS.as_flattened();
-        simd.min(simd.read(&ceilings[LANES - start..]), simd.read(&ceilings[2 * LANES - end..]))
+    pub fn weigh<S: Simd, N: Number>(&mut self, simd: S, is_capped: bool, scores: &mut [Vector], scales: &[Vector]) {
+        let (peak, factor) = (self.peak, if is_capped { 1.0 } else { self.factor });
+        let decay = N::weight(simd, simd.splat(self.earlier_peak), peak, factor);
+        let (mut totals, mut sums) = (simd.splat(0.0), simd.splat(0.0));
+        for (score, scales) in scores.iter_mut().zip(scales) {
+            let weight = N::weight(simd, simd.load(score), peak, factor);
+            let scaled = simd.mul(weight, simd.load(scales));
+            (*score, totals, sums) = (simd.to_array(scaled), simd.add(totals, weight), simd.add(sums, scaled));
+        }
+        self.totals = simd.to_array(simd.mul_add(simd.load(&self.totals), decay, totals));
+        (self.decay, self.scale) = (simd.to_array(decay), N::scale(simd.sum(sums)));
+    }
+
+    #[inline(always)]
+    pub fn round<S: Simd, N: Number>(&self, simd: S, scaled: &[Vector], weights: &mut [[N; LANES]]) {
+        let inverse = 1.0 / self.scale;
+        for (weights, scaled) in weights.iter_mut().zip(scaled) {
+            *weights = N::from_floats(simd, simd.load(scaled), inverse);
+        }
+    }
+
+    /// Adds the latest span's weighted values to those of the earlier ones.
+    #[inline(always)]
+    pub fn merge<S: Simd>(&self, simd: S, earlier: S::Floats, latest: S::Floats) -> S::Floats {
+        simd.mul_add(latest, simd.splat(self.scale), simd.mul(earlier, simd.load(&self.decay)))
+    }
+
+    #[inline(always)]
+    pub fn total<S: Simd>(&self, simd: S) -> f32 {
+        simd.sum(simd.load(&self.totals))
     }
 }

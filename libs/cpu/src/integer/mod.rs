@@ -7,17 +7,22 @@
 //!
 //! The rounding that this adds is about √columns / 700 of an int8 weight's own.
 
-mod kernels;
+mod packed;
 mod slab;
+mod tile;
+mod unpacked;
 mod winograd;
 
-use gauntlet_quant::{Quantized, ROUNDER};
+use bytemuck::{cast, cast_slice_mut};
+use gauntlet_quant::Quantized;
 
 use self::slab::{COLUMNS, PAIRS, SLAB_PANELS, SLAB_ROWS, Slab};
+use self::tile::IntSums;
+use self::unpacked::{CHUNK_SLABS, Unpacked};
 use crate::Cpu;
 use crate::arena::Array;
 use crate::buffer::Buffer;
-use crate::linear::{Band, Finish, Panels, RowTerms, SET_ROWS};
+use crate::linear::{Band, Finish, Panels, RowTerms, SET_PANELS, SET_ROWS};
 use crate::simd::{LANES, Simd, dispatch};
 
 /// Their product is below 2³¹. Rounding adds up to √columns to each, which is taken off first.
@@ -25,6 +30,9 @@ const WEIGHT_LENGTH: f64 = 65_000.0;
 const INPUT_LENGTH: f32 = 32_500.0;
 /// No weight or input is larger, so that [`winograd`] can add them in 16 bits.
 const LARGEST: f32 = 16_380.0;
+
+/// Up to this many tiles of rows, the [`packed`] kernel is the faster.
+const FEW_TILES: usize = 2;
 
 type Inputs = [[i16; 2]; PAIRS];
 
@@ -100,22 +108,19 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
     const SEGMENT: usize = COLUMNS;
 
     #[inline(always)]
-    fn prepare<S: Simd>(simd: S, row: &[f32], put: impl Fn(usize, Inputs)) -> RowTerms {
+    fn prepare<S: Simd>(simd: S, row: &[f32], ahead: *const f32, put: impl Fn(usize, Inputs)) -> RowTerms {
         let ((whole, rest), scale) = (row.as_chunks(), input_scale(simd, row));
         let (mut excess, inverse) = (simd.zero_ints(), 1.0 / scale);
         for (segment, inputs) in whole.iter().enumerate() {
-            // The next row follows this one, and another thread may have written it.
-            (0..COLUMNS)
-                .step_by(LANES)
-                .for_each(|at| simd.prefetch(inputs.as_ptr().wrapping_add(row.len() + at).cast()));
-            let rounded = round(inputs, inverse);
+            (0..COLUMNS).step_by(LANES).for_each(|at| simd.prefetch(ahead.wrapping_add(segment * COLUMNS + at).cast()));
+            let rounded = round(simd, inputs, inverse);
             excess = winograd::add_input_excess(simd, excess, &rounded);
             put(segment, rounded);
         }
         if !rest.is_empty() {
             let mut padded = [0.0; COLUMNS];
             padded[..rest.len()].copy_from_slice(rest);
-            let rounded = round(&padded, inverse);
+            let rounded = round(simd, &padded, inverse);
             excess = winograd::add_input_excess(simd, excess, &rounded);
             put(whole.len(), rounded);
         }
@@ -131,18 +136,38 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
         scratch: &mut Buffer<u8>,
         finish: Finish<'_>,
     ) {
-        self.product(simd, set, band, scratch, finish);
+        let chunk_bytes = CHUNK_SLABS * size_of::<Unpacked>();
+        let (chunk, sums) = scratch.take(chunk_bytes + band.rows() * size_of::<IntSums>()).split_at_mut(chunk_bytes);
+        for panel in (set + 1) * SET_PANELS..(set + 2) * SET_PANELS {
+            simd.prefetch(self.scales.as_ptr().wrapping_add(panel * LANES).cast());
+            simd.prefetch(self.excess.as_ptr().wrapping_add(panel).cast());
+        }
+        if band.rows() <= FEW_TILES * S::PACKED_TILE.rows {
+            self.multiply_packed(simd, set, band, cast_slice_mut(sums));
+            finish(0, cast_slice_mut(sums));
+        } else {
+            self.multiply_unpacked(simd, set, band, cast_slice_mut(sums), cast_slice_mut(chunk), finish);
+        }
     }
 
-    fn weight(&self, row: usize, column: usize) -> f32 {
-        self.stream(row / LANES)[column / COLUMNS].weight(row % SLAB_ROWS, column % COLUMNS) * self.scales[row]
+    fn add_row(&self, row: usize, factor: f32, out: &mut [f32]) {
+        for (slab, out) in self.stream(row / LANES).iter().zip(out.chunks_mut(COLUMNS)) {
+            out.iter_mut()
+                .zip(slab.row(row % SLAB_ROWS))
+                .for_each(|(out, weight)| *out += weight * self.scales[row] * factor);
+        }
     }
 }
 
 #[inline(always)]
 fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32 {
-    let (mut sums, mut peaks) = (simd.splat(0.0), simd.splat(0.0));
-    for chunk in row.chunks(LANES) {
+    let ((pairs, rest), mut sums, mut peaks) = (row.as_chunks::<{ 2 * LANES }>(), simd.splat(0.0), simd.splat(0.0));
+    for pair in pairs {
+        let (a, b) = (simd.read(pair), simd.read(&pair[LANES..]));
+        let (a, b) = (simd.mul(a, a), simd.mul(b, b));
+        (sums, peaks) = (simd.add(sums, simd.add(a, b)), simd.max(peaks, simd.max(a, b)));
+    }
+    for chunk in rest.chunks(LANES) {
         let squares = simd.mul(simd.read(chunk), simd.read(chunk));
         (sums, peaks) = (simd.add(sums, squares), simd.max(peaks, squares));
     }
@@ -152,10 +177,10 @@ fn input_scale<S: Simd>(simd: S, row: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-fn round(inputs: &[f32; COLUMNS], factor: f32) -> Inputs {
-    let mut out = [[0; 2]; PAIRS];
-    for (value, input) in out.as_flattened_mut().iter_mut().zip(inputs) {
-        *value = (input * factor + ROUNDER).to_bits() as i16;
+fn round<S: Simd>(simd: S, inputs: &[f32; COLUMNS], factor: f32) -> Inputs {
+    let mut out = [[0; LANES]; COLUMNS / LANES];
+    for (out, inputs) in out.iter_mut().zip(inputs.as_chunks().0) {
+        *out = simd.round(simd.load(inputs), factor);
     }
-    out
+    cast(out)
 }

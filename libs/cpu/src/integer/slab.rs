@@ -55,11 +55,19 @@ impl<const RUNS: usize, const VECTORS: usize> Slab<RUNS, VECTORS> {
     }
 
     /// On the scale of the row.
-    pub fn weight(&self, row: usize, column: usize) -> f32 {
-        let (run, vector) = (column / (COLUMNS / RUNS), column / (2 * Self::FIELDS) % VECTORS);
-        let lane = self.vectors[run][vector][row / LANES][row % LANES];
-        let code = (lane << (32 - Self::BITS - Self::shift(column % (2 * Self::FIELDS)))) >> (32 - Self::BITS);
-        (code * i32::from(self.multipliers[run][row / LANES][row % LANES])) as f32 / Self::MULTIPLIER_UNIT as f32
+    pub fn row(&self, row: usize) -> [f32; COLUMNS] {
+        let mut weights = [0.0; COLUMNS];
+        for (run, weights) in weights.chunks_exact_mut(COLUMNS / RUNS).enumerate() {
+            let multiplier = i32::from(self.multipliers[run][row / LANES][row % LANES]);
+            for (vectors, weights) in self.vectors[run].iter().zip(weights.chunks_exact_mut(2 * Self::FIELDS)) {
+                let lane = vectors[row / LANES][row % LANES];
+                for (column, weight) in weights.iter_mut().enumerate() {
+                    let code = (lane << (32 - Self::BITS - Self::shift(column))) >> (32 - Self::BITS);
+                    *weight = (code * multiplier) as f32 / Self::MULTIPLIER_UNIT as f32;
+                }
+            }
+        }
+        weights
     }
 
     /// One pair of 16-bit weights for each lane.

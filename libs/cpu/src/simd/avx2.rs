@@ -1,5 +1,6 @@
 #![allow(unsafe_code)]
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
@@ -16,16 +17,6 @@ impl Avx2 {
     pub fn detect() -> Option<Self> {
         (is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c"))
             .then_some(Self(()))
-    }
-
-    #[inline(always)]
-    pub fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx2,fma,f16c")]
-        fn run<T>(kernel: impl FnOnce() -> T) -> T {
-            kernel()
-        }
-        // SAFETY: `self` came from `detect`.
-        unsafe { run(kernel) }
     }
 }
 
@@ -50,6 +41,26 @@ fn halves<T: bytemuck::Pod>(values: &T) -> [__m128i; 2] {
     cast(*values)
 }
 
+/// In assembly for the reason that [`super::avx512`] gives.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn split_dot_add(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    let _product: __m256i;
+    // SAFETY: it touches only these four registers.
+    unsafe {
+        asm!(
+            "vpmaddwd {product}, {a}, {b}",
+            "vpaddd {sums}, {sums}, {product}",
+            product = out(ymm_reg) _product,
+            sums = inout(ymm_reg) sums,
+            a = in(ymm_reg) a,
+            b = in(ymm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        )
+    };
+    sums
+}
+
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
@@ -59,6 +70,17 @@ impl Simd for Avx2 {
     const FLOAT_TILE: Tile = Tile { rows: 6, panels: 1 };
     const PACKED_TILE: Tile = Tile { rows: 4, panels: 1 };
     const UNPACKED_TILE: Tile = Tile { rows: 6, panels: 1 };
+
+    #[inline(always)]
+    fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[inline(never)]
+        #[target_feature(enable = "avx2,fma,f16c")]
+        fn run<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` came from `detect`.
+        unsafe { run(kernel) }
+    }
 
     intrinsics! {
         fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
@@ -76,6 +98,10 @@ impl Simd for Avx2 {
         fn low_bits_as_exponent(vector: Floats) -> Floats {
             both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(vector[h]))))
         }
+        fn low_halves(vector: Floats) -> [i16; LANES] {{
+            let [low, high] = both!(|h| _mm256_and_si256(_mm256_castps_si256(vector[h]), _mm256_set1_epi32(0xffff)));
+            cast(_mm256_permute4x64_epi64::<0b11_01_10_00>(_mm256_packus_epi32(low, high)))
+        }}
         fn zero_ints() -> Ints { [_mm256_setzero_si256(); 2] }
         fn splat_pair(pair: [i16; 2]) -> Ints { [_mm256_set1_epi32(cast(pair)); 2] }
         fn load_twice(values: &[i16; LANES]) -> Ints {
@@ -90,9 +116,7 @@ impl Simd for Avx2 {
                 _mm256_mulhrs_epi16(_mm256_and_si256(shifted, _mm256_set1_epi16(mask)), multipliers[h])
             })
         }
-        fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
-            both!(|h| _mm256_add_epi32(sums[h], _mm256_madd_epi16(a[h], b[h])))
-        }
+        fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints { both!(|h| split_dot_add(sums[h], a[h], b[h])) }
         fn sub_ints(a: Ints, b: Ints) -> Ints { both!(|h| _mm256_sub_epi32(a[h], b[h])) }
         fn odd_lanes_down(ints: Ints) -> Ints { both!(|h| _mm256_srli_epi64::<32>(ints[h])) }
         fn add_pairs(a: Ints, b: Ints) -> Ints { both!(|h| _mm256_add_epi16(a[h], b[h])) }

@@ -22,32 +22,50 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Avx512<VNNI, SPARE_ADDERS> {
             && (!VNNI || is_x86_feature_detected!("avx512vnni")))
         .then_some(Self(()))
     }
-
-    #[inline(always)]
-    pub fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
-        fn run<T>(kernel: impl FnOnce() -> T) -> T {
-            kernel()
-        }
-        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
-        fn run_with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
-            kernel()
-        }
-        // SAFETY: `self` came from `detect`.
-        unsafe { if const { VNNI } { run_with_vnni(kernel) } else { run(kernel) } }
-    }
 }
 
 type Floats = __m512;
 type Ints = __m512i;
 
-/// The compiler splits the intrinsic back into a multiply and an add, wherever one sum feeds the next.
+// The integer kernels fill every register, and only fit in the order in which they are written. Given intrinsics or
+// `pure` assembly, the compiler splits, regroups and moves these instructions until sums spill to the stack.
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn add_pairs(a: Ints, b: Ints) -> Ints {
+    let sums;
+    // SAFETY: it touches only these three registers.
+    unsafe {
+        asm!("vpaddw {}, {}, {}", lateout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sums
+}
+
 #[inline]
 #[target_feature(enable = "avx512f,avx512vnni")]
 fn fused_dot_add(mut sums: Ints, a: Ints, b: Ints) -> Ints {
     // SAFETY: it touches only these three registers.
     unsafe {
-        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(pure, nomem, nostack))
+        asm!("vpdpwssd {}, {}, {}", inout(zmm_reg) sums, in(zmm_reg) a, in(zmm_reg) b, options(nomem, nostack, preserves_flags))
+    };
+    sums
+}
+
+#[inline]
+#[target_feature(enable = "avx512f,avx512bw")]
+fn split_dot_add(mut sums: Ints, a: Ints, b: Ints) -> Ints {
+    let _product: Ints;
+    // SAFETY: it touches only these four registers.
+    unsafe {
+        asm!(
+            "vpmaddwd {product}, {a}, {b}",
+            "vpaddd {sums}, {sums}, {product}",
+            product = out(zmm_reg) _product,
+            sums = inout(zmm_reg) sums,
+            a = in(zmm_reg) a,
+            b = in(zmm_reg) b,
+            options(nomem, nostack, preserves_flags),
+        )
     };
     sums
 }
@@ -60,6 +78,22 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADD
     /// Winograd's form needs four more registers. A wide tile has the fewest broadcasts for its sums.
     const UNPACKED_TILE: Tile = Tile { rows: if SPARE_ADDERS { 5 } else { 6 }, panels: 4 };
     const SPARE_ADDERS: bool = SPARE_ADDERS;
+
+    #[inline(always)]
+    fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+        fn run<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        #[inline(never)]
+        #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        fn run_with_vnni<T>(kernel: impl FnOnce() -> T) -> T {
+            kernel()
+        }
+        // SAFETY: `self` came from `detect`.
+        unsafe { if const { VNNI } { run_with_vnni(kernel) } else { run(kernel) } }
+    }
 
     intrinsics! {
         fn splat(value: f32) -> Floats { _mm512_set1_ps(value) }
@@ -78,6 +112,7 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADD
         fn low_bits_as_exponent(vector: Floats) -> Floats {
             _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
         }
+        fn low_halves(vector: Floats) -> [i16; LANES] { cast(_mm512_cvtepi32_epi16(_mm512_castps_si512(vector))) }
         fn zero_ints() -> Ints { _mm512_setzero_si512() }
         fn splat_pair(pair: [i16; 2]) -> Ints { _mm512_set1_epi32(cast(pair)) }
         fn load_twice(values: &[i16; LANES]) -> Ints {{
@@ -89,11 +124,11 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADD
             _mm512_mulhrs_epi16(_mm512_and_si512(shifted, _mm512_set1_epi16(mask)), multipliers)
         }}
         fn dot_add(sums: Ints, a: Ints, b: Ints) -> Ints {
-            if const { VNNI } { fused_dot_add(sums, a, b) } else { _mm512_add_epi32(sums, _mm512_madd_epi16(a, b)) }
+            if const { VNNI } { fused_dot_add(sums, a, b) } else { split_dot_add(sums, a, b) }
         }
         fn sub_ints(a: Ints, b: Ints) -> Ints { _mm512_sub_epi32(a, b) }
         fn odd_lanes_down(ints: Ints) -> Ints { _mm512_srli_epi64::<32>(ints) }
-        fn add_pairs(a: Ints, b: Ints) -> Ints { _mm512_add_epi16(a, b) }
+        fn add_pairs(a: Ints, b: Ints) -> Ints { add_pairs(a, b) }
         fn to_floats(ints: Ints) -> Floats { _mm512_cvtepi32_ps(ints) }
     }
 }

@@ -73,22 +73,26 @@ macro_rules! dispatch {
     ($kernels:expr, |$simd:ident| $body:expr) => {
         match $kernels {
             #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512Zen($simd) => $simd.enabled(
+            $crate::Kernels::Avx512Zen($simd) => $crate::simd::Simd::enabled(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512Vnni($simd) => $simd.enabled(
+            $crate::Kernels::Avx512Vnni($simd) => $crate::simd::Simd::enabled(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512($simd) => $simd.enabled(
+            $crate::Kernels::Avx512($simd) => $crate::simd::Simd::enabled(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),
             #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx2($simd) => $simd.enabled(
+            $crate::Kernels::Avx2($simd) => $crate::simd::Simd::enabled(
+                $simd,
                 #[inline(always)]
                 || $body,
             ),

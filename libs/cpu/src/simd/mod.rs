@@ -15,6 +15,7 @@ mod x86;
 use std::ops::Range;
 
 use bytemuck::Pod;
+use gauntlet_quant::ROUNDER;
 use half::{bf16, f16};
 
 pub(crate) use self::kernels::dispatch;
@@ -43,6 +44,9 @@ pub trait Simd: Copy + Sync {
     /// Whether the processor can add vectors while all its multipliers are busy.
     const SPARE_ADDERS: bool = false;
 
+    /// Runs `kernel` as a function of its own, compiled with these instructions.
+    fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T;
+
     fn splat(self, value: f32) -> Self::Floats;
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
@@ -63,6 +67,8 @@ pub trait Simd: Copy + Sync {
     fn mul_add(self, a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
     /// Moves each lane's lowest 9 bits into its sign and exponent.
     fn low_bits_as_exponent(self, vector: Self::Floats) -> Self::Floats;
+    /// Each lane's lowest 16 bits.
+    fn low_halves(self, vector: Self::Floats) -> [i16; LANES];
 
     fn zero_ints(self) -> Self::Ints;
     fn splat_pair(self, pair: [i16; 2]) -> Self::Ints;
@@ -110,17 +116,23 @@ pub trait Simd: Copy + Sync {
         }
     }
 
+    /// The nearest integers to `vector` × `factor`, which must fit.
+    #[inline(always)]
+    fn round(self, vector: Self::Floats, factor: f32) -> [i16; LANES] {
+        self.low_halves(self.mul_add(vector, self.splat(factor), self.splat(ROUNDER)))
+    }
+
     /// Joins each lane with the one 8 above it, then 4, 2 and 1.
     fn sum(self, vector: Self::Floats) -> f32;
     fn highest(self, vector: Self::Floats) -> f32;
 
-    /// 2ˣ for x up to 0, to 4 parts in a million, which is finer than 16 bits can hold. As in [`Self::exp`], the
-    /// least results are held clear of the subnormal range.
+    /// 2 to the power of x × `factor`, for x up to 0, to 4 parts in a million, which is finer than 16 bits can hold.
+    /// As in [`Self::exp`], the least results are held clear of the subnormal range.
     #[inline(always)]
-    fn rough_exp2(self, x: Self::Floats) -> Self::Floats {
-        let x = self.max(self.splat(-86.0), x);
-        let shifted = self.add(x, self.splat(EXPONENT_ROUNDER));
-        let rest = self.sub(x, self.sub(shifted, self.splat(EXPONENT_ROUNDER)));
+    fn rough_exp2(self, x: Self::Floats, factor: f32) -> Self::Floats {
+        let (x, factor) = (self.max(self.splat(-86.0 / factor), x), self.splat(factor));
+        let shifted = self.mul_add(x, factor, self.splat(EXPONENT_ROUNDER));
+        let rest = self.mul_add(x, factor, self.sub(self.splat(EXPONENT_ROUNDER), shifted));
         let series = self.polynomial(rest, &[0.009_582_85, 0.055_906_42, 0.240_240_99, 0.693_124_2, 1.0]);
         self.mul(series, self.low_bits_as_exponent(shifted))
     }

@@ -31,6 +31,10 @@ impl Simd for Portable {
     const PACKED_TILE: Tile = Tile { rows: 1, panels: 1 };
     const UNPACKED_TILE: Tile = Tile { rows: 2, panels: 1 };
 
+    fn enabled<T>(self, kernel: impl FnOnce() -> T) -> T {
+        kernel()
+    }
+
     fn splat(self, value: f32) -> Floats {
         [value; LANES]
     }
@@ -85,6 +89,10 @@ impl Simd for Portable {
 
     fn low_bits_as_exponent(self, vector: Floats) -> Floats {
         vector.map(|value| f32::from_bits(value.to_bits() << 23))
+    }
+
+    fn low_halves(self, vector: Floats) -> [i16; LANES] {
+        vector.map(|value| value.to_bits() as i16)
     }
 
     fn sum(self, vector: Floats) -> f32 {

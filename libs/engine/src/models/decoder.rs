@@ -107,8 +107,7 @@ impl<B: Backend> DecoderGraph<B> {
             ops.embed(table, &batch.positions, 1.0, Add, hidden);
         }
         for (index, layer) in self.layers.iter().enumerate() {
-            ops.normalize(hidden, &layer.before_attention, Replace, normed);
-            ops.linear(normed, &layer.qkv, Replace, qkv);
+            ops.normalized_linear(hidden, &layer.before_attention, &layer.qkv, normed, qkv);
             if let Some(norm) = &layer.head_norm {
                 ops.normalize_heads(qkv, norm);
             }
@@ -129,8 +128,7 @@ impl<B: Backend> DecoderGraph<B> {
             add_block(mixed, &layer.attention_out, &layer.after_attention, normed, hidden);
 
             let [up, down] = &layer.mlp;
-            ops.normalize(hidden, &layer.before_mlp, Replace, normed);
-            ops.linear(normed, up, Replace, mixed);
+            ops.normalized_linear(hidden, &layer.before_mlp, up, normed, mixed);
             add_block(mixed, down, &layer.after_mlp, normed, hidden);
         }
         ops.normalize(hidden, &self.norm, Replace, normed);

@@ -1,0 +1,91 @@
+//! The integer kernel for few rows, as in decoding, where the time goes to reading the weights. Each tile unpacks
+//! them for itself, in registers.
+
+use super::tile::{IntSums, Tile, step, unrolled};
+use super::{Inputs, IntegerPanels, SLAB_PANELS, Slab};
+use crate::buffer::CACHE_LINE;
+use crate::linear::{Band, SET_PANELS};
+use crate::simd::{Simd, tiles, with_rows};
+
+/// How far ahead of the kernel weights are fetched. The hardware's own prefetcher stops at each page.
+const PREFETCH_BYTES: usize = 66 * CACHE_LINE;
+
+impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
+    #[inline(always)]
+    pub(super) fn multiply_packed<S: Simd>(&self, simd: S, set: usize, band: &Band<'_, Inputs>, sums: &mut [IntSums]) {
+        let (tile_count, rows) = (sums.len().div_ceil(S::PACKED_TILE.rows), sums.len());
+        let passes = tile_count * SLAB_PANELS / packed_panels::<S>(rows.div_ceil(tile_count));
+        for first_panel in (0..SET_PANELS).step_by(SLAB_PANELS) {
+            let stream = self.stream(set * SET_PANELS + first_panel);
+            // Several passes over one stream share out fetching the next, so that memory is never idle.
+            let distance = if passes == 1 { PREFETCH_BYTES } else { size_of_val(stream) };
+            let mut fetch = Fetch { next: stream.as_ptr().cast::<u8>().wrapping_add(distance), passes };
+            for rows in tiles(rows, S::PACKED_TILE.rows) {
+                with_rows!(S::PACKED_TILE.rows, rows.len(), |R| {
+                    for panel in (0..SLAB_PANELS).step_by(packed_panels::<S>(R)) {
+                        let panels = first_panel + panel..first_panel + panel + packed_panels::<S>(R);
+                        let terms = &band.terms[rows.start..];
+                        let mut tile = self.begin::<S, R>(simd, set, panels.clone(), terms);
+                        packed_tile(simd, &mut tile, stream, panel, band, rows.start, &mut fetch);
+                        self.conclude(simd, &tile, set, panels, terms, &mut sums[rows.start..]);
+                    }
+                });
+            }
+        }
+    }
+}
+
+/// A low tile has registers to spare for both panels of a slab.
+#[inline(always)]
+const fn packed_panels<S: Simd>(rows: usize) -> usize {
+    if 2 * rows <= S::PACKED_TILE.rows { SLAB_PANELS } else { S::PACKED_TILE.panels }
+}
+
+/// Runs ahead of the kernel, by one stream's length in all its `passes` over a stream.
+struct Fetch {
+    next: *const u8,
+    passes: usize,
+}
+
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
+fn packed_tile<S: Simd, const R: usize, const RUNS: usize, const VECTORS: usize>(
+    simd: S,
+    tile: &mut Tile<S, R>,
+    stream: &[Slab<RUNS, VECTORS>],
+    first: usize,
+    band: &Band<'_, Inputs>,
+    row: usize,
+    fetch: &mut Fetch,
+) {
+    let panels = packed_panels::<S>(R);
+    let stride = size_of::<Slab<RUNS, VECTORS>>().div_ceil(RUNS * (1 + VECTORS * panels) * fetch.passes);
+    let mut ahead = fetch.next;
+    fetch.next = ahead.wrapping_add(size_of_val(stream) / fetch.passes);
+    let mut prefetch = || {
+        simd.prefetch(ahead);
+        ahead = ahead.wrapping_add(stride);
+    };
+    let first = if panels == SLAB_PANELS { 0 } else { first };
+    let fields = Slab::<RUNS, VECTORS>::FIELDS;
+    for (segment, slab) in stream.iter().enumerate() {
+        let (inputs, mut multipliers) = (band.tile::<R>(segment, row), [simd.zero_ints(); SLAB_PANELS]);
+        for run in 0..RUNS {
+            prefetch();
+            for panel in 0..panels {
+                multipliers[panel] = simd.load_twice(&slab.multipliers[run][first + panel]);
+            }
+            for (index, vectors) in slab.vectors[run].iter().enumerate() {
+                (0..panels).for_each(|_| prefetch());
+                let mut weights = [[simd.zero_ints(); SET_PANELS]; 2];
+                unrolled!(Slab::<RUNS, VECTORS>::FIELDS, |field| {
+                    for panel in 0..panels {
+                        weights[field % 2][panel] =
+                            Slab::<RUNS, VECTORS>::unpack(simd, &vectors[first + panel], field, multipliers[panel]);
+                    }
+                    step(simd, tile, &weights, panels, inputs, (run * VECTORS + index) * fields + field);
+                });
+            }
+        }
+    }
+}
