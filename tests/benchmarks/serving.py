@@ -214,10 +214,13 @@ def concurrency(bench: Bench) -> Iterator[Json]:
         "generation_params": {"best_of": 1, "max_output_tokens": 16, "stopping_words": {}},
     }
     with bench.replica() as client:
-        for level in [1, 8, 32, 128, 512]:
+        # Levels take turns, since a shared machine's speed drifts by more than they differ.
+        rates: dict[int, list[float]] = {level: [] for level in [1, 8, 32, 128, 512]}
+        for _, level in itertools.product(range(5), rates):
             requests = [{"prompt": words(128), **fields} for _ in range(max(64, level))]
-            seconds = asyncio.run(closed_loop(client.address, level, requests))
-            yield {"concurrency": level, "requests": len(requests), "requests_per_second": len(requests) / seconds}
+            rates[level].append(len(requests) / asyncio.run(closed_loop(client.address, level, requests)))
+        for level, rounds in rates.items():
+            yield {"concurrency": level, "requests": max(64, level), "requests_per_second": median(rounds)}
 
         request = partial(client.prepare, "Generate", **fields)
         held = [request(prompt=words(128))() for _ in range(512)]
