@@ -14,12 +14,13 @@ import json
 import os
 import random
 import secrets
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -68,6 +69,7 @@ class Bench:
     work: Path
     model: str
     reward_model: str
+    processes: dict[str, int] = field(default_factory=dict, kw_only=True)
 
     @contextmanager
     def started(self, *args: str, **settings: str) -> Iterator[str]:
@@ -76,7 +78,9 @@ class Bench:
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
             try:
                 assert process.stdout
-                yield json.loads(process.stdout.readline())["address"]
+                address = json.loads(process.stdout.readline())["address"]
+                self.processes[address] = process.pid
+                yield address
             finally:
                 process.terminate()
 
@@ -191,9 +195,11 @@ def whatever_comes(call: Callable[[], Any]) -> None:
             raise
 
 
-async def closed_loop(address: str, level: int, requests: list[Json]) -> float:
-    """Seconds. The users share one thread: 512 waiting threads would each wake ten times a second on our cores."""
+async def closed_loop(address: str, level: int, requests: list[Json]) -> None:
+    """The users share one thread: 512 waiting threads would each wake ten times a second on our cores."""
     client = Client(address)
+    # Reflection blocks, and the replica may be waiting for its turn.
+    await asyncio.to_thread(client.prepare, "Generate")
     async with grpc.aio.insecure_channel(address, NO_PROXY) as client.channel:
         calls = iter([client.prepare("Generate", **fields) for fields in requests])
 
@@ -202,25 +208,48 @@ async def closed_loop(address: str, level: int, requests: list[Json]) -> float:
                 usage = [event async for event in call()][-1].usage
                 assert (usage.input_tokens, usage.output_tokens) == (128, 16)
 
-        start = time.perf_counter()
         await asyncio.gather(*(user() for _ in range(level)))
-        return time.perf_counter() - start
+
+
+async def in_turns(loads: dict[int, Coroutine[None, None, None]]) -> list[float]:
+    """The seconds that each load takes, when only its process, given by id, runs for a quarter of a second at a time.
+
+    A shared machine's speed drifts by more than loads differ. This way the drift falls on all of them.
+    """
+    for process in loads:
+        os.kill(process, signal.SIGSTOP)
+    tasks = {process: asyncio.create_task(load) for process, load in loads.items()}
+    seconds = dict.fromkeys(tasks, 0.0)
+    try:
+        while waiting := [process for process, task in tasks.items() if not task.done()]:
+            for process in waiting:
+                start = time.perf_counter()
+                os.kill(process, signal.SIGCONT)
+                await asyncio.wait([tasks[process]], timeout=0.25)
+                os.kill(process, signal.SIGSTOP)
+                seconds[process] += time.perf_counter() - start
+    finally:
+        for process in loads:
+            os.kill(process, signal.SIGCONT)
+    await asyncio.gather(*tasks.values())
+    return list(seconds.values())
 
 
 def concurrency(bench: Bench) -> Iterator[Json]:
-    """A closed loop of 128 tokens in and 16 out, on one replica, whose memory is read once its cache has filled."""
+    """A closed loop of 128 tokens in and 16 out, on a replica for each level. The last one's memory is read then."""
     fields: Json = {
         "ignore_eos": True,
         "generation_params": {"best_of": 1, "max_output_tokens": 16, "stopping_words": {}},
     }
-    with bench.replica() as client:
-        # Levels take turns, since a shared machine's speed drifts by more than they differ.
-        rates: dict[int, list[float]] = {level: [] for level in [1, 8, 32, 128, 512]}
-        for _, level in itertools.product(range(5), rates):
-            requests = [{"prompt": words(128), **fields} for _ in range(max(64, level))]
-            rates[level].append(len(requests) / asyncio.run(closed_loop(client.address, level, requests)))
-        for level, rounds in rates.items():
-            yield {"concurrency": level, "requests": max(64, level), "requests_per_second": median(rounds)}
+    counts = {1: 192, 8: 448, 32: 512, 128: 512, 512: 512}
+    with ExitStack() as stack:
+        loads = {}
+        for level, count in counts.items():
+            client = stack.enter_context(bench.replica())
+            requests = [{"prompt": words(128), **fields} for _ in range(count)]
+            loads[bench.processes[client.address]] = closed_loop(client.address, level, requests)
+        for (level, count), seconds in zip(counts.items(), asyncio.run(in_turns(loads)), strict=True):
+            yield {"concurrency": level, "requests": count, "requests_per_second": count / seconds}
 
         request = partial(client.prepare, "Generate", **fields)
         held = [request(prompt=words(128))() for _ in range(512)]
