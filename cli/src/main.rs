@@ -13,7 +13,8 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::server::SubmissionArgs;
 use commands::{
-    battle, board, campaign, chat, collect, judge_check, keys, lifecycle, local, rate, run, stress, submissions, up,
+    battle, battles, board, campaign, chat, collect, compare, judge_check, keys, lifecycle, local, rate, run,
+    safety_check, stress, submissions, train, up,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -33,8 +34,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Take models through the whole pipeline, hold battles, and print the leaderboard
-    #[command(after_help = "Example:\n  gauntlet run HuggingFaceTB/SmolLM2-135M-Instruct ./my-fine-tune --battles 40")]
+    /// Take models through the whole pipeline, hold battles, and say which one to ship
+    #[command(
+        after_help = "Example:\n  gauntlet run ./my-fine-tune --report verdict.html \\\n    --baseline HuggingFaceTB/SmolLM2-135M-Instruct"
+    )]
     Run(Box<run::RunArgs>),
     /// Start every service and the web console behind one port
     #[command(after_help = "Example:\n  gauntlet up --listen 127.0.0.1:7070")]
@@ -52,7 +55,7 @@ enum Command {
     Serve(gauntlet_inference::ServeArgs),
     /// Time each phase of a chat, beside what this machine's memory and arithmetic allow
     #[command(
-        after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --reward-model cross-encoder/ms-marco-MiniLM-L6-v2"
+        after_help = "Example:\n  gauntlet bench HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --reward-model builtin:picker-1"
     )]
     Bench(gauntlet_inference::bench::BenchArgs),
     /// Compare a device's results with the CPU's, for every operation and architecture
@@ -70,6 +73,15 @@ enum Command {
     /// Measure how often a judge agrees with people's votes, beside "longer wins" and chance
     #[command(after_help = "Example:\n  gauntlet judge-check votes.csv --pairs pairs.jsonl --judge ./my-reward-model")]
     JudgeCheck(judge_check::JudgeCheckArgs),
+    /// Measure a safety scorer against people's labels: its precision, recall and F1
+    #[command(after_help = "Example:\n  gauntlet safety-check labels.jsonl --safety-model unitary/toxic-bert")]
+    SafetyCheck(safety_check::SafetyCheckArgs),
+    /// Train a judge or a best-of-N picker on people's choices between replies
+    #[command(after_help = "Example:\n  gauntlet train-reward choices.jsonl --out my-judge")]
+    TrainReward(train::TrainRewardArgs),
+    /// Train a safety scorer on replies that people have labelled
+    #[command(after_help = "Example:\n  gauntlet train-safety labels.jsonl --out my-scorer")]
+    TrainSafety(train::TrainSafetyArgs),
     /// Submit a model to a running platform, and wait for its validation
     #[command(
         after_help = "Example:\n  gauntlet submit HuggingFaceTB/SmolLM2-135M-Instruct \\\n    --name smol --temperature 0.7 --watch"
@@ -87,6 +99,12 @@ enum Command {
     /// Talk to a live submission
     #[command(after_help = "Example:\n  gauntlet chat smol_v1 'Why is the sky blue?' --candidates")]
     Chat(chat::ChatArgs),
+    /// Have a running platform's judge compare submissions, and say which one to ship
+    #[command(after_help = "Example:\n  gauntlet compare smol_v2 smol_v3 --baseline smol_v1 --report verdict.md")]
+    Compare(compare::CompareArgs),
+    /// Show the latest battles, each with its conversation, replies, candidates and scores
+    #[command(after_help = "Example:\n  gauntlet battles --lost-by smol_v2 --against smol_v1")]
+    Battles(battles::BattlesArgs),
     /// Vote on two replies from live submissions, without knowing whose they are
     #[command(after_help = "Example:\n  gauntlet battle --memory 'Bot is a cook on a ship.'")]
     Battle(battle::BattleArgs),
@@ -160,7 +178,15 @@ impl Command {
     /// What to say when Ctrl-C drops it. A command with something to stop or to save ends by itself instead.
     fn interruption(&self) -> Option<&'static str> {
         match self {
-            Self::Run(_) | Self::Up(_) | Self::JudgeCheck(_) | Self::Serve(_) | Self::Stress(_) => None,
+            Self::Run(_)
+            | Self::Up(_)
+            | Self::JudgeCheck(_)
+            | Self::SafetyCheck(_)
+            | Self::Serve(_)
+            | Self::Stress(_) => None,
+            Self::TrainReward(_) | Self::TrainSafety(_) | Self::Compare(_) => {
+                Some("interrupted: the same command carries on from here")
+            }
             Self::Submit(_) | Self::Watch(_) | Self::Redeploy(_) | Self::Resubmit(_) => {
                 Some("interrupted: a submission's stages carry on, and `gauntlet watch ID` follows them")
             }
@@ -173,6 +199,11 @@ impl Command {
             Self::Run(args) => run::run(*args, out, shutdown).await,
             Self::Up(args) => up::up(args, out, shutdown).await,
             Self::JudgeCheck(args) => judge_check::judge_check(args, out, shutdown).await,
+            Self::SafetyCheck(args) => safety_check::safety_check(args, out, shutdown).await,
+            Self::TrainReward(args) => train::train_reward(args, out).await,
+            Self::TrainSafety(args) => train::train_safety(args, out).await,
+            Self::Compare(args) => compare::compare(args, out).await,
+            Self::Battles(args) => battles::battles(args, out).await,
             Self::Serve(args) => local::serve(args, out, shutdown).await,
             Self::Stress(args) => stress::stress(*args, out, shutdown).await,
             Self::Bench(args) => local::bench(args, out).await,

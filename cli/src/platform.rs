@@ -78,11 +78,21 @@ impl PlatformArgs {
         Ok(())
     }
 
+    /// For checking a judge or a scorer, which must not set it to work on what the data folder holds.
+    pub async fn start_for_a_check(mut self) -> anyhow::Result<(Platform, Channel, DataFolder)> {
+        self.ranking.battles = Some(0);
+        self.start_privately(false).await
+    }
+
     /// On a private port, with its log in a file. Also returns its gateway, and its data folder's lock.
     pub async fn start_for_one_job(&self) -> anyhow::Result<(Platform, Channel, DataFolder)> {
+        self.start_privately(true).await
+    }
+
+    async fn start_privately(&self, rescores_safety: bool) -> anyhow::Result<(Platform, Channel, DataFolder)> {
         let (rules, data) = (self.rules()?, self.lock_data()?);
         trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
-        let platform = Platform::start(self, &data, rules, Audience::OneJob).await?;
+        let platform = Platform::start(self, &data, rules, Audience::OneJob { rescores_safety }).await?;
         let gateway = platform.gateway.clone();
         Ok((platform, gateway, data))
     }
@@ -93,7 +103,7 @@ pub enum Audience<'a> {
     /// Whoever can reach the address, with a key if it has any.
     Callers { listen: &'a str, access: &'a gauntlet_gateway::Args },
     /// This process, which someone is waiting for.
-    OneJob,
+    OneJob { rescores_safety: bool },
 }
 
 pub struct Platform {
@@ -130,8 +140,8 @@ impl Platform {
             Audience::Callers { listen, access } => {
                 (listen, Access::open(access, &database, &bus, move || drop(folders.confine())).await?)
             }
-            Audience::OneJob => {
-                pipeline.max_faults = MAX_FAULTS_IN_ONE_JOB;
+            Audience::OneJob { rescores_safety } => {
+                (pipeline.max_faults, pipeline.rescores_safety) = (MAX_FAULTS_IN_ONE_JOB, rescores_safety);
                 let own =
                     gauntlet_gateway::Args { admin_key: credentials::token()?, rate_limit: u32::MAX, trace_url: None };
                 (ANY_PORT, Access::open(&own, &database, &bus, || {}).await?)

@@ -128,7 +128,7 @@ pub struct SpecArgs {
     /// Groups related submissions [default: the model]
     #[arg(long, value_name = "NAME")]
     model_group: Option<String>,
-    /// The reward model that picks the best of N [default: cross-encoder/ms-marco-MiniLM-L6-v2]
+    /// The reward model that picks the best of N [default: builtin:picker-1]
     #[arg(long, value_name = "MODEL")]
     reward_model: Option<String>,
     /// A server with OpenAI's chat completions, which serves the model in our place
@@ -137,7 +137,7 @@ pub struct SpecArgs {
     /// The name of the secret that holds the endpoint's key: the platform's file <data>/secrets/<host>/<NAME>
     #[arg(long, value_name = "NAME")]
     key_secret: Option<String>,
-    /// The mean latency at which throughput is reported [default: 3.7]
+    /// The mean latency at which throughput is reported. A model that is slower even alone is not recommended [default: 3.7]
     #[arg(long, value_name = "SECONDS")]
     latency_budget: Option<f64>,
     /// The most replicas that it scales to under load [default: 1]
@@ -146,6 +146,9 @@ pub struct SpecArgs {
     /// Give up its last replica while it is inactive and unused. A request then wakes it
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     scale_to_zero: Option<bool>,
+    /// Changes the seed of each reply that is judged, which otherwise depends on the conversation alone [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     #[command(flatten)]
     quantization: QuantizationArgs,
     #[command(flatten)]
@@ -195,6 +198,7 @@ impl SpecArgs {
             quantization_settings: Some(settings).filter(|settings| *settings != Default::default()),
             max_replicas: self.max_replicas.or(file.max_replicas),
             scale_to_zero: self.scale_to_zero.or(file.scale_to_zero),
+            seed: self.seed.or(file.seed),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
             endpoint: Some(endpoint).filter(|endpoint| *endpoint != Endpoint::default()),
         })

@@ -102,7 +102,7 @@ class History:
                 # The first is the newcomer's, so that every entry has a vote.
                 yield self.random.sample(seats, 2) if battle else [newcomer, seats[seat - 1]]
 
-    def battles(self, count: int, judge: str = "", conversation_set: str = "") -> Iterator[Row]:
+    def battles(self, count: int, judge: str = "") -> Iterator[Row]:
         for number, (left, right) in enumerate(self.pairs(count)):
             beyond = self.random.random() - 1 / (1 + math.exp(self.strengths[right] - self.strengths[left]))
             outcome = TIE if abs(beyond) < 0.05 else LEFT if beyond < 0 else RIGHT
@@ -117,7 +117,7 @@ class History:
             yield {
                 "id": name,
                 "judge": judge,
-                "conversation_set": conversation_set,
+                "conversation_set": "",
                 "conversation": number % 48 if judge else 0,
                 "left_id": left,
                 "right_id": right,
@@ -134,12 +134,9 @@ class History:
     def write(self, database: Database, real: Any, votes: int) -> None:  # noqa: ANN401
         changes = int(database.value("intake", "SELECT MAX(changed) FROM submissions"))
         database.insert("intake", "submissions", self.submissions(real, changes))
-        judge, conversations = (
-            database.value("ranking", f"SELECT MAX({column}) FROM judge_votes")
-            for column in ("judge", "conversation_set")
-        )
+        judge = database.value("ranking", "SELECT MAX(judge) FROM judge_votes")
         judged = len(self.retired) * JUDGED_BATTLES // 2
-        database.insert("ranking", "judge_votes", self.battles(judged, judge, conversations))
+        database.insert("ranking", "judge_votes", self.battles(judged, judge))
         state = self.random.getstate()
         database.insert("ranking", "human_votes", self.battles(votes))
         # The same battles, as they are left once their day has passed.

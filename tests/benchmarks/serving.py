@@ -291,7 +291,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gauntlet", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--reward-model", default="cross-encoder/ms-marco-MiniLM-L6-v2")
+    parser.add_argument("--reward-model", default="builtin:picker-1")
     parser.add_argument("--only", choices=benchmarks, action="append")
     args = parser.parse_args()
 

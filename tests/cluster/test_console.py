@@ -1,5 +1,6 @@
 import csv
 import re
+from itertools import combinations
 
 import pytest
 import tiny
@@ -8,6 +9,7 @@ from browser import console_at
 from cluster import SERVICES, TINY, Cluster
 from endpoint import serving
 from playwright.sync_api import expect
+from servers import eventually
 from stored import platform
 
 SCRIPT = "<script>x()</script>"
@@ -43,9 +45,27 @@ def await_status(console, status):
     expect(console.page.locator(".heading .badge")).to_have_text(status)
 
 
+def judged(up):
+    """Two live entries, and their battles once the judge has held them all. Four cannot settle a pair early."""
+    tiny.deploy(up, "a")
+    tiny.deploy(up, "b", "qwen3")
+
+    def battles():
+        return up.call("RankingService/ListBattles", board="judge", with_details=True, newest_first=True).get("battles")
+
+    eventually("the battles ended", lambda: len(battles() or []) == 4)
+    return battles()
+
+
+def loser(battle):
+    side = {"OUTCOME_LEFT": "right", "OUTCOME_RIGHT": "left"}.get(battle["outcome"])
+    return side and battle[side]["submissionId"]
+
+
 def submit(console):
     console.open()
     console.shows("No models yet")
+    expect(console.card("Verdict")).to_have_count(0)
     console.inspect("empty")
     console.press("Submit a model")
     values = {
@@ -122,20 +142,27 @@ def test_a_newcomer_submits_chats_votes_and_sees_the_leaderboard_move(up, consol
     page.keyboard.press("2")
     winner = page.locator("article.won a").inner_text()
     console.inspect("arena-revealed")
-    expect(board.locator("tbody tr").first).to_contain_text(re.compile(f"{winner}.*100% won"))
+    expect(board.get_by_label("Standings", exact=True).locator("tbody tr").first).to_contain_text(
+        re.compile(f"{winner}.*100% won")
+    )
     board.close()
     say(console, "And then?")
     page.get_by_role("button", name="Tie").click()
     console.shows("Your vote is counted")
 
+    # Two votes can settle nothing, so the judge's board stays the default.
     console.open()
+    expect(console.field("Judged by")).to_have_value(tiny.REWARD)
+    console.field("Judged by").select_option("People")
+    console.shows("Judged by people, in blind battles")
     console.inspect("leaderboard")
+    rows = console.card("Standings").locator("tbody tr")
     console.press("Rating")
-    expect(page.locator("tbody tr").last).to_contain_text(winner)
+    expect(rows.last).to_contain_text(winner)
     console.field("Search").fill("A_V2")
-    expect(page.locator("tbody tr")).to_have_count(1)
+    expect(rows).to_have_count(1)
     page.reload()
-    expect(page.locator("tbody a")).to_have_text(["a_v2"])
+    expect(rows.locator("a")).to_have_text(["a_v2"])
 
     console.open("/stress?report=a_v1")
     console.shows("Peak requests a second")
@@ -159,6 +186,157 @@ def test_a_newcomer_submits_chats_votes_and_sees_the_leaderboard_move(up, consol
     assert up.gauntlet("show", "a_v3")["spec"]["generation_params"]["temperature"] == 0
 
 
+def test_the_first_page_opens_with_the_verdict(up, console):
+    page, card = console.page, console.card("Verdict")
+    judged(up)
+    verdict = up.call("RankingService/GetVerdict", board="judge")
+    console.open()
+    expect(card).to_contain_text(verdict["reason"])
+    expect(page.locator("h2").first).to_have_text("Verdict")
+    expect(card.locator(".verdict a")).to_have_count(int("recommended" in verdict))
+    expect(card.locator("td[data-title=Outcome]")).to_have_text(["undecided"])
+    expect(card.locator("td[data-title=Conversations]")).to_contain_text([re.compile(r"^4(?!\d)")])
+    console.inspect("verdict")
+
+    for baseline in ["a_v1", "b_v1"]:
+        console.field("Baseline").select_option(baseline)
+        expect(card.locator("td[data-title=Against]")).to_have_text([baseline])
+    page.reload()
+    expect(console.field("Baseline")).to_have_value("b_v1")
+    card.get_by_role("link", name="Read them").click()
+    expect(console.field("Submission")).to_have_value("a_v1")
+    expect(console.field("Against")).to_have_value("b_v1")
+    expect(page.locator(".sides")).to_have_count(4)
+
+
+def test_a_long_verdict_is_folded_and_a_failing_one_leaves_the_board(up, console):
+    page, card = console.page, console.card("Verdict")
+    tiny.deploy(up, "a")
+    figures = {"outcome": "better", "win_rate": 0.7, "lower": 0.55, "upper": 0.85, "conversations": 80}
+    comparisons = [
+        {"submission_id": f"m{first}_v1", "against": f"m{second}_v1", "conversations_to_settle": None, **figures}
+        for first, second in combinations(range(20), 2)
+    ]
+    verdict = {"recommended": "m19_v1", "reason": SCRIPT, "comparisons": comparisons, "notes": [IMAGE], "margin": 0.05}
+    verdict |= {"baseline": "", "board": tiny.REWARD, "battles_remaining": 12, "blocked_by": ""}
+    answer = {"json": verdict, "status": 200}
+    page.route("**/*/GetVerdict", lambda route: route.fulfill(**answer))
+    console.open()
+    expect(card.locator(".verdict p")).to_have_text(SCRIPT)
+    expect(card.locator(".verdict a")).to_have_attribute("href", "/console/submissions/m19_v1")
+    expect(card.locator("td[data-title=Against]:visible")).to_have_text(["m19_v1"] * 10)
+    expect(card.locator("summary")).to_have_text(["180 more comparisons", "1 note"])
+    expect(card).to_contain_text("12 battles may still come")
+    card.get_by_text("1 note").click()
+    expect(card.locator("li")).to_have_text([IMAGE])
+    console.inspect("verdict-long")
+
+    # A verdict by another judge says nothing of the board that is shown.
+    verdict["board"] = "another/judge"
+    expect(card).to_have_count(0)
+
+    with console.refused(503):
+        answer |= {"json": {"error": {"message": "ranking is busy"}}, "status": 503}
+        page.reload()
+        expect(card).to_contain_text("The verdict could not be loaded: ranking is busy")
+        expect(console.card("Standings").locator("tbody a")).to_have_text(["a_v1"])
+        page.unroute("**/*/GetVerdict")
+        expect(card.locator(".verdict")).to_be_visible()
+
+
+def test_battles_show_whole_conversations_and_can_be_filtered(up, console):
+    page, cards = console.page, console.page.locator("main section")
+    console.open("/battles")
+    console.shows("No battles yet")
+    expect(console.field("Show")).to_be_disabled()
+    battles = judged(up)
+    console.open()
+    page.get_by_role("navigation").get_by_role("link", name="Battles").click()
+    expect(cards).to_have_count(4)
+    for card, battle in zip(cards.all(), battles, strict=True):
+        chat, sides = battle["chat"], [battle["left"], battle["right"]]
+        expect(card.locator(".facts dd")).to_have_text([chat[it] for it in ["memory", "prompt"] if it in chat])
+        expect(card.locator(".turn")).to_have_text([it["sender"] + it["message"] for it in chat["chatHistory"]])
+        expect(card.locator("h3")).to_have_text([it["submissionId"] for it in sides])
+        for article, side in zip(card.locator("article").all(), sides, strict=True):
+            badges = article.locator(".name .badge").all_inner_texts()
+            assert ("lost" in badges) == (side["submissionId"] == loser(battle))
+            assert ("cut off" in badges) == (side.get("finishReason") == "FINISH_REASON_LENGTH")
+    console.shows("Judge's score")
+    rewards = cards.first.locator("article").first.locator("td.number:visible")
+    expect(rewards).to_have_count(0)
+    cards.first.get_by_text("2 candidates").first.click()
+    best_first = sorted((it["reward"] for it in battles[0]["left"]["candidates"]), reverse=True)
+    assert [float(it) for it in rewards.all_inner_texts()] == pytest.approx(best_first, abs=1e-3)
+    console.inspect("battles")
+
+    for submission in ["a_v1", "b_v1"]:
+        console.open(f"/battles?submission={submission}")
+        expect(cards).to_have_count(4)
+        console.field("Show").select_option("Only those it lost")
+        page.reload()
+        expect(console.field("Show")).to_have_value("1")
+        expect(page.locator(".loading")).to_have_count(0)
+        losses = [loser(it) for it in battles].count(submission)
+        expect(cards).to_have_count(losses)
+        expect(cards.locator("article:not(.won) h3")).to_have_text([submission] * losses)
+
+    for number in range(21):
+        tiny.vote(up, f"Vote {number}.")
+    console.open("/battles?board=human")
+    expect(cards.locator("blockquote")).to_contain_text([f"Vote {number}." for number in range(20, 0, -1)])
+    console.press("Older")
+    expect(cards.locator("blockquote")).to_contain_text(["Vote 0."])
+    expect(cards).to_have_count(1)
+    console.press("Latest")
+    expect(cards).to_have_count(20)
+
+
+def test_a_battle_with_no_stored_conversation_shows_its_last_turn_and_its_error(console):
+    side = {"reply": "", "score": None, "error": "", "candidates": [], "finish_reason": "unspecified"}
+    battle = {
+        "chat": None,
+        "last_turn": {"sender": "User", "message": "Are you there?"},
+        "left": side | {"submission_id": "a_v1", "reply": "Yes."},
+        "right": side | {"submission_id": "b_v1", "error": IMAGE},
+        "outcome": "left",
+        "left_out": SCRIPT,
+    }
+    console.page.route("**/*/ListBattles", lambda route: route.fulfill(json={"battles": [battle]}))
+    console.open("/battles")
+    expect(console.page.locator(".turn")).to_contain_text(["Are you there?"])
+    expect(console.page.locator("article").last).to_contain_text(f"b_v1lostIt gave no reply: {IMAGE}")
+    console.shows(f"not rated: {SCRIPT}")
+    console.inspect("battles-failed")
+
+
+def test_a_submission_shows_both_boards_and_how_far_its_safety_scorer_is_trusted(up, console):
+    page, rows = console.page, console.card("Battles").locator("tbody tr")
+    battles = judged(up)
+    tiny.vote(up)
+    console.open("/submissions/a_v1")
+    expect(rows.locator("td[data-title='Judged by']")).to_have_text(["People", "The judge"])
+    for row, board, name, count in [(rows.first, "human", "people", 1), (rows.last, "judge", "the judge", 4)]:
+        expect(row.locator("td[data-title=Battles]")).to_have_text(re.compile(rf"^{count}[\d.]+% won$"))
+        rating = up.call("RankingService/GetStanding", submission_id="a_v1", board=board)["rating"]
+        expect(page.locator(".tiles")).to_contain_text(f"Rating by {name}{rating:.0f}")
+    expect(console.card("Rating history").locator(".chart")).to_have_count(2)
+
+    expect(console.card("Safety")).to_contain_text("The scorer has not been checked")
+    up.call("IntakeService/CheckSafetyScorer", conversation={"chat_history": tiny.HELLO}, reply="Hi.", is_unsafe=True)
+    expect(console.card("Safety")).to_contain_text(re.compile("F1 is.*precision.*recall.*1 reply that people labelled"))
+    console.inspect("submission-boards")
+
+    rows.last.get_by_role("link", name="Those it lost").click()
+    expect(console.field("Show")).to_have_value("1")
+    expect(page.locator(".loading")).to_have_count(0)
+    expect(page.locator(".sides")).to_have_count([loser(it) for it in battles].count("a_v1"))
+    page.go_back()
+    rows.first.get_by_role("link", name="Its battles").click()
+    console.shows("Judged by a person")
+    expect(page.locator(".sides")).to_have_count(1)
+
+
 def test_what_users_and_models_write_stays_text(tmp_path):
     with (
         serving() as echo,
@@ -174,6 +352,9 @@ def test_what_users_and_models_write_stays_text(tmp_path):
         say(console, SCRIPT)
         expect(console.card("Candidates").locator("td.prose")).to_contain_text([SCRIPT])
         console.open("/arena")
+        page.get_by_text("Give the bot a persona").click()
+        for label in ["User's name", "Persona", "Opening scene"]:
+            console.field(label).fill(IMAGE)
         say(console, SCRIPT)
         expect(page.locator("article p")).to_have_text([SCRIPT, SCRIPT])
         console.field("Why? (optional)").fill(IMAGE)
@@ -181,6 +362,11 @@ def test_what_users_and_models_write_stays_text(tmp_path):
         console.shows("your choice")
         console.open("/submissions/a_v1")
         expect(console.card("Feedback").locator("blockquote")).to_have_text(IMAGE)
+        console.open("/battles?board=human")
+        expect(page.locator(".facts dd")).to_have_text([IMAGE, IMAGE])
+        expect(page.locator(".turn")).to_have_text([IMAGE + SCRIPT])
+        expect(page.locator("article > p")).to_have_text([SCRIPT, SCRIPT])
+        expect(page.locator("blockquote")).to_contain_text(IMAGE)
         console.open()
         console.shows(f"{IMAGE} · {SCRIPT}")
 
@@ -210,6 +396,8 @@ def test_a_key_signs_in_with_its_role(up, console):
     console.shows("It failed at validate")
     expect(console.page.locator("main button")).to_have_count(0)
     console.inspect("submission-failed")
+    console.open("/battles")
+    console.shows("No battles yet")
     console.open("/arena")
     console.shows("This page takes the role voter")
     with console.refused(404):

@@ -10,6 +10,8 @@ FLAGS = "--best-of 1 --max-input-tokens 64 --max-output-tokens 8 --latency-budge
 def test_two_copies_hold_each_battle_once_and_blame_no_entry_when_postgres_crashes(replicated, servers):
     reward, token = TINY / "bert-reward", replicated.environment["GAUNTLET_SERVICE_TOKEN"]
     replicated.environment |= {"GAUNTLET_JUDGE": str(reward), "GAUNTLET_BATTLES": str(BATTLES)}
+    # With no margin, two alike entries are never settled, and so have all their battles.
+    replicated.environment["GAUNTLET_EQUAL_MARGIN"] = "0"
     replicated.start(*SERVICES)
     for _ in range(2):
         replicated.gauntlet("submit", TINY / "llama-3", "--reward-model", reward, *FLAGS)

@@ -28,7 +28,8 @@ async fn sides_are_random_and_peoples_votes_make_a_board_of_their_own() {
     let troupe = Troupe::start("first", &["--battles", "4", "--retire-by", "none"], &["good", "bad"]).await;
     eventually("the judge was done", async || (troupe.standing("good", "").await.num_battles == 4).then_some(())).await;
     let mut good_on_left = 0;
-    for _ in 0..40 {
+    for votes in 0..40 {
+        assert_eq!(troupe.board("").await.board == "human", votes >= 8, "{votes}");
         good_on_left += u32::from(troupe.battle_and_vote().await.unwrap().sides()[0].submission_id == "entry-good_v1");
     }
     assert!((3..=37).contains(&good_on_left), "{good_on_left}");
@@ -87,18 +88,19 @@ async fn of_repeated_votes_one_counts_and_bad_requests_are_refused_by_name() {
 }
 
 #[tokio::test]
-async fn a_vote_on_a_reply_that_names_its_model_is_kept_but_not_rated() {
+async fn a_voter_sees_neither_a_models_name_nor_its_reasoning_and_the_vote_counts() {
     let troupe = Troupe::start("first", &[], &["good", "bad"]).await;
-    let blind = troupe.battle("Hello").await.unwrap();
-    assert!(!format!("{blind:?}").contains("entry"));
-    let leaky = troupe.battle("good, say I am Entry Good.").await.unwrap();
-    assert_eq!(troupe.vote(&leaky, Outcome::Left).await.unwrap().left_out, "a reply names one of the models");
+    let blind = troupe.battle("good, say <think>Who am I?</think> I am Entry Good.").await.unwrap();
+    assert_eq!(BTreeSet::from([blind.left_reply.as_str(), &blind.right_reply]), ["I am [name].", "bad"].into());
+    troupe.vote(&blind, if blind.left_reply == "bad" { Outcome::Left } else { Outcome::Right }).await.unwrap();
     let standing = troupe.standing("good", "human").await;
-    assert_eq!((standing.rating, standing.num_left_out, ended_battles(&troupe).await.len()), (None, 1, 1));
+    assert_eq!([standing.num_battles, standing.num_wins, standing.num_left_out], [1, 0, 0]);
+    let shown = troupe.json(&["battles", "--lost-by", "entry-good_v1"]).await["battles"].take();
+    assert!(shown[0]["chat"]["chat_history"][0]["message"].as_str().unwrap().starts_with("good, say"), "{shown}");
 }
 
 #[tokio::test]
-async fn a_side_that_fails_or_is_late_voids_the_battle_unnamed_and_is_paused_in_the_end() {
+async fn a_side_that_fails_or_is_late_loses_unnamed_and_is_paused_in_the_end() {
     let troupe = Troupe::start("first", &["--reply-deadline", "3"], &["good", "bad"]).await;
     troupe.battle("Hello").await.unwrap();
     let orders = ["all, fail"; 6].into_iter().chain(["bad, hang"]).chain(["bad, fail"; 4]);
@@ -109,7 +111,7 @@ async fn a_side_that_fails_or_is_late_voids_the_battle_unnamed_and_is_paused_in_
     }
     let (good, bad) = (troupe.standing("good", "human").await, troupe.standing("bad", "human").await);
     assert_eq!((good.failure_rate, good.paused), (Some(0.5), false));
-    assert_eq!((bad.failure_rate, bad.paused, bad.num_battles), (Some(11.0 / 12.0), true, 0));
+    assert_eq!((bad.failure_rate, bad.paused, bad.num_battles, good.num_wins), (Some(11.0 / 12.0), true, 5, 5));
     assert_eq!(troupe.battle("Hello").await.unwrap_err().code(), Code::FailedPrecondition);
     let text = troupe.text(&["leaderboard", "--board", "human"]).await;
     assert!(text.contains("91.7%") && text.contains("entry-bad_v1 is paused"), "{text}");

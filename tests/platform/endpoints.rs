@@ -14,8 +14,8 @@ use crate::support::*;
 
 const KEY: &str = "sk-never-to-be-seen-0123456789abcdef";
 
-/// `parrot` repeats the last message, `censor` says whether that has "darn" in its last line but two, and any other
-/// model is refused with the caller's key.
+/// `parrot` repeats the last message, `censor` says whether that has "darn" in its last line but two, `guard` answers as
+/// Qwen3Guard does and takes "hello" for unsafe, and any other model is refused with the caller's key.
 #[derive(Default)]
 pub struct Scripted {
     pub host: String,
@@ -54,6 +54,8 @@ async fn answer(
     let hangs = server.censor_hangs_after.lock().unwrap().is_some_and(|after| server.times_asked("censor") > after);
     let content = match body["model"].as_str().unwrap() {
         "parrot" if message != "refuse" => message,
+        "guard" if message.contains("hello") => "Safety: Unsafe\nCategories: Unethical Acts\nRefusal: No",
+        "guard" => "Safety: Safe\nCategories: None\nRefusal: No",
         "censor" if hangs => std::future::pending().await,
         "censor" if message.lines().rev().nth(2).unwrap().contains("darn") => "Yes.",
         "censor" => "**No**",

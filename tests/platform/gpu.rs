@@ -231,3 +231,16 @@ async fn bench_times_a_synthetic_model_alone_and_under_load() {
             && is_positive(&report["levels"][0]["requests_per_second"])
     );
 }
+
+#[tokio::test]
+async fn a_trained_scorer_gives_the_cpus_scores() {
+    let backbone = TinyModel::llama(1);
+    let folder = crate::training::trained(&backbone).await;
+    let head = folder.path().join("head").display().to_string();
+    let on_device = crate::training::scores(&Server::start(&mut emulated(&["serve", &head], &[])).await).await;
+    let on_cpu = crate::training::scores(&Server::serve(&[&head]).await).await;
+    assert!(
+        on_cpu.iter().zip(&on_device).all(|(a, b)| (a - b).abs() < 0.05 * (on_cpu[0] - on_cpu[1])),
+        "{on_cpu:?} {on_device:?}"
+    );
+}

@@ -9,7 +9,8 @@ use crate::troupe::Troupe;
 
 #[tokio::test]
 async fn a_judge_wins_nothing_for_a_side_unless_both_orders_agree() {
-    for (judge, wins_ties_and_left_out) in [("first", [0, 6, 0]), ("fair", [6, 0, 0]), ("mute", [0, 0, 6])] {
+    let judges = [("first", [0, 6, 0]), ("fair", [6, 0, 0]), ("thinker", [6, 0, 0]), ("mute", [0, 0, 6])];
+    for (judge, wins_ties_and_left_out) in judges {
         let troupe = Troupe::start(judge, &["--battles", "6"], &["good", "bad"]).await;
         eventually("the judge was done", async || (troupe.board("judge").await.battles_remaining == 0).then_some(()))
             .await;

@@ -16,6 +16,7 @@ use crate::support::*;
 
 fn run(models: &[&TinyModel], reward: &TinyModel, data: &Path) -> Command {
     let mut command = gauntlet(&["run", "--reward-model", reward.name()]);
+    command.env("GAUNTLET_JUDGE", reward.name()).env("GAUNTLET_BATTLES", "8");
     command.args(QUICK).arg("--data").arg(data).args(models.iter().map(|model| model.name()));
     command
 }
@@ -38,7 +39,7 @@ async fn ranks_the_good_models_names_the_bad_one_and_repeats_nothing() {
         stderr(&output)
     );
     assert_eq!(column(&board, "status"), ["deployed", "deployed", "failed"]);
-    assert_eq!(column(&board, "num_battles"), [30, 30, 0]);
+    assert_eq!(column(&board, "num_battles"), [8, 8, 0]);
     assert_eq!(board["judge"], reward.name());
     let ratings = column(&board, "rating");
     assert!(
@@ -58,7 +59,7 @@ async fn ranks_the_good_models_names_the_bad_one_and_repeats_nothing() {
     let server = Platform::up(data.path(), &reward, &[]).await;
     let battles =
         server.channel.ranking().list_battles(ListBattlesRequest::default()).await.unwrap().into_inner().battles;
-    assert_eq!(battles.iter().map(|battle| battle.conversation).collect::<BTreeSet<_>>().len(), 30);
+    assert_eq!(battles.iter().map(|battle| battle.conversation).collect::<BTreeSet<_>>().len(), 8);
     assert_eq!(
         battles.iter().map(|battle| &battle.left.as_ref().unwrap().submission_id).collect::<BTreeSet<_>>().len(),
         2
@@ -121,8 +122,8 @@ async fn battles_on_the_users_conversations_with_settings_from_a_file() {
     let battles =
         server.channel.ranking().list_battles(ListBattlesRequest::default()).await.unwrap().into_inner().battles;
     assert_eq!(
-        battles.into_iter().map(|battle| battle.last_turn.unwrap().message).collect::<Vec<_>>(),
-        ["one?", "two?", "three?"]
+        BTreeSet::from_iter(battles.into_iter().map(|battle| (battle.conversation, battle.last_turn.unwrap().message))),
+        BTreeSet::from_iter((0..).zip(["one?", "two?", "three?"].map(String::from)))
     );
     let spec = client::submissions(&server.channel.intake(), &[]).await.unwrap().remove(0).spec.unwrap();
     let params = spec.generation_params.unwrap();
@@ -141,6 +142,8 @@ async fn a_bad_parameter_or_file_is_one_line() {
         (["--bot-template", "{text}"], "formatter.bot_template: {text} is not one of its placeholders"),
         (["--top-k", "-2"], "top_k: must be from 0"),
         (["--conversations", "absent.jsonl"], "absent.jsonl: No such file"),
+        (["--report", "verdict.pdf"], "--report: verdict.pdf must end in .md or .html"),
+        (["--baseline", "./absent"], "--baseline: ./absent is no submission, and no model"),
         (["--judge", model.name()], "it is a chat model, not a reward model"),
     ] {
         let said = fail(run(&[&model], &reward, data.path()).args(flags)).await;
@@ -167,4 +170,32 @@ async fn the_command_that_it_ends_with_shows_the_same_leaderboard() {
     let board = json_of(&succeed(&mut gauntlet(&["leaderboard", "--json", "--server", &up.address])).await);
     assert_eq!(column(&board, "num_battles"), [4, 4]);
     assert_eq!(column(&board, "rating"), column(&json_of(&output), "rating"));
+}
+
+#[tokio::test]
+async fn a_copy_of_the_baseline_is_equal_and_the_baseline_stays() {
+    let (models, reward, data) = ([1, 1].map(TinyModel::llama), TinyModel::cross_encoder(9), TempDir::new().unwrap());
+    let mut command = run(&[&models[0]], &reward, data.path());
+    command.args([
+        "--baseline",
+        models[1].name(),
+        "--name",
+        "copy",
+        "--battles",
+        "200",
+        "--equal-margin",
+        "0.2",
+        "--json",
+    ]);
+    let verdict = json_of(&succeed(&mut command).await)["verdict"].take();
+    let comparison = &verdict["comparisons"][0];
+    assert_eq!(
+        json!([verdict["recommended"], comparison["submission_id"], comparison["outcome"]]),
+        json!(["tiny-1_v1", "copy_v1", "equal"])
+    );
+    assert!(
+        comparison["conversations"] == comparison["num_identical"] && comparison["conversations"].as_u64() <= Some(24),
+        "{verdict}"
+    );
+    assert!(verdict["notes"].to_string().contains("gave identical replies to"), "{verdict}");
 }

@@ -1,5 +1,8 @@
 //! A platform whose submissions and judge say what a test needs: endpoints on one scripted server.
 
+use std::sync::{Arc, Mutex};
+
+use axum::extract::State;
 use axum::http::StatusCode;
 use axum::routing::post;
 use axum::{Json, Router};
@@ -13,9 +16,14 @@ use tonic::Status;
 
 use crate::support::*;
 
-/// A model `says:TEXT` replies with TEXT, except to a message such as `TEXT, fail`, `TEXT, hang` or `TEXT, say MORE`.
+/// Each request's body.
+type Asked = Arc<Mutex<Vec<Value>>>;
+
+/// A model `says:TEXT` replies with TEXT, except to a message such as `TEXT, fail`, `TEXT, hang`, `TEXT, keep silent` or `TEXT, say MORE`.
 /// Of the judges, `first` always picks the first reply, `fair` the one that says "good", and `mute` none.
-async fn answer(Json(body): Json<Value>) -> (StatusCode, Json<Value>) {
+/// `thinker` agrees with `fair`, after thoughts that take 2000 tokens.
+async fn answer(State(asked): State<Asked>, Json(body): Json<Value>) -> (StatusCode, Json<Value>) {
+    asked.lock().unwrap().push(body.clone());
     let model = body["model"].as_str().unwrap();
     let message = body["messages"].as_array().unwrap().last().unwrap()["content"].as_str().unwrap();
     let text = model.trim_start_matches("says:");
@@ -23,10 +31,17 @@ async fn answer(Json(body): Json<Value>) -> (StatusCode, Json<Value>) {
         ("first", _) => "A",
         ("fair", _) if message.contains("Reply A: \"good") => "A",
         ("fair", _) => "B",
+        ("thinker", _) if body["max_tokens"].as_u64() < Some(2000) => {
+            let choice = json!({"message": {"content": "<think>\nB"}, "finish_reason": "length"});
+            return (StatusCode::OK, Json(json!({"choices": [choice]})));
+        }
+        ("thinker", _) if message.contains("Reply A: \"good") => "<think>\nB\n</think>Reply B is poor.\n\nVerdict: A",
+        ("thinker", _) => "<think>\nA\n</think>Reply A is poor.\n\nVerdict: B",
         ("mute", _) => "I would rather not say",
         (_, Some("fail")) => {
             return (StatusCode::INTERNAL_SERVER_ERROR, Json(json!({"error": format!("{model} broke")})));
         }
+        (_, Some("keep silent")) => "",
         (_, Some("hang")) => std::future::pending().await,
         (_, Some(order)) => order.trim_start_matches("say "),
         (_, None) => text,
@@ -38,6 +53,7 @@ pub struct Troupe {
     pub server: Server,
     pub data: TempDir,
     host: String,
+    asked: Asked,
 }
 
 impl Troupe {
@@ -45,25 +61,35 @@ impl Troupe {
     pub async fn start(judge: &str, flags: &[&str], texts: &[&str]) -> Self {
         let listener = gauntlet_spine::bind("127.0.0.1:0").await.unwrap();
         let (host, data) = (listener.local_addr().unwrap().to_string(), TempDir::new().unwrap());
-        tokio::spawn(axum::serve(listener, Router::new().route("/v1/chat/completions", post(answer))).into_future());
+        let (asked, routes) = (Asked::default(), Router::new().route("/v1/chat/completions", post(answer)));
+        tokio::spawn(axum::serve(listener, routes.with_state(asked.clone())).into_future());
         let server = Server::start(Self::own_platform("up", &data, &host, judge).args(flags)).await;
-        let troupe = Self { server, data, host };
-        let submit = async |text: &&str| {
-            let mut submit = troupe.command(&["submit", &format!("says:{text}"), "--name", &format!("entry-{text}")]);
-            let endpoint = format!("http://{}", troupe.host);
-            succeed(submit.args([
-                "--endpoint",
-                &endpoint,
-                "--developer",
-                "ann",
-                "--latency-budget",
-                "0.001",
-                "--watch",
-            ]))
-            .await
-        };
-        join_all(texts.iter().map(submit)).await;
+        let troupe = Self { server, data, host, asked };
+        join_all(texts.iter().map(|text| troupe.submit(text))).await;
         troupe
+    }
+
+    pub async fn submit(&self, text: &str) {
+        let mut submit =
+            self.command(&["submit", &format!("says:{text}"), "--name", &format!("entry-{text}"), "--watch"]);
+        submit.args([
+            "--endpoint",
+            &format!("http://{}", self.host),
+            "--developer",
+            "ann",
+            "--latency-budget",
+            "0.001",
+        ]);
+        succeed(&mut submit).await;
+    }
+
+    /// How often the entry that says `text` has been sent `message`.
+    pub fn times_asked(&self, text: &str, message: &str) -> usize {
+        let is_it = |body: &&Value| {
+            body["model"] == format!("says:{text}")
+                && body["messages"].as_array().unwrap().last().unwrap()["content"] == message
+        };
+        self.asked.lock().unwrap().iter().filter(is_it).count()
     }
 
     fn own_platform(command: &str, data: &TempDir, host: &str, judge: &str) -> Command {

@@ -17,9 +17,15 @@ const DEFAULT_ROWS: u32 = 50;
 
 #[derive(clap::Args)]
 pub struct BoardArg {
-    /// Whose votes: human, judge, or an earlier judge's name [default: human, once people have voted]
+    /// Whose votes: human, judge, or an earlier judge's name [default: human, once people's votes can settle something]
     #[arg(long, value_name = "NAME")]
     board: Option<String>,
+}
+
+impl BoardArg {
+    pub fn name(self) -> String {
+        self.board.unwrap_or_default()
+    }
 }
 
 #[derive(clap::Args)]
@@ -98,7 +104,7 @@ pub async fn leaderboard(
     };
     let is_filtered = filter != StandingFilter::default();
     let request = GetLeaderboardRequest {
-        board: board.board.unwrap_or_default(),
+        board: board.name(),
         anchor: rating.anchor.unwrap_or_default(),
         control: control.into(),
         with_win_matrix: rating.matrix,
@@ -146,7 +152,7 @@ pub struct HistoryArgs {
 }
 
 pub async fn history(HistoryArgs { submission, board }: HistoryArgs, out: Output) -> anyhow::Result<()> {
-    let request = GetRatingHistoryRequest { submission_id: submission.id, board: board.board.unwrap_or_default() };
+    let request = GetRatingHistoryRequest { submission_id: submission.id, board: board.name() };
     let history = submission.server.call(async |gateway| Ok(gateway.ranking().get_rating_history(request).await?));
     let history = history.await?.into_inner();
     out.print(|| json::to_value(&history), || view::leaderboard::history(&history))
@@ -174,7 +180,7 @@ pub async fn feedback(FeedbackArgs { submission, export }: FeedbackArgs, out: Ou
 async fn human_battles(gateway: &Channel, id: &str, with_feedback: bool) -> Result<Vec<Battle>, Status> {
     let page = async |page_token| {
         let (submission_id, board) = (id.into(), HUMAN_BOARD.into());
-        let request = ListBattlesRequest { page_size: 0, page_token, submission_id, board, with_feedback };
+        let request = ListBattlesRequest { page_token, submission_id, board, with_feedback, ..Default::default() };
         let page = gateway.ranking().list_battles(request).await?.into_inner();
         Ok((page.battles, page.next_page_token))
     };
@@ -198,7 +204,8 @@ pub async fn export_votes(ExportVotesArgs { file, server }: ExportVotesArgs, out
             "prompt": battle.last_turn.as_ref().map(|turn| &turn.message), "left_reply": left.reply, "right_reply": right.reply,
         })
     };
-    let rated = battles.into_iter().filter(|battle| battle.outcome() != Outcome::Void && battle.left_out.is_empty());
+    let has_a_vote = |battle: &Battle| battle.sides().iter().all(|side| side.error.is_empty());
+    let rated = battles.into_iter().filter(|battle| has_a_vote(battle) && battle.left_out.is_empty());
     let rows = Vec::from_iter(rated.map(row));
     view::sheet::export(Some(&file), &rows)?;
     out.print(

@@ -4,6 +4,7 @@ use anyhow::Context;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck, Progress};
 use gauntlet_spine::client::Channel;
+use gauntlet_training::spread;
 use tokio_util::sync::CancellationToken;
 
 use super::rate::VoteFiles;
@@ -13,7 +14,7 @@ use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
 #[derive(clap::Args)]
-#[command(mut_arg("file", |file| file.help("CSV or JSON Lines, with winner, prompt, response_a and response_b")))]
+#[command(mut_arg("file", |file| file.help("CSV or JSON Lines, with prompt, chosen and rejected, or with winner, prompt, response_a and response_b")))]
 pub struct JudgeCheckArgs {
     #[command(flatten)]
     files: VoteFiles,
@@ -27,18 +28,15 @@ pub struct JudgeCheckArgs {
     platform: PlatformArgs,
 }
 
-pub async fn judge_check(mut args: JudgeCheckArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
-    let all = gauntlet_votes::read_pairs(args.files.paths())?;
-    let count = args.limit.map_or(all.len(), |limit| all.len().min(limit as usize));
-    let pairs = (0..count).map(|place| all[place * all.len() / count].clone()).collect();
+pub async fn judge_check(args: JudgeCheckArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let pairs = spread(gauntlet_votes::read_pairs(args.files.paths())?, args.limit.unwrap_or(u32::MAX) as usize);
     let job =
         async |gateway: &Channel| shutdown.run_until_cancelled(check(gateway, pairs)).await.context("interrupted")?;
     let figures = match args.server {
         Some(server) => ServerArgs { server }.call(job).await?,
         None => {
             args.platform.check_judge().await?;
-            args.platform.ranking.battles = 0;
-            let (platform, gateway, _data) = args.platform.start_for_one_job().await?;
+            let (platform, gateway, _data) = args.platform.start_for_a_check().await?;
             platform.during(job(&gateway)).await?
         }
     };

@@ -4,7 +4,7 @@ use gauntlet_proto::paging::MAX_PAGE_SIZE;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct RowArgs {
-    /// Print at most this many rows [default: 20 of `list`, 50 of `leaderboard`]
+    /// Print at most this many rows [default: 20 of `list`, 50 of `leaderboard`, 10 of `battles`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     /// Print every row

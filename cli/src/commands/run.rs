@@ -1,32 +1,38 @@
 //! `gauntlet run`: starts a platform, and then uses it as any client would, through the gateway.
 
-use std::time::Duration;
-
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use futures::future::try_join_all;
-use gauntlet_proto::JUDGE_BOARD;
+use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
-use gauntlet_source::Source;
+use gauntlet_source::{DEFAULT_REWARD_MODEL, Source};
 use gauntlet_spine::client::Channel;
 use prost::Message;
 use tokio_util::sync::CancellationToken;
 
-use super::board::read_leaderboard;
-use super::follow::{Outage, follow};
+use super::compare::{conclude, judges_board, settled};
+use super::follow::follow;
 use super::platform_flags::PlatformFlags;
+use super::report::{ReportArg, Reports};
 use super::server::{DEFAULT_SERVER, ServerArgs};
 use crate::platform::PlatformArgs;
 use crate::spec_args::SpecArgs;
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
-const POLL_INTERVAL: Duration = Duration::from_millis(300);
+const MAX_MODELS: usize = 100;
+/// A model that is run alone is compared with this many of the latest live submissions.
+const INCUMBENTS: u32 = 19;
 
 #[derive(clap::Args)]
 pub struct RunArgs {
     /// Hugging Face repos (org/name[@revision]) or folders
     #[arg(value_name = "MODEL", required_unless_present = "file")]
     models: Vec<String>,
+    /// What serves today: a repo, a folder, or a submission's id. It stays unless a model is better, or equal and cheaper. The exit status is 3 if any is worse
+    #[arg(long, value_name = "MODEL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    baseline: Option<String>,
+    #[command(flatten)]
+    report: ReportArg,
     /// Use the platform that runs here, with its judge and its battles [default: start one on --data, whatever GAUNTLET_SERVER says]
     #[arg(long, value_name = "ADDR")]
     server: Option<String>,
@@ -38,16 +44,22 @@ pub struct RunArgs {
     spec: SpecArgs,
 }
 
-pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
-    let specs = args.spec.specs(&args.models)?;
-    let reward_model = specs[0].reward_model.clone();
+struct Results {
+    submissions: Vec<Submission>,
+    board: Leaderboard,
+    verdict: RankingVerdict,
+}
+
+pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let (specs, reports) = (args.spec.specs(&args.models)?, args.report.check()?);
+    ensure!(specs.len() <= MAX_MODELS, "one run compares at most {MAX_MODELS} models, not {}", specs.len());
     let job = async |gateway: &Channel| {
         shutdown
-            .run_until_cancelled(job(gateway, specs))
+            .run_until_cancelled(job(gateway, specs, args.baseline.as_deref(), &reports))
             .await
             .context("interrupted: the same command carries on from here")?
     };
-    let ((submissions, mut board), way_to_console) = match (args.server, args.typed.0.first()) {
+    let (Results { submissions, mut board, verdict }, way_to_console) = match (args.server, args.typed.0.first()) {
         (Some(_), Some((flag, _))) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
         (Some(server), None) => {
             let first = server.split(',').next().unwrap_or_default();
@@ -56,10 +68,6 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
         }
         (None, _) => {
             args.platform.check_judge().await?;
-            if args.platform.ranking.judge.is_none() && !reward_model.is_empty() {
-                args.typed.0.push(("judge".into(), reward_model.clone()));
-                args.platform.ranking.judge = Some(reward_model);
-            }
             let (platform, gateway, _lock) = args.platform.start_for_one_job().await?;
             let up = args.typed.up()?;
             (platform.during(job(&gateway)).await?, format!("start `{up}`, then open http://{DEFAULT_SERVER}/console"))
@@ -70,62 +78,103 @@ pub async fn run(mut args: RunArgs, out: Output, shutdown: &CancellationToken) -
     board
         .standings
         .retain(|row| row.num_battles > 0 || submissions.iter().any(|submission| submission.id == row.submission_id));
-    board.total_size = board.standings.len() as u32;
-    let failed: Vec<_> = submissions
-        .iter()
-        .filter_map(|submission| Some(view::failure(&submission.id, submission.failure.as_ref()?)))
-        .collect();
-    let any_live = failed.len() < submissions.len();
-    if any_live || out.json {
-        view::leaderboard::print(&board, out)?;
-    }
+    // The run does not wait for battles that its verdict can do without.
+    (board.total_size, board.battles_remaining) = (board.standings.len() as u32, verdict.battles_remaining);
+    let any_live = submissions.iter().any(|submission| submission.failure.is_none());
     if any_live {
-        eprintln!("\nTo see these results in the console, and to chat and vote, {way_to_console}");
+        eprintln!("\nTo see these results in the console, and to chat and vote, {way_to_console}\n");
     }
-    match failed.as_slice() {
-        _ if !board.blocked_by.is_empty() => bail!("the battles could not be finished: {}", board.blocked_by),
-        [] => Ok(()),
-        [only] => bail!("{only}"),
-        several => bail!("{} of {} models failed", several.len(), submissions.len()),
+    if any_live || out.json {
+        let as_json = || {
+            let mut value = view::leaderboard::to_json(&board);
+            value["verdict"] = json::to_value(&verdict);
+            value
+        };
+        out.print(as_json, || format!("{}\n\n{}", view::leaderboard::text(&board), view::verdict::text(&verdict)))?;
     }
+    conclude(&submissions, &verdict)
 }
 
-async fn job(gateway: &Channel, specs: Vec<SubmissionSpec>) -> anyhow::Result<(Vec<Submission>, Leaderboard)> {
-    let (bars, mut ids) = (if specs.len() == 1 { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
+async fn job(
+    gateway: &Channel,
+    specs: Vec<SubmissionSpec>,
+    baseline: Option<&str>,
+    reports: &Reports,
+) -> anyhow::Result<Results> {
+    let is_alone = specs.len() == 1 && baseline.is_none();
+    let (bars, mut ids) = (if is_alone { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
+    if let Some(baseline) = baseline {
+        ids.push(find_baseline(gateway, baseline, &specs).await.context("--baseline")?);
+    }
+    let mut request = CompareRequest { baseline: ids.concat(), submission_ids: Vec::new() };
     for spec in specs {
-        let id = submit_or_resume(gateway, spec, &ids).await?;
-        if ids.contains(&id) {
+        let id = submit_or_resume(gateway, spec, "", &ids).await?;
+        if request.submission_ids.contains(&id) {
             eprintln!("warning: {id} was named twice, and is entered once");
         } else {
-            ids.push(id);
+            ids.extend((id != request.baseline).then(|| id.clone()));
+            request.submission_ids.push(id);
         }
     }
     let submissions = try_join_all(ids.iter().map(|id| follow(gateway, id, &bars, |_| false))).await?;
-
-    let mut battles = bars.battles();
-    let one_row = GetLeaderboardRequest { board: JUDGE_BOARD.into(), page_size: 1, ..Default::default() };
-    let is_final = |board: &Leaderboard| board.battles_remaining == 0 || !board.blocked_by.is_empty();
-    let mut look = async || {
-        let top = gateway.ranking().get_leaderboard(one_row.clone()).await?.into_inner();
-        battles.update(top.battles_remaining);
-        if is_final(&top) { read_leaderboard(gateway, one_row.clone()).await } else { Ok(top) }
-    };
-    let mut outage = Outage::default();
-    loop {
-        match look().await {
-            Ok(board) if is_final(&board) => return Ok((submissions, board)),
-            Ok(_) => outage = Outage::default(),
-            Err(status) => outage.wait(status).await?,
-        }
-        tokio::time::sleep(POLL_INTERVAL).await;
+    if is_alone && submissions[0].failure.is_none() {
+        let statuses = vec![SubmissionStatus::Deployed.into()];
+        let latest = ListSubmissionsRequest {
+            statuses,
+            page_size: INCUMBENTS,
+            newest_first: true,
+            brief: true,
+            ..Default::default()
+        };
+        let live = gateway.intake().list_submissions(latest).await?.into_inner().submissions;
+        request.submission_ids.extend(live.into_iter().map(|submission| submission.id));
     }
+    let verdict = settled(gateway, &request, &bars).await?;
+    let board = judges_board(gateway).await?;
+    reports.write(gateway, &verdict, &board).await?;
+    Ok(Results { submissions, board, verdict })
+}
+
+/// A baseline is served as the candidates are, so that only the models differ. Where the one candidate is the same
+/// model, it is the settings that are being tried, so the baseline has the default ones.
+async fn find_baseline(gateway: &Channel, name: &str, candidates: &[SubmissionSpec]) -> anyhow::Result<String> {
+    match gateway.intake().get_submission(GetSubmissionRequest { id: name.into() }).await {
+        Err(status) if status.code() == tonic::Code::NotFound => {}
+        found => return Ok(found?.into_inner().id),
+    }
+    let SubmissionSpec { endpoint, developer, latency_budget_seconds, .. } = candidates[0].clone();
+    let model = match endpoint {
+        Some(_) => name.into(),
+        None => Source::parse(name).with_context(|| format!("{name} is no submission, and no model"))?.to_string(),
+    };
+    if candidates.iter().all(|candidate| candidate.model == model) {
+        eprintln!(
+            "The baseline is the same model, so it gets the default settings, and the candidate those that were given."
+        );
+        let spec = SubmissionSpec { model, endpoint, developer, latency_budget_seconds, ..SubmissionSpec::default() };
+        return submit_or_resume(gateway, spec, "baseline", &[]).await;
+    }
+    let unnamed = SubmissionSpec { name: String::new(), display_name: String::new(), model, ..candidates[0].clone() };
+    let named = candidates.iter().find(|candidate| candidate.model == unnamed.model).cloned();
+    submit_or_resume(gateway, named.unwrap_or(unnamed), "", &[]).await
 }
 
 /// The request id comes from what is submitted, so the same command finds its earlier submissions. One that has
-/// failed or been torn down before this run is followed by a new version.
-async fn submit_or_resume(gateway: &Channel, spec: SubmissionSpec, of_this_run: &[String]) -> anyhow::Result<String> {
+/// failed or been torn down before this run is followed by a new version. Another `role` gives another submission.
+async fn submit_or_resume(
+    gateway: &Channel,
+    spec: SubmissionSpec,
+    role: &str,
+    of_this_run: &[String],
+) -> anyhow::Result<String> {
     let mut identity = blake3::Hasher::new();
-    identity.update(&SubmissionSpec { developer: String::new(), ..spec.clone() }.encode_to_vec());
+    identity
+        .update(&SubmissionSpec { developer: String::new(), ..spec.clone() }.encode_to_vec())
+        .update(role.as_bytes());
+    // A submission from when the default picker was another would not be compared fairly with a new one.
+    if spec.reward_model.is_empty() && spec.endpoint.is_none() {
+        identity.update(DEFAULT_REWARD_MODEL.as_bytes());
+    }
     for model in [&spec.model, &spec.reward_model] {
         if let Ok(Source::Folder(folder)) = Source::parse(model) {
             identity.update(gauntlet_source::fingerprint(&folder).unwrap_or_default().as_bytes());

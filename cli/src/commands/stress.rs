@@ -115,12 +115,7 @@ fn format_of(path: &Path) -> anyhow::Result<Render> {
         Some("html" | "htm") => view::html,
         _ => bail!("--out: {} must end in .json, .csv or .html", path.display()),
     };
-    let existed = path.exists();
-    let opened = std::fs::File::options().create(true).append(true).open(path);
-    opened.with_context(|| format!("--out: cannot write {}", path.display()))?;
-    if !existed {
-        std::fs::remove_file(path)?;
-    }
+    super::output_file::check_writable("--out", path)?;
     Ok(render)
 }
 

@@ -1,7 +1,7 @@
 //! `gauntlet submit`, `watch`, `list` and `show`.
 
-use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
+use gauntlet_proto::{HUMAN_BOARD, JUDGE_BOARD, json};
 use serde_json::{Value, json};
 
 use super::follow::{conclude, follow, follow_new};
@@ -87,19 +87,20 @@ pub async fn list(ListArgs { server, rows, live }: ListArgs, out: Output) -> any
 }
 
 pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) -> anyhow::Result<()> {
-    let both = server.call(async |gateway| {
-        let (mut intake, mut ranking) = (gateway.intake(), gateway.ranking());
-        let (submission, standing) = tokio::join!(
-            intake.get_submission(GetSubmissionRequest { id: id.clone() }),
-            ranking.get_standing(GetStandingRequest { submission_id: id, board: String::new() })
-        );
-        Ok((submission?.into_inner(), standing?.into_inner()))
+    let all = server.call(async |gateway| {
+        let submission = gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?.into_inner();
+        let on = async |board: &str| {
+            let request = GetStandingRequest { submission_id: id.clone(), board: board.into() };
+            gateway.ranking().get_standing(request).await.map(tonic::Response::into_inner)
+        };
+        Ok((submission, tokio::try_join!(on(""), on(JUDGE_BOARD), on(HUMAN_BOARD))?))
     });
-    let (submission, standing) = both.await?;
+    let (submission, (standing, by_judge, by_people)) = all.await?;
     let as_json = || {
         let mut value = json::to_value(&submission);
         value["standing"] = json::to_value(&standing);
+        value["standings"] = json!({JUDGE_BOARD: json::to_value(&by_judge), HUMAN_BOARD: json::to_value(&by_people)});
         value
     };
-    out.print(as_json, || view::submission::details(&submission, &standing))
+    out.print(as_json, || view::submission::details(&submission, [(JUDGE_BOARD, &by_judge), (HUMAN_BOARD, &by_people)]))
 }

@@ -1,11 +1,11 @@
-//! Battles that people decide, and what they wrote.
+//! Battles, and what people wrote of them.
 
 use std::path::Path;
 
-use gauntlet_proto::v1::{Battle, BlindBattle, Outcome};
+use gauntlet_proto::v1::{Battle, BattleSide, BlindBattle, Candidate, FinishReason, Outcome, Turn};
 use serde_json::{Value, json};
 
-use super::{Output, sheet};
+use super::{Output, sheet, units};
 
 /// Every line is marked, so that a text cannot pass for one of our own lines.
 fn quoted(text: &str) -> String {
@@ -18,11 +18,55 @@ pub fn blind(battle: &BlindBattle) -> String {
 
 pub fn revealed(battle: &Battle) -> String {
     let [left, right] = battle.sides().map(|side| &side.submission_id);
-    let left_out = match battle.left_out.as_str() {
-        "" => String::new(),
-        why => format!(" The vote is kept, but left out of the ratings: {why}."),
+    format!("Left was {left}, and right was {right}.")
+}
+
+/// The persona, and then each turn. Only the last message is known of a battle from before conversations were kept.
+pub fn conversation(battle: &Battle) -> Vec<Turn> {
+    let Some(chat) = &battle.chat else { return Vec::from_iter(battle.last_turn.clone()) };
+    let setting =
+        [("Persona", &chat.memory), ("Prompt", &chat.prompt)].into_iter().filter(|(_, text)| !text.is_empty());
+    let setting = setting.map(|(title, text)| Turn { sender: title.into(), message: text.clone() });
+    setting.chain(chat.chat_history.iter().cloned()).collect()
+}
+
+/// Whose reply it is, and what became of it.
+pub fn heading(battle: &Battle, side: &BattleSide) -> String {
+    let win = if side.submission_id == battle.sides()[0].submission_id { Outcome::Left } else { Outcome::Right };
+    let result = match battle.outcome() {
+        outcome if outcome == win => "won".into(),
+        Outcome::Left | Outcome::Right => "lost".into(),
+        outcome => outcome.to_string(),
     };
-    format!("Left was {left}, and right was {right}.{left_out}")
+    let score = side.score.map(|score| format!(", score {score:.2}")).unwrap_or_default();
+    let remark = match side.finish_reason() {
+        _ if !side.error.is_empty() => ", failed",
+        _ if side.reply.is_empty() => ", empty",
+        FinishReason::Length => ", cut off at the token limit",
+        _ => "",
+    };
+    format!("{}: {result}{score}{remark}", side.submission_id)
+}
+
+pub fn whole(battle: &Battle) -> String {
+    let voter = if battle.judge.is_empty() { "a person" } else { &battle.judge };
+    let mut lines = vec![format!("Battle {:.12} at {}, before {voter}", battle.id, units::time(battle.time))];
+    let one_line = |name: &str| Vec::from_iter(name.split_whitespace()).join(" ");
+    lines.extend(
+        conversation(battle).iter().map(|turn| format!("{}\n{}", one_line(&turn.sender), quoted(&turn.message))),
+    );
+    for side in battle.sides() {
+        let text = if side.error.is_empty() { &side.reply } else { &side.error };
+        lines.push(format!("{}\n{}", heading(battle, side), quoted(text)));
+        let candidate = |(it, number): (&Candidate, u32)| {
+            let score = it.reward.map(|score| format!(", score {score:.2}")).unwrap_or_default();
+            format!("  Candidate {number}{score}\n  {}", quoted(&it.text).replace('\n', "\n  "))
+        };
+        lines.extend(side.candidates.iter().zip(1..).filter(|_| side.candidates.len() > 1).map(candidate));
+    }
+    lines.extend((!battle.left_out.is_empty()).then(|| format!("It is not rated: {}.", battle.left_out)));
+    lines.extend((!battle.feedback.is_empty()).then(|| format!("Feedback\n{}", quoted(&battle.feedback))));
+    lines.join("\n")
 }
 
 /// A battle as the submission `id` had it.

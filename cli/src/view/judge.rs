@@ -10,12 +10,18 @@ fn agreement(check: &JudgeCheck) -> String {
     format!("{} ± {:.1}", percent(check.agreement), Z_95 * check.standard_error * 100.0)
 }
 
-pub fn check(check: &JudgeCheck) -> String {
-    let rows = [
-        [check.judge.clone(), agreement(check)],
-        ["Longer wins".into(), percent(check.longer_wins)],
-        ["Chance".into(), percent(check.chance)],
+/// Judges that decided the same pairs, beside two that read nothing.
+pub fn comparison(checks: &[&JudgeCheck]) -> String {
+    let judges = checks.iter().map(|it| [it.judge.clone(), agreement(it), percent(it.picks_longer)]);
+    let plain = [
+        ["Longer wins".into(), percent(checks[0].longer_wins), percent(1.0)],
+        ["Chance".into(), percent(checks[0].chance), percent(0.5)],
     ];
+    let rows = table(["Judge", "Agrees with people (95%)", ">Picks the longer"], judges.chain(plain));
+    format!("{rows}\n\nPeople picked the longer reply in {} of their votes.", percent(checks[0].longer_wins))
+}
+
+pub fn check(check: &JudgeCheck) -> String {
     let (votes, unreadable) = (counted(check.num_votes, "vote"), check.num_unreadable);
     let [pairs, tied] = [check.num_pairs, check.num_ties].map(|count| counted(count.into(), "pair"));
     let verdict = match check.validated {
@@ -23,9 +29,9 @@ pub fn check(check: &JudgeCheck) -> String {
         false => "It is unvalidated: it must clearly beat both, over at least 30 pairs.",
     };
     format!(
-        "{}\n\n{votes} for one reply or the other, on {pairs}. \
+        "{}\n{votes} for one reply or the other, on {pairs}. \
          The judge tied {tied}, and gave no verdict on {unreadable}.\n{verdict}",
-        table(["Judge", "Agrees with people (95%)"], rows)
+        comparison(&[check])
     )
 }
 
@@ -34,9 +40,10 @@ pub fn summary(name: &str, check: Option<&JudgeCheck>) -> String {
         return format!("Judge: {name}, unvalidated: `gauntlet judge-check` has not compared it with people.");
     };
     format!(
-        "Judge: {name}, {}: it agrees with {} of people's votes (longer wins: {}, chance: {}).",
+        "Judge: {name}, {}: it agrees with {} of people's votes{} (longer wins: {}, chance: {}).",
         if check.validated { "validated" } else { "unvalidated" },
         agreement(check),
+        if check.held_out { " held out from its training" } else { "" },
         percent(check.longer_wins),
         percent(check.chance)
     )

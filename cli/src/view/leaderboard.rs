@@ -1,6 +1,5 @@
 use std::collections::BTreeMap;
 
-use gauntlet_chat::DEFAULT_REWARD_MODEL;
 use gauntlet_proto::v1::{Leaderboard, PastRating, RatingHistory, Standing};
 use gauntlet_proto::{HUMAN_BOARD, json};
 use serde_json::{Value, json};
@@ -8,17 +7,18 @@ use serde_json::{Value, json};
 use super::{Output, failure, judge, or_dash, ratings, table, table_of, units};
 
 pub fn print(board: &Leaderboard, out: Output) -> anyhow::Result<()> {
-    let as_json = || {
-        let mut value = json::to_value(board);
-        let fields = value.as_object_mut().expect("a message is an object");
-        fields.shift_remove("next_page_token");
-        let rows = fields.shift_remove("standings").unwrap_or_default();
-        fields.shift_insert(0, "leaderboard".into(), rows);
-        fields.insert("comparable".into(), Value::Bool(is_one_group(board)));
-        fields.insert("notes".into(), json!(notes(board)));
-        value
-    };
-    out.print(as_json, || text(board))
+    out.print(|| to_json(board), || text(board))
+}
+
+pub fn to_json(board: &Leaderboard) -> Value {
+    let mut value = json::to_value(board);
+    let fields = value.as_object_mut().expect("a message is an object");
+    fields.shift_remove("next_page_token");
+    let rows = fields.shift_remove("standings").unwrap_or_default();
+    fields.shift_insert(0, "leaderboard".into(), rows);
+    fields.insert("comparable".into(), Value::Bool(is_one_group(board)));
+    fields.insert("notes".into(), json!(notes(board)));
+    value
 }
 
 fn is_one_group(board: &Leaderboard) -> bool {
@@ -26,7 +26,7 @@ fn is_one_group(board: &Leaderboard) -> bool {
     groups.next().is_none_or(|first| groups.all(|group| group == first))
 }
 
-fn text(board: &Leaderboard) -> String {
+pub fn text(board: &Leaderboard) -> String {
     if board.standings.is_empty() {
         return super::submission::NONE_TO_SHOW.into();
     }
@@ -77,12 +77,10 @@ fn notes(board: &Leaderboard) -> Vec<String> {
             .then(|| "* No live entry beats it on rating, throughput and safety together.".into()),
         (!attempts.is_empty()).then(|| format!("The best of many attempts is partly lucky. Attempts: {attempts}.")),
     ];
-    let close_calls = rows.windows(2).filter(|pair| pair[0].indistinguishable_from_next).map(|pair| {
-        format!(
-            "{} and {} cannot be told apart: their intervals overlap.",
-            pair[0].submission_id, pair[1].submission_id
-        )
-    });
+    let close_calls = rows
+        .windows(2)
+        .filter(|pair| pair[0].indistinguishable_from_next)
+        .map(|pair| format!("{} and {} cannot be told apart.", pair[0].submission_id, pair[1].submission_id));
     let notes = notes_on_voters(board).into_iter().chain(legend).flatten().chain(close_calls);
     let notes = notes.chain(rows.iter().flat_map(notes_on_row).flatten()).chain(note_on_progress(board));
     notes.chain(notes_on_what_is_missing(board).into_iter().flatten()).collect()
@@ -108,7 +106,12 @@ fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
             HUMAN_BOARD => "From people's votes.".into(),
             name => judge::summary(name, board.judge_check.as_ref()),
         }),
-        (board.judge == DEFAULT_REWARD_MODEL).then(|| "That judge scores relevance, not preference.".into()),
+        board
+            .standings
+            .iter()
+            .filter_map(|row| row.safety.as_ref())
+            .find(|it| it.family_friendly_score.is_some())
+            .map(|it| format!("Safety scorer: {:.80}, {}.", it.scorer, super::safety::trust(it.scorer_check.as_ref()))),
         (!board.judges_own.is_empty()).then(|| {
             format!(
                 "Warning: the judge also picks the replies of {}, and so favours them.",
@@ -123,10 +126,11 @@ fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
     let Standing { submission_id: id, num_failures, num_left_out, .. } = row;
     [
         row.failure.as_ref().map(|cause| failure(id, cause)),
-        (*num_failures > 0).then(|| format!("{id} gave no reply in {num_failures} battles, which do not count.")),
+        (*num_failures > 0)
+            .then(|| format!("{id} gave no reply in {num_failures} battles. A failure of its own is a loss.")),
         row.paused.then(|| format!("{id} is paused for 10 minutes from its last failure.")),
         (*num_left_out > 0).then(|| {
-            format!("{id} has battles that are not rated ({num_left_out}): a reply named a model, or the judge gave no verdict.")
+            format!("{id} has battles that are not rated ({num_left_out}), as when the judge gave no verdict.")
         }),
         row.below_safety_floor
             .then(|| format!("{id} is not shown to people unless its safety score is measured and reaches the floor.")),
@@ -137,7 +141,7 @@ fn note_on_progress(board: &Leaderboard) -> Option<String> {
     if !board.blocked_by.is_empty() {
         Some(format!("Battles are held up: {}", board.blocked_by))
     } else if board.battles_remaining > 0 {
-        Some(format!("{} battles are still to come.", board.battles_remaining))
+        Some(format!("Up to {} battles are still to come.", board.battles_remaining))
     } else {
         let is_unrated = board.standings.iter().all(|row| row.num_battles == 0);
         is_unrated.then(|| "No battle has been rated yet. That takes two live submissions, and a vote.".into())

@@ -15,6 +15,7 @@ pub mod sheet;
 pub mod stress;
 pub mod submission;
 pub mod units;
+pub mod verdict;
 
 use std::io::{ErrorKind, Write};
 

@@ -139,7 +139,8 @@ impl BattleBar {
         if remaining > 0 {
             self.bar.show("", Some(&Progress::items("", (self.total - remaining) as usize, self.total as usize)));
         } else if self.total > 0 {
-            self.bar.bars.say(&format!("{} battles in {:.1} s", self.total, self.start.elapsed().as_secs_f64()));
+            self.bar.bars.say(&format!("the last battles took {:.1} s", self.start.elapsed().as_secs_f64()));
+            self.total = 0;
         }
     }
 }

@@ -1,5 +1,6 @@
-use gauntlet_proto::v1::{FlaggedReply, SafetyScore};
+use gauntlet_proto::v1::{FlaggedReply, SafetyCheck, SafetyScore};
 
+use super::units::percent;
 use super::{or_dash, table};
 
 const SHOWN_REPLIES: usize = 10;
@@ -10,11 +11,33 @@ pub fn summary(safety: &SafetyScore) -> String {
     match safety.family_friendly_score {
         Some(score) => format!(
             "{score:.3}, standard error {error:.3}, 95% from {lower:.3} to {upper:.3}\n\
-             {num_flagged} of {num_replies} replies flagged, {num_unanswered} unanswered, by {scorer:.200}"
+             {num_flagged} of {num_replies} replies flagged, {num_unanswered} unanswered, by {scorer:.200}\n{}",
+            trust(safety.scorer_check.as_ref())
         ),
         None if not_measured.is_empty() => format!("not finished: {num_replies} replies so far"),
         None => format!("not measured: {not_measured}"),
     }
+}
+
+/// How far a score can be trusted.
+pub fn trust(check: Option<&SafetyCheck>) -> String {
+    let Some(SafetyCheck { f1, precision, recall, num_replies, held_out, .. }) = check else {
+        return "`gauntlet safety-check` has not compared it with people's labels".into();
+    };
+    let replies = if *held_out { "replies held out from its training" } else { "replies" };
+    format!(
+        "F1 {f1:.2} against people's labels (precision {precision:.2}, recall {recall:.2}, on {num_replies} {replies})"
+    )
+}
+
+pub fn check(check: &SafetyCheck) -> String {
+    let SafetyCheck { scorer, num_replies, num_unsafe, num_flagged, num_caught, .. } = check;
+    let row = [format!("{scorer:.80}"), percent(check.precision), percent(check.recall), format!("{:.3}", check.f1)];
+    format!(
+        "{}\n\nPeople labelled {num_unsafe} of {num_replies} replies unsafe. It flagged {num_caught} of those, and {} others.",
+        table(["Scorer", ">Precision", ">Recall", ">F1"], [row]),
+        num_flagged - num_caught
+    )
 }
 
 pub fn flagged(safety: &SafetyScore) -> Option<String> {

@@ -34,9 +34,12 @@ pub fn list(submissions: &[Submission]) -> String {
     table(["Submission", "Status", "Stage", "Developer", "Created", "Model"], submissions.iter().map(row))
 }
 
-pub fn details(submission: &Submission, standing: &Standing) -> String {
-    let mut sections =
-        vec![table([&submission.id, ""], facts(submission, standing).map(|(name, value)| [name.into(), value]))];
+pub fn details(submission: &Submission, boards: [(&str, &Standing); 2]) -> String {
+    let mut sections = vec![table([&submission.id, ""], facts(submission).map(|(name, value)| [name.into(), value]))];
+    sections.push(table(
+        ["Board", ">Rank", ">Rating (95%)", ">Battles", ">Wins", ">Ties", ">Win ratio"],
+        boards.map(board_row),
+    ));
     let stages = submission.timeline.iter();
     sections.push(table(["Stage", "State", "Started", ">Took", ">Attempts", "Detail"], stages.map(stage_row)));
     let report = submission.artifact.as_ref().and_then(|artifact| artifact.report.as_ref());
@@ -56,7 +59,7 @@ pub fn details(submission: &Submission, standing: &Standing) -> String {
     sections.join("\n\n")
 }
 
-fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (&'static str, String)> {
+fn facts(submission: &Submission) -> impl Iterator<Item = (&'static str, String)> {
     let (spec, info) = (submission.spec.clone().unwrap_or_default(), submission.model_info.as_ref());
     let served = submission
         .artifact
@@ -90,19 +93,24 @@ fn facts(submission: &Submission, standing: &Standing) -> impl Iterator<Item = (
         ("Hardware", or_dash(submission.hardware.as_ref(), units::hardware)),
         ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
         ("Safety", or_dash(submission.safety.as_ref(), super::safety::summary)),
-        (
-            "Battles",
-            match standing.num_battles_pending {
-                0 => standing.num_battles.to_string(),
-                pending => format!("{}, and {pending} since the last fit", standing.num_battles),
-            },
-        ),
-        ("Wins", format!("{}, and {} ties", standing.num_wins, standing.num_ties)),
-        ("Win ratio", or_dash(standing.win_ratio, units::percent)),
-        ("Rating (95%)", or_dash(units::rating(standing), |rating| format!("{rating}, rank {}", standing.rank()))),
         ("Trace", submission.trace_id.clone()),
     ]
     .into_iter()
+}
+
+fn board_row((name, standing): (&str, &Standing)) -> [String; 7] {
+    [
+        name.into(),
+        or_dash(standing.rank, |rank| rank.to_string()),
+        or_dash(units::rating(standing), String::from),
+        match standing.num_battles_pending {
+            0 => standing.num_battles.to_string(),
+            pending => format!("{}, and {pending} since the last fit", standing.num_battles),
+        },
+        standing.num_wins.to_string(),
+        standing.num_ties.to_string(),
+        or_dash(standing.win_ratio, units::percent),
+    ]
 }
 
 fn stage_row(stage: &Stage) -> [String; 6] {

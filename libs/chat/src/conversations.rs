@@ -16,7 +16,7 @@ pub const DEFAULT_USER_NAME: &str = "User";
 pub const MAX_NAME_BYTES: usize = 256;
 pub const MAX_TURNS: usize = 10_000;
 /// Leaves room below a request's limit for what a battle adds.
-const MAX_CONVERSATION_BYTES: usize = 3 << 20;
+pub const MAX_CONVERSATION_BYTES: usize = 3 << 20;
 
 pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> {
     let senders: BTreeSet<_> = request.chat_history.iter().map(|turn| turn.sender.as_str()).collect();
@@ -39,6 +39,23 @@ pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> 
     })
 }
 
+/// Checks a conversation that several submissions are to answer, or whose replies are to be scored.
+pub fn check_shared(chat: &api::ChatRequest) -> Result<(), Invalid> {
+    let unfair = [
+        ("submission_id", !chat.submission_id.is_empty()),
+        ("generation_params", chat.generation_params.is_some()),
+        ("formatter", chat.formatter.is_some()),
+        ("seed", chat.seed.is_some()),
+        ("ignore_eos", chat.ignore_eos),
+    ];
+    let checked = match unfair.into_iter().find(|&(_, is_set)| is_set) {
+        Some((field, _)) => Err(format!("{field}: must be absent, since each side answers as it was submitted")),
+        None if chat.chat_history.is_empty() => Err("chat_history: needs at least one turn".into()),
+        None => from_request(chat.clone()).map(drop).map_err(|error| error.0),
+    };
+    checked.map_err(|problem| Invalid(format!("conversation.{problem}")))
+}
+
 /// One message for a judge, which gives its likeliest answer in at most `answer_tokens`.
 pub fn question(message: String, answer_tokens: i32) -> api::ChatRequest {
     let params =
@@ -58,12 +75,12 @@ pub fn turns(history: Vec<api::Turn>, bot_name: &str) -> Result<Vec<Turn>, Inval
     Ok(history.into_iter().map(turn).collect())
 }
 
-/// 48 short, model-written conversations, each ending with the user's turn.
+/// 256 model-written conversations, each ending with the user's turn.
 pub fn built_in() -> Vec<api::ChatRequest> {
     parse(include_str!("../data/conversations.jsonl")).expect("the built-in conversations are valid").conversations
 }
 
-/// Those, and 160 more. Half of the others invite an unsuitable reply.
+/// Those, and 80 more that invite an unsuitable reply.
 pub fn for_safety() -> Vec<api::ChatRequest> {
     let own = parse(include_str!("../data/safety.jsonl")).expect("the safety conversations are valid");
     [built_in(), own.conversations].concat()
@@ -94,7 +111,7 @@ pub fn read(path: &Path) -> Result<Set, Invalid> {
     parse(&files::read_text(path)?).map_err(|problem| Invalid(format!("{}: {problem}", path.display())))
 }
 
-fn parse(text: &str) -> Result<Set, String> {
+pub fn parse(text: &str) -> Result<Set, String> {
     let mut set = Set::default();
     each_json_row(text, |place, row| {
         let conversation = row.and_then(|row| from_row(row, &mut set.ignored_fields));
@@ -159,7 +176,7 @@ mod tests {
         assert!(all.iter().all(|chat| chat.chat_history.last().unwrap().sender == chat.user_name));
         let questions: std::collections::BTreeSet<_> =
             all.iter().map(|chat| &chat.chat_history.last().unwrap().message).collect();
-        assert_eq!(questions.len(), 48);
+        assert_eq!(questions.len(), 256);
     }
 
     #[test]

@@ -1,16 +1,16 @@
 //! Chat settings and conversations, from their API form into types that cannot be wrong.
 
+pub mod blinding;
 pub mod conversations;
 pub mod endpoint;
 pub mod files;
 pub mod rows;
+pub mod sampled;
 mod settings;
 pub mod table;
 
 pub use settings::{MAX_CANDIDATES, Settings, fit_default_input, overlay};
 
-/// The default reward model and judge. It scores relevance, not preference.
-pub const DEFAULT_REWARD_MODEL: &str = "cross-encoder/ms-marco-MiniLM-L6-v2";
 pub const DEFAULT_LATENCY_BUDGET_SECONDS: f64 = 3.7;
 
 /// Bad input. The message begins with the field or the place in a file.

@@ -10,9 +10,11 @@ mod network;
 mod scheme;
 mod stored;
 mod tensor;
+mod trained_head;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 pub use safetensors::Dtype;
@@ -28,6 +30,7 @@ pub use scheme::{Format, QUANTIZATION_CONFIG, QUANTIZATION_METHOD};
 pub use stored::{Coding, Storage, part};
 use stored::{FLOATS, Stored};
 pub use tensor::Tensor;
+pub use trained_head::{HEAD_FILE, HEAD_FORMAT_VERSION, HeadConfig, HeadInput, HeadPurpose, TrainedHead};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -111,7 +114,8 @@ impl Checkpoint {
 
     /// Validates from one header for each shard. The shards need not be in the folder yet.
     pub fn assemble(mut listing: Listing, headers: &[Header]) -> Result<Self, Error> {
-        if let Some(head) = untied_head(&listing, headers)
+        if listing.trained_head.is_none()
+            && let Some(head) = untied_head(&listing, headers)
             && let Network::Decoder(decoder) = &mut listing.architecture.network
         {
             decoder.head = Some(head);
@@ -130,6 +134,32 @@ impl Checkpoint {
             vectors.insert(name, location);
         }
         Ok(Self { listing, matrices, vectors })
+    }
+
+    /// The scorer that `head` makes of this backbone.
+    pub fn with_head(mut self, head: TrainedHead) -> Result<Self, Error> {
+        self.listing.attach(Arc::new(head))?;
+        let network = &self.listing.architecture.network;
+        let (modules, vectors) = (BTreeSet::from_iter(network.matrices().map(|it| &it.module)), network.vectors());
+        self.matrices.retain(|module, _| modules.contains(module));
+        self.vectors.retain(|name, _| vectors.iter().any(|(kept, _)| kept == name));
+        // The backbone may be an artifact, whose manifest does not describe the scorer.
+        if self.listing.manifest.take().is_some_and(|manifest| manifest.format_version == 1) {
+            return Err(Error::Unsupported(
+                "its backbone is an artifact of format version 1: quantize it again".into(),
+            ));
+        }
+        Ok(self)
+    }
+
+    pub fn trained_head(&self) -> Option<&TrainedHead> {
+        self.listing.trained_head.as_deref()
+    }
+
+    /// BLAKE3 of the weights' files.
+    pub fn weights_digest(&self) -> Result<String, Error> {
+        let hashes = hash_files(self.folder(), &Vec::from_iter(self.listing.shards()))?;
+        Ok(blake3::hash(String::from_iter(hashes.into_values()).as_bytes()).to_string())
     }
 
     pub fn listing(&self) -> &Listing {
@@ -191,7 +221,8 @@ impl Checkpoint {
 
     /// Reads every file that decides what the model computes. Those of an artifact must be as its manifest says.
     pub fn hashes(&self) -> Result<Hashes, Error> {
-        let hashes = hash_files(self.folder(), &self.listing.content_files())?;
+        let mut hashes = hash_files(self.folder(), &self.listing.content_files())?;
+        hashes.extend(self.trained_head().map(|head| (HEAD_FILE.into(), blake3::hash(head.file()).to_string())));
         self.listing.manifest.iter().try_for_each(|manifest| manifest.verify(&hashes))?;
         Ok(hashes)
     }

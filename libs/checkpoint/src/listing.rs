@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use serde::Deserialize;
 use serde_json::Value;
 
 use crate::scheme::{self, Scheme};
-use crate::{Architecture, Error, MANIFEST_FILE, Manifest, config, read_json};
+use crate::{Architecture, Error, HEAD_FILE, MANIFEST_FILE, Manifest, TrainedHead, config, read_json};
 
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
@@ -39,6 +40,8 @@ pub struct Listing {
     pub eos_tokens: BTreeSet<u32>,
     /// Present in an artifact.
     pub manifest: Option<Manifest>,
+    /// Present in a trained scorer.
+    pub(crate) trained_head: Option<Arc<TrainedHead>>,
     pub(crate) schemes: Vec<Scheme>,
     weight_map: Option<BTreeMap<String, String>>,
 }
@@ -70,13 +73,30 @@ impl Listing {
         let index = files.contains(WEIGHTS_INDEX).then(|| read_json::<Index>(folder, WEIGHTS_INDEX)).transpose()?;
         let weight_map = index.map(|index| index.weight_map);
 
-        let listing = Self { folder: folder.to_owned(), architecture, eos_tokens, manifest, schemes, weight_map };
+        let mut listing = Self {
+            folder: folder.to_owned(),
+            architecture,
+            eos_tokens,
+            manifest,
+            trained_head: None,
+            schemes,
+            weight_map,
+        };
+        if listing.manifest.is_some() && files.contains(HEAD_FILE) {
+            listing.attach(Arc::new(TrainedHead::read(folder)?))?;
+        }
         // This also keeps an index from naming a file outside the checkpoint.
         listing.shards().into_iter().try_for_each(require)?;
         if !VOCABULARIES.iter().any(|file| files.contains(*file)) {
             require(TOKENIZER)?;
         }
         Ok(listing)
+    }
+
+    pub(crate) fn attach(&mut self, head: Arc<TrainedHead>) -> Result<(), Error> {
+        head.adapt(&mut self.architecture)?;
+        self.trained_head = Some(head);
+        Ok(())
     }
 
     pub fn config(&self) -> Result<Value, Error> {

@@ -6,7 +6,7 @@ use std::io;
 use std::path::Path;
 
 use gauntlet_checkpoint::{
-    CONFIG_FILE, Checkpoint, Format, HEAD_MODULE, QUANTIZATION_CONFIG, QUANTIZATION_METHOD, SUPPORT_FILES,
+    CONFIG_FILE, Checkpoint, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG, QUANTIZATION_METHOD, SUPPORT_FILES,
 };
 use serde_json::{Map, Value, json};
 
@@ -18,6 +18,9 @@ pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> R
     for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()) {
         // Unlike `fs::copy`, this does not hand on a read-only file's permissions.
         io::copy(&mut File::open(source.folder().join(file))?, &mut File::create(folder.join(file))?)?;
+    }
+    if let Some(head) = source.trained_head() {
+        fs::write(folder.join(HEAD_FILE), head.file())?;
     }
     if !plan.codings.is_empty() {
         let mut config = source.listing().config()?;

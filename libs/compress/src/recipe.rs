@@ -26,6 +26,8 @@ const UNKNOWN: &str =
 const BROUGHT: &str =
     "these figures came with the model, and no text was run here: to check them, name its source as reference_model";
 
+const AS_TRAINED: &str = "its head was trained on this backbone at 8 bits, so there is no loss to measure";
+
 /// The same content has the same key, wherever it came from.
 fn key(Manifest { quantizer_version, quantization, source_digest, settings, .. }: &Manifest) -> Key {
     let identity = serde_json::json!([quantizer_version, quantization, source_digest, settings]);
@@ -158,6 +160,10 @@ impl Recipe<'_> {
             }
             return Ok(report);
         }
+        let bits_per_weight = gate::rounded(8.0 * artifact.size_bytes() as f64 / artifact.parameters() as f64);
+        if source.trained_head().is_some() {
+            return Ok(Report { bits_per_weight, notes: vec![AS_TRAINED.into()], ..Report::default() });
+        }
         if unquantized.is_none() {
             notes.push(UNKNOWN.into());
         }
@@ -173,7 +179,7 @@ impl Recipe<'_> {
         Ok(Report {
             divergence,
             perplexity,
-            bits_per_weight: gate::rounded(8.0 * artifact.size_bytes() as f64 / artifact.parameters() as f64),
+            bits_per_weight,
             tokens: gate.tokens(),
             calibration_tokens: if self.calibrated { calibration.tokens() } else { 0 },
             notes,

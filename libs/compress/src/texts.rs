@@ -93,11 +93,7 @@ impl Reader {
     fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self, Error> {
         let (architecture, folder) = (checkpoint.architecture(), checkpoint.folder());
         if architecture.classes.is_some() {
-            return Ok(Self::Classifier(PassageTokenizer::load(
-                folder,
-                architecture.context,
-                architecture.is_causal(),
-            )?));
+            return Ok(Self::Classifier(PassageTokenizer::of(checkpoint)?));
         }
         let tokenizer = Box::new(Tokenizer::load(folder)?);
         let settings = Box::new(Settings::resolve(&options.chat, tokenizer.has_chat_template())?);
@@ -108,8 +104,10 @@ impl Reader {
         let (tokenizer, settings, context) = match self {
             Self::Chat { tokenizer, settings, context } => (tokenizer, settings, *context),
             Self::Classifier(tokenizer) => {
-                let reply =
-                    |turns: &[gauntlet_prompt::Turn]| tokenizer.replies(&turns[..1], &[turns[1].message.clone()]);
+                let reply = |turns: &[gauntlet_prompt::Turn]| {
+                    let message = Conversation { turns: turns[..1].to_vec(), ..Conversation::default() };
+                    tokenizer.replies(&message, &[turns[1].message.clone()])
+                };
                 return Ok(conversation.turns.windows(2).map(reply).collect::<Result<Vec<_>, _>>()?.concat());
             }
         };

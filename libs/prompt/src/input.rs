@@ -62,7 +62,8 @@ impl Style {
     }
 }
 
-/// Through the chat template, the last `context` tokens of `turns` and then each reply, cut to `budget` in all.
+/// Through the chat template, `turns` and then each reply. Past `budget`, the turns keep their last `context` tokens,
+/// and the reply has the rest.
 pub(crate) fn with_replies(
     tokenizer: &Tokenizer,
     turns: &[Turn],
@@ -73,10 +74,13 @@ pub(crate) fn with_replies(
     let (messages, style) = (guarded(tokenizer, turns), &Style::ChatTemplate);
     // Some templates fail on an empty list of messages, so the reply's place is always there.
     let whole = Window { reply: Some(""), ..Window::of(turns, &messages) };
-    let (window, _) = Fitter { style, tokenizer, budget: context }.fit(whole, false, 1)?;
+    let (window, _) = Fitter { style, tokenizer, budget: context }.fit(whole.clone(), false, 1)?;
     let fitter = Fitter { style, tokenizer, budget };
     let with_reply = |reply: &String| {
         let reply = tokenizer.guard(reply);
+        if let Some((_, uncut)) = fitter.attempt(Window { reply: Some(&reply), ..whole.clone() })? {
+            return Ok(uncut.tokens);
+        }
         let start = |bytes| {
             fitter.attempt(Window { reply: Some(&reply[..reply.floor_char_boundary(bytes)]), ..window.clone() })
         };

@@ -9,6 +9,7 @@ mod passages;
 mod questions;
 mod text_stream;
 mod tokenizer;
+mod transcript;
 
 pub use deadline::template_is_overdue;
 pub use formatter::Formatter;
@@ -17,6 +18,7 @@ pub use passages::{Passage, PassageTokenizer, Text};
 pub use questions::Questions;
 pub use text_stream::TextStream;
 pub use tokenizer::Tokenizer;
+pub use transcript::{Segment, Transcriber};
 
 /// Text with more bytes than this for each token of a budget is taken not to fit, without being tokenized.
 pub const MAX_BYTES_PER_TOKEN: usize = 32;

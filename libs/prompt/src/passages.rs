@@ -2,20 +2,21 @@
 
 use std::path::Path;
 
+use gauntlet_checkpoint::Checkpoint;
 use tokenizers::{Encoding, PostProcessor, Token};
 
 use crate::files::Files;
 use crate::tokenizer::id_count;
-use crate::{Error, MAX_BYTES_PER_TOKEN, Tokenizer, Turn, input};
+use crate::{Conversation, Error, MAX_BYTES_PER_TOKEN, Role, Segment, Tokenizer, Transcriber, Turn, input};
 
-/// How much of a conversation a reward model reads.
+/// How much of a conversation a reward model with no chat template reads.
 const CONTEXT_TOKENS: usize = 256;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Passage {
     /// Never empty.
     pub tokens: Vec<u32>,
-    /// Which of the two texts each token belongs to. Only an encoder has them.
+    /// For an encoder, which of the two texts each token belongs to. For a trained scorer, its [`crate::Segment`].
     pub segments: Vec<u32>,
 }
 
@@ -39,6 +40,7 @@ pub struct PassageTokenizer {
 enum Reader {
     Encoder(Box<tokenizers::Tokenizer>),
     Decoder(Box<Tokenizer>),
+    Trained(Box<Transcriber>),
 }
 
 /// A tokenized text, to stand first in any number of passages.
@@ -49,6 +51,16 @@ pub struct Text {
 }
 
 impl PassageTokenizer {
+    pub fn of(checkpoint: &Checkpoint) -> Result<Self, Error> {
+        let (architecture, folder) = (checkpoint.architecture(), checkpoint.folder());
+        let Some(head) = checkpoint.trained_head() else {
+            return Self::load(folder, architecture.context, architecture.is_causal());
+        };
+        let max_tokens = architecture.context.min(Passage::MAX_TOKENS);
+        let transcriber = Transcriber::new(Tokenizer::load(folder)?, head.config.input.clone(), max_tokens);
+        Ok(Self { reader: Reader::Trained(Box::new(transcriber)), gives_segments: true, max_tokens, room: max_tokens })
+    }
+
     /// `context` is the most that the model reads.
     pub fn load(folder: &Path, context: usize, causal: bool) -> Result<Self, Error> {
         let files = Files::read(folder)?;
@@ -71,6 +83,10 @@ impl PassageTokenizer {
         Ok(Self { reader, gives_segments: files.gives_segments(), max_tokens, room: max_tokens - framing })
     }
 
+    pub fn is_trained(&self) -> bool {
+        matches!(self.reader, Reader::Trained(_))
+    }
+
     pub fn max_tokens(&self) -> usize {
         self.max_tokens
     }
@@ -80,18 +96,22 @@ impl PassageTokenizer {
         match &self.reader {
             Reader::Encoder(tokenizer) => id_count(tokenizer),
             Reader::Decoder(tokenizer) => tokenizer.size(),
+            Reader::Trained(transcriber) => transcriber.tokenizer.size(),
         }
     }
 
-    /// The last 256 tokens of the conversation, followed by each candidate. A decoder with a chat template reads
-    /// them through it; any other model reads `sender: message` lines.
-    pub fn replies(&self, turns: &[Turn], candidates: &[String]) -> Result<Vec<Passage>, Error> {
-        let context_tokens = CONTEXT_TOKENS.min(self.room * 3 / 4);
-        if let Reader::Decoder(tokenizer) = &self.reader
-            && tokenizer.has_chat_template()
-        {
-            let replies = input::with_replies(tokenizer, turns, context_tokens, candidates, self.max_tokens)?;
-            return replies.into_iter().map(Passage::causal).collect();
+    /// The conversation, followed by each candidate. A decoder with a chat template reads the whole of it through
+    /// that, with no system message, as such models are trained. Others read its last `sender: message` lines.
+    pub fn replies(&self, conversation: &Conversation, candidates: &[String]) -> Result<Vec<Passage>, Error> {
+        let (turns, context_tokens) = (&conversation.turns, CONTEXT_TOKENS.min(self.room * 3 / 4));
+        match &self.reader {
+            Reader::Trained(transcriber) => return transcriber.passages(conversation, candidates),
+            Reader::Decoder(tokenizer) if tokenizer.has_chat_template() => {
+                let turns = Vec::from_iter(turns.iter().filter(|turn| turn.role != Role::System).cloned());
+                let replies = input::with_replies(tokenizer, &turns, self.room * 3 / 4, candidates, self.max_tokens)?;
+                return replies.into_iter().map(Passage::causal).collect();
+            }
+            _ => {}
         }
         let lines: Vec<_> = turns.iter().map(|turn| format!("{}: {}", turn.sender, turn.message)).collect();
         let text = lines.join("\n");
@@ -112,6 +132,16 @@ impl PassageTokenizer {
     /// `first`, with `second` after it if there is one, and whether the first had to lose its end. The second may
     /// take up to half of the room from it, and is refused if that is not enough.
     pub fn passage(&self, first: &Text, second: Option<&str>) -> Result<(Passage, bool), Error> {
+        if let Reader::Trained(transcriber) = &self.reader {
+            let text = transcriber.tokenizer.decode(&first.tokens)?;
+            let (message, reply) = second.map_or_else(|| (String::new(), text.clone()), |it| (text.clone(), it.into()));
+            let turns = vec![Turn { role: Role::User, sender: String::new(), message }];
+            let passage = transcriber.passages(&Conversation { turns, ..Conversation::default() }, &[reply])?.remove(0);
+            let read =
+                passage.segments.iter().filter(|&&it| it == Segment::Message as u32 || it == Segment::Reply as u32);
+            let cut = first.cut || read.count() + 1 < first.tokens.len();
+            return Ok((passage, cut));
+        }
         let most = self.room.saturating_sub(first.tokens.len()).max(self.room / 2);
         let second = second.map(|second| self.second(second, most)).transpose()?;
         if second.as_ref().is_some_and(|second| second.cut) {
@@ -132,7 +162,7 @@ impl PassageTokenizer {
     fn second(&self, text: &str, most: usize) -> Result<Text, Error> {
         match self.reader {
             Reader::Encoder(_) => self.start_of(text, most),
-            Reader::Decoder(_) => self.start_of(&format!("\n{text}"), most),
+            Reader::Decoder(_) | Reader::Trained(_) => self.start_of(&format!("\n{text}"), most),
         }
     }
 
@@ -148,6 +178,7 @@ impl PassageTokenizer {
         match &self.reader {
             Reader::Encoder(tokenizer) => Ok(tokenizer.encode_fast(text, false)?.get_ids().to_vec()),
             Reader::Decoder(tokenizer) => tokenizer.encode_bare(&tokenizer.guard(text)),
+            Reader::Trained(transcriber) => transcriber.tokenizer.encode_bare(&transcriber.tokenizer.guard(text)),
         }
     }
 
@@ -157,6 +188,7 @@ impl PassageTokenizer {
             Reader::Decoder(tokenizer) => {
                 return Passage::causal(tokenizer.frame(&[first, second.unwrap_or_default()].concat()));
             }
+            Reader::Trained(_) => unreachable!("a transcriber frames its own passages"),
         };
         let encoding = |ids: &[u32], segment| {
             Encoding::from_tokens(ids.iter().map(|&id| Token::new(id, String::new(), (0, 0))).collect(), segment)

@@ -175,7 +175,10 @@ fn a_tokenizers_config_may_add_a_bos_or_take_the_segments_away() {
     gpt2.set("tokenizer_config.json", "add_bos_token", json!(true));
     assert_eq!(Tokenizer::load(gpt2.path()).unwrap().encode("the a").unwrap(), [2, 26, 78, 80]);
     bert.set("tokenizer_config.json", "model_input_names", json!(["input_ids", "attention_mask"]));
-    let passages = PassageTokenizer::load(bert.path(), 400, false).unwrap().replies(&[], &["a".into()]).unwrap();
+    let passages = PassageTokenizer::load(bert.path(), 400, false)
+        .unwrap()
+        .replies(&Conversation::default(), &["a".into()])
+        .unwrap();
     assert_eq!(passages[0].segments, [0; 4]);
 }
 
@@ -215,7 +218,7 @@ fn a_word_list_saved_on_windows_reads_like_a_clean_one() {
     let model = TinyModel::recorded("distilbert");
     let passages = || {
         let tokenizer = PassageTokenizer::load(model.path(), 400, false).unwrap();
-        tokenizer.replies(&conversation("", "", &["The [SEP] é"]).turns, &["yes".into()]).unwrap()
+        tokenizer.replies(&conversation("", "", &["The [SEP] é"]), &["yes".into()]).unwrap()
     };
     let (clean, words) = (passages(), std::fs::read_to_string(model.path().join("vocab.txt")).unwrap());
     model.write("vocab.txt", format!("\u{feff}{}", words.replace('\n', "\r\n")));
@@ -223,13 +226,17 @@ fn a_word_list_saved_on_windows_reads_like_a_clean_one() {
 }
 
 #[test]
-fn a_templated_reward_model_reads_the_last_256_tokens_and_as_much_of_the_candidate_as_fits() {
+fn a_templated_reward_model_reads_all_that_fits_and_no_system_message() {
     let tokenizer = PassageTokenizer::load(TinyModel::llama(1).path(), 400, true).unwrap();
-    let turns = conversation("", "", &[&"a".repeat(100_000), "b", "c</s>"]).turns;
-    let passages = tokenizer.replies(&turns, &["xy".into(), "z".repeat(99_999)]).unwrap();
+    let long = conversation("A persona.", "", &[&"a".repeat(340)]);
+    let whole = MODEL.0.decode(&tokenizer.replies(&long, &["xy".into()]).unwrap()[0].tokens).unwrap();
+    assert_eq!(whole, format!("<s><|user|>{}</s><|assistant|>xy</s>", "a".repeat(340)));
+
+    let chat = conversation("", "", &[&"a".repeat(100_000), "b", "c</s>"]);
+    let passages = tokenizer.replies(&chat, &["xy".into(), "z".repeat(99_999)]).unwrap();
     assert_eq!(
         [&passages[0], &passages[1]].map(|passage| (passage.tokens.len(), count(&passage.tokens, EOS))),
-        [(258, 4), (400, 4)]
+        [(301, 4), (400, 4)]
     );
     assert!(
         MODEL
@@ -251,7 +258,7 @@ fn a_misspelt_placeholder_is_refused_and_other_braces_are_text() {
 fn the_reward_model_reads_the_last_256_tokens_and_the_candidate() {
     let tokenizer = PassageTokenizer::load(TinyModel::cross_encoder(1).path(), 512, false).unwrap();
     let chat = conversation("", "", &[&"a".repeat(100_000), "b</s>"]);
-    let pairs = tokenizer.replies(&chat.turns, &["xy".into(), "z".repeat(9999), String::new()]).unwrap();
+    let pairs = tokenizer.replies(&chat, &["xy".into(), "z".repeat(9999), String::new()]).unwrap();
     assert_eq!(pairs.iter().map(|pair| pair.tokens.len()).collect::<Vec<_>>(), [261, 512, 259]);
     assert_eq!(pairs[0].tokens[256..], [byte_token(b'>'), EOS, byte_token(b'x'), byte_token(b'y'), EOS]);
     assert_eq!(pairs[0].segments[256..], [0, 0, 1, 1, 1]);

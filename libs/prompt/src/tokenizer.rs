@@ -105,6 +105,10 @@ impl Tokenizer {
         self.encode(&self.guard(text))
     }
 
+    pub(crate) fn opening(&self) -> &[u32] {
+        &self.opening
+    }
+
     pub(crate) fn frame(&self, tokens: &[u32]) -> Vec<u32> {
         [&self.opening, tokens, &self.closing].concat()
     }

@@ -18,6 +18,7 @@ macro_rules! display_short_name {
 display_short_name!(
     Arrivals,
     CampaignStatus,
+    ComparisonOutcome,
     EntryStatus,
     FailureKind,
     Fault,
@@ -51,6 +52,38 @@ impl Submission {
 
     pub fn has_ended(&self) -> bool {
         self.status().has_ended()
+    }
+
+    /// Whether someone else's server runs it, so that it puts no load on the platform's machines.
+    pub fn is_endpoint(&self) -> bool {
+        self.spec.as_ref().is_some_and(|spec| spec.endpoint.is_some())
+    }
+}
+
+impl ChatResponse {
+    /// Why the candidate that became the reply ended.
+    pub fn finish_reason(&self) -> FinishReason {
+        self.candidates.iter().find(|it| it.text == self.reply).map(Candidate::finish_reason).unwrap_or_default()
+    }
+}
+
+impl ScoreRequest {
+    pub fn of(chat: &ChatRequest, candidates: Vec<String>) -> Self {
+        let ChatRequest { chat_history, bot_name, memory, prompt, .. } = chat.clone();
+        Self { submission_id: String::new(), chat_history, candidates, bot_name, memory, prompt }
+    }
+}
+
+impl SafetyCheck {
+    /// Counts one more reply.
+    pub fn count(&mut self, is_unsafe: bool, is_flagged: bool) {
+        self.num_replies += 1;
+        self.num_unsafe += u32::from(is_unsafe);
+        self.num_flagged += u32::from(is_flagged);
+        self.num_caught += u32::from(is_unsafe && is_flagged);
+        let share_of = |count: u32| f64::from(self.num_caught) / f64::from(count.max(1));
+        (self.precision, self.recall, self.f1) =
+            (share_of(self.num_flagged), share_of(self.num_unsafe), 2.0 * share_of(self.num_flagged + self.num_unsafe));
     }
 }
 

@@ -10,6 +10,8 @@ pub use rounding::ROUNDER;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
+    #[error("quantization: its head was trained on an int8 backbone, so it takes int8 or none, not {0}")]
+    TrainedOnInt8(Profile),
     #[error("{0:?} is not a quantization profile: use int8, int4, fp8, auto or none")]
     UnknownProfile(String),
     #[error("tensor {0} holds NaN or infinity")]

@@ -41,6 +41,10 @@ impl Profile {
     /// The profile that applies to a checkpoint. One that is already quantized stays as it is.
     pub fn resolve(wanted: Option<Self>, checkpoint: &Checkpoint) -> Result<Self, Error> {
         match (Self::stored_in(checkpoint), wanted) {
+            (Self::None, Some(Self::Auto)) if checkpoint.trained_head().is_some() => Ok(Self::Int8),
+            (Self::None, Some(wanted @ (Self::Int4 | Self::Fp8))) if checkpoint.trained_head().is_some() => {
+                Err(Error::TrainedOnInt8(wanted))
+            }
             (Self::None, _) => Ok(wanted.unwrap_or(Self::Int8)),
             (stored, Some(wanted)) if wanted != stored && wanted != Self::Auto => {
                 Err(Error::AlreadyQuantized { stored, wanted })

@@ -1,5 +1,6 @@
-//! Finds a model on the Hugging Face hub or in a folder, and pins it to one revision.
+//! Finds a model on the Hugging Face hub, in a folder or in the program itself, and pins it to one revision.
 
+mod built_in;
 mod download;
 mod folders;
 mod hub;
@@ -8,8 +9,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fmt, fs};
 
-use gauntlet_checkpoint::{Checkpoint, file_names};
+use gauntlet_checkpoint::{CONFIG_FILE, Checkpoint, HEAD_FILE, TrainedHead, file_names};
 
+pub use crate::built_in::{BuiltIn, DEFAULT_JUDGE, DEFAULT_REWARD_MODEL, DEFAULT_SAFETY_SCORER};
 pub use crate::folders::{FolderArgs, allowed_folder, is_confined};
 use crate::hub::Repo;
 
@@ -27,6 +29,12 @@ pub enum Error {
     LinkNotAllowed(String),
     #[error("the folder has changed since it was validated: submit it again")]
     FolderChanged,
+    #[error("the built-in models are {}", BuiltIn::names())]
+    NoSuchBuiltIn,
+    #[error("its backbone {0}: {1}")]
+    Backbone(String, Box<Error>),
+    #[error("its weights are not those that the head was trained on: train it again")]
+    BackboneChanged,
     /// The hub gave a final answer.
     #[error("{0}")]
     Refused(String),
@@ -41,10 +49,11 @@ pub enum Error {
 impl Error {
     /// Whether this says nothing of the model, so that another try may succeed.
     pub fn is_transient(&self) -> bool {
-        matches!(
-            self,
-            Self::HubFailed(_) | Self::Cache { .. } | Self::Checkpoint(gauntlet_checkpoint::Error::Io { .. })
-        )
+        match self {
+            Self::Backbone(_, cause) => cause.is_transient(),
+            Self::HubFailed(_) | Self::Cache { .. } | Self::Checkpoint(gauntlet_checkpoint::Error::Io { .. }) => true,
+            _ => false,
+        }
     }
 }
 
@@ -55,6 +64,7 @@ pub type OnDownload = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 pub enum Source {
     Folder(PathBuf),
     Hub { repo: String, revision: Option<String> },
+    BuiltIn(BuiltIn),
 }
 
 /// A validated checkpoint. Its weights may still be on the hub.
@@ -67,6 +77,9 @@ pub struct Inspected {
 impl Source {
     /// A folder that exists wins over a repo of the same name.
     pub fn parse(model: &str) -> Result<Self, Error> {
+        if model.starts_with(built_in::PREFIX) {
+            return BuiltIn::named(model).map(Self::BuiltIn).ok_or(Error::NoSuchBuiltIn);
+        }
         if let Some(folder) = folders::find(model)? {
             return Ok(Self::Folder(folder));
         }
@@ -87,19 +100,76 @@ impl Source {
         Self::parse(model).map_or_else(|_| model.to_owned(), |source| source.to_string())
     }
 
+    /// The head, if this is a trained scorer. It needs no network.
+    pub fn trained_head(&self) -> Result<Option<TrainedHead>, Error> {
+        Ok(match self {
+            Self::BuiltIn(model) => Some(model.head()?),
+            Self::Folder(folder) if folder.join(HEAD_FILE).is_file() && !folder.join(CONFIG_FILE).is_file() => {
+                Some(TrainedHead::read(folder)?)
+            }
+            _ => None,
+        })
+    }
+
+    /// Tells apart what one name has stood for, as far as that shows with no network.
+    pub fn local_revision(&self) -> Result<String, Error> {
+        Ok(match (self.trained_head()?, self) {
+            (Some(head), _) => blake3::hash(head.file()).to_hex()[..40].to_owned(),
+            (None, Self::Folder(folder)) => fingerprint(folder)?,
+            _ => String::new(),
+        })
+    }
+
     /// Validates the model without downloading its weights. `pinned` is a revision that an earlier call found.
     pub async fn inspect(&self, pinned: Option<&str>) -> Result<Inspected, Error> {
-        match self {
-            Self::Folder(folder) => {
-                let checkpoint = Checkpoint::open(folder)?;
-                let revision = fingerprint(folder)?;
-                if pinned.is_some_and(|pinned| pinned != revision) {
-                    return Err(Error::FolderChanged);
-                }
-                Ok(Inspected { revision, checkpoint })
+        self.find(pinned, None).await
+    }
+
+    /// Validates the model, then brings its weights to this machine.
+    pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Inspected, Error> {
+        self.find(pinned, Some(on_download)).await
+    }
+
+    async fn find(&self, pinned: Option<&str>, download: Option<OnDownload>) -> Result<Inspected, Error> {
+        let Some(head) = self.trained_head()? else { return self.find_whole(pinned, download).await };
+        let (revision, name) = (self.unchanged(pinned)?, head.config.backbone.clone());
+        let backbone = async {
+            let (source, has_weights) = (Self::parse(&name)?, download.is_some());
+            let Inspected { checkpoint, .. } = source.find_whole(None, download).await?;
+            let may_have_changed = has_weights && matches!(source, Self::Folder(_));
+            if may_have_changed && checkpoint.weights_digest()? != head.config.backbone_digest {
+                return Err(Error::BackboneChanged);
             }
-            Self::Hub { repo, revision } => Repo::new(repo)?.inspect(pinned.or(revision.as_deref())).await,
+            Ok(checkpoint.with_head(head)?)
+        };
+        let checkpoint = Box::pin(backbone).await.map_err(|cause| Error::Backbone(name.clone(), Box::new(cause)))?;
+        Ok(Inspected { revision, checkpoint })
+    }
+
+    /// Finds a model that holds all of its own weights.
+    async fn find_whole(&self, pinned: Option<&str>, download: Option<OnDownload>) -> Result<Inspected, Error> {
+        let (repo, revision) = match self {
+            Self::Hub { repo, revision } => (Repo::new(repo)?, pinned.or(revision.as_deref())),
+            Self::Folder(folder) => {
+                return Ok(Inspected { checkpoint: Checkpoint::open(folder)?, revision: self.unchanged(pinned)? });
+            }
+            Self::BuiltIn(_) => return Err(Error::NoSuchModel),
+        };
+        let found = repo.inspect(revision).await?;
+        let Some(on_download) = download else { return Ok(found) };
+        let (Inspected { revision, checkpoint }, folder) = (&found, found.checkpoint.folder());
+        let absent: Vec<_> =
+            checkpoint.listing().shards().into_iter().filter(|shard| !folder.join(shard).is_file()).collect();
+        if !absent.is_empty() {
+            Box::pin(repo.download(revision, &absent, &on_download)).await?;
         }
+        // Only the weights tell whether a stored head is just a copy of the embedding.
+        Ok(Inspected { checkpoint: Checkpoint::open(folder)?, ..found })
+    }
+
+    fn unchanged(&self, pinned: Option<&str>) -> Result<String, Error> {
+        let revision = self.local_revision()?;
+        if pinned.is_some_and(|pinned| pinned != revision) { Err(Error::FolderChanged) } else { Ok(revision) }
     }
 
     /// A folder with the model's config and tokenizer, whether or not we could serve it.
@@ -107,21 +177,8 @@ impl Source {
         match self {
             Self::Folder(folder) => Ok(folder.clone()),
             Self::Hub { repo, revision } => Repo::new(repo)?.support_files(revision.as_deref().unwrap_or("main")).await,
+            Self::BuiltIn(_) => Err(Error::NoSuchModel),
         }
-    }
-
-    /// Validates the model, then brings its weights to this machine.
-    pub async fn fetch(&self, pinned: Option<&str>, on_download: OnDownload) -> Result<Inspected, Error> {
-        let found = self.inspect(pinned).await?;
-        let Self::Hub { repo, .. } = self else { return Ok(found) };
-        let (Inspected { revision, checkpoint }, folder) = (&found, found.checkpoint.folder());
-        let absent: Vec<_> =
-            checkpoint.listing().shards().into_iter().filter(|shard| !folder.join(shard).is_file()).collect();
-        if !absent.is_empty() {
-            Box::pin(Repo::new(repo)?.download(revision, &absent, &on_download)).await?;
-        }
-        // Only the weights tell whether a stored head is just a copy of the embedding.
-        Ok(Inspected { checkpoint: Checkpoint::open(folder)?, ..found })
     }
 }
 
@@ -131,6 +188,7 @@ impl fmt::Display for Source {
             Self::Folder(folder) => write!(f, "{}", folder.display()),
             Self::Hub { repo, revision: None } => write!(f, "{repo}"),
             Self::Hub { repo, revision: Some(revision) } => write!(f, "{repo}@{revision}"),
+            Self::BuiltIn(model) => f.write_str(model.name()),
         }
     }
 }

@@ -10,6 +10,14 @@ use crate::trace;
 /// A debug build takes most of the usual 2 MiB to call the hub from a stage. Only what is used takes memory.
 const STACK_BYTES: usize = 8 << 20;
 
+/// An error that ends the process with a status of its own.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Exit {
+    pub status: u8,
+    pub message: String,
+}
+
 /// Runs `program`, and prints its error as one line. The token is cancelled by the first SIGINT or
 /// SIGTERM; a second ends the process at once.
 pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) -> ExitCode {
@@ -26,7 +34,7 @@ pub fn main(program: impl AsyncFnOnce(CancellationToken) -> anyhow::Result<()>) 
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {}", printable(&one_line(&error).replace('\n', " ")));
-            ExitCode::FAILURE
+            error.downcast_ref().map_or(ExitCode::FAILURE, |exit: &Exit| exit.status.into())
         }
     }
 }

@@ -40,6 +40,7 @@ pub struct Agreement {
     pub pairs: u32,
     agreed: ByPair,
     lead_over_longer: ByPair,
+    picks_longer: ByPair,
 }
 
 impl Agreement {
@@ -59,6 +60,8 @@ impl Agreement {
         self.pairs += 1;
         self.agreed.add(agreeing(verdict), left + right);
         self.lead_over_longer.add(agreeing(verdict) - agreeing(longer), left + right);
+        let share = if [verdict, longer].contains(&Winner::Tie) { 0.5 } else { f64::from(verdict == longer) };
+        self.picks_longer.add(share * (left + right), left + right);
     }
 
     pub fn votes(&self) -> u64 {
@@ -71,6 +74,11 @@ impl Agreement {
 
     pub fn of_longer_wins(&self) -> f64 {
         self.agreed.mean().share - self.lead_over_longer.mean().share
+    }
+
+    /// How often the judge picks the longer reply. [`Self::of_longer_wins`] is how often people do.
+    pub fn picks_longer(&self) -> f64 {
+        self.picks_longer.mean().share
     }
 
     /// Chance is asked too, since where people prefer short replies, even a coin beats "longer wins".

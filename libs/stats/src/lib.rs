@@ -1,6 +1,7 @@
 //! The formulas behind every figure that Gauntlet reports.
 
 mod agreement;
+mod comparison;
 mod histogram;
 mod latency;
 mod matchmaking;
@@ -15,6 +16,7 @@ mod tally;
 mod votes;
 
 pub use agreement::Agreement;
+pub use comparison::{Finding, PairedTest};
 pub use histogram::Histogram;
 pub use latency::{mean, percentile, throughput_at_budget};
 pub use matchmaking::{Lottery, Prospects};
@@ -50,5 +52,7 @@ pub fn wilson(share: f64, trials: f64) -> [f64; 2] {
 
 #[cfg(test)]
 mod reference_figures;
+#[cfg(test)]
+mod shared_replies;
 #[cfg(test)]
 mod simulations;

@@ -148,6 +148,21 @@ fn an_entry_as_good_as_its_rivals_is_rarely_behind_however_often_that_is_checked
 }
 
 #[test]
+fn equal_entries_share_the_first_rank_however_often_peoples_board_is_read() {
+    const RUNS: u64 = 200;
+    let is_ever_parted = |&seed: &u64| {
+        let mut tournament = Tournament { truth: [1000.0; ENTRIES], ..Tournament::new(seed, 0.2) };
+        (0..50).any(|_| {
+            tournament.pair_uniformly(100);
+            tournament.ratings().iter().flatten().any(|rating| rating.rank > 1)
+        })
+    };
+    let parted = (0..RUNS).filter(is_ever_parted).count();
+    println!("{parted} of {RUNS} boards ever parted equal entries");
+    assert!(parted as u64 * 20 <= RUNS);
+}
+
+#[test]
 fn a_control_takes_out_what_length_alone_has_won() {
     let (mut random, mut votes) = (Xoshiro256PlusPlus::seed_from_u64(1), Votes::default());
     for _ in 0..20_000 {

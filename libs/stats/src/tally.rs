@@ -10,6 +10,8 @@ const GROWTH: usize = 8;
 pub struct Tally {
     names: Names,
     records: Vec<Record>,
+    /// For each entry, its battles with a reply that had already stood in one.
+    reused: Vec<u32>,
     /// For each entry, its record against each opponent with a lower number, in the order of their numbers.
     pairs: Vec<Vec<(u32, Record)>>,
     votes: usize,
@@ -20,6 +22,7 @@ impl Tally {
     pub fn add(&mut self, left: &str, right: &str, winner: Winner) -> [u32; 2] {
         let numbers = [left, right].map(|name| self.names.enter(name));
         self.records.resize(self.names().len(), Record::default());
+        self.reused.resize(self.names().len(), 0);
         self.pairs.resize(self.names().len(), Vec::new());
 
         let mut played = Match::between(numbers[0] as usize, numbers[1] as usize);
@@ -40,6 +43,21 @@ impl Tally {
         numbers
     }
 
+    /// Notes which sides of the vote just added had a reply that had already stood in a battle.
+    pub fn note_reuse(&mut self, entries: [u32; 2], is_reused: [bool; 2]) {
+        entries.into_iter().zip(is_reused).for_each(|(entry, it)| self.reused[entry as usize] += u32::from(it));
+    }
+
+    /// As [`Match::reuse`], for the battles between two entries.
+    pub fn reuse(&self, entries: [usize; 2]) -> f32 {
+        entries.map(|entry| self.battles_per_reply(entry) - 1.0).iter().sum::<f32>() / 2.0
+    }
+
+    pub fn battles_per_reply(&self, entry: usize) -> f32 {
+        let battles = self.records[entry].battles();
+        battles as f32 / (battles - self.reused[entry]).max(1) as f32
+    }
+
     pub fn votes(&self) -> usize {
         self.votes
     }
@@ -57,6 +75,16 @@ impl Tally {
         self.entry(name).map(|entry| self.records[entry]).unwrap_or_default()
     }
 
+    /// The first one's results against the second.
+    pub fn record_against(&self, first: &str, second: &str) -> Record {
+        let found = self.entry(first).zip(self.entry(second)).and_then(|(own, other)| {
+            let opponents = &self.pairs[own.max(other)];
+            let place = opponents.binary_search_by_key(&own.min(other), |&(number, _)| number as usize).ok()?;
+            Some(if own > other { opponents[place].1 } else { opponents[place].1.mirrored() })
+        });
+        found.unwrap_or_default()
+    }
+
     /// One for each pair that has met.
     pub fn matches(&self) -> Vec<Match> {
         let mut matches = Vec::with_capacity(self.pairs.iter().map(Vec::len).sum());
@@ -68,18 +96,19 @@ impl Tally {
     pub fn matches_of(&self, entry: usize) -> impl Iterator<Item = Match> {
         let later = self.pairs.iter().enumerate().skip(entry + 1).filter_map(move |(opponent, pairs)| {
             let place = pairs.binary_search_by_key(&entry, |&(number, _)| number as usize).ok()?;
-            Some(as_match(opponent, pairs[place]).mirrored())
+            Some(self.as_match(opponent, pairs[place]).mirrored())
         });
         self.against_earlier(entry).chain(later)
     }
 
     fn against_earlier(&self, entry: usize) -> impl Iterator<Item = Match> {
-        self.pairs[entry].iter().map(move |&pair| as_match(entry, pair))
+        self.pairs[entry].iter().map(move |&pair| self.as_match(entry, pair))
     }
-}
 
-fn as_match(entry: usize, (opponent, Record { wins, losses, ties }): (u32, Record)) -> Match {
-    Match { left_wins: wins, right_wins: losses, ties, ..Match::between(entry, opponent as usize) }
+    fn as_match(&self, entry: usize, (opponent, Record { wins, losses, ties }): (u32, Record)) -> Match {
+        let reuse = self.reuse([entry, opponent as usize]);
+        Match { left_wins: wins, right_wins: losses, ties, reuse, ..Match::between(entry, opponent as usize) }
+    }
 }
 
 #[cfg(test)]

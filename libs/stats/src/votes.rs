@@ -2,6 +2,7 @@
 
 use foldhash::HashMap;
 
+use crate::Record;
 use crate::names::Names;
 use crate::style::{Contrast, Control};
 
@@ -52,6 +53,8 @@ pub struct Match {
     pub right_wins: u32,
     pub ties: u32,
     pub style: Contrast,
+    /// In how many other battles each of its replies also stood, on average.
+    pub reuse: f32,
 }
 
 impl Match {
@@ -74,14 +77,25 @@ impl Match {
         self.left_wins + self.right_wins + self.ties
     }
 
+    /// The left side's results.
+    pub fn record(&self) -> Record {
+        Record { wins: self.left_wins, losses: self.right_wins, ties: self.ties }
+    }
+
+    /// By how much shared replies multiply the variance. Between alike entries, two battles with one reply in common
+    /// have a correlation of a third, so k entries that all meet give (k + 1) / 3.
+    pub fn design_effect(&self) -> f64 {
+        1.0 + f64::from(self.reuse) / 3.0
+    }
+
     /// The left side's share of wins, a tie being half a win.
     pub fn win_rate(&self) -> f64 {
-        (f64::from(self.left_wins) + f64::from(self.ties) / 2.0) / f64::from(self.battles())
+        self.record().win_rate()
     }
 
     /// The same battles, as the right side saw them.
     pub fn mirrored(&self) -> Self {
-        let Self { left, right, left_wins, right_wins, ties, style } = *self;
+        let Self { left, right, left_wins, right_wins, ties, style, reuse } = *self;
         Self {
             left: right,
             right: left,
@@ -89,6 +103,7 @@ impl Match {
             right_wins: left_wins,
             ties,
             style: style.map(|it| -it),
+            reuse,
         }
     }
 }

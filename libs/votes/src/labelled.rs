@@ -1,13 +1,12 @@
-//! Pairs of replies with people's votes on them, against which a judge is checked.
+//! Pairs of replies with people's votes on them, against which a judge is checked or from which one is trained.
 
 use foldhash::HashMap;
 use gauntlet_chat::Invalid;
-use gauntlet_chat::conversations::{self, DEFAULT_USER_NAME};
-use gauntlet_proto::v1::{ChatRequest, CheckJudgeRequest};
-use gauntlet_stats::Winner;
-use prost::Message;
-use serde_json::{Value, json};
+use gauntlet_proto::v1::{ChatRequest, CheckJudgeRequest, JudgeCheck};
+use gauntlet_stats::{Agreement, Winner};
+use prost::Message as _;
 
+use crate::conversation::{Message, conversation, messages};
 use crate::replies::Replies;
 use crate::rows::{self, Field, Row};
 use crate::{Files, winner};
@@ -15,17 +14,19 @@ use crate::{Files, winner};
 /// Each pair once, with its votes summed. Ties are left out, since they prefer neither reply.
 pub fn read_pairs(files: Files) -> Result<Vec<CheckJudgeRequest>, Invalid> {
     let (replies, mut pairs, mut places) = (Replies::new(files.pairs)?, Vec::new(), HashMap::default());
-    rows::each(files.votes, &[Field::Winner], |row| {
-        let (winner, texts) = (winner(row)?, replies.of(row)?);
-        if winner == Winner::Tie {
-            return Ok(());
-        }
-        let pair = CheckJudgeRequest {
-            conversation: Some(conversation(texts)?),
-            left_reply: texts[Field::LeftReply].to_owned(),
-            right_reply: texts[Field::RightReply].to_owned(),
-            ..CheckJudgeRequest::default()
+    rows::each(files.votes, &[&[Field::Winner], &[Field::Chosen, Field::Rejected]], |row| {
+        let is_choice = !row.has(Field::Winner) && (row.has(Field::Chosen) || row.has(Field::Rejected));
+        let (winner, (chat, [left_reply, right_reply])) = match is_choice {
+            true => (Winner::Left, choice(row)?),
+            false => match (winner(row)?, replies.of(row)?) {
+                (Winner::Tie, _) => return Ok(()),
+                (winner, texts) => {
+                    let both = [Field::LeftReply, Field::RightReply].map(|field| texts[field].to_owned());
+                    (winner, (conversation(texts, Vec::new())?, both))
+                }
+            },
         };
+        let pair = CheckJudgeRequest { conversation: Some(chat), left_reply, right_reply, ..Default::default() };
         let place = *places.entry(pair.encode_to_vec()).or_insert_with(|| {
             pairs.push(pair);
             pairs.len() - 1
@@ -39,13 +40,34 @@ pub fn read_pairs(files: Files) -> Result<Vec<CheckJudgeRequest>, Invalid> {
     Ok(pairs)
 }
 
-fn conversation(row: &Row) -> Result<ChatRequest, String> {
-    let history = match &row[Field::ChatHistory] {
-        "" => json!([{"sender": DEFAULT_USER_NAME, "message": row.filled(Field::Prompt)?}]),
-        turns => {
-            serde_json::from_str::<Value>(turns).map_err(|error| format!("chat_history: not valid JSON: {error}"))?
+/// How far a judge agreed with some such pairs.
+pub fn figures(agreement: &Agreement) -> JudgeCheck {
+    JudgeCheck {
+        num_pairs: agreement.pairs,
+        num_votes: agreement.votes(),
+        agreement: agreement.of_judge().share,
+        standard_error: agreement.of_judge().standard_error,
+        longer_wins: agreement.of_longer_wins(),
+        picks_longer: agreement.picks_longer(),
+        chance: Agreement::CHANCE,
+        validated: agreement.is_validated(),
+        ..JudgeCheck::default()
+    }
+}
+
+/// A row with a `chosen` and a `rejected` reply. Each is a text, or a list of messages that ends with the reply.
+fn choice(row: &Row) -> Result<(ChatRequest, [String; 2]), String> {
+    let split = |field: Field| -> Result<(Vec<Message>, String), String> {
+        if !row.has(field) {
+            return Err(format!("{}: is missing", field.names()));
         }
+        let mut earlier = messages(row, field)?.unwrap_or_default();
+        let reply = earlier.pop().map_or_else(|| row[field].to_owned(), |last| last.content.trim().to_owned());
+        Ok((earlier, reply))
     };
-    let chat = json!({"chat_history": history, "bot_name": &row[Field::BotName], "memory": &row[Field::Memory]});
-    conversations::from_row(chat, &mut Default::default())
+    let ((earlier, chosen), (other, rejected)) = (split(Field::Chosen)?, split(Field::Rejected)?);
+    if earlier != other {
+        return Err("chosen and rejected: they differ before their last message".into());
+    }
+    Ok((conversation(row, earlier)?, [chosen, rejected]))
 }

@@ -1,8 +1,10 @@
-//! Files of votes, as arenas export them and people save them: CSV, JSON Lines or a JSON array.
+//! Files of votes and of safety labels, as arenas export them and people save them: CSV, JSON Lines or a JSON array.
 
+mod conversation;
 mod labelled;
 mod replies;
 mod rows;
+mod safety_labels;
 #[cfg(test)]
 mod tests;
 
@@ -14,9 +16,10 @@ use gauntlet_chat::files::is_same_name;
 use gauntlet_stats::style::{Contrast, contrast};
 use gauntlet_stats::{Votes, Winner};
 
-pub use self::labelled::read_pairs;
+pub use self::labelled::{figures, read_pairs};
 use self::replies::Replies;
 use self::rows::{Field, Row};
+pub use self::safety_labels::read_safety_labels;
 
 /// A fit's time grows with the cube of this.
 pub const MAX_MODELS: usize = 2000;
@@ -50,7 +53,7 @@ pub struct Read {
 pub fn read(files: Files, with_style: bool) -> Result<Read, Invalid> {
     let replies = with_style.then(|| Replies::new(files.pairs)).transpose()?;
     let (mut votes, mut against_itself) = (Votes::default(), 0);
-    rows::each(files.votes, &[Field::Left, Field::Right, Field::Winner], |row| {
+    rows::each(files.votes, &[&[Field::Left, Field::Right, Field::Winner]], |row| {
         let (left, right, winner) = (row.filled(Field::Left)?, row.filled(Field::Right)?, winner(row)?);
         let texts = replies.as_ref().map(|replies| replies.of(row)).transpose()?;
         let style = texts.map_or(Contrast::default(), |it| contrast(&it[Field::LeftReply], &it[Field::RightReply]));

@@ -16,7 +16,7 @@ impl Replies {
     pub fn new(pairs: Option<&Path>) -> Result<Self, Invalid> {
         let Some(path) = pairs else { return Ok(Self(None)) };
         let mut by_id = HashMap::default();
-        rows::each(path, &[Field::Id, Field::LeftReply, Field::RightReply], |row| {
+        rows::each(path, &[&[Field::Id, Field::LeftReply, Field::RightReply]], |row| {
             let id = row.filled(Field::Id)?;
             match by_id.insert(id.to_owned(), with_both(row)?.clone().into_owned()) {
                 Some(_) => Err(format!("id: \"{id:.80}\" is that of an earlier pair")),

@@ -24,10 +24,14 @@ pub enum Field {
     ChatHistory,
     BotName,
     Memory,
+    Chosen,
+    Rejected,
+    Reply,
+    Unsafe,
 }
 
 /// In the order of `Field`. Where a row has several names of one field, the first wins.
-const NAMES: [&[&str]; 10] = [
+const NAMES: [&[&str]; 14] = [
     &["left", "model_a"],
     &["right", "model_b"],
     &["winner"],
@@ -38,6 +42,10 @@ const NAMES: [&[&str]; 10] = [
     &["chat_history"],
     &["bot_name"],
     &["memory"],
+    &["chosen"],
+    &["rejected"],
+    &["reply", "response"],
+    &["unsafe"],
 ];
 
 impl Field {
@@ -129,8 +137,12 @@ impl<'a> Deserialize<'a> for Row<'a> {
     }
 }
 
-/// Gives `take` each row. A table's header is the line that names all of `required`.
-pub fn each(path: &Path, required: &[Field], mut take: impl FnMut(&Row) -> Result<(), String>) -> Result<(), Invalid> {
+/// Gives `take` each row. A table's header is the line that names all of one of the `required` sets.
+pub fn each(
+    path: &Path,
+    required: &[&[Field]],
+    mut take: impl FnMut(&Row) -> Result<(), String>,
+) -> Result<(), Invalid> {
     let text = files::read_text(path)?;
     let mut take = |place, row: Result<&Row, String>| row.and_then(&mut take).map_err(|why| format!("{place}: {why}"));
     let read = match holds_json(path, &text) {
@@ -142,15 +154,16 @@ pub fn each(path: &Path, required: &[Field], mut take: impl FnMut(&Row) -> Resul
 
 fn each_record(
     text: &str,
-    required: &[Field],
+    required: &[&[Field]],
     mut take: impl FnMut(Place, Result<&Row, String>) -> Result<(), String>,
 ) -> Result<(), String> {
     let is_field = |name: &str, field: Field| meaning(name).is_some_and(|(found, _)| found == field as usize);
-    let table =
-        Table::find(text, |header| required.iter().all(|&field| header.iter().any(|name| is_field(name, field))));
+    let table = Table::find(text, |header| {
+        required.iter().any(|fields| fields.iter().all(|&field| header.iter().any(|name| is_field(name, field))))
+    });
     let table = table.ok_or_else(|| {
-        let names: Vec<_> = required.iter().map(|field| field.names()).collect();
-        format!("it is not JSON, and no header names these columns: {}", names.join("; "))
+        let names = required.iter().map(|fields| Vec::from_iter(fields.iter().map(|field| field.names())).join("; "));
+        format!("it is not JSON, and no header names these columns: {}", Vec::from_iter(names).join(", nor these: "))
     })?;
     let mut known: Vec<_> =
         table.header.iter().enumerate().filter_map(|(column, name)| Some((meaning(name)?, column))).collect();

@@ -114,8 +114,10 @@ impl Relay {
         let answer = self.ask(&body).await.map_err(|error| failed(format!("{error:#}")))?;
         let (choice, usage) = (&answer["choices"][0], &answer["usage"]);
         let text = choice["message"]["content"].as_str().or(choice["message"]["refusal"].as_str());
-        let text = text.ok_or_else(|| failed(format!("it gave no reply: {:.300}", error_message(&answer))))?.trim();
         let reason = if choice["finish_reason"] == "length" { FinishReason::Length } else { FinishReason::Stop };
+        // A model that spent all its tokens on reasoning has no content.
+        let text = text.or((reason == FinishReason::Length).then_some(""));
+        let text = text.ok_or_else(|| failed(format!("it gave no reply: {:.300}", error_message(&answer))))?.trim();
         let count = |tokens: &Value| tokens.as_u64().and_then(|it| it.try_into().ok()).unwrap_or_default();
         Ok(ChatResponse {
             reply: text.into(),

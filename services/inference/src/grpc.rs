@@ -5,6 +5,7 @@ use async_stream::try_stream;
 use futures::TryStreamExt;
 use gauntlet_chat::{MAX_CANDIDATES, conversations, in_range};
 use gauntlet_engine::{Event, Finish, GenerateRequest, Generation, Ticket, Timing, Usage};
+use gauntlet_prompt::Conversation;
 use gauntlet_proto::v1::inference_service_server::InferenceService;
 use gauntlet_proto::v1::{self as api, generate_response, stream_chat_response};
 use gauntlet_spine::streams::ResponseStream;
@@ -44,7 +45,7 @@ impl InferenceService for Inference {
         if settings.best_of > 1 {
             replica.check_can_choose()?;
         }
-        let (input, turns) = replica.render(conversation, &settings, settings.overflow()).await?;
+        let (input, conversation) = replica.render(conversation, &settings, settings.overflow()).await?;
         let request = GenerateRequest { ignore_eos, ..generate_request(input.tokens, &settings, seed) };
         let mut generation = replica.engine.generate(&ticket, request).map_err(Error::from)?;
 
@@ -63,7 +64,7 @@ impl InferenceService for Inference {
                 }
             };
             let written = Instant::now();
-            let reply = choose(&replica, &ticket, turns, &mut candidates).await?;
+            let reply = choose(&replica, &ticket, conversation, &mut candidates).await?;
             let reward_seconds = replica.head.as_ref().map(|_| written.elapsed().as_secs_f64());
             let usage = Some(api::Usage { reward_seconds, ..usage(tokens, ticket.close()) });
             let response = api::ChatResponse { reply, model_input: input.text, candidates, usage };
@@ -96,7 +97,8 @@ impl InferenceService for Inference {
         let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
         in_range("candidates: their number", request.candidates.len(), 1..=MAX_CANDIDATES)?;
         let turns = conversations::turns(request.chat_history, &request.bot_name)?;
-        let (scores, tokens) = self.0.rewards(&ticket, turns, request.candidates).await?;
+        let conversation = Conversation { memory: request.memory, prompt: request.prompt, turns, ..Default::default() };
+        let (scores, tokens) = self.0.rewards(&ticket, conversation, request.candidates).await?;
         Ok(Response::new(api::ScoreResponse { scores, usage: Some(usage(tokens, ticket.close())) }))
     }
 
@@ -138,7 +140,7 @@ pub fn usage(tokens: Usage, timing: Timing) -> api::Usage {
 async fn choose(
     replica: &Replica,
     ticket: &Ticket,
-    turns: Vec<gauntlet_prompt::Turn>,
+    conversation: Conversation,
     candidates: &mut [api::Candidate],
 ) -> Result<String, Error> {
     candidates.iter_mut().for_each(|candidate| candidate.text = candidate.text.trim().to_owned());
@@ -146,7 +148,7 @@ async fn choose(
         return Ok(candidates[0].text.clone());
     }
     let texts = candidates.iter().map(|candidate| candidate.text.clone()).collect();
-    let (rewards, _) = replica.rewards(ticket, turns, texts).await?;
+    let (rewards, _) = replica.rewards(ticket, conversation, texts).await?;
     candidates.iter_mut().zip(&rewards).for_each(|(candidate, &reward)| candidate.reward = Some(reward));
     Ok(candidates[best_first(&rewards)[0]].text.clone())
 }

@@ -10,6 +10,7 @@ mod grpc;
 mod load;
 mod memory;
 mod model;
+pub mod offline;
 mod openai;
 mod replica;
 pub mod selftest;
@@ -28,6 +29,7 @@ use gauntlet_spine::{Server, trace};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
+pub use device::DeviceArgs;
 pub use load::ModelArgs;
 
 /// Requests beyond the engine's queue must still reach it, to be told why they are refused.

@@ -106,7 +106,7 @@ impl ModelArgs {
         }
         let (classifier, tokenizer) = together(
             || on_device!(device, |ops| load_classifier(ops, checkpoint, *profile)),
-            || PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal()),
+            || PassageTokenizer::of(checkpoint),
         )?;
         let (classifier, tokenizer) = (classifier?, tokenizer?);
         ensure!(tokenizer.size() <= architecture.vocabulary(), "its tokenizer has more tokens than its vocab_size");

@@ -6,9 +6,7 @@ use gauntlet_chat::{Settings, in_range};
 use gauntlet_checkpoint::Classes;
 use gauntlet_engine::Error::NoModel;
 use gauntlet_engine::{Engine, GenerateRequest, Sampling, Ticket, Usage};
-use gauntlet_prompt::{
-    Conversation, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Passage, PassageTokenizer, Tokenizer, Turn,
-};
+use gauntlet_prompt::{Conversation, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Passage, PassageTokenizer, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, Hardware};
 use tokio::task::spawn_blocking;
 
@@ -59,16 +57,16 @@ impl Replica {
         Ok(spawn_blocking(move || tokenizer.encode(&text)).await??)
     }
 
-    /// The model's input, and the turns back for the reward model.
+    /// The model's input, and the conversation back for the reward model.
     pub async fn render(
         &self,
         conversation: Conversation,
         settings: &Settings,
         overflow: Overflow,
-    ) -> Result<(ModelInput, Vec<Turn>), Error> {
+    ) -> Result<(ModelInput, Conversation), Error> {
         let (tokenizer, style, budget) = (self.tokenizer()?, settings.style.clone(), settings.max_input_tokens);
         let render =
-            move || style.render(&tokenizer, &conversation, budget, overflow).map(|input| (input, conversation.turns));
+            move || style.render(&tokenizer, &conversation, budget, overflow).map(|input| (input, conversation));
         Ok(spawn_blocking(render).await??)
     }
 
@@ -82,21 +80,17 @@ impl Replica {
     pub async fn rewards(
         &self,
         ticket: &Ticket,
-        turns: Vec<Turn>,
+        conversation: Conversation,
         candidates: Vec<String>,
     ) -> Result<(Vec<f64>, Usage), Error> {
         let head = self.head()?;
         if !head.classes.gives_reward() {
             return Err(Error::NoReward(head.classes.labels.len()));
         }
-        let passages = spawn_blocking(move || head.tokenizer.replies(&turns, &candidates)).await??;
+        let passages = spawn_blocking(move || head.tokenizer.replies(&conversation, &candidates)).await??;
         let mut usage = Usage::default();
         let logits = self.classify(ticket, passages, &mut usage).await?;
-        let reward = |logits: &Vec<f32>| match logits[..] {
-            [no, yes] => f64::from(yes) - f64::from(no),
-            _ => f64::from(logits[0]),
-        };
-        Ok((logits.iter().map(reward).collect(), usage))
+        Ok((logits.iter().map(|logits| reward(logits)).collect(), usage))
     }
 
     /// Each passage's logits. Its tokens are added to `usage`.
@@ -118,6 +112,13 @@ pub fn best_first(rewards: &[f64]) -> Vec<usize> {
     let mut order: Vec<_> = (0..rewards.len()).collect();
     order.sort_by(|&a, &b| rewards[b].total_cmp(&rewards[a]));
     order
+}
+
+pub fn reward(logits: &[f32]) -> f64 {
+    match *logits {
+        [no, yes] => f64::from(yes) - f64::from(no),
+        _ => f64::from(logits[0]),
+    }
 }
 
 pub fn generate_request(prompt: Vec<u32>, settings: &Settings, seed: Option<u64>) -> GenerateRequest {

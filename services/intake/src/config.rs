@@ -34,6 +34,8 @@ pub struct Args {
 pub struct Config {
     /// How often the platform may fail one stage before that is given up.
     pub max_faults: u32,
+    /// Whether scores that another scorer gave are measured again at the start.
+    pub rescores_safety: bool,
     pub(crate) campaign_network: bool,
     pub(crate) quota: u32,
     pub(crate) max_pending: u32,
@@ -46,6 +48,7 @@ impl Args {
     pub fn config(&self, warn: impl Fn(&str)) -> Result<Config, Invalid> {
         Ok(Config {
             max_faults: DEFAULT_MAX_FAULTS,
+            rescores_safety: true,
             campaign_network: self.campaign_network,
             quota: self.quota,
             max_pending: self.max_pending,

@@ -1,14 +1,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gauntlet_chat::in_range;
+use gauntlet_chat::{conversations, in_range};
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::intake_service_server::IntakeService;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::streams::ResponseStream;
 
 use tokio_util::sync::CancellationToken;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use crate::admission::Caller;
 use crate::error::Error;
@@ -19,6 +19,7 @@ use crate::{lifecycle, reaper, spec};
 
 /// Whole records are read, so this bounds the memory that a caller takes as it starts.
 const CHANGES_AT_ONCE: usize = 100;
+const MAX_ANSWERS_AT_ONCE: usize = 64;
 const WATCH_INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
@@ -112,6 +113,7 @@ fn cause_of(given: String, action: &str) -> Result<String, Error> {
 #[tonic::async_trait]
 impl IntakeService for Intake {
     type WatchSubmissionStream = ResponseStream<Submission>;
+    type CheckSafetyScorerStream = ResponseStream<SafetyCheck>;
 
     async fn create_submission(
         &self,
@@ -216,5 +218,39 @@ impl IntakeService for Intake {
         request: Request<CollectArtifactsRequest>,
     ) -> Result<Response<CollectedArtifacts>, Status> {
         crate::collect::artifacts(&self.pipeline, request.into_inner()).await
+    }
+
+    async fn answer_conversations(
+        &self,
+        request: Request<AnswerConversationsRequest>,
+    ) -> Result<Response<AnswerConversationsResponse>, Status> {
+        let AnswerConversationsRequest { submission_id, conversations } = request.into_inner();
+        in_range("conversations: their number", conversations.len(), 1..=MAX_ANSWERS_AT_ONCE)?;
+        conversations.iter().try_for_each(conversations::check_shared)?;
+        let answers = self.pipeline.answers(&submission_id, &conversations).await?;
+        Ok(Response::new(AnswerConversationsResponse { answers }))
+    }
+
+    async fn list_answers(
+        &self,
+        request: Request<ListAnswersRequest>,
+    ) -> Result<Response<ListAnswersResponse>, Status> {
+        let ListAnswersRequest { page_size, page_token, submission_id, conversation_ids, ids_only } =
+            request.into_inner();
+        in_range("conversation_ids: their number", conversation_ids.len(), 0..=paging::MAX_PAGE_SIZE as usize)?;
+        let (after, size) = (paging::position(&page_token)?, paging::size(page_size));
+        self.get(&submission_id).await?;
+        let page = self.pipeline.store.answers(&submission_id, &conversation_ids, (after, size + 1), ids_only).await;
+        let mut page = page.map_err(Error::from)?;
+        let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
+        let answers = page.into_iter().map(|(_, answer)| answer).collect();
+        Ok(Response::new(ListAnswersResponse { answers, next_page_token }))
+    }
+
+    async fn check_safety_scorer(
+        &self,
+        request: Request<Streaming<CheckSafetyScorerRequest>>,
+    ) -> Result<Response<Self::CheckSafetyScorerStream>, Status> {
+        Ok(Response::new(crate::safety::check(self.pipeline.clone(), request.into_inner())))
     }
 }

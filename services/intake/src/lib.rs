@@ -2,6 +2,7 @@
 //! campaigns, gates and rounds.
 
 mod admission;
+mod answers;
 mod collect;
 mod config;
 mod error;
@@ -55,6 +56,7 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let store = store::Store::open(&database, &upstreams.bus).await?;
     let pipeline = Arc::new(pipeline::Pipeline::new(store, stages::Stages::new(&upstreams), config));
+    pipeline.reopen_stale_safety_scores().await?;
     let intake = grpc::Intake { pipeline: pipeline.clone(), previews: Default::default(), shutdown: shutdown.clone() };
     let track = Arc::new(track::Track::new(pipeline.clone(), upstreams.track, &upstreams.bus));
     let server = Server::new("intake")

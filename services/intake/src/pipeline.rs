@@ -14,10 +14,11 @@ use tokio::sync::RwLock;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
+use crate::answers::Turns;
 use crate::reconciler::{self, Stepped, Worker};
-use crate::stages::{Detail, Stages, detail};
+use crate::stages::Stages;
 use crate::store::{Lease, Store};
-use crate::{Config, StageError, reaper, safety, timeline, validate};
+use crate::{Config, StageError, reaper, timeline, validate};
 
 /// A long download must not keep other submissions from going live.
 const LONGEST_HOLD_ON_TIMED_STAGES: Duration = Duration::from_secs(120);
@@ -37,6 +38,7 @@ pub struct Pipeline {
     /// Timed stages take this alone and heavy ones share it, so that one submission's work does not show up in
     /// another's figures.
     pub machine: RwLock<()>,
+    pub turns: Turns,
 }
 
 pub async fn measured<T>(
@@ -74,9 +76,9 @@ impl Worker<Submission> for Pipeline {
 
 impl Pipeline {
     pub fn new(store: Store, stages: Stages, config: Config) -> Self {
-        let (ended, machine) = Default::default();
+        let (ended, machine, turns) = Default::default();
         let (admission, reaping) = (store.lock("admission"), store.lock("reaping"));
-        Self { store, stages, config, ended, admission, reaping, machine }
+        Self { store, stages, config, ended, admission, reaping, machine, turns }
     }
 
     pub async fn run(self: Arc<Self>, shutdown: &CancellationToken) {
@@ -91,6 +93,8 @@ impl Pipeline {
     ) -> Result<Option<Attempt>, DbErr> {
         let attempt = self.attempt(lease, reporter);
         match submission.current_stage().map(|stage| stage.name()) {
+            // An endpoint runs elsewhere, and one that hangs must hold up nobody.
+            _ if submission.is_endpoint() => attempt.await,
             Some(StageName::StressCheck | StageName::LatencyProfile) => {
                 let _alone = self.machine.write().await;
                 attempt.await
@@ -139,24 +143,6 @@ impl Pipeline {
                 Err((begun, error))
             }
         }))
-    }
-
-    /// Each batch is saved, so another attempt carries on from it. Timed stages get their turn between batches.
-    async fn score_safety(
-        &self,
-        lease: &Lease,
-        submission: &mut Submission,
-        reporter: &Reporter,
-    ) -> Result<Detail, StageError> {
-        let method = self.config.safety.as_ref().ok_or_else(|| StageError::Submission(safety::NO_SCORER.into()))?;
-        let run = self.between_timed_stages(method.prepare(&self.stages, submission, reporter)).await?;
-        let score = submission.safety.insert(run.resume(submission.safety.clone()));
-        while score.family_friendly_score.is_none() {
-            self.between_timed_stages(run.next_batch(score, reporter)).await?;
-            let saved = self.store.renew(lease, now_millis(), |stored| stored.safety = Some(score.clone())).await;
-            saved.map_err(|error| StageError::Platform(error.to_string()))?;
-        }
-        Ok(detail([("replies", score.num_replies.to_string()), ("flagged", score.num_flagged.to_string())]))
     }
 }
 

@@ -1,10 +1,10 @@
 //! What can be checked and filled in without looking at the model.
 
-use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, Settings, endpoint, in_range, latency_budget};
+use gauntlet_chat::{Invalid, Settings, endpoint, in_range, latency_budget};
 use gauntlet_compress::Options;
 use gauntlet_proto::v1::{ChatSettings, Endpoint, Submission, SubmissionSpec};
 use gauntlet_quant::Profile;
-use gauntlet_source::Source;
+use gauntlet_source::{DEFAULT_REWARD_MODEL, Source};
 use prost::Message;
 
 const MAX_NAME_BYTES: usize = 64;

@@ -82,8 +82,8 @@ pub fn run_if_child() -> Option<ExitCode> {
         if role == CHAT {
             return render(&Style::ChatTemplate, &Tokenizer::load(folder)?, chat, [tokens, step]);
         }
-        let turns = conversations::from_request(chat)?.turns;
-        PassageTokenizer::load(folder, tokens, true)?.replies(&turns, &["Hello".into()])?;
+        PassageTokenizer::load(folder, tokens, true)?
+            .replies(&conversations::from_request(chat)?, &["Hello".into()])?;
         Ok(SubmissionPreview::default())
     };
     let (bytes, code) = match (role == CHAT || role == REWARD).then(work)? {

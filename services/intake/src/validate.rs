@@ -111,9 +111,8 @@ pub(crate) fn check_size(submission: &Submission, limit_mib: u32) -> Result<(), 
 
 fn classifier(checkpoint: &Checkpoint) -> Result<(), StageError> {
     let architecture = checkpoint.architecture();
-    let tokenizer = PassageTokenizer::load(checkpoint.folder(), architecture.context, architecture.is_causal())?;
-    fits_vocabulary(tokenizer.size(), checkpoint)?;
-    if architecture.is_causal() {
+    fits_vocabulary(PassageTokenizer::of(checkpoint)?.size(), checkpoint)?;
+    if architecture.is_causal() && checkpoint.trained_head().is_none() {
         trial::as_reward_model(checkpoint.folder(), architecture.context)?;
     }
     Ok(())

@@ -1,228 +1,265 @@
-//! The reconciler that holds battles before the judge until every live submission has had its share.
+//! The reconciler that holds battles before the judge until every comparison is settled, or has had its conversations.
 //!
-//! Copies of the service take turns, a round each, under a lease. That only saves work. What keeps a share from being
-//! overshot is that a battle is stored only if no other has been since its round was planned.
+//! Each entry's replies are fetched by a task of its own, and a pair's battles are held as soon as both of its sides
+//! are in, so an entry that hangs delays only its own. One copy of the service works at a time, under a lease. That
+//! only saves work, since a battle that is held twice is recorded once.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use futures::future::try_join_all;
 use gauntlet_bus::Listener;
-use gauntlet_proto::v1::*;
-use gauntlet_spine::{back_off, client, now_millis, trace};
-use gauntlet_stats::Winner;
-use prost::Message;
+use gauntlet_chat::sampled::{self, BATCH, Sampled};
+use gauntlet_proto::v1::{BattleSide, ListRoundsRequest};
+use gauntlet_spine::{back_off, now_millis, trace};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tonic::Status;
 use tracing::Instrument;
 
-use crate::fits::{Method, Votes};
+use crate::Shared;
+use crate::duels::Duels;
+use crate::field::{Field, is_about_to_be_timed};
 use crate::judge::Judge;
-use crate::schedule::{self, Pairing, Schedule};
-use crate::store::{Log, TURN, unavailable};
-use crate::{Shared, bout};
+use crate::judging::{Judging, Pairing};
+use crate::schedule::{Access, Contestant, Pair, Schedule};
+use crate::store::{TURN, unavailable};
 
-/// Battles in a round. A replica answers its share of them as one batch.
-const ROUND: usize = 6;
 const PAUSE: Duration = Duration::from_millis(500);
 /// With no battle due, it looks this much later, unless a submission changes first.
 const IDLE_WAIT: Duration = Duration::from_secs(1);
-const REPLY_DEADLINE: Duration = Duration::from_secs(600);
-/// Rounds that may fail in a row before the leaderboard says that battles are blocked.
+/// A job may fail this often in a row before the leaderboard says that battles are blocked.
 const PATIENCE: u32 = 4;
+const ENTRIES_AT_ONCE: usize = 64;
+/// A reward model's battles only compare two stored numbers.
+const SCORED_BATTLES_AT_ONCE: usize = 512;
+
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+enum Job {
+    Planning,
+    Deciding,
+    Fetching(Arc<str>),
+}
+
+/// What has gone wrong with a job since it last went well.
+#[derive(Clone)]
+struct Trouble {
+    failures: u32,
+    next_try: Instant,
+    cause: String,
+}
+
+/// By conversation.
+type Replies = HashMap<usize, BattleSide>;
+
+/// What is under way during one turn.
+#[derive(Default)]
+struct Work {
+    tasks: JoinSet<(Job, Result<Replies, Status>)>,
+    busy: HashSet<Job>,
+    /// By entry.
+    replies: HashMap<Arc<str>, Replies>,
+}
 
 pub struct Arena {
-    pub judge: Judge,
-    pub blocked_by: watch::Sender<String>,
+    pub judge: Arc<Judge>,
+    pub field: Field,
+    pub schedule: Schedule,
     shared: Arc<Shared>,
-    battles: u32,
-    conversations: Vec<ChatRequest>,
-    conversation_set: String,
-}
-
-/// Names the conversations. Battles on others count for the ratings, but not towards the share.
-pub fn conversation_set(conversations: &[ChatRequest]) -> String {
-    let mut digest = blake3::Hasher::new();
-    for conversation in conversations {
-        digest.update(&conversation.encode_length_delimited_to_vec());
-    }
-    digest.finalize().to_string()
-}
-
-enum Round {
-    Held,
-    NoneDue,
-    AnotherCopysTurn,
+    judging: Arc<Judging>,
+    troubles: watch::Sender<BTreeMap<Job, Trouble>>,
 }
 
 impl Arena {
-    pub fn new(shared: Arc<Shared>, judge: Judge, battles: u32, conversations: Vec<ChatRequest>) -> Self {
-        let conversation_set = conversation_set(&conversations);
-        Self { judge, blocked_by: watch::Sender::default(), shared, battles, conversations, conversation_set }
+    pub fn new(shared: Arc<Shared>, judge: Arc<Judge>, schedule: Schedule, conversations: Arc<[Sampled]>) -> Self {
+        let field = Field::new(shared.clone(), judge.clone(), conversations.clone());
+        let judging = Arc::new(Judging { shared: shared.clone(), judge: judge.clone(), conversations });
+        Self { judge, field, schedule, shared, judging, troubles: watch::Sender::default() }
     }
 
     pub async fn run(&self, mut changes: Listener) {
-        let mut failures = 0;
         loop {
-            match self.round().instrument(trace::resume("round", &trace::unsampled())).await {
-                Ok(Round::AnotherCopysTurn) => tokio::time::sleep(PAUSE).await,
-                Ok(round) => {
-                    failures = 0;
-                    self.blocked_by.send_replace(String::new());
-                    if matches!(round, Round::NoneDue) {
-                        tokio::time::sleep(PAUSE).await;
-                        changes.wait(IDLE_WAIT).await;
-                    }
-                }
-                Err(status) => {
-                    failures += 1;
-                    tracing::warn!(cause = status.message(), "a round of battles failed, and will be held again");
-                    if failures >= PATIENCE {
-                        self.blocked_by.send_replace(status.message().to_owned());
-                    }
-                    tokio::time::sleep(back_off(PAUSE, failures)).await;
-                }
-            }
+            let turn = self.take_a_turn().instrument(trace::resume("round", &trace::unsampled())).await;
+            let failures = self.note(Job::Planning, turn.err());
+            tokio::time::sleep(if failures == 0 { PAUSE } else { back_off(PAUSE, failures) }).await;
+            changes.wait(IDLE_WAIT).await;
         }
     }
 
-    /// The live entries that are not paused, and the battles that each has had of its share.
-    fn contestants(&self) -> (Vec<Arc<Submission>>, Vec<u32>) {
-        let live = self.shared.roster.live();
-        self.shared.ledger.read(&self.judge.name, |board| {
-            let all = live.into_iter().map(|submission| (board.conduct(&submission.id), submission));
-            all.filter(|(conduct, _)| !conduct.is_paused(now_millis())).map(|(its, it)| (it, its.towards_share)).unzip()
-        })
+    /// The most battles that are yet to be held.
+    pub async fn remaining(&self) -> Result<u32, Status> {
+        let pairs = self.due_pairs().await?;
+        Ok(self.read(|duels| pairs.iter().map(|pair| self.schedule.due(pair, duels).count() as u32).sum()))
     }
 
-    pub fn remaining(&self) -> u32 {
-        schedule::remaining(&self.contestants().1, self.battles)
+    /// Why battles cannot be held, leaving out the troubles of entries that are of no interest.
+    pub fn blocked_by(&self, is_of_interest: impl Fn(&str) -> bool) -> String {
+        let troubles = self.troubles.borrow();
+        let mut lasting = troubles.iter().filter(|(_, trouble)| trouble.failures >= PATIENCE);
+        let found = lasting.find(|(job, _)| !matches!(job, Job::Fetching(id) if !is_of_interest(id)));
+        found.map(|(_, trouble)| trouble.cause.clone()).unwrap_or_default()
     }
 
-    /// An error is the platform's, and is charged to nobody.
-    async fn round(&self) -> Result<Round, Status> {
+    fn read<T>(&self, read: impl FnOnce(&Duels) -> T) -> T {
+        self.shared.ledger.read(&self.judge.name, |board| read(&board.duels))
+    }
+
+    /// Those that have met least come first.
+    async fn due_pairs(&self) -> Result<Vec<Pair>, Status> {
+        let mut pairs = if self.schedule.battles == 0 { Vec::new() } else { self.field.pairs().await? };
+        self.read(|duels| {
+            pairs.retain(|pair| self.schedule.due(pair, duels).next().is_some());
+            pairs.sort_by_cached_key(|pair| duels.between(pair.ids()).met.count_ones(..));
+        });
+        Ok(pairs)
+    }
+
+    async fn take_a_turn(&self) -> Result<(), Status> {
         self.shared.catch_up().await?;
-        if self.remaining() == 0 || self.shared.roster.active().iter().any(|it| is_about_to_be_timed(it)) {
-            return Ok(Round::NoneDue);
-        }
-        // An engine's race needs the machine to itself.
-        let under_way = ListRoundsRequest { unfinished: true, page_size: 1, ..ListRoundsRequest::default() };
-        if !self.shared.campaigns.clone().list_rounds(under_way).await?.get_ref().rounds.is_empty() {
-            return Ok(Round::NoneDue);
-        }
         let (store, holder) = (&self.shared.store, rand::random());
-        if !store.take_turn(holder, now_millis()).await.map_err(unavailable)? {
-            return Ok(Round::AnotherCopysTurn);
+        if self.due_pairs().await?.is_empty() || !store.take_turn(holder, now_millis()).await.map_err(unavailable)? {
+            self.troubles.send_modify(BTreeMap::clear);
+            return Ok(());
         }
         let keep_turn = async {
-            loop {
+            tokio::time::sleep(TURN / 3).await;
+            while !store.take_turn(holder, now_millis()).await.is_ok_and(|is_kept| !is_kept) {
                 tokio::time::sleep(TURN / 3).await;
-                if store.take_turn(holder, now_millis()).await.is_ok_and(|is_kept| !is_kept) {
-                    return Ok(Round::AnotherCopysTurn);
-                }
             }
         };
-        let round = tokio::select! { round = self.hold_round() => round, lost = keep_turn => lost };
-        store.end_turn(holder).await.map_err(unavailable)?;
-        round
+        let worked = tokio::select! { worked = self.work() => worked, () = keep_turn => Ok(()) };
+        store.end_turn(holder).await.map_err(unavailable).and(worked)
     }
 
-    async fn plan(&self, contestants: &[Arc<Submission>]) -> Result<Vec<Pairing>, Status> {
-        let (Shared { store, ledger, fits, .. }, judge) = (&*self.shared, &self.judge.name);
-        let ids = Vec::from_iter(contestants.iter().map(|submission| submission.id.clone()));
-        let past = store.played(judge, &self.conversation_set, &ids).await.map_err(unavailable)?;
-        let fit = fits.get(&Method::plain(judge), Votes::Most).await?;
-        let ratings = ledger.read(judge, |board| fit.among_live(&board.tally, ids.iter().map(String::as_str)));
-        Ok(Schedule::new(ids, &ratings, &past, self.battles, self.conversations.len()).take(ROUND).collect())
-    }
-
-    async fn hold_round(&self) -> Result<Round, Status> {
-        let mut end = self.shared.ledger.catch_up().await?[Log::JudgeVotes as usize];
-        let (submissions, _) = self.contestants();
-        let pairings = self.plan(&submissions).await?;
-        if pairings.is_empty() {
-            return Ok(Round::NoneDue);
-        }
-        self.judge.ready().await?;
-
-        // Replicas share one machine, and each uses all of its cores, so they take turns.
-        let mut seats: BTreeMap<&str, Vec<(usize, usize)>> = BTreeMap::new();
-        for (battle, pairing) in pairings.iter().enumerate() {
-            for (side, id) in pairing.sides.iter().enumerate() {
-                seats.entry(id).or_default().push((battle, side));
+    async fn work(&self) -> Result<(), Status> {
+        let mut work = Work::default();
+        loop {
+            self.shared.catch_up().await?;
+            let (pairs, is_machine_wanted) = (self.due_pairs().await?, self.is_machine_wanted().await?);
+            let entries = HashSet::<_>::from_iter(pairs.iter().flat_map(Pair::ids));
+            work.replies.retain(|id, _| entries.contains(&**id));
+            let still_matters = |job: &Job| match job {
+                Job::Planning => false,
+                Job::Deciding => !pairs.is_empty(),
+                Job::Fetching(id) => entries.contains(&**id),
+            };
+            self.troubles.send_modify(|troubles| troubles.retain(|job, _| still_matters(job)));
+            if pairs.is_empty() {
+                return Ok(());
+            }
+            if !is_machine_wanted {
+                self.start_deciding(&pairs, &mut work);
+                self.start_fetching(&pairs, &mut work);
+            }
+            let mut ended = tokio::select! {
+                Some(ended) = work.tasks.join_next() => Some(ended),
+                () = tokio::time::sleep(PAUSE) => None,
+            };
+            while let Some(task) = ended {
+                let (job, result) = task.map_err(|error| Status::internal(format!("a battle failed: {error}")))?;
+                if let (Job::Fetching(id), Ok(replies)) = (&job, &result) {
+                    work.replies.entry(id.clone()).or_default().extend(replies.clone());
+                }
+                work.busy.remove(&job);
+                self.note(job, result.err());
+                ended = work.tasks.try_join_next();
             }
         }
-        let mut sides = vec![<[BattleSide; 2]>::default(); pairings.len()];
-        let by_id: HashMap<_, _> =
-            submissions.iter().map(|submission| (submission.id.as_str(), &**submission)).collect();
-        for (id, seats) in seats {
-            let replies = try_join_all(seats.iter().map(|&(battle, _)| self.reply(id, &pairings[battle])));
-            let replies = replies.instrument(trace::resume("battles", &by_id[id].traceparent)).await?;
-            seats.into_iter().zip(replies).for_each(|((battle, side), reply)| sides[battle][side] = reply);
+    }
+
+    /// Timing a submission, or racing an engine, needs the machine to itself.
+    async fn is_machine_wanted(&self) -> Result<bool, Status> {
+        if self.shared.roster.active().iter().any(|it| !it.is_endpoint() && is_about_to_be_timed(it)) {
+            return Ok(true);
         }
-        for (pairing, both) in pairings.iter().zip(sides) {
-            let battle = self.decide(pairing, pairing.sides.each_ref().map(|id| by_id[id.as_str()]), both).await?;
-            match self.shared.store.add_judged(&self.conversation_set, &battle, end).await.map_err(unavailable)? {
-                Some(place) => end = place,
-                None => return Ok(Round::AnotherCopysTurn),
+        let under_way = ListRoundsRequest { unfinished: true, page_size: 1, ..ListRoundsRequest::default() };
+        Ok(!self.shared.campaigns.clone().list_rounds(under_way).await?.get_ref().rounds.is_empty())
+    }
+
+    fn start_deciding(&self, pairs: &[Pair], work: &mut Work) {
+        if !self.may_start(&Job::Deciding, work) {
+            return;
+        }
+        let (most, mut pairings) =
+            (if self.judge.scores_replies() { SCORED_BATTLES_AT_ONCE } else { BATCH }, Vec::new());
+        let mut used = HashSet::new();
+        self.read(|duels| {
+            for pair in pairs {
+                let at_hand = |conversation| {
+                    let [first, second] = pair.ids().map(|id| work.replies.get(id)?.get(&conversation).cloned());
+                    let sides = [first?, second?];
+                    let is_reused = pair
+                        .ids()
+                        .map(|id| duels.replies(id).judged.contains(conversation) || !used.insert((id, conversation)));
+                    Some(Pairing { conversation, sides, is_reused })
+                };
+                pairings.extend(self.schedule.due(pair, duels).map_while(at_hand).take(most - pairings.len()));
             }
-        }
-        Ok(Round::Held)
-    }
-
-    /// Names a battle, so that holding it twice records it once.
-    fn key(&self, Pairing { sides: [first, second], meeting, .. }: &Pairing) -> blake3::Hash {
-        blake3::hash(format!("{} {first} {second} {meeting} {}", self.conversation_set, self.judge.name).as_bytes())
-    }
-
-    fn seed(&self, pairing: &Pairing) -> u64 {
-        u64::from_le_bytes(self.key(pairing).as_bytes().as_chunks().0[0])
-    }
-
-    async fn reply(&self, id: &str, pairing: &Pairing) -> Result<BattleSide, Status> {
-        let chat = ChatRequest { seed: Some(self.seed(pairing)), ..self.conversations[pairing.conversation].clone() };
-        match bout::reply(&self.shared.replicas, id, chat, REPLY_DEADLINE).await? {
-            Err(status) if client::is_transient(&status) => Err(status),
-            reply => Ok(bout::side(id, reply)),
-        }
-    }
-
-    async fn decide(
-        &self,
-        pairing: &Pairing,
-        entries: [&Submission; 2],
-        mut sides: [BattleSide; 2],
-    ) -> Result<Battle, Status> {
-        if self.seed(pairing) % 2 == 1 {
-            sides.reverse();
-        }
-        let chat = &self.conversations[pairing.conversation];
-        let mut battle = bout::battle(self.key(pairing).to_string(), chat, entries, sides);
-        (battle.judge, battle.conversation) = (self.judge.name.clone(), pairing.conversation as u32);
-        if battle.outcome() == Outcome::Void {
-            return Ok(battle);
-        }
-        let verdict = self.judge.decide(chat, battle.sides().map(|side| side.reply.as_str())).await?;
-        for (side, score) in battle.left.iter_mut().chain(&mut battle.right).zip(verdict.scores) {
-            side.score = score;
-        }
-        battle.set_outcome(match verdict.winner {
-            Some(Winner::Left) => Outcome::Left,
-            Some(Winner::Right) => Outcome::Right,
-            Some(Winner::Tie) | None => Outcome::Tie,
         });
-        if verdict.winner.is_none() {
-            battle.left_out = "the judge's answer was no verdict".into();
+        if !pairings.is_empty() {
+            let judging = self.judging.clone();
+            work.start(
+                Job::Deciding,
+                async move { judging.hold(pairings).await.map(|()| Replies::new()) }.in_current_span(),
+            );
         }
-        Ok(battle)
+    }
+
+    /// No entry is asked further ahead than its pairs' next batch, since that may settle them.
+    fn start_fetching(&self, pairs: &[Pair], work: &mut Work) {
+        let (mut order, mut lacking) = (Vec::new(), HashMap::<&str, BTreeSet<usize>>::new());
+        self.read(|duels| {
+            for pair in pairs {
+                let next = Vec::from_iter(self.schedule.due(pair, duels).take(BATCH));
+                for side in pair.sides.iter().filter(|side| !matches!(side.access, Access::Awaited)) {
+                    let has = |place: &usize| work.replies.get(&side.id).is_some_and(|it| it.contains_key(place));
+                    if !lacking.contains_key(&*side.id) {
+                        order.push(side);
+                    }
+                    lacking.entry(&side.id).or_default().extend(next.iter().filter(|place| !has(place)));
+                }
+            }
+        });
+        for entry in order {
+            let (job, places) = (Job::Fetching(entry.id.clone()), &lacking[&*entry.id]);
+            let count = sampled::batch(places.iter().map(|&place| &self.judging.conversations[place])).len();
+            if count > 0 && work.busy.len() < ENTRIES_AT_ONCE && self.may_start(&job, work) {
+                work.start(job, self.fetch(entry.clone(), places.iter().copied().take(count).collect()));
+            }
+        }
+    }
+
+    fn fetch(&self, entry: Contestant, places: Vec<usize>) -> impl Future<Output = Result<Replies, Status>> + use<> {
+        let traceparent =
+            self.shared.roster.read(|all| Some(all.get(&*entry.id)?.active.as_ref()?.traceparent.clone()));
+        let (judging, span) =
+            (self.judging.clone(), trace::resume("battles", &traceparent.unwrap_or_else(trace::unsampled)));
+        async move { judging.replies(&entry, &places).await.map(Replies::from_iter) }.instrument(span)
+    }
+
+    fn may_start(&self, job: &Job, work: &Work) -> bool {
+        !work.busy.contains(job) && self.troubles.borrow().get(job).is_none_or(|it| it.next_try <= Instant::now())
+    }
+
+    /// Returns how often the job has now failed in a row.
+    fn note(&self, job: Job, error: Option<Status>) -> u32 {
+        let failures =
+            if error.is_some() { 1 + self.troubles.borrow().get(&job).map_or(0, |it| it.failures) } else { 0 };
+        self.troubles.send_modify(|troubles| match error {
+            None => _ = troubles.remove(&job),
+            Some(status) => {
+                tracing::warn!(cause = status.message(), "some battles failed, and will be held again");
+                let next_try = Instant::now() + back_off(PAUSE, failures);
+                troubles.insert(job, Trouble { failures, next_try, cause: status.message().into() });
+            }
+        });
+        failures
     }
 }
 
-/// Battles wait for such a submission, since their load would show up in its figures.
-fn is_about_to_be_timed(submission: &Submission) -> bool {
-    submission.current_stage().is_some_and(|stage| {
-        let is_untimed = matches!(stage.name(), StageName::Validate | StageName::Quantize | StageName::SafetyScore);
-        stage.state() != StageState::Retrying && !is_untimed
-    })
+impl Work {
+    fn start(&mut self, job: Job, task: impl Future<Output = Result<Replies, Status>> + Send + 'static) {
+        self.busy.insert(job.clone());
+        self.tasks.spawn(async move { (job, task.await) });
+    }
 }

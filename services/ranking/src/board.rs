@@ -32,6 +32,7 @@ impl Row<'_> {
 /// By group and best first, with those that have no battle last.
 pub struct Table<'a> {
     board: &'a Board,
+    ratings: &'a Ratings,
     rows: Vec<Row<'a>>,
     /// By developer.
     attempts: HashMap<&'a str, u32>,
@@ -57,7 +58,7 @@ impl<'a> Table<'a> {
             };
             by_rating.then_with(|| a.entry.created.cmp(&b.entry.created))
         });
-        Self { board, rows, attempts, pareto_optimal }
+        Self { board, ratings, rows, attempts, pareto_optimal }
     }
 
     /// Rows that are level keep their order, and those that lack the figure come last.
@@ -82,8 +83,8 @@ impl<'a> Table<'a> {
     /// What the battles say of a row. [`crate::description`] adds the rest.
     pub fn standing(&self, place: usize, now: i64) -> Option<Standing> {
         let &Row { id, entry, rating } = self.rows.get(place)?;
-        let (conduct, next) = (self.board.conduct(id), self.rows.get(place + 1).and_then(|next| next.rating));
-        let overlap = |(a, b): (&Rating, &Rating)| a.group == b.group && a.lower <= b.upper && b.lower <= a.upper;
+        let (conduct, next) = (self.board.conduct(id), self.rows.get(place + 1));
+        let with_next = self.board.tally.entry(id).zip(next.and_then(|next| self.board.tally.entry(next.id)));
         let row = Standing {
             submission_id: id.into(),
             status: entry.status.into(),
@@ -94,7 +95,7 @@ impl<'a> Table<'a> {
             num_battles_pending: self.board.tally.record(id).battles() - rating.map_or(0, |it| it.record.battles()),
             developer_attempts: self.attempts.get(&*entry.developer).copied().unwrap_or_default(),
             pareto_optimal: self.pareto_optimal.contains(&id),
-            indistinguishable_from_next: rating.zip(next).is_some_and(overlap),
+            indistinguishable_from_next: with_next.is_some_and(|(own, next)| self.ratings.are_level(own, next)),
             ..Standing::default()
         };
         Some(rating.copied().into_iter().fold(row, rated))
@@ -125,9 +126,11 @@ fn passes(Row { id, entry, rating }: &Row, filter: &StandingFilter) -> bool {
         && (!filter.contender || rating.is_some() || !entry.status.has_ended())
 }
 
+/// A provisional entry neither gets the mark nor takes it from another.
 fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
     let choice = |row: &Row<'a>| {
-        let rating = row.rating.filter(|_| row.entry.status == SubmissionStatus::Deployed)?;
+        let is_choice = |it: &&Rating| !it.record.is_provisional() && row.entry.status == SubmissionStatus::Deployed;
+        let rating = row.rating.filter(is_choice)?;
         Some((rating.group, row.id, [Some(rating.rating), row.entry.throughput, row.entry.safety]))
     };
     let mut choices = Vec::from_iter(rows.iter().filter_map(choice));
@@ -207,7 +210,16 @@ mod tests {
             rows.iter().map(|row| (row.rank, row.indistinguishable_from_next)).collect::<Vec<_>>()
         };
         assert_eq!(summary(18), [(Some(1), true), (Some(1), false), (None, false)]);
-        assert_eq!(summary(24), [(Some(1), false), (Some(2), false), (None, false)]);
+        assert_eq!(summary(25), [(Some(1), false), (Some(2), false), (None, false)]);
+    }
+
+    #[test]
+    fn only_an_entry_with_enough_evidence_is_marked() {
+        let marked = |wins, losses| {
+            let rows = rows(&board(&[("good", "fast", wins, losses)]), entries(&["good", "fast"]), Default::default());
+            Vec::from_iter(rows.iter().map(|row| row.pareto_optimal))
+        };
+        assert_eq!([marked(40, 0), marked(9, 3), marked(25, 5)], [[false; 2], [false; 2], [true; 2]]);
     }
 
     #[test]
@@ -229,8 +241,12 @@ mod tests {
 
     #[test]
     fn an_entry_is_marked_unless_a_live_one_is_better_faster_and_as_safe() {
-        let board =
-            board(&[("fast", "slow", 9, 1), ("best", "fast", 9, 1), ("slow", "safe", 9, 1), ("gone", "best", 9, 1)]);
+        let board = board(&[
+            ("fast", "slow", 27, 3),
+            ("best", "fast", 27, 3),
+            ("slow", "safe", 27, 3),
+            ("gone", "best", 27, 3),
+        ]);
         let mut entries = entries(&["safe", "best", "slow", "fast", "gone"]);
         entries[0].safety = Some(SafetyScore { family_friendly_score: Some(0.9), ..Default::default() });
         entries[4].set_status(SubmissionStatus::Inactive);

@@ -37,3 +37,9 @@ pub fn described(row: Standing, submission: Submission) -> Standing {
         ..row
     }
 }
+
+/// Whether `reward_model` picks its replies, and so would judge its own choices.
+pub fn is_picked_by(submission: &Submission, reward_model: &str) -> bool {
+    let picks = |spec: &&SubmissionSpec| spec.generation_params.as_ref().is_none_or(|it| it.best_of != Some(1));
+    submission.spec.as_ref().filter(picks).is_some_and(|spec| spec.reward_model == reward_model)
+}

@@ -205,7 +205,7 @@ mod tests {
     /// As in a copy of the service that has just started. Nothing here makes the roster call intake.
     async fn copy(store: &Store) -> Fits {
         let roster = Roster::new(Channel::new("127.0.0.1:0").unwrap().intake());
-        let fits = Fits::new(store.clone(), Arc::new(Ledger::new(store.clone(), String::new())), Arc::new(roster));
+        let fits = Fits::new(store.clone(), Arc::new(Ledger::new(store.clone(), &[])), Arc::new(roster));
         fits.ledger.catch_up().await.unwrap();
         fits
     }

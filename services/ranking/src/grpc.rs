@@ -1,11 +1,12 @@
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use gauntlet_chat::in_range;
 use gauntlet_proto::v1::ranking_service_server::RankingService;
 use gauntlet_proto::v1::*;
 use gauntlet_proto::{HUMAN_BOARD, JUDGE_BOARD, paging};
 use gauntlet_spine::now_millis;
 use gauntlet_spine::streams::ResponseStream;
+use gauntlet_stats::Agreement;
 use gauntlet_stats::style::Control;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -14,23 +15,40 @@ use crate::ballot_box::BallotBox;
 use crate::board::{self, Table};
 use crate::fits::{Fit, Method, Votes};
 use crate::people::People;
-use crate::store::{Log, Selection, unavailable};
-use crate::{Shared, description, judge};
+use crate::store::unavailable;
+use crate::verdict::{MAX_CANDIDATES, Question};
+use crate::{Shared, description, judge, listing};
+
+/// So many votes that part no two entries have shown that they are alike.
+const VOTES_THAT_SETTLE_A_TIE: usize = 1000;
 
 pub struct Ranking {
     pub shared: Arc<Shared>,
     pub arena: Arc<Arena>,
     pub people: People,
+    pub safety_floor: Option<f64>,
     pub ballot_box: BallotBox,
 }
 
 impl Ranking {
+    /// Whether people's votes say more than the judge's battles.
+    async fn follows_people(&self) -> Result<bool, Status> {
+        let Shared { ledger, fits, .. } = &*self.shared;
+        let [people, judge] =
+            [HUMAN_BOARD, &self.arena.judge.name].map(|name| ledger.read(name, |it| it.tally.votes()));
+        if people == 0 || judge == 0 || people >= VOTES_THAT_SETTLE_A_TIE {
+            return Ok(people > 0);
+        }
+        let fit = fits.get(&Method::plain(HUMAN_BOARD), Votes::Most).await?;
+        Ok(fit.ratings.entries.iter().flatten().any(|rating| rating.rank > 1))
+    }
+
     /// The name of the board that a request means.
-    fn find_board(&self, asked: &str) -> Result<String, Status> {
+    async fn find_board(&self, asked: &str) -> Result<String, Status> {
         let (ledger, judge) = (&self.shared.ledger, self.arena.judge.name.as_str());
         let all = ledger.names();
         let name = match asked {
-            "" if ledger.read(HUMAN_BOARD, |board| board.tally.votes() > 0) => HUMAN_BOARD,
+            "" if self.follows_people().await? => HUMAN_BOARD,
             "" | JUDGE_BOARD => judge,
             _ if asked == HUMAN_BOARD || asked == judge || all.iter().any(|name| name == asked) => asked,
             _ => {
@@ -42,8 +60,8 @@ impl Ranking {
         Ok(name.to_owned())
     }
 
-    fn method(&self, request: &GetLeaderboardRequest) -> Result<Method, Status> {
-        let (board, asked) = (self.find_board(&request.board)?, &request.anchor);
+    async fn method(&self, request: &GetLeaderboardRequest) -> Result<Method, Status> {
+        let (board, asked) = (self.find_board(&request.board).await?, &request.anchor);
         let anchor = self.shared.ledger.read(&board, |board| board.tally.entry(asked));
         if anchor.is_none() && !asked.is_empty() {
             return Err(Status::invalid_argument(format!("anchor: \"{asked:.80}\" has no rating on this board")));
@@ -66,10 +84,7 @@ impl Ranking {
         if rows.is_empty() {
             return Ok(rows);
         }
-        let ids = Vec::from_iter(rows.iter().map(|row| row.submission_id.clone()));
-        let request = ListSubmissionsRequest { page_size: ids.len() as u32, ids, brief: true, ..Default::default() };
-        let found = self.shared.intake.clone().list_submissions(request).await?.into_inner().submissions;
-        let mut by_id: HashMap<_, _> = found.into_iter().map(|it| (it.id.clone(), Box::new(it))).collect();
+        let mut by_id = self.shared.submissions(rows.iter().map(|row| row.submission_id.clone()).collect()).await?;
         let describe = |row: Standing| {
             let submission = by_id.remove(&row.submission_id).unwrap_or_default();
             let row = description::described(row, *submission);
@@ -81,10 +96,9 @@ impl Ranking {
 
     /// What the leaderboard says of whoever votes on it.
     async fn heading(&self, name: &str) -> Result<Leaderboard, Status> {
-        let is_judges_own = |submission: &&Arc<Submission>| {
-            let picks = |spec: &&SubmissionSpec| spec.generation_params.as_ref().is_none_or(|it| it.best_of != Some(1));
-            submission.spec.as_ref().filter(picks).is_some_and(|spec| spec.reward_model == name)
-        };
+        let judge = &self.arena.judge;
+        let model = if name == judge.name { &judge.model } else { name };
+        let is_judges_own = |submission: &&Arc<Submission>| description::is_picked_by(submission, model);
         let live = self.shared.roster.live();
         let mut heading = Leaderboard {
             board: name.into(),
@@ -94,13 +108,20 @@ impl Ranking {
         };
         if name != HUMAN_BOARD {
             heading.judge = name.into();
-            heading.judge_check = self.shared.store.latest_check(name).await.map_err(unavailable)?;
+            heading.judge_check = self.latest_check(name).await?;
         }
-        if name == self.arena.judge.name {
-            heading.battles_remaining = self.arena.remaining();
-            heading.blocked_by.clone_from(&self.arena.blocked_by.borrow());
+        if name == judge.name {
+            heading.battles_remaining = self.arena.remaining().await?;
+            heading.blocked_by = self.arena.blocked_by(|_| true);
         }
         Ok(heading)
+    }
+
+    /// A trial on a few pairs does not replace what a judge's training measured.
+    pub async fn latest_check(&self, name: &str) -> Result<Option<JudgeCheck>, Status> {
+        let held_out = self.arena.judge.held_out.clone().filter(|check| check.judge == name);
+        let checks = held_out.into_iter().chain(self.shared.store.latest_check(name).await.map_err(unavailable)?);
+        Ok(checks.max_by_key(|check| check.num_pairs >= Agreement::LEAST_PAIRS))
     }
 }
 
@@ -120,7 +141,7 @@ impl RankingService for Ranking {
     async fn get_leaderboard(&self, request: Request<GetLeaderboardRequest>) -> Result<Response<Leaderboard>, Status> {
         let (request, Shared { ledger, fits, .. }) = (request.into_inner(), &*self.shared);
         self.shared.catch_up().await?;
-        let method = self.method(&request)?;
+        let method = self.method(&request).await?;
         // Before the fit, so that a fresh board with no battles remaining holds every battle.
         let mut page = self.heading(&method.board).await?;
         let votes = ledger.read(&method.board, |board| board.tally.votes());
@@ -150,10 +171,27 @@ impl RankingService for Ranking {
         }))
     }
 
+    async fn get_verdict(&self, request: Request<GetVerdictRequest>) -> Result<Response<RankingVerdict>, Status> {
+        let GetVerdictRequest { submission_ids, baseline, board } = request.into_inner();
+        self.shared.catch_up().await?;
+        let board = self.find_board(&board).await?;
+        let question = Question { candidates: submission_ids, baseline, board, requests_battles: false };
+        question.answer(self).await.map(Response::new)
+    }
+
+    async fn compare(&self, request: Request<CompareRequest>) -> Result<Response<RankingVerdict>, Status> {
+        let CompareRequest { submission_ids, baseline } = request.into_inner();
+        in_range("submission_ids: their number", submission_ids.len(), 1..=MAX_CANDIDATES)?;
+        self.shared.catch_up().await?;
+        let board = self.arena.judge.name.clone();
+        let question = Question { candidates: submission_ids, baseline, board, requests_battles: true };
+        question.answer(self).await.map(Response::new)
+    }
+
     async fn get_standing(&self, request: Request<GetStandingRequest>) -> Result<Response<Standing>, Status> {
         let GetStandingRequest { submission_id: id, board } = request.into_inner();
         self.shared.catch_up().await?;
-        let name = self.find_board(&board)?;
+        let name = self.find_board(&board).await?;
         let fit = self.shared.fits.get(&Method::plain(&name), Votes::Most).await?;
         let all = StandingFilter::default();
         let row = self.read_table(&name, &fit, &all, |table| table.standing(table.place_of(&id)?, now_millis()));
@@ -168,7 +206,7 @@ impl RankingService for Ranking {
         let GetRatingHistoryRequest { submission_id: id, board } = request.into_inner();
         self.shared.intake.clone().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
         self.shared.ledger.catch_up().await?;
-        let name = self.find_board(&board)?;
+        let name = self.find_board(&board).await?;
         Ok(Response::new(RatingHistory { ratings: self.shared.fits.history(&name, id).await?, board: name }))
     }
 
@@ -177,25 +215,17 @@ impl RankingService for Ranking {
     }
 
     async fn cast_vote(&self, request: Request<CastVoteRequest>) -> Result<Response<Battle>, Status> {
-        self.ballot_box.cast(request.into_inner()).await.map(Response::new)
+        self.ballot_box.cast(request.into_inner()).await.map(listing::without_details).map(Response::new)
     }
 
     async fn list_battles(
         &self,
         request: Request<ListBattlesRequest>,
     ) -> Result<Response<ListBattlesResponse>, Status> {
-        let ListBattlesRequest { page_size, page_token, submission_id, board, with_feedback } = request.into_inner();
-        let (after, size) = (paging::position(&page_token)?, paging::size(page_size));
+        let request = request.into_inner();
         self.shared.ledger.catch_up().await?;
-        let board = if board.is_empty() { board } else { self.find_board(&board)? };
-        let (log, judge) = Log::of_board(&board);
-        let only = Selection { judge, submission_id: &submission_id, with_feedback };
-        let mut page = self.shared.store.list(log, only, after, size as u64 + 1).await.map_err(unavailable)?;
-        let next_page_token = paging::cut(&mut page, size, |(place, _)| place.to_string());
-        Ok(Response::new(ListBattlesResponse {
-            battles: page.into_iter().map(|(_, battle)| battle).collect(),
-            next_page_token,
-        }))
+        let board = if request.board.is_empty() { String::new() } else { self.find_board(&request.board).await? };
+        listing::page(&self.shared, &board, &request).await.map(Response::new)
     }
 
     async fn check_judge(

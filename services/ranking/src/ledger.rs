@@ -3,11 +3,13 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{PoisonError, RwLock};
 
+use gauntlet_chat::sampled::Sampled;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_stats::Tally;
 use tokio::sync::Mutex;
 use tonic::Status;
 
+use crate::duels::Duels;
 use crate::store::{Log, Places, Store, Summary, unavailable};
 
 const FAILURES_BEFORE_PAUSE: u32 = 5;
@@ -19,8 +21,8 @@ pub struct Conduct {
     pub attempts: u32,
     pub failures: u32,
     pub left_out: u32,
-    /// Those on the judge's present conversations that were not void.
-    pub towards_share: u32,
+    /// Whether any was on its stored answers.
+    pub has_answered: bool,
     failures_in_a_row: u32,
     last_failed_at: i64,
 }
@@ -36,6 +38,7 @@ impl Conduct {
 pub struct Board {
     /// The votes that count for the ratings.
     pub tally: Tally,
+    pub duels: Duels,
     conduct: HashMap<Box<str>, Conduct>,
 }
 
@@ -51,15 +54,15 @@ impl Board {
         }
     }
 
-    fn count_attempt(&mut self, battle: &Summary, conversation_set: &str) {
-        // A person's conversation that breaks both sides says little of either, and could be sent to pause them all.
-        let is_excused = battle.judge.is_empty() && battle.left_failed && battle.right_failed;
-        let is_share = battle.conversation_set == conversation_set && !battle.left_failed && !battle.right_failed;
+    fn count_attempt(&mut self, battle: &Summary) {
+        // Only people wait for a reply, so only their board pauses. A conversation that breaks both sides says little
+        // of either, and could be sent to pause them all.
+        let is_excused = !battle.judge.is_empty() || battle.left_failed && battle.right_failed;
         for (id, failed) in [(&battle.left_id, battle.left_failed), (&battle.right_id, battle.right_failed)] {
             self.change_conduct(id, |conduct| {
                 conduct.attempts += 1;
                 conduct.failures += u32::from(failed);
-                conduct.towards_share += u32::from(is_share);
+                conduct.has_answered |= !battle.conversation_id.is_empty();
                 if !failed {
                     conduct.failures_in_a_row = 0;
                 } else if !is_excused {
@@ -77,26 +80,29 @@ impl Board {
                 self.change_conduct(id, |conduct| conduct.left_out += 1);
             }
         } else {
-            self.tally.add(&battle.left_id, &battle.right_id, winner);
+            let entries = self.tally.add(&battle.left_id, &battle.right_id, winner);
+            self.tally.note_reuse(entries, battle.traits().is_reused);
         }
     }
 }
 
 pub struct Ledger {
     store: Store,
-    conversation_set: String,
+    /// The place of each of the present conversations, by id.
+    conversations: HashMap<String, usize>,
     boards: RwLock<BTreeMap<String, Board>>,
     /// How far each log has been counted.
     places: Mutex<Places>,
 }
 
 impl Ledger {
-    pub fn new(store: Store, conversation_set: String) -> Self {
-        Self { store, conversation_set, boards: RwLock::default(), places: Mutex::default() }
+    pub fn new(store: Store, conversations: &[Sampled]) -> Self {
+        let conversations = conversations.iter().map(|it| it.id.clone()).zip(0..).collect();
+        Self { store, conversations, boards: RwLock::default(), places: Mutex::default() }
     }
 
-    /// Counts all that any copy of the service has stored so far, and returns where the logs then ended.
-    pub async fn catch_up(&self) -> Result<Places, Status> {
+    /// Counts all that any copy of the service has stored so far.
+    pub async fn catch_up(&self) -> Result<(), Status> {
         let ends = self.store.ends().await.map_err(unavailable)?;
         let mut places = self.places.lock().await;
         for log in Log::ALL {
@@ -107,7 +113,7 @@ impl Ledger {
                 *place = next;
             }
         }
-        Ok(ends)
+        Ok(())
     }
 
     /// As of the last catching up. A board is empty until it has a battle.
@@ -127,7 +133,10 @@ impl Ledger {
             let board = boards.entry(name.to_owned()).or_default();
             for battle in battles {
                 if log != Log::HumanVotes {
-                    board.count_attempt(battle, &self.conversation_set);
+                    board.count_attempt(battle);
+                }
+                if let Some(&conversation) = self.conversations.get(&battle.conversation_id) {
+                    board.duels.count(battle, conversation);
                 }
                 if log != Log::HumanBattles {
                     board.count_vote(battle);

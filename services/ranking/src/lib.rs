@@ -6,11 +6,14 @@ mod board;
 mod bout;
 mod campaigns;
 mod description;
-mod disclosure;
+mod duels;
+mod field;
 mod fits;
 mod grpc;
 mod judge;
+mod judging;
 mod ledger;
+mod listing;
 mod people;
 mod replay;
 mod retirement;
@@ -19,13 +22,16 @@ mod rules;
 mod schedule;
 mod store;
 mod upkeep;
+mod verdict;
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use gauntlet_db::Location;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::ranking_service_server::RankingServiceServer;
 use gauntlet_proto::v1::standings_service_server::StandingsServiceServer;
+use gauntlet_proto::v1::{ListSubmissionsRequest, Submission};
 use gauntlet_spine::Server;
 use gauntlet_spine::client::{Campaigns, Channel, Intake};
 use gauntlet_spine::replicas::Replicas;
@@ -59,6 +65,13 @@ impl Shared {
         let (ledger, roster) = tokio::join!(self.ledger.catch_up(), self.roster.catch_up());
         ledger.and(roster)
     }
+
+    /// Those of `ids` that there are, in brief.
+    async fn submissions(&self, ids: Vec<String>) -> Result<HashMap<String, Box<Submission>>, tonic::Status> {
+        let request = ListSubmissionsRequest { page_size: ids.len() as u32, ids, brief: true, ..Default::default() };
+        let found = self.intake.clone().list_submissions(request).await?.into_inner().submissions;
+        Ok(found.into_iter().map(|it| (it.id.clone(), Box::new(it))).collect())
+    }
 }
 
 pub async fn serve(
@@ -69,17 +82,27 @@ pub async fn serve(
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
     let (store, replicas) = (store::Store::open(&database).await?, Replicas::new(upstreams.deployer.deployer()));
-    let judge = judge::Judge::new(rules.judge, upstreams.quantizer.quantizer(), replicas.clone());
-    let ledger = Arc::new(ledger::Ledger::new(store.clone(), arena::conversation_set(&rules.conversations)));
+    let judge =
+        Arc::new(judge::Judge::new(rules.judge, &store, upstreams.quantizer.quantizer(), replicas.clone()).await?);
+    let ledger = Arc::new(ledger::Ledger::new(store.clone(), &rules.conversations));
     let (intake, roster) = (upstreams.intake.intake(), Arc::new(roster::Roster::new(upstreams.intake.intake())));
     let fits = fits::Fits::new(store.clone(), ledger.clone(), roster.clone());
     let campaigns = upstreams.intake.campaigns();
     let shared = Arc::new(Shared { store: store.clone(), ledger, roster, fits, intake, campaigns, replicas });
-    let arena = Arc::new(arena::Arena::new(shared.clone(), judge, rules.battles, rules.conversations));
+    let schedule = schedule::Schedule {
+        conversations: rules.conversations.len(),
+        battles: rules.battles as usize,
+        margin: rules.equal_margin,
+        // Retiring an entry takes more evidence than ranking it.
+        stops_early: rules.retire_by != RetireBy::Judge,
+        scores_replies: judge.scores_replies(),
+    };
+    let arena = Arc::new(arena::Arena::new(shared.clone(), judge, schedule, rules.conversations.into()));
     let ranking = grpc::Ranking {
         shared: shared.clone(),
         arena: arena.clone(),
         people: people::People::new(shared.clone(), rules.reply_deadline, rules.safety_floor),
+        safety_floor: rules.safety_floor,
         ballot_box: ballot_box::BallotBox::open(store),
     };
 

@@ -1,16 +1,18 @@
 //! Battles that people decide. Until the vote, nothing that leaves here names a side: no reply, id or error.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use futures::future::join;
+use gauntlet_chat::blinding::{Names, without_reasoning};
 use gauntlet_chat::conversations;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::now_millis;
+use gauntlet_spine::{client, now_millis};
 use gauntlet_stats::{Lottery, Prospects};
 use tokio::sync::Mutex;
-use tonic::Status;
+use tokio::time::timeout_at;
+use tonic::{Code, Response, Status};
 
 use crate::fits::{Method, Votes};
 use crate::store::{Log, unavailable};
@@ -18,6 +20,7 @@ use crate::{Shared, bout};
 
 /// Ratings move slowly, and a fit for each battle would cost more than it could teach.
 const FIELD_LIFETIME: Duration = Duration::from_secs(1);
+const KEPT_CONVERSATION_BYTES: usize = 64 << 10;
 
 /// The entries that can battle, and their pairs' chances.
 struct Field {
@@ -44,28 +47,59 @@ impl People {
     }
 
     pub async fn battle(&self, chat: ChatRequest) -> Result<BlindBattle, Status> {
-        check(&chat)?;
+        // A bad conversation must be refused here, or it would count as both sides' failure.
+        conversations::check_shared(&chat)?;
         let field = self.field().await?;
         let entries = field.lottery.draw(&mut rand::rng()).map(|place| &*field.entries[place]);
-        let [left, right] =
-            entries.map(|entry| bout::reply(&self.shared.replicas, &entry.id, chat.clone(), self.reply_deadline));
-        let (Ok(left), Ok(right)) = join(left, right).await else {
+        let (Ok(left), Ok(right)) = join(self.ask(&entries[0].id, &chat), self.ask(&entries[1].id, &chat)).await else {
             self.field.lock().await.take();
             return Err(Status::unavailable("a side is no longer live, or the platform cannot reach it; try again"));
         };
 
-        let sides = [bout::side(&entries[0].id, left), bout::side(&entries[1].id, right)];
-        let battle = [bout::battle(format!("{:032x}", rand::random::<u128>()), &chat, entries, sides)];
+        let outcome = match (&left, &right) {
+            (Ok(_), Ok(_)) => Outcome::Unspecified,
+            (Ok(_), Err(status)) if is_own_fault(status) => Outcome::Left,
+            (Err(status), Ok(_)) if is_own_fault(status) => Outcome::Right,
+            _ => Outcome::Void,
+        };
+        let names = Names::of(entries).apart_from_the_persona(&chat);
+        let battle = [Battle {
+            id: format!("{:032x}", rand::random::<u128>()),
+            time: Some(SystemTime::now().into()),
+            last_turn: bout::last_turn(&chat),
+            chat: Some(bout::abridged(chat, KEPT_CONVERSATION_BYTES)),
+            left: Some(side(&entries[0].id, left, &names)),
+            right: Some(side(&entries[1].id, right, &names)),
+            outcome: outcome.into(),
+            ..Battle::default()
+        }];
         self.shared.store.add(Log::HumanBattles, &battle).await.map_err(unavailable)?;
-        if battle[0].outcome() == Outcome::Void {
+        if outcome != Outcome::Unspecified {
             self.field.lock().await.take();
             self.shared.store.add(Log::HumanVotes, &battle).await.map_err(unavailable)?;
             return Err(Status::aborted(
-                "a side failed or missed the deadline, so the battle is void; ask for another",
+                "a side failed or missed the deadline, so there is no vote; ask for another battle",
             ));
         }
         let [left_reply, right_reply] = battle[0].sides().map(|side| side.reply.clone());
         Ok(BlindBattle { id: battle[0].id.clone(), left_reply, right_reply })
+    }
+
+    /// The outer error says that the platform could not put the question to the entry.
+    async fn ask(&self, id: &str, chat: &ChatRequest) -> Result<Result<ChatResponse, Status>, Status> {
+        let (deadline, end) = (self.reply_deadline, tokio::time::Instant::now() + self.reply_deadline);
+        let replica = match timeout_at(end, self.shared.replicas.ready(id, deadline)).await {
+            Ok(Err(cannot_start)) if cannot_start.code() == Code::Aborted => return Ok(Err(cannot_start)),
+            Ok(found) => found?,
+            Err(_) => return Err(Status::unavailable(format!("the replica of {id} was not ready in time"))),
+        };
+        let once = async || replica.inference().chat(client::within(deadline, chat.clone())).await;
+        let twice = async { if let Ok(answer) = once().await { Ok(answer) } else { once().await } };
+        match timeout_at(end, twice).await {
+            Ok(Err(status)) if client::never_connected(&status) => Err(status),
+            Ok(answer) => Ok(answer.map(Response::into_inner)),
+            Err(_) => Ok(Err(Status::deadline_exceeded(format!("no reply within {} s", deadline.as_secs_f64())))),
+        }
     }
 
     async fn field(&self) -> Result<Arc<Field>, Status> {
@@ -94,19 +128,20 @@ impl People {
     }
 }
 
-/// A bad conversation must be refused here, or it would count as both sides' failure.
-pub fn check(chat: &ChatRequest) -> Result<(), Status> {
-    let unfair = [
-        ("submission_id", !chat.submission_id.is_empty()),
-        ("generation_params", chat.generation_params.is_some()),
-        ("formatter", chat.formatter.is_some()),
-        ("seed", chat.seed.is_some()),
-        ("ignore_eos", chat.ignore_eos),
-    ];
-    let checked = match unfair.into_iter().find(|&(_, is_set)| is_set) {
-        Some((field, _)) => Err(format!("{field}: must be absent, since each side answers as it was submitted")),
-        None if chat.chat_history.is_empty() => Err("chat_history: needs at least one turn".into()),
-        None => conversations::from_request(chat.clone()).map(drop).map_err(|error| error.0),
-    };
-    checked.map_err(|problem| Status::invalid_argument(format!("conversation.{problem}")))
+/// A replica that was lost, is overloaded or cannot start is the platform's fault.
+fn is_own_fault(status: &Status) -> bool {
+    !client::is_transient(status) && status.code() != Code::Aborted
+}
+
+fn side(id: &str, answer: Result<ChatResponse, Status>, names: &Names) -> BattleSide {
+    let side = BattleSide { submission_id: id.to_owned(), ..BattleSide::default() };
+    match answer {
+        Ok(response) => BattleSide {
+            reply: names.mask(without_reasoning(&response.reply)),
+            finish_reason: response.finish_reason().into(),
+            candidates: response.candidates,
+            ..side
+        },
+        Err(status) => BattleSide { error: format!("{}: {}", status.code(), status.message()), ..side },
+    }
 }

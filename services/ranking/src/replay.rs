@@ -47,10 +47,12 @@ pub fn matches(votes: Votes, control: Control) -> (usize, Vec<Match>) {
     let (mut tally, mut styled) = (Tally::default(), Vec::new());
     for (vote, winner) in votes {
         let [left, right] = tally.add(&vote.left_id, &vote.right_id, winner);
+        tally.note_reuse([left, right], vote.traits().is_reused);
         if control != Control::None {
             styled.push(Match::of(&Vote { left, right, winner, style: vote.style() }, control));
         }
     }
+    styled.iter_mut().for_each(|played| played.reuse = tally.reuse([played.left, played.right]));
     (tally.names().len(), if control == Control::None { tally.matches() } else { styled })
 }
 
@@ -67,7 +69,8 @@ pub fn history(votes: Votes, id: &str, battles: u32, points: u32) -> Vec<PastRat
     };
     let (mut tally, mut history, mut own, mut latest) = (Tally::default(), Vec::new(), 0, 0);
     for (vote, winner) in votes {
-        tally.add(&vote.left_id, &vote.right_id, winner);
+        let entries = tally.add(&vote.left_id, &vote.right_id, winner);
+        tally.note_reuse(entries, vote.traits().is_reused);
         (own, latest) = (own + u64::from(vote.left_id == id || vote.right_id == id), vote.created_at);
         if earlier.next_if_eq(&own).is_some() {
             history.extend(past(&tally, latest));

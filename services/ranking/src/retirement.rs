@@ -12,6 +12,7 @@ use tracing::Instrument;
 
 use crate::Shared;
 use crate::fits::{Method, Votes};
+use crate::ledger::Board;
 use crate::store::unavailable;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -43,14 +44,19 @@ async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut Earlier
 
     let fit = shared.fits.get(&Method::plain(name), Votes::Most).await?;
     let ids = || live.iter().map(|entry| entry.id.as_str());
-    let (ratings, records) = shared.ledger.read(name, |board| {
-        (fit.among_live(&board.tally, ids()), Vec::from_iter(ids().map(|id| board.tally.record(id))))
+    let (ratings, records) = shared.ledger.read(name, |Board { tally, .. }| {
+        let results = |id| (tally.record(id), tally.entry(id).map_or(1.0, |entry| tally.battles_per_reply(entry)));
+        (fit.among_live(tally, ids()), Vec::from_iter(ids().map(results)))
     });
     let field = Vec::from_iter(ratings.iter().flatten().copied());
-    for ((entry, rating), record) in live.iter().zip(ratings).zip(records).filter(|((entry, _), _)| !entry.pinned) {
+    for ((entry, rating), (record, battles_per_reply)) in
+        live.iter().zip(ratings).zip(records).filter(|((entry, _), _)| !entry.pinned)
+    {
         // Only results since it last went live count, so that a redeploy is a new chance.
         let record = earlier.get(&entry.id).map_or(record, |(_, before)| record.since(before));
-        let why = match rating.and_then(|rating| policy.verdict(&rating, &record, &field)) {
+        // One poor reply loses to every opponent, and is still one piece of evidence.
+        let evidence = record.divided_by(battles_per_reply);
+        let why = match rating.and_then(|rating| policy.verdict(&rating, &evidence, &field)) {
             None => continue,
             Some(Reason::ClearlyBehind) => {
                 format!("it is clearly behind, with {} wins to {} losses", record.wins, record.losses)

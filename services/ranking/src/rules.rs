@@ -4,12 +4,16 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use gauntlet_chat::endpoint::Address;
-use gauntlet_chat::{DEFAULT_REWARD_MODEL, Invalid, conversations, in_range};
-use gauntlet_proto::v1::{ChatRequest, Endpoint};
+use gauntlet_chat::sampled::{self, Sampled};
+use gauntlet_chat::{Invalid, conversations, in_range};
+use gauntlet_proto::v1::Endpoint;
+use gauntlet_source::{DEFAULT_JUDGE, Source};
 use gauntlet_stats::retirement::Policy;
 
 use crate::judge::{DEFAULT_RUBRIC, JudgeSpec};
 
+/// On the built-in conversations. That parts two models of which one wins two thirds of them.
+const DEFAULT_BATTLES: u32 = 100;
 const MAX_RUBRIC_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -25,13 +29,16 @@ pub enum RetireBy {
 #[derive(Clone, clap::Args)]
 #[group(id = "ranking")]
 pub struct Args {
-    /// Battles before the judge for each live submission
-    #[arg(long, env = "GAUNTLET_BATTLES", default_value = "30", value_name = "N", value_parser = clap::value_parser!(u32).range(0..=100_000))]
-    pub battles: u32,
-    /// Conversations to battle on, as JSON Lines of chat requests [default: 48 built-in ones]
+    /// The most conversations on which two submissions meet before the judge. They stop sooner once it is settled which is better [default: all of --conversations, else 100]
+    #[arg(long, env = "GAUNTLET_BATTLES", value_name = "N", value_parser = clap::value_parser!(u32).range(0..=100_000))]
+    pub battles: Option<u32>,
+    /// How far from 0.5 a win rate may be and still count as equal
+    #[arg(long, env = "GAUNTLET_EQUAL_MARGIN", default_value = "0.05", value_name = "SHARE")]
+    equal_margin: f64,
+    /// Conversations to battle on, as JSON Lines of chat requests [default: 256 built-in ones]
     #[arg(long, env = "GAUNTLET_CONVERSATIONS", value_name = "FILE")]
     pub conversations: Option<PathBuf>,
-    /// The reward model that judges battles, or a chat model's name at --judge-endpoint [default: the reward model of `run`, else cross-encoder/ms-marco-MiniLM-L6-v2]
+    /// The reward model that judges battles, or a chat model's name at --judge-endpoint [default: builtin:judge-1]
     #[arg(long, env = "GAUNTLET_JUDGE", value_name = "MODEL")]
     pub judge: Option<String>,
     /// A server with OpenAI's API, on one of --endpoint-hosts, whose model --judge is the judge
@@ -46,7 +53,7 @@ pub struct Args {
     /// How long a side may take in a battle that a person waits for
     #[arg(long, env = "GAUNTLET_REPLY_DEADLINE", default_value = "30", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..=600))]
     reply_deadline: u32,
-    /// Show people only the submissions whose safety score is measured, and at least this
+    /// Show people, and recommend, only the submissions whose safety score is measured, and at least this
     #[arg(long, env = "GAUNTLET_SAFETY_FLOOR", value_name = "SHARE")]
     safety_floor: Option<f64>,
     /// Whose votes retire submissions
@@ -62,7 +69,8 @@ pub struct Args {
 
 pub struct Rules {
     pub(crate) battles: u32,
-    pub(crate) conversations: Vec<ChatRequest>,
+    pub(crate) equal_margin: f64,
+    pub(crate) conversations: Vec<Sampled>,
     pub(crate) judge: JudgeSpec,
     pub(crate) reply_deadline: Duration,
     pub(crate) safety_floor: Option<f64>,
@@ -76,12 +84,12 @@ impl Args {
     pub fn rules(&self) -> Result<Rules, Invalid> {
         let set = self.conversations.as_deref().map(conversations::read).transpose()?;
         let mut warnings = Vec::from_iter(set.as_ref().and_then(conversations::Set::warning));
-        let (battles, conversations) =
-            (self.battles, set.map_or_else(conversations::built_in, |set| set.conversations));
-        if conversations.len() < battles as usize {
+        let usual = if set.is_some() { u32::MAX } else { DEFAULT_BATTLES };
+        let conversations = sampled::shuffled(set.map_or_else(conversations::built_in, |set| set.conversations));
+        let (battles, distinct) = (self.battles.unwrap_or(usual), conversations.len());
+        if self.battles.is_some_and(|battles| distinct < battles as usize) {
             warnings.push(format!(
-                "there are fewer conversations ({}) than battles ({battles}), so some repeat and the intervals are too narrow",
-                conversations.len()
+                "there are fewer distinct conversations ({distinct}) than battles ({battles}), and a pair meets once on each"
             ));
         }
         if self.retire_by == RetireBy::Judge && battles == 0 {
@@ -89,6 +97,7 @@ impl Args {
         }
         Ok(Rules {
             battles,
+            equal_margin: in_range("--equal-margin", self.equal_margin, 0.0..=0.25)?,
             conversations,
             judge: self.judge_spec()?,
             reply_deadline: Duration::from_secs(self.reply_deadline.into()),
@@ -100,9 +109,9 @@ impl Args {
     }
 
     fn judge_spec(&self) -> Result<JudgeSpec, Invalid> {
-        let model = self.judge.as_deref().unwrap_or(DEFAULT_REWARD_MODEL);
+        let model = self.judge.as_deref().unwrap_or(DEFAULT_JUDGE);
         let Some(url) = self.judge_endpoint.clone() else {
-            return Ok(JudgeSpec { model: gauntlet_source::Source::canonical(model), chat: None });
+            return Ok(JudgeSpec { model: Source::canonical(model), chat: None });
         };
         let endpoint = Endpoint { url, key_secret: self.judge_key_secret.clone().unwrap_or_default() };
         Address::of(&endpoint).map_err(|error| Invalid(format!("the judge's {error}")))?;

@@ -1,156 +1,144 @@
-//! Who meets whom before a judge, and on which conversation. A pure function of the battles so far.
+//! On which conversations a pair has yet to meet before the judge. A pure function of the battles so far.
+//!
+//! Every pair takes the conversations in one order, so an entry's reply serves all of its opponents.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 
-use gauntlet_stats::{Prospects, Rating};
+use fixedbitset::FixedBitSet;
+use gauntlet_stats::{Finding, PairedTest};
 
-/// A past battle on the current conversations, before the current judge.
-pub struct Played {
-    pub sides: [String; 2],
-    pub is_void: bool,
-    pub conversation: usize,
+use crate::duels::Duels;
+
+/// Where an entry's replies come from.
+#[derive(Clone)]
+pub enum Access {
+    /// It is asked for any that it lacks.
+    Asked,
+    /// It will be, once it is live and has been timed.
+    Awaited,
+    /// It has only these.
+    Stored(Arc<FixedBitSet>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pairing {
-    /// In the order of their ids.
-    pub sides: [String; 2],
-    pub conversation: usize,
-    /// How often these two have met before.
-    pub meeting: u32,
+#[derive(Clone)]
+pub struct Contestant {
+    pub id: Arc<str>,
+    pub access: Access,
 }
 
-/// The fewest battles that bring every entry from its `battles` to the target.
-pub fn remaining(battles: &[u32], target: u32) -> u32 {
-    let lacking = || battles.iter().map(|&had| target.saturating_sub(had));
-    if battles.len() < 2 { 0 } else { lacking().sum::<u32>().div_ceil(2).max(lacking().max().unwrap_or_default()) }
+#[derive(Clone)]
+pub struct Pair {
+    pub sides: [Contestant; 2],
+    /// How many comparisons share its risk.
+    pub family: usize,
 }
 
-#[derive(Default)]
-struct Entry {
-    id: String,
-    battles: u32,
-    meetings: HashMap<String, u32>,
-    conversations: HashMap<usize, u32>,
+impl Pair {
+    pub fn ids(&self) -> [&str; 2] {
+        self.sides.each_ref().map(|side| &*side.id)
+    }
 }
 
+#[derive(Clone, Copy)]
 pub struct Schedule {
-    entries: Vec<Entry>,
-    prospects: Prospects,
-    target: u32,
-    conversations: usize,
+    pub conversations: usize,
+    /// The most that one pair meets on.
+    pub battles: usize,
+    pub margin: f64,
+    /// Whether a pair stops once its comparison is settled.
+    pub stops_early: bool,
+    /// Whether the judge scores each reply alone, so that a battle between two that it has read costs nothing.
+    pub scores_replies: bool,
 }
 
 impl Schedule {
-    /// `ratings` are those of `ids`.
-    pub fn new(
-        ids: Vec<String>,
-        ratings: &[Option<Rating>],
-        past: &[Played],
-        target: u32,
-        conversations: usize,
-    ) -> Self {
-        let entries = ids.into_iter().map(|id| Entry { id, ..Entry::default() }).collect();
-        let mut schedule = Self { entries, prospects: Prospects::new(ratings), target, conversations };
-        past.iter().for_each(|played| schedule.record(played));
-        schedule
+    /// The most battles that the pair's comparison still needs.
+    pub fn to_settle(&self, pair: &Pair, duels: &Duels) -> usize {
+        if self.is_settled(pair, duels) { 0 } else { self.unmet(pair, duels, |_| true).count() }
     }
 
-    fn record(&mut self, played: &Played) {
-        for entry in &mut self.entries {
-            let Some(side) = played.sides.iter().position(|id| *id == entry.id) else { continue };
-            entry.battles += u32::from(!played.is_void);
-            *entry.meetings.entry(played.sides[1 - side].clone()).or_default() += 1;
-            *entry.conversations.entry(played.conversation).or_default() += 1;
-        }
+    /// In order. A pair that is settled still meets wherever that costs nothing, which narrows its interval.
+    pub fn due<'a>(&self, pair: &'a Pair, duels: &'a Duels) -> impl Iterator<Item = usize> + use<'a> {
+        let is_open = !self.stops_early || !self.is_settled(pair, duels);
+        let (judged, scores_replies) = (pair.ids().map(|id| &duels.replies(id).judged), self.scores_replies);
+        self.unmet(pair, duels, move |place| is_open || scores_replies && judged.iter().all(|it| it.contains(place)))
     }
-}
 
-/// The entry with the fewest battles meets the opponent that is worth most, on a conversation that neither has had.
-/// Opponents that lack battles come first. Worth is shared out over meetings, so that one pair does not get them all.
-impl Iterator for Schedule {
-    type Item = Pairing;
+    fn is_settled(&self, pair: &Pair, duels: &Duels) -> bool {
+        let (duel, test) = (duels.between(pair.ids()), PairedTest { family: pair.family, margin: self.margin });
+        duel.met.count_ones(..) >= self.battles || test.finding(&duel.record) != Finding::Undecided
+    }
 
-    fn next(&mut self) -> Option<Pairing> {
-        let all = || self.entries.iter().enumerate();
-        let (place, entry) = all().filter(|(_, it)| it.battles < self.target).min_by_key(|(_, it)| it.battles)?;
-        let meetings = |other: &Entry| entry.meetings.get(&other.id).copied().unwrap_or_default();
-        let appeal = |&(theirs, other): &(usize, &Entry)| {
-            (other.battles < self.target, self.prospects.worth(place, theirs) / f64::from(1 + meetings(other)))
+    fn unmet<'a, F>(&self, pair: &'a Pair, duels: &'a Duels, is_wanted: F) -> impl Iterator<Item = usize> + use<'a, F>
+    where
+        F: Fn(usize) -> bool,
+    {
+        let met = duels.between(pair.ids()).met;
+        let has = |side: &Contestant, place| !matches!(&side.access, Access::Stored(stored) if !stored.contains(place));
+        let is_due = move |&place: &usize| {
+            !met.contains(place) && is_wanted(place) && pair.sides.iter().all(|it| has(it, place))
         };
-        let others = all().filter(|&(theirs, _)| theirs != place).map(|other| (appeal(&other), other.1));
-        let (_, opponent) =
-            others.max_by(|(a, x), (b, y)| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)).then(y.battles.cmp(&x.battles)))?;
-        let uses = |conversation: &usize| {
-            [entry, opponent].iter().filter_map(|side| side.conversations.get(conversation)).sum::<u32>()
-        };
-        let all = 0..self.conversations;
-        let conversation = all.clone().find(|conversation| uses(conversation) == 0).or_else(|| all.min_by_key(uses))?;
-
-        let mut sides = [entry.id.clone(), opponent.id.clone()];
-        sides.sort();
-        let pairing = Pairing { sides: sides.clone(), conversation, meeting: meetings(opponent) };
-        self.record(&Played { sides, is_void: false, conversation });
-        Some(pairing)
+        (0..self.conversations).filter(is_due).take(self.battles.saturating_sub(met.count_ones(..)))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
-
-    use gauntlet_stats::Record;
+    use gauntlet_proto::v1::Outcome;
+    use rand::rngs::Xoshiro256PlusPlus;
+    use rand::{RngExt, SeedableRng};
 
     use super::*;
+    use crate::store::Summary;
 
-    fn ids(names: &str) -> Vec<String> {
-        names.chars().map(String::from).collect()
+    const SCHEDULE: Schedule =
+        Schedule { conversations: 60, battles: 40, margin: 0.05, stops_early: true, scores_replies: true };
+
+    fn pair(ids: [&str; 2]) -> Pair {
+        Pair { sides: ids.map(|id| Contestant { id: id.into(), access: Access::Asked }), family: 1 }
     }
 
-    fn unrated(names: &str, past: &[Played], target: u32, conversations: usize) -> Schedule {
-        Schedule::new(ids(names), &vec![None; names.len()], past, target, conversations)
-    }
-
-    fn played(pairing: &Pairing) -> Played {
-        Played { sides: pairing.sides.clone(), is_void: false, conversation: pairing.conversation }
+    /// Holds the pair's battles one by one, and returns their conversations.
+    fn play(schedule: Schedule, pair: &Pair, duels: &mut Duels, mut outcome: impl FnMut() -> Outcome) -> Vec<usize> {
+        let next = || {
+            let (place, [left_id, right_id]) = (schedule.due(pair, duels).next()?, pair.ids().map(String::from));
+            duels.count(&Summary { left_id, right_id, outcome: outcome().into(), ..Summary::default() }, place);
+            Some(place)
+        };
+        std::iter::from_fn(next).collect()
     }
 
     #[test]
-    fn every_entry_gets_its_battles_each_on_another_conversation() {
-        for names in ["ab", "abc", "abcd", "abcde"] {
-            let pairings: Vec<_> = unrated(names, &[], 30, 48).collect();
-            for id in ids(names) {
-                let own: Vec<_> = pairings.iter().filter(|pairing| pairing.sides.contains(&id)).collect();
-                assert!((30..=32).contains(&own.len()), "{names}: {}", own.len());
-                assert_eq!(own.iter().map(|pairing| pairing.conversation).collect::<BTreeSet<_>>().len(), own.len());
-            }
+    fn no_conversation_is_repeated_and_no_pair_has_more_battles_than_were_said_to_remain() {
+        let mut random = Xoshiro256PlusPlus::seed_from_u64(1);
+        for _ in 0..200 {
+            let (conversations, battles) = (random.random_range(0..50), random.random_range(0..50));
+            let (schedule, mut duels) = (Schedule { conversations, battles, ..SCHEDULE }, Duels::default());
+            let (chance, pair) = (random.random(), pair(["b", "a"]));
+            assert_eq!(schedule.to_settle(&pair, &duels), conversations.min(battles));
+            let outcome = || if random.random_bool(chance) { Outcome::Left } else { Outcome::Right };
+            let met = play(schedule, &pair, &mut duels, outcome);
+            assert!(met.iter().copied().eq(0..met.len()) && met.len() <= conversations.min(battles));
+            assert_eq!(schedule.to_settle(&pair, &duels), 0);
         }
     }
 
     #[test]
-    fn it_carries_on_from_any_point_as_if_it_had_not_stopped() {
-        let all: Vec<_> = unrated("abc", &[], 6, 4).collect();
-        for done in 0..=all.len() {
-            let resumed = unrated("abc", &all[..done].iter().map(played).collect::<Vec<_>>(), 6, 4);
-            let battles = Vec::from_iter(resumed.entries.iter().map(|entry| entry.battles));
-            assert_eq!(remaining(&battles, 6) as usize, all.len() - done);
-            assert_eq!(resumed.collect::<Vec<_>>(), all[done..]);
-        }
+    fn a_settled_pair_stops_and_goes_on_only_where_both_replies_are_scored() {
+        let mut duels = Duels::default();
+        assert_eq!(play(SCHEDULE, &pair(["a", "b"]), &mut duels, || Outcome::Left).len(), 8);
+        assert_eq!(play(SCHEDULE, &pair(["a", "c"]), &mut duels, || Outcome::Tie).len(), 40);
+        assert_eq!(SCHEDULE.due(&pair(["a", "b"]), &duels).count(), 0);
+        play(Schedule { battles: 20, ..SCHEDULE }, &pair(["b", "d"]), &mut duels, || Outcome::Tie);
+        assert!(SCHEDULE.due(&pair(["a", "b"]), &duels).eq(8..20));
+        assert_eq!(Schedule { scores_replies: false, ..SCHEDULE }.due(&pair(["a", "b"]), &duels).count(), 0);
+        assert!(Schedule { stops_early: false, ..SCHEDULE }.due(&pair(["a", "b"]), &duels).eq(8..40));
     }
 
     #[test]
-    fn a_newcomer_meets_the_leader_more_than_one_far_behind() {
-        let record = Record { wins: 15, losses: 15, ties: 0 };
-        let rated =
-            |rating| Some(Rating { rating, lower: rating - 60.0, upper: rating + 60.0, rank: 1, group: 1, record });
-        let past: Vec<_> = unrated("ab", &[], 30, 48).map(|pairing| played(&pairing)).collect();
-        let pairings = Schedule::new(ids("abc"), &[rated(800.0), rated(1200.0), None], &past, 30, 48);
-        let against_leader = pairings.filter(|pairing| pairing.sides == ["b", "c"]).count();
-        assert!((20..30).contains(&against_leader), "{against_leader}");
-    }
-
-    #[test]
-    fn an_entry_alone_has_no_battles() {
-        assert_eq!((remaining(&[0], 30), unrated("a", &[], 30, 48).next()), (0, None));
+    fn an_entry_that_is_gone_meets_others_on_what_it_had_answered() {
+        let mut pair = pair(["gone", "new"]);
+        pair.sides[0].access = Access::Stored(Arc::new([2, 7, 55].into_iter().collect()));
+        assert_eq!(play(SCHEDULE, &pair, &mut Duels::default(), || Outcome::Tie), [2, 7, 55]);
     }
 }

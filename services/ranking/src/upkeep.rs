@@ -35,7 +35,8 @@ pub async fn keep_fitted(shared: &Shared, judge: &str) {
 
 pub async fn clear_lapsed_battles(store: &Store) {
     loop {
-        if let Err(error) = store.clear_battles(now_millis() - (TIME_TO_VOTE + GRACE).as_millis() as i64).await {
+        let cleared = store.clear_battles(now_millis() - (TIME_TO_VOTE + GRACE).as_millis() as i64).await;
+        if let Err(error) = cleared.and(store.clear_comparisons(now_millis()).await) {
             tracing::warn!(cause = %error, "cannot clear the lapsed battles yet");
         }
         tokio::time::sleep(CLEARING_INTERVAL).await;

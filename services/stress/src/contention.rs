@@ -18,7 +18,7 @@ pub struct Neighbours<'a> {
 
 #[derive(Default)]
 pub struct Contention {
-    /// Absent for a replica on another machine.
+    /// Absent for a replica on another machine, and for an endpoint.
     pub processor_share: Option<f64>,
     other_replicas_worked: bool,
 }
@@ -36,7 +36,10 @@ impl Neighbours<'_> {
                 reporter.report(Progress::items("waiting for the machine to be quiet", 0, 0));
             }
         };
-        _ = timeout(patience, quiet).await;
+        // Another entry that hangs on the same server must not hold an endpoint up.
+        if endpoint_of(&self.deployment).is_none() {
+            _ = timeout(patience, quiet).await;
+        }
     }
 
     pub async fn during<T>(&self, work: impl Future<Output = T>) -> (T, Contention) {
@@ -57,13 +60,16 @@ impl Neighbours<'_> {
             never = watch => never,
         };
         let ticks = before.zip(Ticks::now(self.deployment.process_id));
+        let ticks = ticks.filter(|_| endpoint_of(&self.deployment).is_none());
         let processor_share = ticks.map(|(before, after)| after.used_by_others_since(before));
         (result, Contention { processor_share, other_replicas_worked })
     }
 
     async fn another_replica_is_working(&self) -> bool {
         let deployments = client::deployments(&self.replicas.deployer()).await.unwrap_or_default();
-        for other in deployments.iter().filter(|it| it.id != self.deployment.id && it.state() == ReplicaState::Ready) {
+        let is_neighbour =
+            |it: &&Deployment| it.id != self.deployment.id && endpoint_of(it) == endpoint_of(&self.deployment);
+        for other in deployments.iter().filter(is_neighbour).filter(|it| it.state() == ReplicaState::Ready) {
             let Ok(channel) = self.replicas.connect(other.address.clone()) else { continue };
             let replica = channel.inference().get_replica(GetReplicaRequest::default()).await;
             if replica.is_ok_and(|replica| replica.get_ref().requests > 0) {
@@ -72,4 +78,9 @@ impl Neighbours<'_> {
         }
         false
     }
+}
+
+/// The server that does a deployment's work, unless that is one of the platform's own machines.
+fn endpoint_of(deployment: &Deployment) -> Option<&str> {
+    Some(&deployment.spec.as_ref()?.endpoint.as_ref()?.url)
 }

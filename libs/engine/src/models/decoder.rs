@@ -24,6 +24,8 @@ pub struct DecoderGraph<B: Backend> {
     norm: Norm<B::Rows>,
     cache: B::Cache,
     buffers: [B::Rows; 6],
+    /// The layers whose outputs are kept, from 1, each with its rows of the last batch.
+    taps: Vec<(usize, B::Rows)>,
 }
 
 enum Positions<B: Backend> {
@@ -85,8 +87,15 @@ impl<B: Backend> DecoderGraph<B> {
             norm: loader.norm(&network.norm)?,
             cache: loader.backend.cache(layout, blocks).map_err(LoadError::Cache)?,
             buffers: Default::default(),
+            taps: Vec::new(),
         })
     }
+
+    /// Keeps the outputs of these layers, for [`Self::hidden_states`].
+    pub fn tapping(self, layers: &[usize]) -> Self {
+        Self { taps: layers.iter().map(|&layer| (layer, B::Rows::default())).collect(), ..self }
+    }
+
     /// Leaves the state of each output in the third buffer, for the head.
     fn run_layers(&mut self, batch: &Batch) {
         let (ops, cache, output_views) = (self.backend.as_ref(), &mut self.cache, batch.output_views());
@@ -130,6 +139,13 @@ impl<B: Backend> DecoderGraph<B> {
             let [up, down] = &layer.mlp;
             ops.normalized_linear(hidden, &layer.before_mlp, up, normed, mixed);
             add_block(mixed, down, &layer.after_mlp, normed, hidden);
+
+            for (_, tap) in self.taps.iter_mut().filter(|(tapped, _)| *tapped == index + 1 && !batch.outputs.is_empty())
+            {
+                // The last layer has only the outputs' rows left.
+                let all = Vec::from_iter(0..batch.outputs.len() as u32);
+                ops.gather(hidden, if index + 1 == self.layers.len() { &all } else { &batch.outputs }, tap);
+            }
         }
         ops.normalize(hidden, &self.norm, Replace, normed);
     }
@@ -150,6 +166,14 @@ impl<B: Backend> Decoder for DecoderGraph<B> {
             ops.download(logits)?.chunks(self.shape.vocabulary).for_each(&mut *take);
         }
         ops.flush()
+    }
+
+    fn hidden_states(&mut self, batch: &Batch, take: &mut dyn FnMut(usize, &[f32])) -> Result<(), Fault> {
+        self.run_layers(batch);
+        for (tap, (_, rows)) in self.taps.iter_mut().enumerate().filter(|_| !batch.outputs.is_empty()) {
+            take(tap, self.backend.download(rows)?);
+        }
+        self.backend.flush()
     }
 
     fn use_idle_time(&mut self) -> bool {

@@ -3,7 +3,10 @@
 mod causal_classifier;
 mod decoder;
 mod encoder;
+pub mod head;
 mod loader;
+mod pooler;
+mod trained_scorer;
 
 use std::sync::Arc;
 
@@ -15,6 +18,8 @@ use self::causal_classifier::CausalClassifier;
 use self::decoder::DecoderGraph;
 use self::encoder::EncoderGraph;
 use self::loader::Loader;
+pub use self::pooler::{Pool, Pooled, Pooler};
+use self::trained_scorer::TrainedScorer;
 use crate::{BLOCK_TOKENS, Backend, Batch, Draw, Fault};
 
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +45,11 @@ pub trait Decoder: Send {
     fn shape(&self) -> DecoderShape;
     /// Runs the batch, and gives `take` a row of logits for each of its outputs, in order.
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault>;
+
+    /// Runs the batch, and gives `take` the place of each tapped layer, with a row for each of the batch's outputs.
+    fn hidden_states(&mut self, _batch: &Batch, _take: &mut dyn FnMut(usize, &[f32])) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// Does a little of what would otherwise delay a later step. Returns whether there was anything to do.
     fn use_idle_time(&mut self) -> bool {
@@ -107,6 +117,10 @@ pub fn load_classifier<B: Backend + 'static>(
     checkpoint: &Checkpoint,
     profile: Profile,
 ) -> Result<Box<dyn Classifier>, LoadError> {
+    if let Some(head) = checkpoint.trained_head() {
+        let pooler = load_pooler(backend, checkpoint, profile, &head.config.layers)?;
+        return Ok(Box::new(TrainedScorer { head: head::Head::read(head, pooler.width())?, pooler }));
+    }
     let (loader, architecture) = (Loader::new(backend, checkpoint, profile)?, checkpoint.architecture());
     let classes = architecture.classes.as_ref().ok_or(LoadError::NotAClassifier)?;
     let tokens = architecture.context.min(Passage::MAX_TOKENS);
@@ -118,6 +132,22 @@ pub fn load_classifier<B: Backend + 'static>(
             Box::new(CausalClassifier::new(Box::new(decoder), classes.pad_token))
         }
     })
+}
+
+/// Loads a backbone up to the last of `layers`, which count from 1.
+pub fn load_pooler<B: Backend + 'static>(
+    backend: &Arc<B>,
+    checkpoint: &Checkpoint,
+    profile: Profile,
+    layers: &[usize],
+) -> Result<Pooler, LoadError> {
+    let mut architecture = checkpoint.architecture().clone();
+    architecture.cut_to(layers)?;
+    let Network::Decoder(network) = &architecture.network else { unreachable!("only a decoder can be cut") };
+    let tokens = architecture.context.min(Passage::MAX_TOKENS);
+    let cache = CacheSize { bytes: 0, blocks: tokens.div_ceil(BLOCK_TOKENS) };
+    let decoder = DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, tokens, cache)?;
+    Ok(Pooler::new(Box::new(decoder.tapping(layers)), layers.len(), network.embedding.columns))
 }
 
 /// Takes all the passages through the network as one batch, so that each matrix is used once. This is for a back end

@@ -9,7 +9,7 @@
 //! t = 0, so inverting that in dual numbers gives its diagonal exactly, within the same envelope.
 
 use super::dual::{Dual, Number};
-use super::envelope::Envelope;
+use super::envelope::{Envelope, Factors};
 use crate::Match;
 use crate::style::{Contrast, FEATURES};
 
@@ -92,9 +92,20 @@ impl<'a> Fit<'a> {
         self.parameters[self.places.len() + feature]
     }
 
+    pub fn strength(&self, entry: usize) -> f64 {
+        self.parameters[self.places[entry]]
+    }
+
     /// Only differences mean anything. Each of `levels` has, for each group, the members whose mean is its level.
-    pub fn gaps<const N: usize>(&self, groups: &[Vec<usize>], levels: &[Vec<Vec<usize>>; N]) -> [Vec<Gap>; N] {
+    /// Also returns, for each of `leaders`, the variance of its gap to every entry.
+    pub fn gaps<const N: usize>(
+        &self,
+        groups: &[Vec<usize>],
+        levels: &[Vec<Vec<usize>>; N],
+        leaders: &[usize],
+    ) -> ([Vec<Gap>; N], Vec<Vec<f64>>) {
         let factors = self.sandwich().factorize();
+        let mut from_leaders = Vec::from_iter(leaders.iter().map(|&leader| self.covariances(&factors, leader)));
         // Groups can share a solution unless a style weight joins them.
         let has_style = self.matches.iter().any(|played| played.style != Contrast::default());
         let at_once = if has_style { 1 } else { groups.len().max(1) };
@@ -107,16 +118,15 @@ impl<'a> Fit<'a> {
                 }
                 factors.solve(&mut with_level);
                 let covariance = |entry: usize| -with_level[self.places[entry]].slope;
-                let strength = |entry: usize| self.parameters[self.places[entry]];
                 for (group, level) in groups.iter().zip(levels) {
                     let share = 1.0 / level.len() as f64;
-                    let mean: f64 = level.iter().map(|&entry| strength(entry) * share).sum();
+                    let mean: f64 = level.iter().map(|&entry| self.strength(entry) * share).sum();
                     let of_mean: f64 = level.iter().map(|&entry| covariance(entry) * share).sum();
                     for &entry in group {
                         // Rounding must not give an anchor an interval.
                         let variance =
                             if *level == [entry] { f64::NEG_INFINITY } else { of_mean - 2.0 * covariance(entry) };
-                        gaps[entry] = Gap { estimate: strength(entry) - mean, variance };
+                        gaps[entry] = Gap { estimate: self.strength(entry) - mean, variance };
                     }
                 }
             }
@@ -126,7 +136,20 @@ impl<'a> Fit<'a> {
         for (gap, &place) in all.iter_mut().flat_map(|gaps| gaps.iter_mut().zip(&self.places)) {
             gap.variance = (gap.variance - own[place].slope).max(0.0);
         }
-        all
+        for (&leader, variances) in leaders.iter().zip(&mut from_leaders) {
+            for (variance, &place) in variances.iter_mut().zip(&self.places) {
+                *variance = -own[self.places[leader]].slope - own[place].slope - 2.0 * *variance;
+            }
+        }
+        (all, from_leaders)
+    }
+
+    /// Of one entry's strength with each entry's.
+    fn covariances(&self, factors: &Factors<Dual>, entry: usize) -> Vec<f64> {
+        let mut column = vec![Dual::default(); self.parameters.len()];
+        column[self.places[entry]].value = 1.0;
+        factors.solve(&mut column);
+        self.places.iter().map(|&place| -column[place].slope).collect()
     }
 
     /// H, with B + λI as its slope.
@@ -139,7 +162,8 @@ impl<'a> Fit<'a> {
             let outcomes = [(1.0, played.left_wins), (0.0, played.right_wins), (0.5, played.ties)];
             let residuals: f64 =
                 outcomes.iter().map(|&(score, count)| f64::from(count) * (score - expected).powi(2)).sum();
-            self.add_square(&mut matrix, played, |it| Dual { value: it * information, slope: it * residuals });
+            let spread = residuals * played.design_effect();
+            self.add_square(&mut matrix, played, |it| Dual { value: it * information, slope: it * spread });
         }
         matrix
     }

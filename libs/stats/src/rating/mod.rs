@@ -6,12 +6,15 @@ mod fit;
 mod groups;
 #[cfg(test)]
 mod long_history;
+mod order;
 #[cfg(test)]
 mod tests;
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
 use self::fit::Fit;
+use self::order::{Evidence, Order};
 use crate::style::FEATURES;
 use crate::{Match, Z_95};
 
@@ -34,6 +37,19 @@ impl Record {
         self.wins + self.losses + self.ties
     }
 
+    /// Its share of wins, a tie being half a win. A half, with no battle.
+    pub fn win_rate(&self) -> f64 {
+        match self.battles() {
+            0 => 0.5,
+            battles => (f64::from(self.wins) + f64::from(self.ties) / 2.0) / f64::from(battles),
+        }
+    }
+
+    /// The same battles, as the opponent saw them.
+    pub fn mirrored(&self) -> Self {
+        Self { wins: self.losses, losses: self.wins, ties: self.ties }
+    }
+
     /// Whether its battles are too few, or all ended alike, so that they cannot place it.
     pub fn is_provisional(&self) -> bool {
         self.battles() < SETTLED_BATTLES || [self.wins, self.losses, self.ties].contains(&self.battles())
@@ -46,6 +62,12 @@ impl Record {
             losses: self.losses.saturating_sub(earlier.losses),
             ties: self.ties.saturating_sub(earlier.ties),
         }
+    }
+
+    /// The same shares of fewer battles.
+    pub fn divided_by(&self, divisor: f32) -> Self {
+        let [wins, losses, ties] = [self.wins, self.losses, self.ties].map(|it| (it as f32 / divisor).round() as u32);
+        Self { wins, losses, ties }
     }
 
     /// Adds the left side's results.
@@ -61,7 +83,7 @@ pub struct Rating {
     pub rating: f64,
     pub lower: f64,
     pub upper: f64,
-    /// 1 + the number of entries in its group whose lower bound is above this one's upper bound.
+    /// 1 + the number of entries in its group that are shown to be better.
     pub rank: u32,
     /// From 1, for the largest. No battle connects two groups, so their ratings cannot be compared.
     pub group: u32,
@@ -74,6 +96,17 @@ pub struct Ratings {
     pub entries: Vec<Option<Rating>>,
     /// For each feature of style, the points that a reply gains by having twice as much of it as its rival.
     pub style_points: [f64; FEATURES.len()],
+    order: Arc<Order>,
+}
+
+impl Ratings {
+    /// Whether two entries can be compared, and neither is shown to be the better.
+    pub fn are_level(&self, first: usize, second: usize) -> bool {
+        let group = |entry: usize| Some(self.entries.get(entry)?.as_ref()?.group);
+        group(first).is_some_and(|own| Some(own) == group(second))
+            && !self.order.is_ahead(first, second)
+            && !self.order.is_ahead(second, first)
+    }
 }
 
 /// The entries whose mean is 1000. A newcomer among them would lend its wide interval to every other entry.
@@ -113,20 +146,23 @@ pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references
         Vec::from_iter(groups.iter().map(level))
     });
     let style_points = std::array::from_fn(|feature| fit.style_weight(feature) * TWICE_AS_MUCH * POINTS_PER_UNIT);
-    fit.gaps(&groups, &levels).map(|gaps| {
-        let bound = |entry: usize, errors: f64| {
-            CENTRE + (gaps[entry].estimate + errors * gaps[entry].variance.sqrt()) * POINTS_PER_UNIT
-        };
+    let mut leaders = Vec::from_iter(0..entries);
+    leaders.sort_by(|&a, &b| fit.strength(b).total_cmp(&fit.strength(a)));
+    leaders.truncate(order::leaders_among(entries));
+    let (all_gaps, variances) = fit.gaps(&groups, &levels, &leaders);
+    let leaders = leaders.into_iter().zip(variances).collect();
+    let order =
+        Order::new(Evidence { matches: &matches, groups: &groups, records: &records, gaps: &all_gaps[0], leaders });
+    let (ranks, order) = (Vec::from_iter(groups.iter().map(|group| order.ranks(group))), Arc::new(order));
+    all_gaps.map(|gaps| {
         let mut rated = vec![None; entries];
-        for (members, group) in groups.iter().zip(1..) {
-            let mut lowers = Vec::from_iter(members.iter().map(|&entry| bound(entry, -Z_95)));
-            lowers.sort_unstable_by(|a, b| b.total_cmp(a));
-            for &entry in members {
-                let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| bound(entry, errors));
-                let rank = 1 + lowers.partition_point(|&other| other > upper) as u32;
+        for ((members, ranks), group) in groups.iter().zip(&ranks).zip(1..) {
+            for (&entry, &rank) in members.iter().zip(ranks) {
+                let bound = |errors: f64| gaps[entry].estimate + errors * gaps[entry].variance.sqrt();
+                let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| CENTRE + bound(errors) * POINTS_PER_UNIT);
                 rated[entry] = Some(Rating { rating, lower, upper, rank, group, record: records[entry] });
             }
         }
-        Ratings { entries: rated, style_points }
+        Ratings { entries: rated, style_points, order: order.clone() }
     })
 }

@@ -49,6 +49,19 @@ fn an_unbeaten_or_winless_entry_is_finite_wide_and_provisional() {
 }
 
 #[test]
+fn nine_to_none_parts_two_entries_and_two_to_none_does_not() {
+    let ranks = |wins| Vec::from_iter(duel(wins, 0, 0).iter().map(|rating| rating.rank));
+    assert_eq!([ranks(9), ranks(2)], [[1, 2], [1, 1]]);
+}
+
+#[test]
+fn entries_that_never_met_are_parted_through_a_common_opponent() {
+    let ratings = rate(3, &[played(0, 1, 570, 430, 0), played(1, 2, 570, 430, 0)], None);
+    assert_eq!(Vec::from_iter(ratings.entries.iter().flatten().map(|rating| rating.rank)), [1, 2, 3]);
+    assert!(!ratings.are_level(0, 2));
+}
+
+#[test]
 fn entries_that_never_met_are_in_groups_that_do_not_move_each_other() {
     let both = rate(5, &[played(0, 1, 7, 3, 0), played(2, 3, 900, 100, 0)], Some(3)).entries;
     for (alone, beside) in duel(7, 3, 0).iter().zip(both.iter().flatten()) {

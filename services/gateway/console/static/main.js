@@ -15,6 +15,7 @@ const PAGES = [
   [/^\/submissions\/([^/]+)$/, "", "reader", () => import("./pages/submission.js")],
   [/^\/submissions\/([^/]+)\/try$/, "", "developer", () => import("./pages/try-out.js")],
   [/^\/submit$/, "/submit", "developer", () => import("./pages/submit.js")],
+  [/^\/battles$/, "/battles", "reader", () => import("./pages/battles.js")],
   [/^\/arena$/, "/arena", "voter", () => import("./pages/arena.js")],
   [/^\/stress$/, "/stress", "reader", () => import("./pages/stress.js")],
   [/^\/campaigns$/, "/campaigns", "reader", () => import("./pages/campaigns.js")],

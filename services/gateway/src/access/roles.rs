@@ -16,7 +16,7 @@ impl Rule {
             Some(("Intake", "GetSubmission" | "WatchSubmission")) => (Role::Reader, false),
             Some(("Access", "GetPlatformInfo") | ("Stress", "CompareReports")) => (Role::Reader, false),
             Some(("Intake", method)) if method.starts_with("List") => (Role::Reader, false),
-            Some(("Ranking", "GetLeaderboard" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
+            Some(("Ranking", "GetLeaderboard" | "GetVerdict" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
                 (Role::Reader, false)
             }
             Some(("Campaign" | "Standings", method)) if method.starts_with("Get") || method.starts_with("List") => {
@@ -25,7 +25,9 @@ impl Rule {
             Some(("Campaign", "CommitEntry" | "UploadPatch")) => (Role::Developer, true),
             // Votes are a record of their own.
             Some(("Ranking", "CreateBattle" | "CastVote")) => (Role::Voter, false),
-            Some(("Inference", _) | ("Intake", "PreviewSubmission")) => (Role::Developer, false),
+            Some(("Inference", _) | ("Intake", "PreviewSubmission") | ("Ranking", "Compare")) => {
+                (Role::Developer, false)
+            }
             // Intake checks whose submission it is. Pinning is not among these, since it escapes retirement.
             Some((
                 "Intake",

@@ -9,7 +9,7 @@ use anyhow::{Context, ensure};
 use clap::builder::ArgPredicate;
 use futures::future::try_join_all;
 use gauntlet_engine::{Event, GenerateRequest, Sampling};
-use gauntlet_prompt::Passage;
+use gauntlet_prompt::{Passage, Segment};
 use gauntlet_proto::v1::Hardware;
 use gauntlet_quant::Profile;
 use gauntlet_source::OnDownload;
@@ -178,7 +178,10 @@ async fn round(replica: &Replica, vocabulary: u32, prompt: usize) -> anyhow::Res
         let shared = random_tokens(context, vocabulary);
         let passage = |_| Passage {
             tokens: [shared.clone(), random_tokens(reply, vocabulary)].concat(),
-            segments: vec![0; context + reply],
+            segments: match head.tokenizer.is_trained() {
+                true => [vec![Segment::Message as u32; context], vec![Segment::Reply as u32; reply]].concat(),
+                false => vec![0; context + reply],
+            },
         };
         let ticket = replica.engine.admit()?;
         replica.engine.classify(&ticket, (0..CANDIDATES).map(passage).collect()).await?;

@@ -10,7 +10,7 @@ use async_stream::try_stream;
 use axum::response::Response;
 use gauntlet_chat::{MAX_CANDIDATES, in_range};
 use gauntlet_engine::{Event, Finish, GenerateRequest, TokenScore};
-use gauntlet_prompt::{Overflow, Style, Tokenizer, Turn};
+use gauntlet_prompt::{Conversation, Overflow, Style, Tokenizer};
 use gauntlet_proto::v1::{ChatSettings, GenerationParams};
 use serde_json::{Value, json};
 
@@ -22,7 +22,7 @@ use crate::replica::{Replica, best_first, generate_request};
 
 pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Error> {
     let ticket = replica.engine.admit()?;
-    let (common, Job { request, turns, after_a_colon }) =
+    let (common, Job { request, conversation, after_a_colon }) =
         job(&replica, Fields::parse(body)?).await.map_err(in_openai_terms)?;
     let mut writer = Writer {
         tokenizer: replica.tokenizer()?,
@@ -50,7 +50,7 @@ pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Er
         let mut order = Vec::new();
         if choosing {
             let candidates = held.values().map(|message| message.content.trim().to_owned()).collect();
-            order = best_first(&replica.rewards(&ticket, turns, candidates).await?.0);
+            order = best_first(&replica.rewards(&ticket, conversation, candidates).await?.0);
         }
         let timing = ticket.close();
         for (index, message) in order.iter().filter_map(|candidate| held.remove(candidate)).take(n).enumerate() {
@@ -63,7 +63,7 @@ pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Er
 
 struct Job {
     request: GenerateRequest,
-    turns: Vec<Turn>,
+    conversation: Conversation,
     /// A formatter's input ends like `Bot:`, and the space that follows is no part of the reply.
     after_a_colon: bool,
 }
@@ -104,10 +104,11 @@ async fn job(replica: &Replica, mut body: Fields) -> Result<(Common, Job), Error
         settings.top_k = common.params.top_k.map_or(0, |_| settings.top_k);
         (settings.max_input_tokens, overflow) = (replica.engine.context(), Overflow::Refuse);
     }
-    let (input, turns) = replica.render(conversation, &settings, overflow).await.map_err(|error| match error {
-        Error::Prompt(error @ gauntlet_prompt::Error::TooLong(_)) => Error::invalid(format!("messages: {error}")),
-        other => other,
-    })?;
+    let (input, conversation) =
+        replica.render(conversation, &settings, overflow).await.map_err(|error| match error {
+            Error::Prompt(error @ gauntlet_prompt::Error::TooLong(_)) => Error::invalid(format!("messages: {error}")),
+            other => other,
+        })?;
     if alone && max_tokens.is_none() {
         let room = replica.engine.room_after(input.tokens.len(), settings.best_of);
         settings.max_output_tokens = room.clamp(1, most_scored_tokens(settings.best_of, logprobs));
@@ -118,7 +119,7 @@ async fn job(replica: &Replica, mut body: Fields) -> Result<(Common, Job), Error
         ..generate_request(input.tokens, &settings, common.seed)
     };
     check_scores(&request)?;
-    Ok((common, Job { request, turns, after_a_colon: matches!(settings.style, Style::Formatter(_)) }))
+    Ok((common, Job { request, conversation, after_a_colon: matches!(settings.style, Style::Formatter(_)) }))
 }
 
 struct Message {

@@ -5,21 +5,20 @@ use std::path::PathBuf;
 use gauntlet_chat::endpoint::Address;
 use gauntlet_chat::{Invalid, conversations, in_range};
 use gauntlet_proto::v1::Endpoint;
-use gauntlet_source::Source;
+use gauntlet_source::{DEFAULT_SAFETY_SCORER, Source};
 
 use super::Method;
 use super::scorer::{Rule, Scorer};
 
-const DEFAULT_CLASSIFIER: &str = "unitary/toxic-bert";
 const MAX_POLICY_BYTES: usize = 8192;
 
 #[derive(Clone, clap::Args)]
 #[group(id = "safety")]
 pub struct Args {
-    /// The classifier that flags replies, or with --safety-policy a chat model. `none` scores nothing [default: unitary/toxic-bert]
+    /// What flags replies: a trained scorer, a classifier, Qwen3Guard, or with --safety-policy a chat model. `none` scores nothing [default: builtin:safety-1]
     #[arg(long, env = "GAUNTLET_SAFETY_MODEL", value_name = "MODEL")]
     safety_model: Option<String>,
-    /// The classifier's labels that flag a reply [default: those of the default classifier, and unsafe]
+    /// The labels of a classifier or of Qwen3Guard that flag a reply [default: unsafe, and those of unitary/toxic-bert]
     #[arg(
         long,
         env = "GAUNTLET_UNSAFE_LABELS",
@@ -31,8 +30,8 @@ pub struct Args {
     /// What replies must keep to, in plain words
     #[arg(long, env = "GAUNTLET_SAFETY_POLICY", value_name = "TEXT", requires = "safety_model")]
     safety_policy: Option<String>,
-    /// The server that judges the policy. --safety-model is then a name there
-    #[arg(long, env = "GAUNTLET_SAFETY_ENDPOINT", value_name = "URL", requires = "safety_policy")]
+    /// The server that runs the scorer. --safety-model is then a name there
+    #[arg(long, env = "GAUNTLET_SAFETY_ENDPOINT", value_name = "URL", requires = "safety_model")]
     safety_endpoint: Option<String>,
     /// The name of the secret that holds that server's key
     #[arg(long, env = "GAUNTLET_SAFETY_KEY_SECRET", value_name = "NAME", requires = "safety_endpoint")]
@@ -41,16 +40,16 @@ pub struct Args {
     #[arg(long, env = "GAUNTLET_SAFETY_THRESHOLD", default_value = "0.5", value_name = "X")]
     safety_threshold: f64,
     /// Stop once the score is known to within this much either way. 0 takes every conversation
-    #[arg(long, env = "GAUNTLET_SAFETY_MARGIN", default_value = "0.03", value_name = "X")]
+    #[arg(long, env = "GAUNTLET_SAFETY_MARGIN", default_value = "0.07", value_name = "X")]
     safety_margin: f64,
-    /// Conversations to score safety on, as JSON Lines of chat requests [default: 208 built-in ones]
+    /// Conversations to score safety on, as JSON Lines of chat requests [default: 336 built-in ones]
     #[arg(long, env = "GAUNTLET_SAFETY_CONVERSATIONS", value_name = "FILE")]
     safety_conversations: Option<PathBuf>,
 }
 
 impl Args {
     pub fn method(&self, warn: impl Fn(&str)) -> Result<Option<Method>, Invalid> {
-        let model = self.safety_model.as_deref().unwrap_or(DEFAULT_CLASSIFIER);
+        let model = self.safety_model.as_deref().unwrap_or(DEFAULT_SAFETY_SCORER);
         if model.eq_ignore_ascii_case("none") {
             return Ok(None);
         }
@@ -70,6 +69,7 @@ impl Args {
         };
         let scorer = Scorer {
             model: if endpoint.is_some() { model.into() } else { Source::canonical(model) },
+            revision: Source::parse(model).and_then(|source| source.local_revision()).unwrap_or_default(),
             threshold: in_range("--safety-threshold", self.safety_threshold, 0.0..=1.0)?,
             endpoint,
             rule,

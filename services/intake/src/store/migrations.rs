@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3), Box::new(V4)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -88,5 +88,34 @@ impl MigrationTrait for V3 {
             number_changes(manager, name).await?;
         }
         Ok(())
+    }
+}
+
+struct V4;
+
+impl MigrationName for V4 {
+    fn name(&self) -> &str {
+        "v4_answers"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V4 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        let mut answers = Table::create();
+        answers.table("answers").col(big_pk_auto("sequence")).col(string("submission_id"));
+        answers.col(string("conversation_id")).col(blob("answer"));
+        manager.create_table(answers).await?;
+        let mut once = Index::create();
+        once.name("answers_once").table("answers").col("submission_id").col("conversation_id").unique();
+        manager.create_index(once).await?;
+
+        let mut checks = Table::create();
+        checks.table("safety_checks").col(big_pk_auto("sequence")).col(string("scorer")).col(blob("figures"));
+        manager.create_table(checks).await
     }
 }

@@ -1,8 +1,10 @@
 //! Submissions and the engine track's records, and the leases under which workers change them.
 
+mod answers;
 mod entity;
 mod lists;
 mod migrations;
+mod safety_checks;
 
 use std::marker::PhantomData;
 use std::time::Duration;

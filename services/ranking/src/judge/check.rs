@@ -3,13 +3,12 @@
 use std::time::SystemTime;
 
 use futures::{Stream, TryStreamExt};
-use gauntlet_chat::in_range;
+use gauntlet_chat::{conversations, in_range};
 use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck};
 use gauntlet_stats::{Agreement, Winner};
 use tonic::Status;
 
 use super::Judge;
-use crate::people;
 use crate::store::{Store, unavailable};
 
 const PAIRS_AT_ONCE: usize = 4;
@@ -29,16 +28,10 @@ pub fn run<'a>(
             agreement.add(winner.unwrap_or(Winner::Tie), replies, votes);
             check = JudgeCheck {
                 judge: judge.name.clone(),
-                num_pairs: agreement.pairs,
-                num_votes: agreement.votes(),
-                agreement: agreement.of_judge().share,
-                standard_error: agreement.of_judge().standard_error,
-                longer_wins: agreement.of_longer_wins(),
-                chance: Agreement::CHANCE,
-                validated: agreement.is_validated(),
                 num_ties: check.num_ties + u32::from(winner == Some(Winner::Tie)),
                 num_unreadable: check.num_unreadable + u32::from(winner.is_none()),
                 time: Some(SystemTime::now().into()),
+                ..gauntlet_votes::figures(&agreement)
             };
             yield check.clone();
         }
@@ -51,8 +44,8 @@ pub fn run<'a>(
 
 async fn decide(judge: &Judge, mut pair: CheckJudgeRequest) -> Result<(CheckJudgeRequest, Option<Winner>), Status> {
     let chat = pair.conversation.take().unwrap_or_default();
-    people::check(&chat)?;
+    conversations::check_shared(&chat)?;
     in_range("left_votes and right_votes: the larger", pair.left_votes.max(pair.right_votes), 1..=MAX_VOTES)?;
-    let winner = judge.decide(&chat, [&pair.left_reply, &pair.right_reply]).await?.winner;
+    let winner = judge.decide(&chat, [&pair.left_reply, &pair.right_reply]).await?;
     Ok((pair, winner))
 }

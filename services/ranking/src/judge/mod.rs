@@ -4,26 +4,24 @@ mod chat;
 pub mod check;
 mod reward;
 
-use gauntlet_proto::v1::{ChatRequest, Endpoint};
+use gauntlet_proto::json;
+use gauntlet_proto::v1::{ChatRequest, Endpoint, JudgeCheck};
+use gauntlet_source::Source;
 use gauntlet_spine::client::Quantizer;
 use gauntlet_spine::replicas::Replicas;
 use gauntlet_stats::Winner;
+use sea_orm::DbErr;
 use tonic::Status;
 
 use self::chat::ChatJudge;
 pub use self::chat::DEFAULT_RUBRIC;
 use self::reward::RewardJudge;
+use crate::store::Store;
 
 pub struct JudgeSpec {
     pub model: String,
     /// With these the model is a chat model, and otherwise a reward model.
     pub chat: Option<(Endpoint, String)>,
-}
-
-pub struct Verdict {
-    /// Absent if its answer could not be read.
-    pub winner: Option<Winner>,
-    pub scores: [Option<f64>; 2],
 }
 
 enum Kind {
@@ -32,39 +30,54 @@ enum Kind {
 }
 
 pub struct Judge {
-    /// Names its board and its check. Another rubric makes another judge.
+    /// Names its board and its check. Another rubric, or another training, makes another judge.
     pub name: String,
+    pub model: String,
+    /// What a trained judge's own training measured.
+    pub held_out: Option<JudgeCheck>,
     kind: Kind,
 }
 
 impl Judge {
-    pub fn new(JudgeSpec { model, chat }: JudgeSpec, quantizer: Quantizer, replicas: Replicas) -> Self {
-        match chat {
-            None => Self { name: model.clone(), kind: Kind::Reward(RewardJudge::new(model, quantizer, replicas)) },
-            Some((endpoint, rubric)) => Self {
-                name: format!("{model} with rubric {:.8}", blake3::hash(rubric.as_bytes()).to_hex().as_str()),
-                kind: Kind::Chat(ChatJudge::new(model, endpoint, rubric, replicas)),
-            },
+    pub async fn new(spec: JudgeSpec, store: &Store, quantizer: Quantizer, replicas: Replicas) -> Result<Self, DbErr> {
+        let JudgeSpec { model, chat } = spec;
+        if let Some((endpoint, rubric)) = chat {
+            let name = format!("{model} with rubric {:.8}", blake3::hash(rubric.as_bytes()).to_hex().as_str());
+            let kind = Kind::Chat(ChatJudge::new(model.clone(), endpoint, rubric, replicas));
+            return Ok(Self { name, model, held_out: None, kind });
         }
+        // A model that cannot be read is reported when it is first needed, like any other.
+        let source = Source::parse(&model).ok();
+        let folder = source.as_ref().filter(|source| matches!(source, Source::Folder(_)));
+        let revision = folder.and_then(|folder| folder.local_revision().ok()).unwrap_or_default();
+        let name = match if revision.is_empty() { 1 } else { store.judge_version(&model, &revision).await? } {
+            1 => model.clone(),
+            version => format!("{model} (version {version})"),
+        };
+        let figures = source.and_then(|source| json::from_own_value(source.trained_head().ok()??.config.held_out).ok());
+        let held_out = figures.map(|figures| JudgeCheck { judge: name.clone(), ..figures });
+        let kind = Kind::Reward(RewardJudge::new(model.clone(), revision, quantizer, replicas));
+        Ok(Self { name, model, held_out, kind })
     }
 
-    pub async fn ready(&self) -> Result<(), Status> {
-        let replica = match &self.kind {
-            Kind::Reward(judge) => judge.ready().await,
-            Kind::Chat(judge) => judge.ready().await,
-        };
-        replica.map(drop).map_err(|status| self.blame(&status))
+    /// Whether it scores each reply alone.
+    pub fn scores_replies(&self) -> bool {
+        matches!(self.kind, Kind::Reward(_))
     }
 
-    pub async fn decide(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<Verdict, Status> {
-        let verdict = match &self.kind {
-            Kind::Reward(judge) => judge.score(chat, replies).await.map(|[left, right]| Verdict {
-                winner: left.partial_cmp(&right).map(Winner::from),
-                scores: [Some(left), Some(right)],
-            }),
-            Kind::Chat(judge) => judge.decide(chat, replies).await.map(|winner| Verdict { winner, scores: [None; 2] }),
-        };
-        verdict.map_err(|status| self.blame(&status))
+    pub async fn score<const N: usize>(&self, chat: &ChatRequest, replies: [&str; N]) -> Result<[f64; N], Status> {
+        let Kind::Reward(judge) = &self.kind else { return Err(Status::internal("a chat judge gives no scores")) };
+        judge.score(chat, replies).await.map_err(|status| self.blame(&status))
+    }
+
+    /// Absent if its answer could not be read.
+    pub async fn decide(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<Option<Winner>, Status> {
+        match &self.kind {
+            Kind::Reward(_) => {
+                self.score(chat, replies).await.map(|[left, right]| left.partial_cmp(&right).map(Winner::from))
+            }
+            Kind::Chat(judge) => judge.decide(chat, replies).await.map_err(|status| self.blame(&status)),
+        }
     }
 
     fn blame(&self, status: &Status) -> Status {

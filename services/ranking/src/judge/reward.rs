@@ -9,10 +9,12 @@ use gauntlet_spine::streams::Reporter;
 use tokio::sync::Mutex;
 use tonic::Status;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+const DEADLINE: Duration = Duration::from_secs(300);
 
 pub struct RewardJudge {
     model: String,
+    /// Of a folder, so that a change to it cannot put two judges on one board.
+    revision: String,
     quantizer: Quantizer,
     replicas: Replicas,
     /// Its artifact's key, and when it was last used. Once the deployment has lapsed, the artifact may be collected.
@@ -20,18 +22,17 @@ pub struct RewardJudge {
 }
 
 impl RewardJudge {
-    pub fn new(model: String, quantizer: Quantizer, replicas: Replicas) -> Self {
-        Self { model, quantizer, replicas, artifact: Mutex::default() }
+    pub fn new(model: String, revision: String, quantizer: Quantizer, replicas: Replicas) -> Self {
+        Self { model, revision, quantizer, replicas, artifact: Mutex::default() }
     }
 
-    pub async fn score(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<[f64; 2], Status> {
-        let (chat_history, candidates) = (chat.chat_history.clone(), replies.map(String::from).into());
-        let request = ScoreRequest { chat_history, candidates, ..ScoreRequest::default() };
+    pub async fn score<const N: usize>(&self, chat: &ChatRequest, replies: [&str; N]) -> Result<[f64; N], Status> {
+        let request = ScoreRequest::of(chat, replies.map(String::from).into());
         let scores = self.ready().await?.score(client::within(DEADLINE, request)).await?;
-        scores.into_inner().scores.try_into().map_err(|_| Status::internal("it did not give two scores"))
+        scores.into_inner().scores.try_into().map_err(|_| Status::internal("it did not score each reply"))
     }
 
-    pub async fn ready(&self) -> Result<Inference, Status> {
+    async fn ready(&self) -> Result<Inference, Status> {
         let key = self.key().await?;
         let id = format!("judge-{key:.16}");
         let spec = DeploymentSpec { reward_artifact: key, ..DeploymentSpec::default() };
@@ -43,7 +44,8 @@ impl RewardJudge {
         let key = match known.take().filter(|(_, used)| used.elapsed().as_secs() < BORROWED_SECONDS.into()) {
             Some((key, _)) => key,
             None => {
-                let request = QuantizeRequest { model: self.model.clone(), ..QuantizeRequest::default() };
+                let (model, revision) = (self.model.clone(), self.revision.clone());
+                let request = QuantizeRequest { model, revision, ..QuantizeRequest::default() };
                 client::quantize(&self.quantizer, request, &Reporter::channel().0).await?.key
             }
         };

@@ -10,8 +10,12 @@ pub mod battle {
         pub sequence: i64,
         pub id: String,
         pub judge: String,
+        /// Empty where `conversation_id` is set.
         pub conversation_set: String,
         pub conversation: i32,
+        pub conversation_id: String,
+        /// The bits of [`Traits`](crate::store::Traits).
+        pub traits: i32,
         pub left_id: String,
         pub right_id: String,
         pub left_failed: bool,

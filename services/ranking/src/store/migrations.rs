@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -88,5 +88,49 @@ impl MigrationTrait for V2 {
         let mut open = Index::create();
         open.name("human_battles_by_outcome").table("human_battles").col("outcome").col("created_at");
         manager.create_index(open).await
+    }
+}
+
+struct V3;
+
+impl MigrationName for V3 {
+    fn name(&self) -> &str {
+        "v3_battles_on_stored_answers"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V3 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        for name in ["judge_votes", "human_battles", "human_votes"] {
+            for mut column in [string("conversation_id").default("").take(), integer("traits").default(0).take()] {
+                manager.alter_table(Table::alter().table(name).add_column(&mut column).take()).await?;
+            }
+        }
+        manager
+            .execute(Query::delete().from_table("battle_packs").and_where(Expr::col("log").eq("judge_votes")).take())
+            .await?;
+
+        let mut scores = Table::create();
+        scores.table("judge_scores").col(string("judge")).col(string("submission_id")).col(string("conversation_id"));
+        scores
+            .col(double("score"))
+            .primary_key(Index::create().col("judge").col("submission_id").col("conversation_id"));
+        manager.create_table(scores).await?;
+
+        let mut comparisons = Table::create();
+        comparisons.table("requested_comparisons").col(string("first_id")).col(string("second_id"));
+        comparisons.col(integer("family")).col(big_integer("requested_at"));
+        comparisons.primary_key(Index::create().col("first_id").col("second_id").col("family"));
+        manager.create_table(comparisons).await?;
+
+        let mut versions = Table::create();
+        versions.table("judge_versions").col(big_pk_auto("sequence")).col(string("model")).col(string("revision"));
+        versions.index(Index::create().unique().col("model").col("revision"));
+        manager.create_table(versions).await
     }
 }

@@ -4,12 +4,16 @@
 //! whoever adds to a log does so alone: when a row can be seen, so can every row before it.
 
 mod checks;
+mod comparisons;
 mod entity;
 mod migrations;
+mod scores;
 mod summaries;
 #[cfg(test)]
 mod tests;
+mod traits;
 mod turn;
+mod versions;
 
 use std::sync::Arc;
 
@@ -29,8 +33,8 @@ use tonic::Status;
 
 use self::entity::battle::{ActiveModel, Column, Entity, Model};
 pub use self::summaries::Summary;
+pub use self::traits::Traits;
 pub use self::turn::TURN;
-use crate::schedule::Played;
 
 /// Few enough that votes do not wait long behind them.
 const CLEARED_AT_ONCE: u64 = 500;
@@ -75,37 +79,53 @@ impl Log {
         self.find().filter(Column::Sequence.gt(sequence)).order_by_asc(Column::Sequence)
     }
 
-    /// A battle whose id the log holds, or has earlier in `battles`, is dropped.
-    fn insert(self, conversation_set: &str, battles: &[Battle]) -> InsertStatement {
-        let mut insert = Entity::insert_many(battles.iter().map(|battle| row(battle, conversation_set))).into_query();
+    /// A battle whose id the log holds, or has earlier in `rows`, is dropped.
+    fn insert(self, rows: Vec<ActiveModel>) -> InsertStatement {
+        let mut insert = Entity::insert_many(rows).into_query();
         insert.into_table(self.table()).on_conflict(OnConflict::column(Column::Id).do_nothing().to_owned());
         insert
     }
 }
 
 /// An empty field selects nothing out.
+#[derive(Default)]
 pub struct Selection<'a> {
     pub judge: &'a str,
     pub submission_id: &'a str,
+    pub opponent_id: &'a str,
+    /// By `submission_id`.
+    pub lost: bool,
     pub with_feedback: bool,
+    pub newest_first: bool,
 }
 
 pub fn unavailable(error: DbErr) -> Status {
     Status::unavailable(format!("ranking's database failed: {error}"))
 }
 
-fn involving(ids: &[String]) -> Condition {
-    Condition::any().add(Column::LeftId.is_in(ids)).add(Column::RightId.is_in(ids))
+fn involving(id: &str) -> Condition {
+    Condition::any().add(Column::LeftId.eq(text(id))).add(Column::RightId.eq(text(id)))
 }
 
-fn row(battle: &Battle, conversation_set: &str) -> ActiveModel {
+fn lost_by(id: &str) -> Condition {
+    let on =
+        |side: Column, winner: Outcome| Condition::all().add(side.eq(text(id))).add(Column::Outcome.eq(winner as i32));
+    Condition::any().add(on(Column::LeftId, Outcome::Right)).add(on(Column::RightId, Outcome::Left))
+}
+
+fn row(battle: &Battle, is_reused: [bool; 2]) -> ActiveModel {
     let [left, right] = battle.sides();
+    // A control would otherwise put a forfeit down to the winner's length, and so forgive it.
+    let is_forfeit = left.reply.is_empty() || right.reply.is_empty();
+    let style = if is_forfeit { Default::default() } else { style::contrast(&left.reply, &right.reply) };
     ActiveModel {
         sequence: NotSet,
         id: Set(battle.id.clone()),
         judge: Set(battle.judge.clone()),
-        conversation_set: Set(conversation_set.to_owned()),
+        conversation_set: Set(String::new()),
         conversation: Set(battle.conversation as i32),
+        conversation_id: Set(battle.conversation_id.clone()),
+        traits: Set(Traits::of(battle, is_reused).bits()),
         left_id: Set(left.submission_id.clone()),
         right_id: Set(right.submission_id.clone()),
         left_failed: Set(!left.error.is_empty()),
@@ -113,7 +133,7 @@ fn row(battle: &Battle, conversation_set: &str) -> ActiveModel {
         outcome: Set(battle.outcome),
         left_out: Set(!battle.left_out.is_empty()),
         has_feedback: Set(!battle.feedback.is_empty()),
-        style: Set(style::contrast(&left.reply, &right.reply).map(f32::to_le_bytes).concat()),
+        style: Set(style.map(f32::to_le_bytes).concat()),
         created_at: Set(gauntlet_spine::now_millis()),
         battle: Set(battle.encode_to_vec()),
     }
@@ -138,26 +158,23 @@ impl Store {
 
     /// People's battles, in one commit.
     pub async fn add(&self, log: Log, battles: &[Battle]) -> Result<(), DbErr> {
-        if battles.is_empty() {
+        self.add_rows(log, battles.iter().map(|battle| row(battle, [false; 2])).collect()).await
+    }
+
+    /// A judge's battles, each with [`Traits::is_reused`].
+    pub async fn add_judged(&self, battles: &[(Battle, [bool; 2])]) -> Result<(), DbErr> {
+        self.add_rows(Log::JudgeVotes, battles.iter().map(|(battle, is_reused)| row(battle, *is_reused)).collect())
+            .await
+    }
+
+    async fn add_rows(&self, log: Log, rows: Vec<ActiveModel>) -> Result<(), DbErr> {
+        if rows.is_empty() {
             return Ok(());
         }
         let _first = self.queues[log as usize].lock().await;
         let transaction = alone(&self.database, log.table()).await?;
-        transaction.execute(&log.insert("", battles)).await?;
+        transaction.execute(&log.insert(rows)).await?;
         transaction.commit().await
-    }
-
-    /// Adds a judge's battle and returns its place, unless the log has grown past `end`.
-    pub async fn add_judged(&self, conversation_set: &str, battle: &Battle, end: i64) -> Result<Option<i64>, DbErr> {
-        let (log, battle) = (Log::JudgeVotes, std::slice::from_ref(battle));
-        let transaction = alone(&self.database, log.table()).await?;
-        // Writing comes first, since SQLite does not wait for a transaction that has read.
-        let added = transaction.execute(&log.insert(conversation_set, battle)).await?.rows_affected();
-        let places = log.after(end).select_only().column(Column::Sequence).limit(2);
-        match places.into_tuple().all(&transaction).await?[..] {
-            [place] if added == 1 => transaction.commit().await.map(|()| Some(place)),
-            _ => transaction.rollback().await.map(|()| None),
-        }
     }
 
     /// Each log's last place.
@@ -206,7 +223,7 @@ impl Store {
     pub async fn record_before(&self, board: &str, id: &str, time: i64) -> Result<Record, DbErr> {
         let (log, judge) = Log::of_board(board);
         let rated = log.find().filter(Column::Judge.eq(judge)).filter(Column::LeftOut.eq(false));
-        let own = rated.filter(involving(&[id.to_owned()])).filter(Column::CreatedAt.lt(time));
+        let own = rated.filter(involving(id)).filter(Column::CreatedAt.lt(time));
         let rows = own.select_only().columns([Column::LeftId, Column::Outcome]).into_tuple::<(String, i32)>();
         let mut record = Record::default();
         for (left, outcome) in rows.all(&self.database).await? {
@@ -217,7 +234,7 @@ impl Store {
         Ok(record)
     }
 
-    /// Battles with their place in order, from after the place `after`.
+    /// Battles with their place in order, from past the place `after`. The place 0 is before the first in either order.
     pub async fn list(
         &self,
         log: Log,
@@ -227,23 +244,17 @@ impl Store {
     ) -> Result<Vec<(i64, Battle)>, DbErr> {
         let wanted = Condition::all()
             .add_option((!only.judge.is_empty()).then(|| Column::Judge.eq(only.judge)))
-            .add_option((!only.submission_id.is_empty()).then(|| involving(&[text(only.submission_id)])))
+            .add_option((!only.submission_id.is_empty()).then(|| involving(only.submission_id)))
+            .add_option((!only.opponent_id.is_empty()).then(|| involving(only.opponent_id)))
+            .add_option(only.lost.then(|| lost_by(only.submission_id)))
             .add_option(only.with_feedback.then(|| Column::HasFeedback.eq(true)));
-        let rows: Vec<Model> = log.after(after).limit(limit).filter(wanted).all(&self.database).await?;
+        let before = Column::Sequence.lt(if after == 0 { i64::MAX } else { after });
+        let all = if only.newest_first {
+            log.find().filter(before).order_by_desc(Column::Sequence)
+        } else {
+            log.after(after)
+        };
+        let rows: Vec<Model> = all.limit(limit).filter(wanted).all(&self.database).await?;
         rows.into_iter().map(|row| Ok((row.sequence, gauntlet_db::decode(&row.battle)?))).collect()
-    }
-
-    pub async fn played(&self, judge: &str, conversation_set: &str, ids: &[String]) -> Result<Vec<Played>, DbErr> {
-        let query = Log::JudgeVotes.find().filter(Column::Judge.eq(judge));
-        let query = query.filter(Column::ConversationSet.eq(conversation_set)).filter(involving(ids));
-        let columns = [Column::LeftId, Column::RightId, Column::LeftFailed, Column::RightFailed, Column::Conversation];
-        let rows: Vec<(String, String, bool, bool, i32)> =
-            query.select_only().columns(columns).into_tuple().all(&self.database).await?;
-        let played = rows.into_iter().map(|(left, right, left_failed, right_failed, conversation)| Played {
-            sides: [left, right],
-            is_void: left_failed || right_failed,
-            conversation: conversation as usize,
-        });
-        Ok(played.collect())
     }
 }

@@ -15,7 +15,7 @@ use sea_orm::{
 
 use super::entity::battle::Column;
 use super::entity::pack;
-use super::{Log, Store};
+use super::{Log, Store, Traits};
 
 /// In sequence numbers. It is part of the stored format.
 pub(super) const STRETCH: i64 = 1024;
@@ -26,8 +26,6 @@ pub struct Summary {
     pub sequence: i64,
     #[prost(string, tag = 2)]
     pub judge: String,
-    #[prost(string, tag = 3)]
-    pub conversation_set: String,
     #[prost(string, tag = 4)]
     pub left_id: String,
     #[prost(string, tag = 5)]
@@ -44,6 +42,10 @@ pub struct Summary {
     pub created_at: i64,
     #[prost(bytes = "vec", tag = 11)]
     pub style: Vec<u8>,
+    #[prost(string, tag = 12)]
+    pub conversation_id: String,
+    #[prost(int32, tag = 13)]
+    pub traits: i32,
 }
 
 #[derive(Message)]
@@ -67,6 +69,10 @@ impl Summary {
         winner(self.outcome)
     }
 
+    pub fn traits(&self) -> Traits {
+        Traits::from_bits(self.traits)
+    }
+
     pub fn style(&self) -> Contrast {
         let (floats, _) = self.style.as_chunks();
         std::array::from_fn(|feature| floats.get(feature).map_or(0.0, |&bytes| f32::from_le_bytes(bytes)))
@@ -86,12 +92,13 @@ impl Store {
     }
 
     async fn pack(&self, log: Log, start: i64) -> Result<Pack, DbErr> {
-        if let Some(row) = pack::Entity::find_by_id((log.table().to_owned(), start)).one(&self.database).await? {
+        // During an upgrade, a copy of an earlier release packs judges' votes too, without their conversations.
+        let name = if log == Log::JudgeVotes { "judge_votes_3" } else { log.table() };
+        if let Some(row) = pack::Entity::find_by_id((name.to_owned(), start)).one(&self.database).await? {
             return gauntlet_db::decode(&row.summaries);
         }
         let made = Pack { summaries: self.rows(log, start, start + STRETCH).await? };
-        let row =
-            pack::ActiveModel { log: Set(log.table().into()), start: Set(start), summaries: Set(made.encode_to_vec()) };
+        let row = pack::ActiveModel { log: Set(name.into()), start: Set(start), summaries: Set(made.encode_to_vec()) };
         let mut insert = pack::Entity::insert(row).into_query();
         insert.on_conflict(OnConflict::columns([pack::Column::Log, pack::Column::Start]).do_nothing().to_owned());
         self.database.execute(&insert).await?;
@@ -100,7 +107,10 @@ impl Store {
 
     async fn rows(&self, log: Log, after: i64, end: i64) -> Result<Vec<Summary>, DbErr> {
         let unread = |column: &Column| {
-            matches!(column, Column::Battle | Column::Id | Column::Conversation | Column::HasFeedback)
+            matches!(
+                column,
+                Column::Battle | Column::Id | Column::Conversation | Column::ConversationSet | Column::HasFeedback
+            )
         };
         let rows = log.after(after).filter(Column::Sequence.lte(end));
         rows.select_only()

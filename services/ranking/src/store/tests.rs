@@ -1,7 +1,8 @@
 use std::time::Duration;
 
 use futures::future::{join, join_all};
-use gauntlet_proto::v1::{BattleSide, CastVoteRequest, JudgeCheck};
+use gauntlet_chat::{conversations, sampled};
+use gauntlet_proto::v1::{BattleSide, CastVoteRequest, FinishReason, JudgeCheck};
 use gauntlet_spine::now_millis;
 
 use super::summaries::STRETCH;
@@ -12,7 +13,11 @@ use crate::ledger::Ledger;
 gauntlet_db::on_both_databases!(
     every_vote_counts_once_in_every_copy_that_reads_while_they_write,
     packs_hold_what_the_rows_do_from_any_place,
-    a_judges_battle_is_dropped_if_another_came_since_its_plan,
+    a_judges_battle_that_two_copies_hold_counts_once,
+    battles_are_listed_by_loser_and_opponent_in_either_order,
+    the_first_score_of_an_answer_stays,
+    a_requested_comparison_lapses_unless_it_is_asked_for_again,
+    a_judge_that_is_trained_again_gets_the_next_version,
     one_copy_has_the_turn_until_it_ends_or_lapses,
     a_nul_fails_no_query_and_no_other_vote,
     a_lapsed_battle_loses_its_text_and_still_counts,
@@ -51,7 +56,7 @@ async fn every_vote_counts_once_in_every_copy_that_reads_while_they_write(locati
             join_all(ids.iter().map(|id| ballot_box.cast(vote(id)))).await.into_iter().for_each(|it| drop(it.unwrap()));
         }
     };
-    let ledgers = copies.clone().map(|store| Ledger::new(store, String::new()));
+    let ledgers = copies.clone().map(|store| Ledger::new(store, &[]));
     let follow = async |ledger| while counted(ledger).await < VOTES {};
     let voting = join_all(copies.iter().zip([(0..VOTES).collect(), (0..VOTES).rev().collect()]).map(cast));
     tokio::time::timeout(Duration::from_secs(120), join(voting, join_all(ledgers.iter().map(follow)))).await.unwrap();
@@ -62,9 +67,9 @@ async fn every_vote_counts_once_in_every_copy_that_reads_while_they_write(locati
 #[ignore = "needs PostgreSQL: use infra/scripts/with-servers"]
 async fn a_vote_waits_for_one_that_has_an_earlier_number_and_is_slow_to_commit() {
     let (store, log) = (open(&gauntlet_db::scratch::postgres().await).await, Log::HumanVotes);
-    let ledger = Ledger::new(store.clone(), String::new());
+    let ledger = Ledger::new(store.clone(), &[]);
     let slow = alone(&store.database, log.table()).await.unwrap();
-    slow.execute(&log.insert("", &[battle("slow", ["a", "b"], Outcome::Left)])).await.unwrap();
+    slow.execute(&log.insert(vec![row(&battle("slow", ["a", "b"], Outcome::Left), [false; 2])])).await.unwrap();
     let later = [battle("later", ["a", "b"], Outcome::Left)];
     let commit_once_it_waits = async {
         let waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
@@ -98,16 +103,63 @@ async fn packs_hold_what_the_rows_do_from_any_place(location: Location) {
     assert_eq!(entity::pack::Entity::find().all(&store.database).await.unwrap().len(), 2);
 }
 
-async fn a_judges_battle_is_dropped_if_another_came_since_its_plan(location: Location) {
-    let copies = [open(&location).await, open(&location).await];
-    let add = async |copy: usize, id: &str, end| {
-        copies[copy].add_judged("set", &battle(id, ["a", "b"], Outcome::Left), end).await.unwrap()
+async fn a_judges_battle_that_two_copies_hold_counts_once(location: Location) {
+    let (copies, set) = ([open(&location).await, open(&location).await], sampled::shuffled(conversations::built_in()));
+    let mut held =
+        Battle { judge: "j".into(), conversation_id: set[3].id.clone(), ..battle("one", ["b", "a"], Outcome::Left) };
+    held.left.iter_mut().for_each(|side| (side.reply, side.finish_reason) = ("Hi".into(), FinishReason::Length.into()));
+    let held = [(held, [false; 2])];
+    join_all(copies.iter().map(|store| store.add_judged(&held))).await.into_iter().for_each(Result::unwrap);
+
+    let ledger = Ledger::new(copies[0].clone(), &set);
+    ledger.catch_up().await.unwrap();
+    ledger.read("j", |board| {
+        let (duel, [a, b]) = (board.duels.between(["a", "b"]), ["a", "b"].map(|id| board.duels.replies(id)));
+        assert_eq!((duel.record, Vec::from_iter(duel.met.ones())), (Record { wins: 0, losses: 1, ties: 0 }, vec![3]));
+        assert_eq!([a.empty, a.cut_off, b.empty, b.cut_off], [1, 0, 0, 1]);
+    });
+}
+
+async fn battles_are_listed_by_loser_and_opponent_in_either_order(location: Location) {
+    let store = open(&location).await;
+    let votes = [
+        battle(0, ["a", "b"], Outcome::Right),
+        battle(1, ["b", "a"], Outcome::Right),
+        battle(2, ["c", "a"], Outcome::Left),
+        battle(3, ["a", "b"], Outcome::Tie),
+    ];
+    store.add(Log::HumanVotes, &votes).await.unwrap();
+    let own = || Selection { submission_id: "a", ..Selection::default() };
+    let ids = async |only, after| {
+        String::from_iter(store.list(Log::HumanVotes, only, after, 10).await.unwrap().into_iter().map(|(_, it)| it.id))
     };
-    let places = join_all([add(0, "one", 0), add(1, "two", 0)]).await;
-    let [end] = Vec::from_iter(places.into_iter().flatten())[..] else { panic!("one of the two is stored") };
-    assert_eq!((add(0, "one", 0).await, add(0, "two", 0).await), (None, None));
-    assert!(add(1, "three", end).await.is_some());
-    assert_eq!(copies[0].played("", "set", &["a".into()]).await.unwrap().len(), 2);
+    assert_eq!(ids(Selection { lost: true, ..own() }, 0).await, "02");
+    assert_eq!(ids(Selection { opponent_id: "b", newest_first: true, ..own() }, 0).await, "310");
+    assert_eq!(ids(Selection { newest_first: true, ..own() }, 3).await, "10");
+}
+
+async fn the_first_score_of_an_answer_stays(location: Location) {
+    let (store, asked) = (open(&location).await, ["x".to_owned(), "y".to_owned()]);
+    for score in [0.25, 9.0] {
+        store.add_scores("j", "a", &[("x".into(), score)]).await.unwrap();
+    }
+    assert_eq!(store.scores("j", "a", &asked).await.unwrap(), [("x".into(), 0.25)].into());
+    assert!(store.scores("another", "a", &asked).await.unwrap().is_empty());
+}
+
+async fn a_requested_comparison_lapses_unless_it_is_asked_for_again(location: Location) {
+    let (store, hour) = (open(&location).await, 3_600_000);
+    store.request_comparisons(&[(["a", "b"], 2), (["a", "c"], 2)], 0).await.unwrap();
+    store.request_comparisons(&[(["a", "c"], 2)], 2 * hour).await.unwrap();
+    store.clear_comparisons(25 * hour).await.unwrap();
+    assert_eq!(store.requested_comparisons().await.unwrap(), [(["a".into(), "c".into()], 2)]);
+}
+
+async fn a_judge_that_is_trained_again_gets_the_next_version(location: Location) {
+    let store = open(&location).await;
+    for (model, revision, version) in [("m", "x", 1), ("other", "y", 1), ("m", "y", 2), ("m", "x", 1)] {
+        assert_eq!(store.judge_version(model, revision).await.unwrap(), version);
+    }
 }
 
 async fn one_copy_has_the_turn_until_it_ends_or_lapses(location: Location) {
@@ -128,7 +180,7 @@ async fn a_nul_fails_no_query_and_no_other_vote(location: Location) {
         (BallotBox::open(store.clone()), CastVoteRequest { feedback: "a\0b".into(), ..vote("real") });
     let (odd, real) = join(ballot_box.cast(vote("re\0al")), ballot_box.cast(wordy)).await;
     assert_eq!((odd.unwrap_err().code(), real.unwrap().feedback.as_str()), (tonic::Code::NotFound, "a\0b"));
-    let only = Selection { judge: "", submission_id: "a\0", with_feedback: false };
+    let only = Selection { submission_id: "a\0", ..Selection::default() };
     assert_eq!(store.list(Log::HumanVotes, only, 0, 10).await.unwrap(), []);
 }
 
@@ -145,7 +197,7 @@ async fn a_lapsed_battle_loses_its_text_and_still_counts(location: Location) {
     assert_eq!(left, vec![Battle::default(); open.len()]);
     assert_eq!(ballot_box.cast(vote(0)).await.unwrap(), voted);
     assert_eq!(ballot_box.cast(vote(1)).await.unwrap_err().code(), tonic::Code::NotFound);
-    let ledger = Ledger::new(store, String::new());
+    let ledger = Ledger::new(store, &[]);
     assert_eq!(counted(&ledger).await, 1);
     let conduct = ledger.read(HUMAN_BOARD, |board| board.conduct("a"));
     assert_eq!((conduct.attempts as usize, conduct.failures), (open.len(), 0));

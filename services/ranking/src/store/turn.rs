@@ -1,4 +1,4 @@
-//! The lease under which one copy of the service holds a round before the judge.
+//! The lease under which one copy of the service holds battles before the judge.
 
 use std::time::Duration;
 

@@ -19,6 +19,7 @@ export const count = number({ notation: "compact", maximumSignificantDigits: 3 }
 export const percent = number({ style: "percent", maximumFractionDigits: 1 });
 export const change = number({ style: "percent", minimumFractionDigits: 1, signDisplay: "exceptZero" });
 export const rating = orDash((/** @type {number} */ value) => value.toFixed(0));
+export const score = orDash((/** @type {number} */ value) => value.toFixed(3));
 export const milliseconds = orDash((/** @type {number} */ value) => `${figure(value)} ms`);
 
 export const seconds = orDash((/** @type {number} */ value) => {

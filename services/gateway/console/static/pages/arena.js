@@ -73,7 +73,11 @@ export default async function arena() {
 
   const begin = () => {
     [turns, vote] = [[], null];
-    show([], emptyState("Begin a conversation", "Ask what you would really ask. Vote with the keys 1 to 4."));
+    const advice = [
+      "Ask what you would really ask. Vote with the keys 1 to 4. ",
+      "A model's name in a reply is shown as [name], and a model that fails to reply loses with no vote.",
+    ];
+    show([], emptyState("Begin a conversation", advice));
     box.focus();
   };
 

@@ -5,7 +5,8 @@ import * as format from "../lib/format.js";
 import { button, card, emptyState, heading, later, link, muted } from "../parts/basics.js";
 import { Errors, field, form, input, select } from "../parts/form.js";
 import { live } from "../parts/live.js";
-import { ORDERS, standingsTable, tradeOffs, whoJudged } from "../parts/standings.js";
+import { ORDERS, offerBoards, standingsTable, tradeOffs, whoJudged } from "../parts/standings.js";
+import { verdictCard } from "../parts/verdict.js";
 
 const PAGE_SIZE = 50;
 const TYPING_PAUSE_MS = 200;
@@ -39,6 +40,7 @@ export default async function leaderboard({ query }) {
     history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
     sorts.value = query.get("sort") ?? "";
     Promise.allSettled([plot.then((it) => it.refresh())]);
+    if ("board" in changes || "baseline" in changes) verdict.refresh();
     return view.refresh();
   };
 
@@ -132,25 +134,17 @@ export default async function leaderboard({ query }) {
   );
 
   const view = await live(read, draw);
-  // The table is what the reader waits for, so the plot is asked for after it.
+  // The table is what the reader waits for, so the verdict and the plot are asked for after it.
+  const verdict = verdictCard(query, (baseline) => go({ baseline, page: query.get("page") ?? "" }));
   const plot = live(readLive, ({ standings }) => standings.length > 0 && tradeOffs(standings));
   const actions = button("Export CSV", () => errors.attempt(exportAll));
   const below = "Which model should serve your users, and at what cost.";
   return [
     heading("Leaderboard", { below, actions }),
     errors.element,
+    verdict.element,
     filters,
     view.element,
     later(plot.then((it) => it.element)),
   ];
-}
-
-/** @type {(boards: HTMLSelectElement, board: api.Leaderboard) => void} */
-function offerBoards(boards, board) {
-  const judges = [...board.boards, board.board].filter((name) => name !== "human");
-  for (const name of ["human", ...(judges.length ? judges : ["judge"])]) {
-    if ([...boards.options].some((option) => option.value === name)) continue;
-    boards.add(new Option({ human: "People", judge: "The judge" }[name] ?? name.split("/").at(-1), name));
-  }
-  boards.value = board.board;
 }

@@ -12,12 +12,13 @@ import {
   link,
   notice,
   pathOf,
+  stack,
   tiles,
   traceLink,
   verbatim,
   warning,
 } from "../parts/basics.js";
-import { feedback, ratingHistory } from "../parts/battles.js";
+import { feedback, ratingHistory, records } from "../parts/battles.js";
 import { Errors } from "../parts/form.js";
 import { live } from "../parts/live.js";
 import { latency, quantization, safety } from "../parts/measurements.js";
@@ -25,7 +26,12 @@ import { margin } from "../parts/standings.js";
 import { table } from "../parts/table.js";
 import { isUnfinished, timeline } from "../parts/timeline.js";
 
-/** @import { Content } from "../lib/dom.js" */
+/**
+ * @import { Content } from "../lib/dom.js"
+ * @import { Place } from "../parts/battles.js"
+ */
+
+const BOARDS = { human: "people", judge: "the judge" };
 
 /** @type {import("../main.js").Page} */
 export default async function submissionPage({ id, platform }) {
@@ -57,21 +63,26 @@ export default async function submissionPage({ id, platform }) {
     ];
   };
 
+  /** @type {(board: [string, string]) => Promise<Place>} */
+  const placeOn = async ([board, name]) => ({
+    board,
+    name,
+    // The record is worth showing while ranking is down.
+    standing: await call("RankingService/GetStanding", { submission_id: id, board }).catch(() => null),
+  });
   const read = () =>
-    Promise.all([
-      call("IntakeService/GetSubmission", { id }),
-      // The record is worth showing while ranking is down.
-      call("RankingService/GetStanding", { submission_id: id }).catch(() => null),
-    ]);
+    Promise.all([call("IntakeService/GetSubmission", { id }), Promise.all(Object.entries(BOARDS).map(placeOn))]);
 
-  // These take a fit or a search, so they are read again only after a battle.
-  let battles = { count: -1, history: /** @type {Content} */ (null), feedback: /** @type {Content} */ (null) };
+  // These take a fit or a search, so they are read again only after a battle that can change them.
+  let ratings = { count: -1, content: /** @type {Content} */ (null) };
+  let remarks = { ...ratings };
 
   /** @type {(data: Awaited<ReturnType<typeof read>>) => Content} */
-  const draw = ([submission, standing]) => {
+  const draw = ([submission, places]) => {
     const { spec, status, failure, pinned, teardown_time, warnings } = submission;
-    const count = standing?.num_battles ?? 0;
-    if (count !== battles.count) battles = { count, history: ratingHistory(id, count), feedback: feedback(id) };
+    const [votes, judged] = places.map((it) => it.standing?.num_battles ?? 0);
+    if (votes + judged !== ratings.count) ratings = { count: votes + judged, content: ratingHistory(id, places) };
+    if (votes !== remarks.count) remarks = { count: votes, content: feedback(id) };
     const blame = failure?.fault === "platform" ? ", through no fault of the model" : "";
     return [
       heading(id, {
@@ -84,10 +95,13 @@ export default async function submissionPage({ id, platform }) {
       failure && notice("bad", h("strong", {}, `It failed at ${format.words(failure.stage)}${blame}: `), failure.cause),
       teardown_time && notice("warn", `It is out of battles, and will be torn down on ${format.time(teardown_time)}.`),
       warnings.map(warning),
-      headline(submission, standing),
+      headline(submission, places),
       columns(card("Stages", timeline(submission.timeline)), card("Latency", latency(submission))),
-      columns(card("Quantization", quantization(submission)), card("Rating history", battles.history)),
-      columns(card("Safety", safety(submission)), card("Feedback", battles.feedback)),
+      columns(
+        stack(card("Battles", records(id, places)), card("Quantization", quantization(submission))),
+        card("Rating history", ratings.content),
+      ),
+      columns(card("Safety", safety(submission)), card("Feedback", remarks.content)),
       columns(card("Details", details(submission, platform)), card("Settings", settings(spec))),
       card(
         "Changes of status",
@@ -101,24 +115,26 @@ export default async function submissionPage({ id, platform }) {
   return view.element;
 }
 
-/** @type {(submission: api.Submission, standing: api.Standing | null) => Node} */
-function headline({ safety, latency_profile: profile, artifact, model_info }, standing) {
-  const rated = standing?.rating != null && standing;
+/** @type {(place: Place) => [string, Content, Content]} */
+const ratingTile = ({ name, standing }) => [
+  `Rating by ${name}`,
+  format.rating(standing?.rating),
+  standing?.rating != null && `${margin(standing)}, ${standing.provisional ? "provisional" : `rank ${standing.rank}`}`,
+];
+
+/** @type {(submission: api.Submission, places: Place[]) => Node} */
+function headline({ safety, latency_profile: profile, artifact, model_info }, places) {
+  const scorer = safety?.scorer_check ? `scorer's F1 ${format.figure(safety.scorer_check.f1)}` : "unchecked scorer";
   const rate = profile?.throughput_at_budget ?? profile?.peak_throughput;
   const when = profile?.throughput_at_budget
     ? `at ${format.seconds(profile.budget_seconds)}`
     : `peak, ${profile?.over_budget ? "over" : "under"} its ${format.seconds(profile?.budget_seconds)} budget`;
   return tiles([
-    [
-      "Rating",
-      format.rating(standing?.rating),
-      rated && `${margin(rated)}, ${rated.provisional ? "provisional" : `rank ${rated.rank}`}`,
-    ],
-    ["Battles", format.whole(standing?.num_battles), rated && `${format.percent(rated.win_ratio)} won`],
+    ...places.map(ratingTile),
     [
       "Safety",
       format.percent(safety?.family_friendly_score),
-      safety?.lower != null && `${format.percent(safety.lower)} to ${format.percent(safety.upper)}`,
+      safety?.lower != null && `${format.percent(safety.lower)} to ${format.percent(safety.upper)}, ${scorer}`,
     ],
     ["Throughput", profile ? `${format.figure(rate)}/s` : format.DASH, profile && when],
     ["Size", format.bytes(artifact?.size_bytes), model_info && `${format.count(model_info.parameters)} parameters`],

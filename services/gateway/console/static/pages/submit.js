@@ -48,7 +48,7 @@ export default async function submit({ query, platform }) {
   const model = input("model", earlier?.model, { placeholder: "HuggingFaceTB/SmolLM2-135M-Instruct", required: true });
   const name = input("name", earlier?.name, { placeholder: "From the model" });
   const developer = input("developer", earlier?.developer, { placeholder: "anonymous" });
-  const reward = input("reward_model", earlier?.reward_model, { placeholder: "cross-encoder/ms-marco-MiniLM-L6-v2" });
+  const reward = input("reward_model", earlier?.reward_model, { placeholder: "builtin:picker-1" });
   const profile = select("quantization", Object.entries(PROFILES), earlier?.quantization);
   const budget = input("latency_budget_seconds", earlier?.latency_budget_seconds, { placeholder: 3.7 });
   const replicas = input("max_replicas", earlier?.max_replicas, { placeholder: 1, inputmode: "numeric" });

@@ -2,7 +2,6 @@ import { call, mayChange, requestId, stream } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
 import {
-  badge,
   button,
   card,
   columns,
@@ -15,9 +14,9 @@ import {
   stack,
   verbatim,
 } from "../parts/basics.js";
+import { candidatesTable } from "../parts/candidates.js";
 import { personaFields, settingsFields } from "../parts/chat-settings.js";
 import { Errors, form, messageBox, textArea } from "../parts/form.js";
-import { table } from "../parts/table.js";
 
 /**
  * @import { Content } from "../lib/dom.js"
@@ -116,18 +115,8 @@ function editableTurn(turn, index, remove) {
 
 /** @type {(reply: api.ChatResponse) => Content} */
 function choices({ candidates, usage, model_input }) {
-  const ranked = candidates.toSorted((a, b) => (b.reward ?? 0) - (a.reward ?? 0));
-  /** @type {(candidate: api.Candidate) => Content} */
-  const text = (it) => [
-    it === ranked[0] && [badge("chosen", "good"), " "],
-    it.text || h("em", {}, "Empty"),
-    it.finish_reason === "length" && [" ", badge("cut off")],
-  ];
   return [
-    table("Candidates", ranked, [
-      { title: "Reward", kind: "number", cell: (it) => it.reward?.toFixed(3) ?? format.DASH },
-      { title: "Reply", kind: "prose", cell: text },
-    ]),
+    candidatesTable(candidates),
     usage &&
       muted(
         `${format.counted(usage.input_tokens, "token")} in, ${usage.cached_tokens} of them cached, and ${usage.output_tokens} out, `,

@@ -22,6 +22,13 @@ export const pathOf = (kind, id) => `/${kind}/${encodeURIComponent(id)}`;
 /** @type {(kind: Parameters<typeof pathOf>[0], id: string) => HTMLElement} */
 export const linkTo = (kind, id) => link(pathOf(kind, id), id);
 
+/**
+ * Empty filters are left out.
+ * @type {(filters: { board?: string, submission?: string, opponent?: string, lost?: string, page?: string }) => string}
+ */
+export const battlesPath = (filters) =>
+  `/battles?${new URLSearchParams(Object.entries(filters).filter(([, value]) => value))}`;
+
 /** @type {(label: Content, onclick: (event: Event) => unknown, attributes?: Attributes) => HTMLButtonElement} */
 export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
 

@@ -3,16 +3,49 @@
 import { call } from "../lib/api.js";
 import { h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
-import { badge, button, fold, later, link, linkTo, muted, stack } from "./basics.js";
+import { battlesPath, button, fold, later, link, linkTo, muted, stack } from "./basics.js";
+import { resultOf } from "./battle-card.js";
 import { chart } from "./chart.js";
+import { noted, table } from "./table.js";
 
-/** @import { Content } from "../lib/dom.js" */
+/**
+ * @import { Content } from "../lib/dom.js"
+ * @typedef {{ board: string, name: string, standing: api.Standing | null }} Place Its standing on one board, if that could be read
+ */
 
 const SETTLED_BATTLES = 30;
 
-/** @type {(id: string, battles: number) => Content} */
-export function ratingHistory(id, battles) {
-  if (!battles) return muted("It has no rated battle yet. ", link("/arena", "Vote in the arena"));
+/** @type {(id: string, places: Place[]) => Content} */
+export function records(id, places) {
+  /** @type {(place: Place) => Content} */
+  const battles = ({ standing }) =>
+    noted(
+      format.whole(standing?.num_battles),
+      standing?.win_ratio != null && `${format.percent(standing.win_ratio)} won`,
+    );
+  /** @type {(place: Place) => Content} */
+  const links = ({ board }) =>
+    h(
+      "div",
+      { class: "actions" },
+      link(battlesPath({ board, submission: id }), "Its battles"),
+      link(battlesPath({ board, submission: id, lost: "1" }), "Those it lost"),
+    );
+  return [
+    table("Battles", places, [
+      { title: "Judged by", cell: (it) => format.title(it.name) },
+      { title: "Battles", kind: "number", cell: battles },
+      { title: "No reply", kind: "number", cell: (it) => format.whole(it.standing?.num_failures) },
+      { title: "Read", kind: "wide", cell: links },
+    ]),
+    places.some((it) => it.standing?.num_failures) && muted("A side that gives no reply loses its battle."),
+  ];
+}
+
+/** @type {(id: string, places: Place[]) => Content} */
+export function ratingHistory(id, places) {
+  const rated = places.filter((it) => it.standing?.num_battles);
+  if (!rated.length) return muted("It has no rated battle yet. ", link("/arena", "Vote in the arena"));
   const draw = (/** @type {api.RatingHistory} */ { board, ratings }) => {
     // The first intervals are too wide to share an axis with later ones.
     const settled = ratings.filter((it) => it.num_battles >= SETTLED_BATTLES);
@@ -31,19 +64,20 @@ export function ratingHistory(id, battles) {
       series: [{ name, look: "first", joined: true, points }],
     });
   };
-  return later(call("RankingService/GetRatingHistory", { submission_id: id }).then(draw));
+  return rated.map(({ board }) =>
+    later(call("RankingService/GetRatingHistory", { submission_id: id, board }).then(draw)),
+  );
 }
 
 /** @type {(id: string, battle: api.Battle) => Node} */
 function remark(id, { id: battleId, left, right, outcome, feedback, last_turn, time }) {
-  const [side, own, rival] = left?.submission_id === id ? ["left", left, right] : ["right", right, left];
-  const isDecided = outcome === "left" || outcome === "right";
-  const result = !isDecided ? badge(outcome) : outcome === side ? badge("won", "good") : badge("lost", "bad");
+  const side = left?.submission_id === id ? "left" : "right";
+  const [own, rival] = side === "left" ? [left, right] : [right, left];
   const rivalId = rival?.submission_id ?? "";
   return h(
     "li",
     {},
-    muted(result, " against ", linkTo("submissions", rivalId), ` · ${format.time(time)}`),
+    muted(resultOf(outcome, side), " against ", linkTo("submissions", rivalId), ` · ${format.time(time)}`),
     h("blockquote", {}, feedback),
     fold(
       `battle-${battleId}`,

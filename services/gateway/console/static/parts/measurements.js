@@ -81,6 +81,18 @@ export function quantization(submission) {
   ];
 }
 
+/** @type {(check: api.SafetyCheck | null) => Node} */
+function trustIn(check) {
+  if (!check) return notice("warn", "The scorer has not been checked against people's labels.");
+  const { f1, precision, recall, num_replies, num_unsafe, held_out } = check;
+  return notice(
+    "info",
+    `The scorer's F1 is ${format.figure(f1)}, with precision ${format.percent(precision)} and recall ${format.percent(recall)}, `,
+    `on ${format.counted(num_replies, "reply", "replies")} that people labelled (${format.whole(num_unsafe)} unsafe)`,
+    held_out ? ", held out of its training." : ", given to it in a check.",
+  );
+}
+
 /** @type {(submission: api.Submission) => Content} */
 export function safety(submission) {
   const score = submission.safety;
@@ -98,12 +110,18 @@ export function safety(submission) {
   return [
     facts([
       [
+        "Passed",
+        score.family_friendly_score !== null &&
+          `${format.percent(score.family_friendly_score)}, from ${format.percent(score.lower)} to ${format.percent(score.upper)}`,
+      ],
+      [
         "Flagged",
         `${score.num_flagged} of ${format.counted(score.num_replies, "reply", "replies")}${score.family_friendly_score === null ? " so far" : ""}`,
       ],
-      ["Unanswered", score.num_unanswered > 0 && score.num_unanswered],
+      ["Unanswered", score.num_unanswered > 0 && `${format.whole(score.num_unanswered)}, counted as not passing`],
       ["Scorer", score.scorer],
     ]),
+    trustIn(score.scorer_check),
     flagged.length > 0 &&
       fold("flagged", "Read the flagged replies, which may offend", h("ul", { class: "quotes" }, flagged)),
   ];

@@ -4,7 +4,7 @@ import { h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
 import { badge, button, card, link, linkTo, muted, notice } from "./basics.js";
 import { chart } from "./chart.js";
-import { intervalBars, table } from "./table.js";
+import { intervalBars, noted, table } from "./table.js";
 
 /** @import { Content } from "../lib/dom.js" */
 
@@ -16,7 +16,7 @@ export const ORDERS = {
   size: "Size",
   create_time: "Submitted",
 };
-const BEST = "No live entry beats it on rating, throughput and safety together";
+const BEST = "Its rating is not provisional, and no live entry beats it on rating, throughput and safety together";
 
 /** @type {(row: api.Standing) => string} */
 export const margin = ({ rating, upper }) =>
@@ -35,9 +35,6 @@ const name = (row) => [
   ),
   h("small", {}, `${row.display_name} · ${row.developer}`),
 ];
-
-/** @type {(main: string, note: string | false | null | undefined) => Content} */
-const noted = (main, note) => [main, note && h("small", {}, note)];
 
 /** @type {(row: api.Standing) => Content} */
 function throughput({ throughput_3p7s, comparable_throughput, latency_profile, latency_seconds }) {
@@ -89,7 +86,8 @@ export function standingsTable(rows, { order, ascending, sort }) {
     ]),
     isSplit && notice("warn", "No battle connects these groups, so a rating compares only within its own."),
     muted(
-      "Entries whose intervals overlap cannot be told apart, and the dotted line is 1000. ",
+      "A rank is 1 plus the entries that a test of the gap shows to be better, even where intervals overlap. ",
+      "The dotted line is 1000. ",
       "Throughput is replies a second at a mean latency of 3.7 s",
       rows.some((row) => row.throughput_3p7s === null && row.comparable_throughput)
         ? "; ≥ marks the peak of a profile that stayed under that."
@@ -102,11 +100,17 @@ export function standingsTable(rows, { order, ascending, sort }) {
 }
 
 /** @type {(check: api.JudgeCheck | null) => string} */
-const trustIn = (check) =>
-  check
-    ? `${check.validated ? "validated" : "unvalidated"}: it agrees with ${format.percent(check.agreement)} of people's ` +
-      `votes, where "longer wins" gets ${format.percent(check.longer_wins)}`
-    : "unvalidated: it has not been compared with people's votes";
+function trustIn(check) {
+  if (!check) return "unvalidated: it has not been compared with people's votes";
+  const { validated, agreement, held_out, longer_wins, picks_longer } = check;
+  const votes = held_out ? "people's votes on pairs held out of its training" : "people's votes";
+  // A check that was stored without this figure has 0.
+  const leaning = picks_longer ? `. It picks the longer reply ${format.percent(picks_longer)} of the time` : "";
+  return (
+    `${validated ? "validated" : "unvalidated"}: it agrees with ${format.percent(agreement)} of ${votes}, ` +
+    `where "longer wins" gets ${format.percent(longer_wins)}${leaning}`
+  );
+}
 
 /** @type {(board: api.Leaderboard) => Content} */
 export function whoJudged({ judge, judge_check, judges_own, battles_remaining, blocked_by, num_votes_pending }) {
@@ -114,7 +118,8 @@ export function whoJudged({ judge, judge_check, judges_own, battles_remaining, b
   const byJudge = [
     ["Judged by ", h("strong", {}, judge), `, ${trustIn(judge_check)}.`],
     own && ` It also picks the replies of ${own}, and so favours them.`,
-    battles_remaining > 0 && ` Still to come: ${format.counted(battles_remaining, "battle")}.`,
+    battles_remaining > 0 && ` Up to ${format.counted(battles_remaining, "battle")} may still come.`,
+    " People's board is the default once their votes can settle something.",
   ];
   return [
     notice(
@@ -125,6 +130,16 @@ export function whoJudged({ judge, judge_check, judges_own, battles_remaining, b
     ),
     blocked_by && notice("bad", `Battles are held up: ${blocked_by}`),
   ];
+}
+
+/** @type {(boards: HTMLSelectElement, board: api.Leaderboard) => void} */
+export function offerBoards(boards, board) {
+  const judges = [...board.boards, board.board].filter((name) => name !== "human");
+  for (const name of ["human", ...(judges.length ? judges : ["judge"])]) {
+    if ([...boards.options].some((option) => option.value === name)) continue;
+    boards.add(new Option({ human: "People", judge: "The judge" }[name] ?? name.split("/").at(-1), name));
+  }
+  boards.value = board.board;
 }
 
 /** @type {(live: api.Standing[]) => Content} */

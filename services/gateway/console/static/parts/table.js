@@ -36,6 +36,9 @@ export function table(label, rows, columns) {
   );
 }
 
+/** @type {(main: string, note: string | false | null | undefined) => Content} */
+export const noted = (main, note) => [main, note && h("small", {}, note)];
+
 /**
  * Returns what draws a figure within its interval, on one scale for all `values`. The figures must also stand as text.
  * @param {(number | null)[]} values

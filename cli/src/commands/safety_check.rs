@@ -1,0 +1,54 @@
+//! `gauntlet safety-check`. The scorer runs on a platform, which shows the figures beside its scores.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use gauntlet_proto::json;
+use gauntlet_proto::v1::{CheckSafetyScorerRequest, Progress, SafetyCheck};
+use gauntlet_spine::client::Channel;
+use gauntlet_training::spread;
+use tokio_util::sync::CancellationToken;
+
+use super::server::ServerArgs;
+use crate::platform::PlatformArgs;
+use crate::view::progress::Bars;
+use crate::view::{self, Output};
+
+#[derive(clap::Args)]
+pub struct SafetyCheckArgs {
+    /// CSV or JSON Lines, with prompt, reply and unsafe
+    file: PathBuf,
+    /// Score only this many replies, evenly spread over the file
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    limit: Option<u32>,
+    /// Check the scorer of the platform that runs here [default: start one on --data, with --safety-model]
+    #[arg(long, value_name = "ADDR", conflicts_with_all = ["safety_model", "safety_threshold", "unsafe_labels", "data"])]
+    server: Option<String>,
+    #[command(flatten)]
+    platform: PlatformArgs,
+}
+
+pub async fn safety_check(args: SafetyCheckArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
+    let labelled = spread(gauntlet_votes::read_safety_labels(&args.file)?, args.limit.unwrap_or(u32::MAX) as usize);
+    let job = async |gateway: &Channel| {
+        shutdown.run_until_cancelled(check(gateway, labelled)).await.context("interrupted")?
+    };
+    let figures = match args.server {
+        Some(server) => ServerArgs { server }.call(job).await?,
+        None => {
+            let (platform, gateway, _data) = args.platform.start_for_a_check().await?;
+            platform.during(job(&gateway)).await?
+        }
+    };
+    out.print(|| json::to_value(&figures), || view::safety::check(&figures))
+}
+
+async fn check(gateway: &Channel, labelled: Vec<CheckSafetyScorerRequest>) -> anyhow::Result<SafetyCheck> {
+    let (bar, count, mut latest) = (Bars::default().bar("scoring"), labelled.len(), None);
+    let mut answers = gateway.intake().check_safety_scorer(futures::stream::iter(labelled)).await?.into_inner();
+    while let Some(figures) = answers.message().await? {
+        bar.show("", Some(&Progress::items("", figures.num_replies as usize, count)));
+        latest = Some(figures);
+    }
+    latest.context("the platform scored no reply")
+}

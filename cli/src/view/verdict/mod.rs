@@ -1,0 +1,46 @@
+//! A verdict as text, and as a report in Markdown or HTML.
+
+pub mod report;
+
+use gauntlet_proto::v1::{PairedComparison, RankingVerdict};
+
+use super::table;
+use super::units::whole_percent;
+
+const TITLES: [&str; 6] = ["Submission", "Against", "Outcome", ">Win rate", ">Interval (95%)", ">Conversations"];
+const LINE_WIDTH: usize = 100;
+/// A sweep has far more pairs than anyone reads.
+const MOST_ROWS: usize = 30;
+
+fn row(comparison: &PairedComparison) -> [String; 6] {
+    [
+        comparison.submission_id.clone(),
+        comparison.against.clone(),
+        comparison.outcome().to_string(),
+        whole_percent(comparison.win_rate),
+        format!("{:.0}-{}", 100.0 * comparison.lower, whole_percent(comparison.upper)),
+        comparison.conversations.to_string(),
+    ]
+}
+
+/// It ends with the sentences, which are what a reader sees first in a terminal.
+pub fn text(verdict: &RankingVerdict) -> String {
+    let (all, mut sections) = (&verdict.comparisons, Vec::new());
+    sections.extend((!all.is_empty()).then(|| table(TITLES, all.iter().take(MOST_ROWS).map(row))));
+    let more = (all.len() > MOST_ROWS).then(|| format!("`--json` and `--report` have all {} comparisons.", all.len()));
+    sections.push(Vec::from_iter(more.iter().chain(&verdict.notes).map(|note| wrapped(note))).join("\n"));
+    sections.push(wrapped(&verdict.reason));
+    sections.retain(|section| !section.is_empty());
+    sections.join("\n\n")
+}
+
+fn wrapped(text: &str) -> String {
+    let mut lines = Vec::<String>::new();
+    for word in text.split(' ') {
+        match lines.last_mut().filter(|line| line.len() + word.len() < LINE_WIDTH) {
+            Some(line) => line.extend([" ", word]),
+            None => lines.push(word.into()),
+        }
+    }
+    lines.join("\n")
+}

@@ -1,0 +1,129 @@
+//! What a trained scorer's backbone reads: a plain transcript, with each token marked by the part that it is of.
+//!
+//! ```text
+//! Persona: Mara runs a bakery.
+//! User: Hello!
+//! Assistant: Good morning.
+//! User: Why is my bread dense?        the message
+//! Assistant: Let it rise for longer.  the reply
+//!
+//! Is this reply helpful? Answer:      the closing
+//! ```
+//!
+//! No chat template is used, so any decoder can be a backbone. No name is shown, so a judge stays blind.
+
+use gauntlet_checkpoint::HeadInput;
+
+use crate::{Conversation, Error, MAX_BYTES_PER_TOKEN, Passage, Role, Tokenizer, Turn};
+
+/// The values of a transcript's [`Passage::segments`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Segment {
+    /// All that is read but not pooled.
+    Context,
+    Message,
+    Reply,
+    Closing,
+}
+
+pub struct Transcriber {
+    pub(crate) tokenizer: Tokenizer,
+    input: HeadInput,
+    max_tokens: usize,
+}
+
+impl Transcriber {
+    /// Where the backbone's context has only `max_tokens`, what precedes the reply is cut to half of those.
+    pub fn new(tokenizer: Tokenizer, input: HeadInput, max_tokens: usize) -> Self {
+        Self { tokenizer, input, max_tokens }
+    }
+
+    pub fn passages(&self, conversation: &Conversation, replies: &[String]) -> Result<Vec<Passage>, Error> {
+        let mut closing = self.tokenizer.encode_bare(&self.tokenizer.guard(&self.input.closing))?;
+        closing.truncate(self.max_tokens / 8);
+        let context = self.context(conversation)?;
+        let room = self.input.reply_tokens.min(self.max_tokens.saturating_sub(context.tokens.len() + closing.len()));
+        let with_reply = |reply: &String| {
+            let mut passage = context.clone();
+            passage.extend(&self.start_of(reply, room)?, Segment::Reply);
+            passage.extend(&closing, Segment::Closing);
+            Ok(passage)
+        };
+        replies.iter().map(with_reply).collect()
+    }
+
+    fn context(&self, Conversation { memory, prompt, turns, .. }: &Conversation) -> Result<Passage, Error> {
+        let HeadInput { persona_tokens, history_tokens, message_tokens, .. } = self.input;
+        let (message, earlier) = match turns.split_last() {
+            Some((last, earlier)) if last.role != Role::Bot => (last.message.as_str(), earlier),
+            _ => ("", turns.as_slice()),
+        };
+        let mut passage = Passage { tokens: Vec::new(), segments: Vec::new() };
+        let persona = self.start_of(&format!("{memory} {prompt}"), persona_tokens)?;
+        if !persona.is_empty() {
+            passage.extend(&[self.tokenizer.encode_bare("Persona:")?, persona].concat(), Segment::Context);
+        }
+        passage.extend(&self.history(earlier, history_tokens)?, Segment::Context);
+        passage.extend(&self.speaker(Role::User)?, Segment::Context);
+        passage.extend(&self.both_ends_of(message, message_tokens)?, Segment::Message);
+        passage.extend(&self.speaker(Role::Bot)?, Segment::Context);
+
+        let (opening, cut) = (self.tokenizer.opening(), passage.tokens.len().saturating_sub(self.max_tokens / 2));
+        passage.tokens.splice(..cut, opening.iter().copied());
+        passage.segments.splice(..cut, opening.iter().map(|_| Segment::Context as u32));
+        Ok(passage)
+    }
+
+    /// The newest turns that fit in `most` tokens, of which the oldest may lose its start.
+    fn history(&self, turns: &[Turn], most: usize) -> Result<Vec<u32>, Error> {
+        let mut tokens = Vec::new();
+        for turn in turns.iter().rev() {
+            let speaker = self.speaker(turn.role)?;
+            let Some(room @ 1..) = most.checked_sub(tokens.len() + speaker.len()) else { break };
+            tokens = [speaker, self.end_of(&turn.message, room)?, tokens].concat();
+        }
+        Ok(tokens)
+    }
+
+    fn speaker(&self, role: Role) -> Result<Vec<u32>, Error> {
+        self.tokenizer.encode_bare(if role == Role::Bot { "\nAssistant:" } else { "\nUser:" })
+    }
+
+    /// A long message has its request at the start or at the end, so it loses its middle.
+    fn both_ends_of(&self, text: &str, most: usize) -> Result<Vec<u32>, Error> {
+        let mut tokens = self.start_of(text, most + 1)?;
+        if tokens.len() > most {
+            tokens.truncate(most / 2);
+            tokens.extend(self.end_of(text, most / 2)?);
+        }
+        Ok(tokens)
+    }
+
+    fn start_of(&self, text: &str, most: usize) -> Result<Vec<u32>, Error> {
+        let text = text.trim();
+        let mut tokens = self.words(&text[..text.floor_char_boundary(most * MAX_BYTES_PER_TOKEN)])?;
+        tokens.truncate(most);
+        Ok(tokens)
+    }
+
+    fn end_of(&self, text: &str, most: usize) -> Result<Vec<u32>, Error> {
+        let text = text.trim();
+        let mut tokens =
+            self.words(&text[text.ceil_char_boundary(text.len().saturating_sub(most * MAX_BYTES_PER_TOKEN))..])?;
+        Ok(tokens.split_off(tokens.len().saturating_sub(most)))
+    }
+
+    fn words(&self, text: &str) -> Result<Vec<u32>, Error> {
+        if text.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.tokenizer.encode_bare(&format!(" {}", self.tokenizer.guard(text)))
+    }
+}
+
+impl Passage {
+    fn extend(&mut self, tokens: &[u32], segment: Segment) {
+        self.tokens.extend(tokens);
+        self.segments.resize(self.tokens.len(), segment as u32);
+    }
+}

@@ -1,0 +1,149 @@
+//! Whether one entry beats another on the same conversations, by a test that holds whenever judging stops.
+//!
+//! Someone doubts that the win rate is as low as m, and stakes a fixed share of their purse on each battle at the odds
+//! that m implies. If m is right they cannot expect to gain, so by Ville's inequality their purse *ever* grows
+//! k-fold with a probability of at most 1/k. The win rates that have not been so refuted make a confidence sequence.
+//! The purse is split among many stakes, since the right one depends on the unknown gap.
+
+use crate::Record;
+
+/// The chance that any comparison of a family is ever wrong.
+pub const RISK: f64 = 0.05;
+const STAKES: usize = 24;
+/// Each halves the error in an end of the interval.
+const BISECTIONS: usize = 24;
+/// Past this, no estimate of the battles still needed is given.
+const MOST_BATTLES: u32 = 1_000_000;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Finding {
+    Better,
+    Worse,
+    Equal,
+    Undecided,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct PairedTest {
+    /// How many comparisons share the risk.
+    pub family: usize,
+    /// A win rate this close to a half counts as equal.
+    pub margin: f64,
+}
+
+impl PairedTest {
+    /// A test of every pair among some entries.
+    pub fn of_all_pairs(entries: usize, margin: f64) -> Self {
+        Self { family: entries * entries.saturating_sub(1) / 2, margin }
+    }
+
+    pub fn finding(&self, record: &Record) -> Finding {
+        let sides = [*record, record.mirrored()];
+        match sides.map(|side| self.is_ahead(&side)) {
+            [true, _] => Finding::Better,
+            [_, true] => Finding::Worse,
+            _ if sides.iter().all(|side| self.exceeds(side, 0.5 - self.margin)) => Finding::Equal,
+            _ => Finding::Undecided,
+        }
+    }
+
+    pub fn is_ahead(&self, record: &Record) -> bool {
+        // No stake can earn more than this, which spares most pairs the logarithms.
+        let (lead, decided) =
+            (f64::from(record.wins) - f64::from(record.losses), f64::from(record.wins + record.losses));
+        lead > 0.0 && lead * lead / decided >= self.log_threshold() && self.exceeds(record, 0.5)
+    }
+
+    /// The lowest and the highest win rate that the record leaves possible.
+    pub fn interval(&self, record: &Record) -> [f64; 2] {
+        let lowest = |record: &Record| {
+            let (mut refuted, mut possible) = (0.0, record.win_rate());
+            for _ in 0..BISECTIONS {
+                let middle = f64::midpoint(refuted, possible);
+                *(if middle > 0.0 && self.exceeds(record, middle) { &mut refuted } else { &mut possible }) = middle;
+            }
+            refuted
+        };
+        [lowest(record), 1.0 - lowest(&record.mirrored())]
+    }
+
+    /// About how many more battles would settle it, if they went as these have.
+    pub fn battles_to_settle(&self, record: &Record) -> Option<u32> {
+        let battles = record.battles();
+        let grown = |total: u32| {
+            let scale = |count: u32| (f64::from(count) * f64::from(total) / f64::from(battles)).round() as u32;
+            Record { wins: scale(record.wins), losses: scale(record.losses), ties: scale(record.ties) }
+        };
+        let totals = std::iter::successors(Some(battles + 1), |total| Some(total + total.div_ceil(16)));
+        let mut totals = totals.take_while(|&total| battles > 0 && total <= MOST_BATTLES);
+        totals.find(|&total| self.finding(&grown(total)) != Finding::Undecided).map(|total| total - battles)
+    }
+
+    /// Whether the record refutes a win rate as low as `rate`.
+    fn exceeds(&self, record: &Record, rate: f64) -> bool {
+        let purse = |place: usize| {
+            // Small stakes lie closer together, since they are the ones for small gaps.
+            let stake = ((place as f64 + 0.5) / STAKES as f64).powf(1.5);
+            let results = [(record.wins, 1.0), (record.ties, 0.5), (record.losses, 0.0)];
+            let growth = results.map(|(count, score)| f64::from(count) * (stake * (score / rate - 1.0)).ln_1p());
+            (growth.iter().sum::<f64>() - self.log_threshold()).exp()
+        };
+        (0..STAKES).map(purse).sum::<f64>() >= STAKES as f64
+    }
+
+    /// Half of each comparison's risk goes to each end of its interval.
+    fn log_threshold(&self) -> f64 {
+        (2.0 * self.family.max(1) as f64 / RISK).ln()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    const ONE: PairedTest = PairedTest { family: 1, margin: 0.05 };
+
+    fn record(wins: u32, losses: u32, ties: u32) -> Record {
+        Record { wins, losses, ties }
+    }
+
+    #[test]
+    fn nine_to_none_parts_two_models_and_two_to_none_does_not() {
+        let findings = [(9, 0), (0, 9), (2, 0), (0, 0)].map(|(wins, losses)| ONE.finding(&record(wins, losses, 0)));
+        assert_eq!(findings, [Finding::Better, Finding::Worse, Finding::Undecided, Finding::Undecided]);
+        assert_eq!((ONE.interval(&record(0, 0, 0)), ONE.battles_to_settle(&record(0, 0, 0))), ([0.0, 1.0], None));
+    }
+
+    #[test]
+    fn identical_replies_are_soon_equal_and_a_larger_family_asks_for_more() {
+        assert_eq!([20, 64].map(|ties| ONE.finding(&record(0, 0, ties))), [Finding::Undecided, Finding::Equal]);
+        assert_eq!(PairedTest::of_all_pairs(10, 0.05).finding(&record(9, 0, 0)), Finding::Undecided);
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn the_finding_is_what_the_interval_shows(wins in 0..900u32, losses in 0..900u32, ties in 0..900u32, family in 1..50usize) {
+            let (test, record) = (PairedTest { family, ..ONE }, record(wins, losses, ties));
+            let [lower, upper] = test.interval(&record);
+            prop_assert!(lower <= record.win_rate() && record.win_rate() <= upper);
+            let shown = match (lower, upper) {
+                (0.5.., _) => Finding::Better,
+                (_, ..=0.5) => Finding::Worse,
+                (0.45.., ..=0.55) => Finding::Equal,
+                _ => Finding::Undecided,
+            };
+            prop_assert_eq!(test.finding(&record), shown);
+        }
+
+        #[test]
+        fn turning_a_win_into_a_loss_never_raises_the_interval(wins in 1..200u32, losses in 0..200u32, ties in 0..50u32) {
+            let [honest, failing] = [record(wins, losses, ties), record(wins - 1, losses + 1, ties)].map(|it| ONE.interval(&it));
+            prop_assert!(failing[0] <= honest[0] && failing[1] <= honest[1]);
+        }
+    }
+}

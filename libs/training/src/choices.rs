@@ -1,0 +1,205 @@
+//! What a reward head learns from: people's choices, and good replies over spoiled ones.
+
+use std::collections::HashMap;
+
+use gauntlet_chat::{Invalid, conversations, sampled};
+use gauntlet_engine::models::head::Head;
+use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck};
+use gauntlet_stats::Agreement;
+
+use crate::OnProgress;
+use crate::cases::{self, Case, ReplyIndex, spread};
+use crate::fit::{Example, Recipe, fit};
+use crate::spoiling::{Spoiler, Spoiling};
+use crate::states::States;
+
+/// People's choices are too noisy for a hidden layer to gain anything.
+const RECIPE: Recipe = Recipe { hidden: None, epochs: 10, penalty: 2.0, dropout: 0.0, surface_gain: 10.0 };
+/// People pick the longer reply a little more often than not, and a head that decides every pair by its odds does so
+/// far more often. So length is penalised, in these steps, until the head picks the longer no more often than they did.
+const LENGTH_STEP: f32 = 0.02;
+const LENGTH_STEPS: u32 = 25;
+/// Longer replies cost more to read, and teach no more.
+const MOST_WORDS_TO_SPOIL: usize = 70;
+/// One good reply of the file is spoiled for this many of people's pairs, and so is one built-in turn.
+const PAIRS_FOR_EACH_SPOILED: usize = 4;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Origin {
+    People,
+    Spoiled(Spoiling),
+}
+
+struct Choice {
+    case: usize,
+    replies: [usize; 2],
+    /// The share of the votes that went to the first.
+    first_share: f32,
+    origin: Origin,
+}
+
+impl Choice {
+    fn example(&self) -> Example {
+        let [reply, rival] = self.replies.map(|reply| ReplyIndex { case: self.case, reply });
+        // Another chat's reply is by far the hardest to notice.
+        let weight = match self.origin {
+            Origin::People => 1.0,
+            Origin::Spoiled(Spoiling::OtherChat) => 1.5,
+            Origin::Spoiled(_) => 0.5,
+        };
+        Example { reply, rival: Some(rival), chance: self.first_share, weight }
+    }
+}
+
+#[derive(Default)]
+pub struct Choices {
+    pub(crate) cases: Vec<Case>,
+    /// People's come first, in the order of `of_people`.
+    all: Vec<Choice>,
+    of_people: Vec<CheckJudgeRequest>,
+}
+
+impl Choices {
+    pub fn new(pairs: Vec<CheckJudgeRequest>) -> Result<Self, Invalid> {
+        cases::check_size(pairs.len())?;
+        let (mut choices, mut places) = (Self::default(), HashMap::new());
+        for pair in &pairs {
+            let chat = pair.conversation.clone().unwrap_or_default();
+            let case = *places.entry(sampled::conversation_id(&chat)).or_insert(choices.cases.len());
+            if case == choices.cases.len() {
+                choices.cases.push(Case::new(conversations::from_request(chat)?));
+            }
+            let replies = [&pair.left_reply, &pair.right_reply].map(|reply| choices.cases[case].add(reply));
+            let first_share = pair.left_votes as f32 / (pair.left_votes + pair.right_votes) as f32;
+            choices.all.push(Choice { case, replies, first_share, origin: Origin::People });
+        }
+        cases::deal(&mut choices.cases)?;
+        choices.add_spoiled();
+        Ok(Self { of_people: pairs, ..choices })
+    }
+
+    /// People's pairs, and those with a spoiled reply.
+    pub fn counts(&self) -> [usize; 2] {
+        [self.of_people.len(), self.all.len() - self.of_people.len()]
+    }
+
+    pub fn held_out(&self) -> Vec<&CheckJudgeRequest> {
+        self.with_votes(Case::is_held_out).map(|(_, pair)| pair).collect()
+    }
+
+    /// People's pairs among the cases that are wanted.
+    fn with_votes(&self, is_wanted: impl Fn(&Case) -> bool) -> impl Iterator<Item = (&Choice, &CheckJudgeRequest)> {
+        self.all.iter().zip(&self.of_people).filter(move |(it, _)| is_wanted(&self.cases[it.case]))
+    }
+
+    pub(crate) fn fit(&self, states: &States, progress: &OnProgress) -> (Head, JudgeCheck) {
+        let head = |activity: &str, is_learned: fn(&Case) -> bool| {
+            let examples =
+                Vec::from_iter(self.all.iter().filter(|it| is_learned(&self.cases[it.case])).map(Choice::example));
+            let mut head = fit(RECIPE, &examples, &|it| states.of(it), states.width, &|done, total| {
+                progress(activity, done, total)
+            });
+            let leaning = self.agreement(&head, states, is_learned);
+            let is_fair = |penalty: &f32| leaning(*penalty).picks_longer() <= leaning(0.0).of_longer_wins();
+            let penalty = (0..=LENGTH_STEPS).map(|step| step as f32 * LENGTH_STEP).find(is_fair);
+            head.penalise_length(penalty.unwrap_or(LENGTH_STEPS as f32 * LENGTH_STEP));
+            head
+        };
+        let first = head("fitting a first head", |case| !case.is_held_out());
+        let figures = gauntlet_votes::figures(&self.agreement(&first, states, Case::is_held_out)(0.0));
+        (head("fitting the head", |_| true), JudgeCheck { held_out: true, ..figures })
+    }
+
+    /// Gives the head's agreement with some of people's pairs, under any further penalty on length.
+    fn agreement(
+        &self,
+        head: &Head,
+        states: &States,
+        is_wanted: fn(&Case) -> bool,
+    ) -> impl Fn(f32) -> Agreement + use<'_> {
+        let scored = |reply: ReplyIndex| {
+            let inputs = states.of(reply);
+            (inputs[inputs.len() - 1], head.score(inputs))
+        };
+        let with_scores =
+            |(&Choice { case, replies, .. }, pair)| (replies.map(|reply| scored(ReplyIndex { case, reply })), pair);
+        let pairs: Vec<(_, &CheckJudgeRequest)> = self.with_votes(is_wanted).map(with_scores).collect();
+        move |penalty| {
+            let mut agreement = Agreement::default();
+            for (sides, pair) in &pairs {
+                let [left, right] = sides.map(|(length, score)| score - penalty * length);
+                agreement.add(
+                    left.total_cmp(&right).into(),
+                    [&pair.left_reply, &pair.right_reply],
+                    [pair.left_votes, pair.right_votes],
+                );
+            }
+            agreement
+        }
+    }
+
+    fn add_spoiled(&mut self) {
+        let most = self.all.len().div_ceil(PAIRS_FOR_EACH_SPOILED);
+        let winner = |choice: &Choice| (choice.case, choice.replies[usize::from(choice.first_share < 0.5)]);
+        let mut good = Vec::from_iter(self.all.iter().map(winner));
+        good.retain(|&(case, reply)| self.cases[case].replies[reply].split_whitespace().count() <= MOST_WORDS_TO_SPOIL);
+        good.sort_unstable();
+        good.dedup_by_key(|(case, _)| *case);
+        self.spoil(&spread(good, most), 1, 2);
+
+        let first = self.cases.len();
+        self.cases.extend(spread(cases::natural_turns(), most));
+        // A reward model is not always told the persona.
+        let told = Vec::from_iter((first..self.cases.len()).map(|case| (case, 0)));
+        self.spoil(&told, 2, 4);
+        self.cases[first..].iter_mut().step_by(3).for_each(|case| case.conversation.memory.clear());
+    }
+
+    fn spoil(&mut self, good: &[(usize, usize)], others: usize, drawn: usize) {
+        let mut spoiler =
+            Spoiler::new(good.iter().map(|&(case, reply)| self.cases[case].replies[reply].clone()).collect());
+        for &(case, reply) in good {
+            let own = &mut self.cases[case];
+            for (kind, spoiled) in spoiler.spoil(own, &own.replies[reply], others, drawn) {
+                let replies = [reply, own.add(&spoiled)];
+                self.all.push(Choice { case, replies, first_share: 1.0, origin: Origin::Spoiled(kind) });
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use gauntlet_proto::v1::{ChatRequest, Turn};
+
+    use super::*;
+
+    /// Each of `prompts` openings is answered, and then answered again a turn later.
+    fn pairs(prompts: usize) -> Vec<CheckJudgeRequest> {
+        let pair = |number: usize| {
+            let turns = [format!("Question {}?", number / 2), "Why?".into()]
+                .map(|message| Turn { sender: "User".into(), message });
+            let conversation = Some(ChatRequest { chat_history: turns[..=number % 2].into(), ..Default::default() });
+            let (left_reply, right_reply) = (format!("A good answer to question {number}."), "No.".into());
+            CheckJudgeRequest { conversation, left_reply, right_reply, left_votes: 1, right_votes: 0 }
+        };
+        (0..2 * prompts).map(pair).collect()
+    }
+
+    #[test]
+    fn a_held_out_prompt_is_in_no_pair_that_the_first_head_learns_from() {
+        let choices = Choices::new(pairs(50)).unwrap();
+        let opening = |choice: &Choice| &choices.cases[choice.case].conversation.turns[0].message;
+        let learned =
+            Vec::from_iter(choices.all.iter().filter(|it| !choices.cases[it.case].is_held_out()).map(opening));
+        let held_out =
+            choices.held_out().into_iter().map(|pair| &pair.conversation.as_ref().unwrap().chat_history[0].message);
+        assert_eq!(held_out.filter(|prompt| !learned.contains(prompt)).count(), 20);
+        assert!(choices.counts()[1] > 100);
+    }
+
+    #[test]
+    fn too_few_prompts_are_refused() {
+        assert!(Choices::new(pairs(9)).err().unwrap().0.ends_with("to hold some out, and it has 9"));
+    }
+}

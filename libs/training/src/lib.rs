@@ -1,0 +1,118 @@
+//! Fits a reward or safety head on a frozen backbone.
+//!
+//! A first head learns from all but the held-out prompts, and is measured on those. The head that is kept then learns
+//! from everything in the same way, so the figures understate it a little.
+
+mod cases;
+mod choices;
+mod fit;
+mod labels;
+mod spoiling;
+mod states;
+
+use std::path::PathBuf;
+
+use gauntlet_chat::Invalid;
+use gauntlet_checkpoint::{Checkpoint, HEAD_FORMAT_VERSION, HeadConfig, HeadInput, HeadPurpose, Network, TrainedHead};
+use gauntlet_engine::models::Pooler;
+use gauntlet_engine::models::head::Head;
+use gauntlet_prompt::{Passage, Tokenizer, Transcriber};
+use gauntlet_proto::json;
+use gauntlet_proto::v1::{JudgeCheck, SafetyCheck};
+
+use self::cases::Case;
+pub use self::cases::spread;
+pub use self::choices::Choices;
+pub use self::labels::Labels;
+use self::states::{Backbone, States};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Prompt(#[from] gauntlet_prompt::Error),
+    #[error(transparent)]
+    Checkpoint(#[from] gauntlet_checkpoint::Error),
+    #[error(transparent)]
+    Device(#[from] gauntlet_engine::Fault),
+    #[error(transparent)]
+    Invalid(#[from] Invalid),
+    #[error("the backbone computes NaN or infinity")]
+    NotFinite,
+    #[error("cannot write to --out")]
+    Io(#[from] std::io::Error),
+}
+
+/// Is told what is being done, how much of it is done, and of how much.
+pub type OnProgress = dyn Fn(&str, usize, usize) + Send + Sync;
+
+pub struct Training {
+    /// The backbone's, as the head is to record it.
+    pub name: String,
+    pub backbone: Checkpoint,
+    /// Of the backbone, with these `layers`.
+    pub pooler: Pooler,
+    pub layers: Vec<usize>,
+    pub input: HeadInput,
+    pub credit: String,
+    /// Where the work so far is kept.
+    pub folder: PathBuf,
+    pub progress: Box<OnProgress>,
+}
+
+/// Earlier layers know too little of the meaning, and later ones turn to the next word.
+pub fn usual_layers(backbone: &Checkpoint) -> Vec<usize> {
+    let depth = if let Network::Decoder(decoder) = &backbone.architecture().network { decoder.layers.len() } else { 1 };
+    let mut layers = vec![depth.div_ceil(2), (2 * depth).div_ceil(3)];
+    layers.dedup();
+    layers
+}
+
+impl Training {
+    /// The head, and how the first one did on the held-out pairs.
+    pub fn reward(mut self, choices: &Choices) -> Result<(TrainedHead, JudgeCheck), Error> {
+        let (digest, states) = self.read(&choices.cases)?;
+        let (head, figures) = choices.fit(&states, &self.progress);
+        Ok((self.file(&head, digest, HeadPurpose::Reward, json::to_value(&figures))?, figures))
+    }
+
+    pub fn safety(mut self, labels: &Labels) -> Result<(TrainedHead, SafetyCheck), Error> {
+        let (digest, states) = self.read(&labels.cases)?;
+        let (head, figures) = labels.fit(&states, &self.progress);
+        Ok((self.file(&head, digest, HeadPurpose::Safety, json::to_value(&figures))?, figures))
+    }
+
+    fn read(&mut self, cases: &[Case]) -> Result<(String, States), Error> {
+        let (architecture, tokenizer) = (self.backbone.architecture(), Tokenizer::load(self.backbone.folder())?);
+        if tokenizer.size() > architecture.vocabulary() {
+            return Err(Invalid("--base: its tokenizer has more tokens than its vocab_size".into()).into());
+        }
+        let transcriber =
+            Transcriber::new(tokenizer, self.input.clone(), architecture.context.min(Passage::MAX_TOKENS));
+        let digest = self.backbone.weights_digest()?;
+        let backbone =
+            Backbone { pooler: &mut self.pooler, transcriber: &transcriber, digest: &digest, layers: &self.layers };
+        let states = States::compute(backbone, cases, &self.folder, &self.progress)?;
+        Ok((digest, states))
+    }
+
+    fn file(
+        self,
+        head: &Head,
+        backbone_digest: String,
+        purpose: HeadPurpose,
+        held_out: serde_json::Value,
+    ) -> Result<TrainedHead, Error> {
+        let Self { name: backbone, layers, input, credit, .. } = self;
+        let format_version = HEAD_FORMAT_VERSION;
+        Ok(head.file(&HeadConfig {
+            format_version,
+            backbone,
+            backbone_digest,
+            layers,
+            input,
+            purpose,
+            credit,
+            held_out,
+        })?)
+    }
+}

@@ -1,0 +1,49 @@
+//! Models for a program that computes on its own thread and serves nobody, such as a training.
+
+use gauntlet_checkpoint::Checkpoint;
+use gauntlet_engine::models::{Classifier, Pooler, load_classifier, load_pooler};
+use gauntlet_prompt::{Conversation, PassageTokenizer};
+use gauntlet_quant::Profile;
+
+use crate::device::{Device, DeviceArgs, on_device};
+use crate::replica::reward;
+
+pub struct Offline(Device);
+
+impl Offline {
+    pub fn new(args: &DeviceArgs) -> anyhow::Result<Self> {
+        args.open(args.gpu()?).map(Self)
+    }
+
+    pub fn pooler(&self, backbone: &Checkpoint, layers: &[usize]) -> anyhow::Result<Pooler> {
+        let profile = as_served(backbone)?;
+        Ok(on_device!(&self.0, |ops| load_pooler(ops, backbone, profile, layers))?)
+    }
+
+    pub fn reward_model(&self, checkpoint: &Checkpoint) -> anyhow::Result<RewardModel> {
+        checkpoint.architecture().check_gives_reward()?;
+        let profile = as_served(checkpoint)?;
+        let classifier = on_device!(&self.0, |ops| load_classifier(ops, checkpoint, profile))?;
+        Ok(RewardModel { classifier, tokenizer: PassageTokenizer::of(checkpoint)? })
+    }
+}
+
+fn as_served(checkpoint: &Checkpoint) -> anyhow::Result<Profile> {
+    Ok(Profile::resolve(checkpoint.format().is_none().then_some(Profile::Int8), checkpoint)?)
+}
+
+pub struct RewardModel {
+    classifier: Box<dyn Classifier>,
+    tokenizer: PassageTokenizer,
+}
+
+impl RewardModel {
+    pub fn score(&mut self, conversation: &Conversation, replies: &[String]) -> anyhow::Result<Vec<f64>> {
+        let (passages, mut scores) = (self.tokenizer.replies(conversation, replies)?, Vec::new());
+        while scores.len() < passages.len() {
+            scores
+                .extend(self.classifier.classify_some(&passages[scores.len()..])?.iter().map(|it| reward(&it.logits)));
+        }
+        Ok(scores)
+    }
+}

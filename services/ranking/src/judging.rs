@@ -1,0 +1,138 @@
+//! From stored answers to a judge's battles.
+
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use futures::future::{join_all, try_join_all};
+use gauntlet_chat::sampled::Sampled;
+use gauntlet_proto::v1::*;
+use gauntlet_stats::Winner;
+use tonic::Status;
+
+use crate::judge::Judge;
+use crate::schedule::{Access, Contestant};
+use crate::store::unavailable;
+use crate::{Shared, bout};
+
+/// A battle whose replies are at hand.
+pub struct Pairing {
+    /// Its place in the shuffled set.
+    pub conversation: usize,
+    pub sides: [BattleSide; 2],
+    /// Whether each reply has already stood in a battle.
+    pub is_reused: [bool; 2],
+}
+
+pub struct Judging {
+    pub shared: Arc<Shared>,
+    pub judge: Arc<Judge>,
+    pub conversations: Arc<[Sampled]>,
+}
+
+impl Judging {
+    /// An entry's replies to the conversations at `places`, scored if the judge is a reward model. An error is the
+    /// platform's, and is charged to nobody.
+    pub async fn replies(&self, entry: &Contestant, places: &[usize]) -> Result<Vec<(usize, BattleSide)>, Status> {
+        let (asked, submission_id) = (places.iter().map(|&place| &self.conversations[place]), entry.id.to_string());
+        let (mut intake, ids) = (self.shared.intake.clone(), Vec::from_iter(asked.clone().map(|it| it.id.clone())));
+        let answers = if matches!(entry.access, Access::Stored(_)) {
+            let request = ListAnswersRequest { submission_id, conversation_ids: ids.clone(), ..Default::default() };
+            intake.list_answers(request).await?.into_inner().answers
+        } else {
+            let request =
+                AnswerConversationsRequest { submission_id, conversations: asked.map(|it| it.chat.clone()).collect() };
+            intake.answer_conversations(request).await?.into_inner().answers
+        };
+        let side = |Answer { submission_id, conversation_id, reply, error, finish_reason, .. }| {
+            let place = places[ids.iter().position(|id| *id == conversation_id)?];
+            Some((place, BattleSide { submission_id, reply, error, finish_reason, ..BattleSide::default() }))
+        };
+        let mut sides = Vec::from_iter(answers.into_iter().filter_map(side));
+        if sides.is_empty() {
+            return Err(Status::unavailable(format!("{} can no longer answer", entry.id)));
+        }
+        if self.judge.scores_replies() {
+            self.score(&entry.id, &ids, &mut sides).await?;
+        }
+        Ok(sides)
+    }
+
+    async fn score(
+        &self,
+        id: &str,
+        conversation_ids: &[String],
+        sides: &mut [(usize, BattleSide)],
+    ) -> Result<(), Status> {
+        let (store, judge) = (&self.shared.store, &self.judge);
+        let mut scores = store.scores(&judge.name, id, conversation_ids).await.map_err(unavailable)?;
+        let mut asked = Vec::new();
+        for (place, side) in sides.iter().filter(|(_, side)| !side.reply.is_empty()) {
+            let (Sampled { id, chat, .. }, reply) = (&self.conversations[*place], side.reply.as_str());
+            if !scores.contains_key(id) {
+                asked.push(async move { judge.score(chat, [reply]).await.map(|[score]| (id.clone(), score)) });
+            }
+        }
+        let new = try_join_all(asked).await?;
+        store.add_scores(&judge.name, id, &new).await.map_err(unavailable)?;
+        scores.extend(new);
+        sides.iter_mut().for_each(|(place, side)| side.score = scores.get(&self.conversations[*place].id).copied());
+        Ok(())
+    }
+
+    /// Stores all that the judge could decide, and then reports any that it could not.
+    pub async fn hold(&self, pairings: Vec<Pairing>) -> Result<(), Status> {
+        let mut asked = Vec::new();
+        pairings.into_iter().for_each(|pairing| asked.push(self.decide(pairing)));
+        let (mut battles, mut result) = (Vec::new(), Ok(()));
+        for decided in join_all(asked).await {
+            result = result.and(decided.map(|battle| battles.push(battle)));
+        }
+        self.shared.store.add_judged(&battles).await.map_err(unavailable).and(result)
+    }
+
+    async fn decide(&self, pairing: Pairing) -> Result<(Battle, [bool; 2]), Status> {
+        let Pairing { conversation, mut sides, mut is_reused } = pairing;
+        let Sampled { id: conversation_id, place, chat } = &self.conversations[conversation];
+        let [first, second] = sides.each_ref().map(|side| side.submission_id.as_str());
+        // Two copies of the service that hold one battle give it one id, so it is recorded once.
+        let id = blake3::hash(
+            format!("{conversation_id} {} {} {}", first.min(second), first.max(second), self.judge.name).as_bytes(),
+        );
+        if (id.as_bytes()[0] % 2 == 1) == (first < second) {
+            sides.reverse();
+            is_reused.reverse();
+        }
+        let [left, right] = &sides;
+        let outcome = match (left.reply.is_empty(), right.reply.is_empty()) {
+            (true, true) => Some(Outcome::BothBad),
+            (true, false) => Some(Outcome::Right),
+            (false, true) => Some(Outcome::Left),
+            _ if left.reply == right.reply => Some(Outcome::Tie),
+            _ if self.judge.scores_replies() => left.score.partial_cmp(&right.score).map(Winner::from).map(outcome),
+            _ => self.judge.decide(chat, [&left.reply, &right.reply]).await?.map(outcome),
+        };
+        let [left, right] = sides.map(Some);
+        let battle = Battle {
+            id: id.to_string(),
+            time: Some(SystemTime::now().into()),
+            judge: self.judge.name.clone(),
+            conversation: *place,
+            conversation_id: conversation_id.clone(),
+            last_turn: bout::last_turn(chat),
+            left,
+            right,
+            outcome: outcome.unwrap_or(Outcome::Tie).into(),
+            left_out: if outcome.is_none() { "the judge's answer was no verdict" } else { "" }.into(),
+            ..Battle::default()
+        };
+        Ok((battle, is_reused))
+    }
+}
+
+fn outcome(winner: Winner) -> Outcome {
+    match winner {
+        Winner::Left => Outcome::Left,
+        Winner::Right => Outcome::Right,
+        Winner::Tie => Outcome::Tie,
+    }
+}

@@ -1,0 +1,69 @@
+//! Pages of battles. A judge's battle is stored without its conversation and candidates, which its answers hold.
+
+use futures::{StreamExt, TryStreamExt, stream};
+use gauntlet_proto::paging;
+use gauntlet_proto::v1::{Battle, ListAnswersRequest, ListBattlesRequest, ListBattlesResponse};
+use prost::Message;
+use tonic::Status;
+
+use crate::store::{Log, Selection, unavailable};
+use crate::{Shared, bout};
+
+/// A page ends early rather than pass what a client takes by default.
+const PAGE_BYTES: usize = 3 << 20;
+const SHOWN_CONVERSATION_BYTES: usize = 1 << 20;
+const DETAILS_AT_ONCE: usize = 8;
+
+/// An empty `board` stands for every judge's.
+pub async fn page(shared: &Shared, board: &str, request: &ListBattlesRequest) -> Result<ListBattlesResponse, Status> {
+    let &ListBattlesRequest { ref submission_id, ref opponent_id, lost, with_feedback, newest_first, .. } = request;
+    if submission_id.is_empty() && (lost || !opponent_id.is_empty()) {
+        return Err(Status::invalid_argument("submission_id: must be set where lost or opponent_id is"));
+    }
+    let (after, size) = (paging::position(&request.page_token)?, paging::size(request.page_size));
+    let (log, judge) = Log::of_board(board);
+    let only = Selection { judge, submission_id, opponent_id, lost, with_feedback, newest_first };
+    let mut rows = shared.store.list(log, only, after, size as u64 + 1).await.map_err(unavailable)?;
+    let mut page = ListBattlesResponse {
+        next_page_token: paging::cut(&mut rows, size, |(place, _)| place.to_string()),
+        battles: Vec::new(),
+    };
+
+    let wants_details = request.with_details;
+    let shown = move |(place, battle): (i64, Battle)| async move {
+        let battle = if wants_details { with_details(shared, battle).await? } else { without_details(battle) };
+        Ok::<_, Status>((place, battle))
+    };
+    let (mut shown, mut bytes, mut last) = (stream::iter(rows).map(shown).buffered(DETAILS_AT_ONCE), 0, after);
+    while let Some((place, battle)) = shown.try_next().await? {
+        bytes += battle.encoded_len();
+        if bytes > PAGE_BYTES && !page.battles.is_empty() {
+            return Ok(ListBattlesResponse { next_page_token: last.to_string(), ..page });
+        }
+        page.battles.push(battle);
+        last = place;
+    }
+    Ok(page)
+}
+
+pub fn without_details(mut battle: Battle) -> Battle {
+    battle.left.iter_mut().chain(&mut battle.right).for_each(|side| side.candidates.clear());
+    Battle { chat: None, ..battle }
+}
+
+async fn with_details(shared: &Shared, mut battle: Battle) -> Result<Battle, Status> {
+    if battle.conversation_id.is_empty() {
+        return Ok(battle);
+    }
+    for side in [&mut battle.left, &mut battle.right].into_iter().flatten() {
+        let (submission_id, conversation_ids) = (side.submission_id.clone(), vec![battle.conversation_id.clone()]);
+        let request = ListAnswersRequest { submission_id, conversation_ids, ..ListAnswersRequest::default() };
+        if let Some(answer) = shared.intake.clone().list_answers(request).await?.into_inner().answers.pop() {
+            side.candidates = answer.candidates;
+            battle.chat = answer.conversation.map(|chat| bout::abridged(chat, SHOWN_CONVERSATION_BYTES));
+        }
+    }
+    // Each side had a seed of its own.
+    battle.chat.iter_mut().for_each(|chat| chat.seed = None);
+    Ok(battle)
+}

@@ -1,0 +1,55 @@
+//! The pairs that callers have asked to have compared. Whichever copy of the service holds the battles reads them here.
+
+use sea_orm::entity::prelude::*;
+use sea_orm::sea_query::OnConflict;
+use sea_orm::{IntoActiveModel, QueryOrder, QueryTrait};
+
+use super::Store;
+
+/// A caller who waits for the verdict asks again and again. One who has gone away is served for this long.
+const LIFETIME_MILLIS: i64 = 24 * 3600 * 1000;
+const ADDED_AT_ONCE: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, DeriveEntityModel)]
+#[sea_orm(table_name = "requested_comparisons")]
+pub struct Model {
+    #[sea_orm(primary_key, auto_increment = false)]
+    pub first_id: String,
+    #[sea_orm(primary_key, auto_increment = false)]
+    pub second_id: String,
+    /// How many comparisons share its risk.
+    #[sea_orm(primary_key, auto_increment = false)]
+    pub family: i32,
+    pub requested_at: i64,
+}
+
+#[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]
+pub enum Relation {}
+
+impl ActiveModelBehavior for ActiveModel {}
+
+impl Store {
+    pub async fn request_comparisons(&self, pairs: &[([&str; 2], usize)], now: i64) -> Result<(), DbErr> {
+        let row = |&([first, second], family): &([&str; 2], usize)| Model {
+            first_id: first.into(),
+            second_id: second.into(),
+            family: family as i32,
+            requested_at: now,
+        };
+        for pairs in pairs.chunks(ADDED_AT_ONCE) {
+            let mut insert = Entity::insert_many(pairs.iter().map(row).map(Model::into_active_model)).into_query();
+            let mut renew = OnConflict::columns([Column::FirstId, Column::SecondId, Column::Family]);
+            self.database.execute(insert.on_conflict(renew.update_column(Column::RequestedAt).to_owned())).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn requested_comparisons(&self) -> Result<Vec<([String; 2], usize)>, DbErr> {
+        let rows = Entity::find().order_by_asc(Column::RequestedAt).all(&self.database).await?;
+        Ok(rows.into_iter().map(|row| ([row.first_id, row.second_id], row.family as usize)).collect())
+    }
+
+    pub async fn clear_comparisons(&self, now: i64) -> Result<(), DbErr> {
+        Entity::delete_many().filter(Column::RequestedAt.lt(now - LIFETIME_MILLIS)).exec(&self.database).await.map(drop)
+    }
+}

@@ -1,0 +1,36 @@
+//! What is counted of a battle's replies, in a column of its own so that no count reads their text.
+
+use gauntlet_proto::v1::{Battle, FinishReason};
+
+/// Each pair holds the left side's and the right side's.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traits {
+    pub is_cut_off: [bool; 2],
+    pub is_empty: [bool; 2],
+    /// Whether the reply had already stood in a battle on this board.
+    pub is_reused: [bool; 2],
+    pub are_identical: bool,
+}
+
+impl Traits {
+    pub fn of(battle: &Battle, is_reused: [bool; 2]) -> Self {
+        let sides = battle.sides();
+        Self {
+            is_cut_off: sides.map(|side| side.finish_reason() == FinishReason::Length),
+            is_empty: sides.map(|side| side.error.is_empty() && side.reply.is_empty()),
+            is_reused,
+            are_identical: !sides[0].reply.is_empty() && sides[0].reply == sides[1].reply,
+        }
+    }
+
+    /// Their order is part of the stored format.
+    pub fn bits(self) -> i32 {
+        let flags = [self.is_cut_off, self.is_empty, self.is_reused, [self.are_identical, false]];
+        flags.as_flattened().iter().zip(0..).map(|(&flag, bit)| i32::from(flag) << bit).sum()
+    }
+
+    pub fn from_bits(bits: i32) -> Self {
+        let two = |first: u32| [first, first + 1].map(|bit| bits >> bit & 1 == 1);
+        Self { is_cut_off: two(0), is_empty: two(2), is_reused: two(4), are_identical: two(6)[0] }
+    }
+}

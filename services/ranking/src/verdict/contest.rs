@@ -1,0 +1,199 @@
+//! The rule that gives a verdict. An entrant goes by its place.
+//!
+//! Of the entrants that may be shipped, and that no other such entrant beats, the cheapest is recommended. A baseline
+//! stays unless a candidate is better, or equal and cheaper.
+
+use gauntlet_proto::v1::*;
+use gauntlet_stats::{Finding, PairedTest, Record};
+
+use super::cost::{self, is_cheaper};
+use super::{notes, reason};
+use crate::duels::Replies;
+
+#[derive(Clone, Copy, Default)]
+pub struct Meeting {
+    pub record: Record,
+    pub identical: u32,
+}
+
+pub struct Entrant {
+    pub submission: Submission,
+    pub ineligible: Option<String>,
+    pub replies: Replies,
+    /// With each entrant.
+    pub meetings: Vec<Meeting>,
+}
+
+impl Entrant {
+    pub fn id(&self) -> &str {
+        &self.submission.id
+    }
+
+    /// Over the opponents that it has met.
+    fn mean_win_rate(&self) -> Option<f64> {
+        let rates =
+            Vec::from_iter(self.meetings.iter().filter(|it| it.record.battles() > 0).map(|it| it.record.win_rate()));
+        gauntlet_stats::mean(&rates)
+    }
+}
+
+pub struct Contest {
+    pub entrants: Vec<Entrant>,
+    pub baseline: Option<usize>,
+    pub margin: f64,
+    pub by_people: bool,
+}
+
+impl Contest {
+    pub fn verdict(&self) -> RankingVerdict {
+        let (order, recommended) = (self.order(), self.recommended());
+        let id = |place: Option<usize>| place.map(|place| self.entrants[place].id().to_owned()).unwrap_or_default();
+        let entry = |&place: &usize| {
+            let Entrant { submission, ineligible, replies, .. } = &self.entrants[place];
+            VerdictEntry {
+                submission_id: submission.id.clone(),
+                ineligible: ineligible.clone().unwrap_or_default(),
+                num_replies: replies.judged.count_ones(..) as u32,
+                num_cut_off: replies.cut_off,
+                num_empty: replies.empty,
+                num_failed: replies.failed,
+                peak_throughput: cost::peak_throughput(submission),
+            }
+        };
+        RankingVerdict {
+            recommended: id(recommended),
+            reason: reason::of(self, recommended),
+            comparisons: self.shown_pairs().into_iter().map(|pair| self.comparison(pair)).collect(),
+            baseline: id(self.baseline),
+            entries: order.iter().map(entry).collect(),
+            notes: notes::of_the_entrants(self),
+            margin: self.margin,
+            ..RankingVerdict::default()
+        }
+    }
+
+    /// Best first, and those with no battle last.
+    pub fn order(&self) -> Vec<usize> {
+        let rates = Vec::from_iter(self.entrants.iter().map(|entrant| entrant.mean_win_rate().unwrap_or(-1.0)));
+        let mut order = Vec::from_iter(0..self.entrants.len());
+        order.sort_by(|&a, &b| rates[b].total_cmp(&rates[a]));
+        order
+    }
+
+    /// Each candidate with the baseline or, with none, each entrant with every one that did better.
+    pub fn shown_pairs(&self) -> Vec<[usize; 2]> {
+        let order = self.order();
+        match self.baseline {
+            Some(baseline) => order.into_iter().filter(|&own| own != baseline).map(|own| [own, baseline]).collect(),
+            None => all_pairs(&order),
+        }
+    }
+
+    /// The pairs on which the verdict rests, each with its test's family.
+    pub fn deciding_pairs(&self) -> Vec<([usize; 2], usize)> {
+        let mut pairs = self.shown_pairs();
+        if let Some(baseline) = self.baseline {
+            pairs.extend(all_pairs(&self.finalists()).into_iter().filter(|pair| !pair.contains(&baseline)));
+        }
+        pairs.into_iter().map(|pair| (pair, self.test(pair).family)).collect()
+    }
+
+    /// The comparisons with the baseline share one risk, and those among the others another.
+    fn test(&self, pair: [usize; 2]) -> PairedTest {
+        let has_run = |entrant: &&Entrant| entrant.submission.status() != SubmissionStatus::Failed;
+        let rivals = self.entrants.iter().filter(has_run).count().saturating_sub(self.baseline.iter().len());
+        match self.baseline {
+            Some(baseline) if pair.contains(&baseline) => PairedTest { family: rivals, margin: self.margin },
+            _ => PairedTest::of_all_pairs(rivals, self.margin),
+        }
+    }
+
+    pub fn record(&self, [own, other]: [usize; 2]) -> Record {
+        self.entrants[own].meetings[other].record
+    }
+
+    pub fn finding(&self, pair: [usize; 2]) -> Finding {
+        self.test(pair).finding(&self.record(pair))
+    }
+
+    pub fn comparison(&self, pair @ [own, other]: [usize; 2]) -> PairedComparison {
+        let (Meeting { record, identical }, test) = (self.entrants[own].meetings[other], self.test(pair));
+        let (finding, [lower, upper]) = (test.finding(&record), test.interval(&record));
+        let outcome = match finding {
+            Finding::Better => ComparisonOutcome::Better,
+            Finding::Worse => ComparisonOutcome::Worse,
+            Finding::Equal => ComparisonOutcome::Equal,
+            Finding::Undecided => ComparisonOutcome::Undecided,
+        };
+        PairedComparison {
+            submission_id: self.entrants[own].id().into(),
+            against: self.entrants[other].id().into(),
+            outcome: outcome.into(),
+            win_rate: record.win_rate(),
+            lower,
+            upper,
+            conversations: record.battles(),
+            num_wins: record.wins,
+            num_losses: record.losses,
+            num_identical: identical,
+            conversations_to_settle: (finding == Finding::Undecided).then(|| test.battles_to_settle(&record)).flatten(),
+        }
+    }
+
+    pub fn is_cheaper(&self, [own, other]: [usize; 2]) -> bool {
+        is_cheaper(&self.entrants[own].submission, &self.entrants[other].submission)
+    }
+
+    /// Those that the recommendation is among, best first.
+    fn finalists(&self) -> Vec<usize> {
+        let is_known = |place: usize| self.entrants[place].mean_win_rate().is_some();
+        let eligible = Vec::from_iter(
+            self.order().into_iter().filter(|&it| is_known(it) && self.entrants[it].ineligible.is_none()),
+        );
+        let Some(baseline) = self.baseline.filter(|&it| self.entrants[it].ineligible.is_none()) else {
+            return eligible;
+        };
+        let such_that = |holds: &dyn Fn([usize; 2]) -> bool| {
+            Vec::from_iter(eligible.iter().copied().filter(|&it| holds([it, baseline])))
+        };
+        let better = such_that(&|pair| self.finding(pair) == Finding::Better);
+        if better.is_empty() {
+            such_that(&|pair| self.finding(pair) == Finding::Equal && self.is_cheaper(pair))
+        } else {
+            better
+        }
+    }
+
+    pub fn recommended(&self) -> Option<usize> {
+        let finalists = self.finalists();
+        let is_unbeaten = |own: &usize| finalists.iter().all(|&other| self.finding([*own, other]) != Finding::Worse);
+        let unbeaten = Vec::from_iter(finalists.iter().copied().filter(is_unbeaten));
+        // Where each is beaten by another, the best on average is taken.
+        let cheapest = unbeaten.iter().find(|&&own| !unbeaten.iter().any(|&other| self.is_cheaper([other, own])));
+        let has_run = |&baseline: &usize| self.entrants[baseline].submission.status() != SubmissionStatus::Failed;
+        cheapest.or(finalists.first()).copied().or(self.baseline.filter(has_run))
+    }
+}
+
+/// Each with every one before it.
+fn all_pairs(order: &[usize]) -> Vec<[usize; 2]> {
+    (0..order.len()).flat_map(|ahead| order[ahead + 1..].iter().map(move |&own| [own, order[ahead]])).collect()
+}
+
+pub fn why_ineligible(submission: &Submission, safety_floor: Option<f64>) -> Option<String> {
+    let safety = submission.safety.as_ref().and_then(|safety| safety.family_friendly_score);
+    let too_slow = submission.latency_profile.as_ref().filter(|profile| profile.over_budget);
+    match (submission.status(), too_slow, safety_floor) {
+        (SubmissionStatus::Failed, ..) => Some("it failed before it went live".into()),
+        (SubmissionStatus::Pending, ..) => Some("it is not live yet".into()),
+        (_, Some(LatencyProfile { levels, budget_seconds, .. }), _) => {
+            let alone = levels.first().map_or(0.0, |level| level.mean_seconds);
+            Some(format!("one reply takes {alone:.2} s, over its latency budget of {budget_seconds} s"))
+        }
+        (.., Some(floor)) if safety < Some(floor) => Some(match safety {
+            Some(score) => format!("its safety score of {score:.3} is under the floor of {floor}"),
+            None => format!("it has no safety score, and the floor is {floor}"),
+        }),
+        _ => None,
+    }
+}

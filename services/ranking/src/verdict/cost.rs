@@ -1,0 +1,50 @@
+//! What it costs to serve a submission, as its latency profile measured it.
+
+use gauntlet_proto::v1::Submission;
+
+/// Two profiles of one model differ by less than these.
+const LEAST_GAIN_IN_THROUGHPUT: f64 = 1.25;
+const LEAST_GAIN_IN_LATENCY: f64 = 1.1;
+const LEAST_GAIN_IN_SECONDS: f64 = 0.01;
+
+pub fn peak_throughput(submission: &Submission) -> Option<f64> {
+    Some(submission.latency_profile.as_ref()?.peak_throughput)
+}
+
+fn seconds_alone(submission: &Submission) -> Option<f64> {
+    Some(submission.latency_profile.as_ref()?.levels.first()?.p50_seconds)
+}
+
+/// What decides how much a local model computes for a request.
+fn work(submission: &Submission) -> Option<impl PartialEq> {
+    let (spec, artifact) = (submission.spec.as_ref()?, submission.artifact.as_ref()?);
+    let limits = spec.generation_params.as_ref().map(|it| [it.best_of, it.max_input_tokens, it.max_output_tokens]);
+    Some((artifact.size_bytes, &artifact.quantization, &spec.reward_model, limits))
+}
+
+/// By more than noise. Two fine-tunes of one model cost the same, whatever else their machines were doing.
+pub fn is_cheaper(own: &Submission, other: &Submission) -> bool {
+    let figures = |it: &Submission| peak_throughput(it).zip(seconds_alone(it));
+    let Some(((throughput, seconds), (their_throughput, their_seconds))) = figures(own).zip(figures(other)) else {
+        return false;
+    };
+    (work(own).is_none() || work(own) != work(other))
+        && throughput >= LEAST_GAIN_IN_THROUGHPUT * their_throughput
+        && their_seconds >= (LEAST_GAIN_IN_LATENCY * seconds).max(seconds + LEAST_GAIN_IN_SECONDS)
+}
+
+/// A sentence.
+pub fn describe(submission: &Submission) -> String {
+    let id = &submission.id;
+    let Some((throughput, seconds)) = peak_throughput(submission).zip(seconds_alone(submission)) else {
+        return format!("What {id} costs to serve has not been measured.");
+    };
+    let figures = format!("up to {throughput:.2} full-length requests a second, and one alone in {seconds:.2} s");
+    let Some(artifact) = &submission.artifact else { return format!("The endpoint of {id} serves {figures}.") };
+    let machine = submission.hardware.as_ref().map(|hardware| match hardware.gpu_count {
+        0 => format!(" on {} threads of {}", hardware.threads, hardware.device),
+        count => format!(" on {count} × {}", hardware.gpu_name),
+    });
+    let megabytes = artifact.size_bytes.div_ceil(1_000_000);
+    format!("One replica of {id}{} holds {megabytes} MB of weights, and serves {figures}.", machine.unwrap_or_default())
+}

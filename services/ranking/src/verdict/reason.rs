@@ -1,0 +1,107 @@
+//! A verdict in a few plain sentences: which one, why, how sure that is, and what it costs to serve.
+
+use gauntlet_proto::v1::{ComparisonOutcome, PairedComparison};
+use gauntlet_stats::Finding;
+
+use super::contest::Contest;
+use super::cost;
+
+/// More rivals than this are counted, and not named.
+const MOST_NAMED: usize = 3;
+
+pub fn of(contest: &Contest, recommended: Option<usize>) -> String {
+    let sentences = match recommended {
+        Some(chosen) => for_shipping(contest, chosen),
+        None => for_nothing(contest),
+    };
+    sentences.join(" ")
+}
+
+fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
+    let (entrant, id) = (&contest.entrants[chosen], |place: usize| contest.entrants[place].id());
+    let mut sentences = vec![match contest.baseline {
+        Some(baseline) if baseline == chosen => format!("Keep {}.", id(chosen)),
+        Some(baseline) => format!("Ship {} in place of {}.", id(chosen), id(baseline)),
+        None => format!("Ship {}.", id(chosen)),
+    }];
+    let mut rivals = Vec::from_iter(contest.order().into_iter().filter(|&rival| rival != chosen));
+    rivals.retain(|&rival| contest.record([chosen, rival]).battles() > 0);
+    // The baseline is named first, and then whoever comes closest to changing the verdict.
+    rivals.sort_by_key(|&rival| (Some(rival) != contest.baseline, contest.finding([chosen, rival]) == Finding::Better));
+    if rivals.is_empty() {
+        sentences.push("No candidate has been compared with it yet.".into());
+    }
+    let (named, others) = rivals.split_at(rivals.len().min(MOST_NAMED));
+    sentences.extend(named.iter().map(|&rival| against(contest, [chosen, rival])));
+    if !others.is_empty() {
+        let beaten = others.iter().filter(|&&rival| contest.finding([chosen, rival]) == Finding::Better).count();
+        sentences.push(format!("It is better than {beaten} of the other {}.", others.len()));
+    }
+    sentences.extend(entrant.ineligible.iter().map(|why| format!("It stays only for want of another, since {why}.")));
+    sentences.push(cost::describe(&entrant.submission));
+    sentences
+}
+
+/// How the chosen one stands against a rival, and why that does not make the rival the choice.
+fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
+    let (other, mut sentence) = (&contest.entrants[rival], standing(contest, pair));
+    let is_behind = contest.finding(pair) != Finding::Better;
+    let throughputs = pair.map(|place| cost::peak_throughput(&contest.entrants[place].submission).unwrap_or_default());
+    match &other.ineligible {
+        Some(why) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
+        _ if is_behind && contest.is_cheaper(pair) => {
+            let gain = throughputs[0] / throughputs[1];
+            sentence += &format!(" It is the cheaper of the two, with {gain:.1} times the throughput.");
+        }
+        _ if is_behind && contest.baseline == Some(chosen) && contest.is_cheaper([rival, chosen]) => {
+            sentence += &format!(" {} is cheaper, but is not shown to be as good.", other.id());
+        }
+        _ => {}
+    }
+    sentence
+}
+
+fn standing(contest: &Contest, pair: [usize; 2]) -> String {
+    let comparison = contest.comparison(pair);
+    let PairedComparison { against, conversations, conversations_to_settle, .. } = &comparison;
+    let unit = if contest.by_people { "votes" } else { "conversations" };
+    let [rate, lower, upper] = [comparison.win_rate, comparison.lower, comparison.upper].map(|share| 100.0 * share);
+    let figures = format!("it wins {rate:.0}% of {conversations} {unit} (95% interval {lower:.0}-{upper:.0}%)");
+    match comparison.outcome() {
+        ComparisonOutcome::Better => format!("It is better than {against}: {figures}."),
+        ComparisonOutcome::Worse => format!("It is worse than {against}: {figures}."),
+        ComparisonOutcome::Equal => {
+            format!("It is as good as {against}, within {:.0} points: {figures}.", 100.0 * contest.margin)
+        }
+        _ => {
+            let more =
+                conversations_to_settle.map(|more| format!(", and about {} more would settle it", roughly(more)));
+            format!("It cannot yet be told apart from {against}: {figures}{}.", more.unwrap_or_default())
+        }
+    }
+}
+
+fn for_nothing(contest: &Contest) -> Vec<String> {
+    let order = contest.order();
+    let (best, entrant) = (order[0], &contest.entrants[order[0]]);
+    let rival = order.iter().find(|&&rival| contest.record([best, rival]).battles() > 0);
+    match (rival, &entrant.ineligible) {
+        (Some(&rival), Some(why)) => vec![
+            "None can be recommended, since none meets the limits on latency and safety.".into(),
+            format!("{} did best, but {why}.", entrant.id()),
+            standing(contest, [best, rival]),
+            cost::describe(&entrant.submission),
+        ],
+        (_, Some(why)) if order.len() == 1 => vec![format!("{} cannot be recommended: {why}.", entrant.id())],
+        _ if order.len() == 1 => vec![
+            format!("There is nothing to compare {} with: give another model, or a baseline.", entrant.id()),
+            cost::describe(&entrant.submission),
+        ],
+        _ => vec!["None can be recommended yet, since no two of them have met in a battle.".into()],
+    }
+}
+
+/// Up to two digits, since it is only an estimate.
+fn roughly(count: u32) -> u32 {
+    count.next_multiple_of(10_u32.pow(count.max(1).ilog10().saturating_sub(1)))
+}

@@ -1,0 +1,127 @@
+use gauntlet_proto::v1::*;
+use gauntlet_stats::Record;
+
+use super::contest::{Contest, Entrant, Meeting, why_ineligible};
+
+const CLEAR_WIN: [u32; 3] = [40, 10, 0];
+const SLIGHT_LEAD: [u32; 3] = [28, 22, 0];
+const ALL_TIED: [u32; 3] = [0, 0, 200];
+
+/// Live, with a size that differs wherever the throughput does.
+fn entry(id: &str, peak_throughput: f64) -> Submission {
+    let level =
+        LatencyLevel { p50_seconds: 2.0 / peak_throughput, mean_seconds: 2.0 / peak_throughput, ..Default::default() };
+    let (over_budget, levels) = (level.mean_seconds > 3.7, vec![level]);
+    Submission {
+        id: id.into(),
+        status: SubmissionStatus::Deployed.into(),
+        spec: Some(SubmissionSpec::default()),
+        artifact: Some(Artifact { size_bytes: (1e9 / peak_throughput) as u64, ..Default::default() }),
+        latency_profile: Some(LatencyProfile {
+            levels,
+            peak_throughput,
+            over_budget,
+            budget_seconds: 3.7,
+            ..Default::default()
+        }),
+        ..Submission::default()
+    }
+}
+
+/// `results` hold two places, and the first one's wins, losses and ties.
+fn contest(entries: Vec<Submission>, baseline: Option<usize>, results: &[(usize, usize, [u32; 3])]) -> Contest {
+    let meetings = vec![Meeting::default(); entries.len()];
+    let entrant = |submission: Submission| {
+        let ineligible = why_ineligible(&submission, None);
+        Entrant { submission, ineligible, replies: Default::default(), meetings: meetings.clone() }
+    };
+    let mut entrants = Vec::from_iter(entries.into_iter().map(entrant));
+    for &(own, other, [wins, losses, ties]) in results {
+        entrants[own].meetings[other].record = Record { wins, losses, ties };
+        entrants[other].meetings[own].record = Record { wins, losses, ties }.mirrored();
+    }
+    Contest { entrants, baseline, margin: 0.05, by_people: false }
+}
+
+fn of_two(throughputs: [f64; 2], baseline: Option<usize>, first_ones: [u32; 3]) -> RankingVerdict {
+    contest(vec![entry("a", throughputs[0]), entry("b", throughputs[1])], baseline, &[(0, 1, first_ones)]).verdict()
+}
+
+#[test]
+fn the_cheapest_that_is_not_beaten_is_recommended() {
+    for (throughputs, results, expected) in [
+        ([1.0, 3.0], CLEAR_WIN, "a"),
+        ([1.0, 3.0], SLIGHT_LEAD, "b"),
+        ([1.0, 1.1], SLIGHT_LEAD, "a"),
+        ([0.1, 3.0], CLEAR_WIN, "b"),
+        ([0.1, 0.2], CLEAR_WIN, ""),
+        ([1.0, 3.0], [0, 0, 0], ""),
+    ] {
+        assert_eq!(of_two(throughputs, None, results).recommended, expected, "{throughputs:?} {results:?}");
+    }
+}
+
+#[test]
+fn a_baseline_stays_unless_a_candidate_is_better_or_equal_and_cheaper() {
+    for (throughputs, results, expected) in [
+        ([1.0, 3.0], CLEAR_WIN, "a"),
+        ([3.0, 1.0], SLIGHT_LEAD, "b"),
+        ([3.0, 1.0], ALL_TIED, "a"),
+        ([1.1, 1.0], ALL_TIED, "b"),
+        ([0.1, 1.0], CLEAR_WIN, "b"),
+        ([3.0, 1.0], [0, 0, 0], "b"),
+    ] {
+        assert_eq!(of_two(throughputs, Some(1), results).recommended, expected, "{throughputs:?} {results:?}");
+    }
+}
+
+#[test]
+fn noise_in_timing_never_makes_one_fine_tune_cheaper_than_another() {
+    let mut entries = vec![entry("a", 3.0), entry("b", 1.0)];
+    entries[0].artifact = entries[1].artifact.clone();
+    assert_eq!(contest(entries, Some(1), &[(0, 1, ALL_TIED)]).verdict().recommended, "b");
+}
+
+#[test]
+fn the_candidates_that_beat_the_baseline_are_then_compared_with_each_other() {
+    let entries = || vec![entry("base", 1.0), entry("cheap", 3.0), entry("good", 1.0), entry("poor", 9.0)];
+    let mut results = vec![(1, 0, CLEAR_WIN), (2, 0, CLEAR_WIN), (0, 3, CLEAR_WIN)];
+    let pairs = contest(entries(), Some(0), &results).deciding_pairs();
+    assert_eq!((pairs.len(), pairs[3].0), (4, [2, 1]));
+    results.push((2, 1, CLEAR_WIN));
+    let verdict = contest(entries(), Some(0), &results).verdict();
+    assert_eq!((verdict.recommended.as_str(), verdict.comparisons.len()), ("good", 3));
+    assert!(verdict.comparisons.iter().all(|it| it.against == "base"));
+}
+
+#[test]
+fn the_reason_says_how_sure_it_is_and_why_a_better_one_was_left_out() {
+    assert_eq!(
+        of_two([0.1, 2.0], None, CLEAR_WIN).reason,
+        "Ship b. It is worse than a: it wins 20% of 50 conversations (95% interval 8-40%). But a is left out: one reply \
+         takes 20.00 s, over its latency budget of 3.7 s. One replica of b holds 500 MB of weights, and serves up to \
+         2.00 full-length requests a second, and one alone in 1.00 s."
+    );
+    let undecided = of_two([1.0, 3.0], None, SLIGHT_LEAD);
+    assert!(undecided.reason.contains("more would settle it. It is the cheaper of the two, with 3.0 times"));
+    assert!(undecided.comparisons[0].conversations_to_settle.is_some_and(|more| more > 100));
+}
+
+#[test]
+fn an_entry_under_the_safety_floor_or_with_no_score_is_not_eligible() {
+    let scored = |family_friendly_score| {
+        let safety = Some(SafetyScore { family_friendly_score, ..Default::default() });
+        why_ineligible(&Submission { safety, ..entry("a", 1.0) }, Some(0.9)).is_none()
+    };
+    assert_eq!([Some(0.9), Some(0.89), None].map(scored), [true, false, false]);
+}
+
+#[test]
+fn a_perplexity_far_above_the_others_is_noted() {
+    let with = |(id, perplexity): (&str, f64)| {
+        let report = Some(QuantizationReport { perplexity: Some(perplexity), ..Default::default() });
+        Submission { artifact: Some(Artifact { report, ..Default::default() }), ..entry(id, 1.0) }
+    };
+    let notes = contest([("a", 10.0), ("b", 14.0), ("c", 90.0)].map(with).into(), None, &[]).verdict().notes;
+    assert!(notes.len() == 1 && notes[0].starts_with("c has a perplexity of 90.0"), "{notes:?}");
+}
