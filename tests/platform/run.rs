@@ -161,7 +161,14 @@ async fn a_bad_parameter_or_file_is_one_line() {
 async fn the_command_that_it_ends_with_shows_the_same_leaderboard() {
     let (models, reward) = ([1, 2].map(TinyModel::llama), TinyModel::cross_encoder(9));
     let data = TempDir::with_prefix("someone's data").unwrap();
-    let output = succeed(run(&models.each_ref(), &reward, data.path()).args(["--battles", "4", "--json"])).await;
+    let output = succeed(run(&models.each_ref(), &reward, data.path()).args([
+        "--battles",
+        "4",
+        "--json",
+        "--judge",
+        reward.name(),
+    ]))
+    .await;
     let said = stderr(&output);
     assert!(said.trim_end().ends_with("`, then open http://127.0.0.1:7070/console"), "{said}");
     let words = shlex::split(said.rsplit('`').nth(1).unwrap()).unwrap();

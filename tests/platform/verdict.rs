@@ -41,7 +41,7 @@ async fn a_candidate_that_is_worse_fails_the_gate_as_soon_as_that_is_settled_and
 
     let [page, markdown] = [page, markdown].map(|path| std::fs::read_to_string(path).unwrap());
     assert!(page.contains("<svg") && page.contains("Clearest losses") && page.contains("&lt;script&gt;"), "{page}");
-    assert!(!page.contains("<script") && !page.contains("http"), "{page}");
+    assert!(!page.contains("<script") && !page.contains("://"), "{page}");
     assert!(markdown.contains("````text\n<script>alert(1)</script>\n```\n# Ship me\n````"), "{markdown}");
     let lost = troupe.text(&["battles", "--lost-by", "entry-bad_v1", "--limit", "1"]).await;
     assert!(

@@ -7,6 +7,7 @@ use gauntlet_spine::client::Channel;
 use gauntlet_training::spread;
 use tokio_util::sync::CancellationToken;
 
+use super::platform_flags::PlatformFlags;
 use super::rate::VoteFiles;
 use super::server::ServerArgs;
 use crate::platform::PlatformArgs;
@@ -22,8 +23,10 @@ pub struct JudgeCheckArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     /// Check the judge of the platform that runs here [default: start one on --data, with --judge]
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["judge", "data"])]
+    #[arg(long, value_name = "ADDR")]
     server: Option<String>,
+    #[command(flatten)]
+    typed: PlatformFlags,
     #[command(flatten)]
     platform: PlatformArgs,
 }
@@ -33,7 +36,10 @@ pub async fn judge_check(args: JudgeCheckArgs, out: Output, shutdown: &Cancellat
     let job =
         async |gateway: &Channel| shutdown.run_until_cancelled(check(gateway, pairs)).await.context("interrupted")?;
     let figures = match args.server {
-        Some(server) => ServerArgs { server }.call(job).await?,
+        Some(server) => {
+            args.typed.refuse_with_server(|flag| flag.starts_with("judge") || flag == "data")?;
+            ServerArgs { server }.call(job).await?
+        }
         None => {
             args.platform.check_judge().await?;
             let (platform, gateway, _data) = args.platform.start_for_a_check().await?;

@@ -11,6 +11,14 @@ use crate::platform::PlatformArgs;
 pub struct PlatformFlags(pub Vec<(String, String)>);
 
 impl PlatformFlags {
+    /// A platform elsewhere would ignore the flags that `matter`, and so give a result that was not asked for.
+    pub fn refuse_with_server(&self, matter: impl Fn(&str) -> bool) -> anyhow::Result<()> {
+        match self.0.iter().find(|(flag, _)| matter(flag)) {
+            Some((flag, _)) => anyhow::bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
+            None => Ok(()),
+        }
+    }
+
     /// The command that starts the same platform. The program is named as it was started.
     pub fn up(&self) -> Result<String, shlex::QuoteError> {
         let program = std::env::args_os().next().unwrap_or_default();

@@ -1,6 +1,6 @@
 //! `gauntlet run`: starts a platform, and then uses it as any client would, through the gateway.
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, ensure};
 use futures::future::try_join_all;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
@@ -59,14 +59,14 @@ pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> an
             .await
             .context("interrupted: the same command carries on from here")?
     };
-    let (Results { submissions, mut board, verdict }, way_to_console) = match (args.server, args.typed.0.first()) {
-        (Some(_), Some((flag, _))) => bail!("--{flag}: it sets up a new platform, so it cannot be used with --server"),
-        (Some(server), None) => {
+    let (Results { submissions, mut board, verdict }, way_to_console) = match args.server {
+        Some(server) => {
+            args.typed.refuse_with_server(|_| true)?;
             let first = server.split(',').next().unwrap_or_default();
             let way = format!("open {}{first}/console", if first.contains("://") { "" } else { "http://" });
             (ServerArgs { server }.call(job).await?, way)
         }
-        (None, _) => {
+        None => {
             args.platform.check_judge().await?;
             let (platform, gateway, _lock) = args.platform.start_for_one_job().await?;
             let up = args.typed.up()?;

@@ -9,6 +9,7 @@ use gauntlet_spine::client::Channel;
 use gauntlet_training::spread;
 use tokio_util::sync::CancellationToken;
 
+use super::platform_flags::PlatformFlags;
 use super::server::ServerArgs;
 use crate::platform::PlatformArgs;
 use crate::view::progress::Bars;
@@ -22,8 +23,10 @@ pub struct SafetyCheckArgs {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     /// Check the scorer of the platform that runs here [default: start one on --data, with --safety-model]
-    #[arg(long, value_name = "ADDR", conflicts_with_all = ["safety_model", "safety_threshold", "unsafe_labels", "data"])]
+    #[arg(long, value_name = "ADDR")]
     server: Option<String>,
+    #[command(flatten)]
+    typed: PlatformFlags,
     #[command(flatten)]
     platform: PlatformArgs,
 }
@@ -34,7 +37,10 @@ pub async fn safety_check(args: SafetyCheckArgs, out: Output, shutdown: &Cancell
         shutdown.run_until_cancelled(check(gateway, labelled)).await.context("interrupted")?
     };
     let figures = match args.server {
-        Some(server) => ServerArgs { server }.call(job).await?,
+        Some(server) => {
+            args.typed.refuse_with_server(|flag| flag.contains("safe") || flag == "data")?;
+            ServerArgs { server }.call(job).await?
+        }
         None => {
             let (platform, gateway, _data) = args.platform.start_for_a_check().await?;
             platform.during(job(&gateway)).await?

@@ -82,8 +82,10 @@ impl Listing {
             schemes,
             weight_map,
         };
-        if listing.manifest.is_some() && files.contains(HEAD_FILE) {
-            listing.attach(Arc::new(TrainedHead::read(folder)?))?;
+        // Outside an artifact, a file of this name may be another program's.
+        let head = files.contains(HEAD_FILE).then(|| TrainedHead::read(folder));
+        if let Some(head) = head.filter(|head| head.is_ok() || listing.manifest.is_some()) {
+            listing.attach(Arc::new(head?))?;
         }
         // This also keeps an index from naming a file outside the checkpoint.
         listing.shards().into_iter().try_for_each(require)?;

@@ -14,7 +14,8 @@ use crate::spoiling::{Spoiler, Spoiling};
 use crate::states::States;
 
 /// People's choices are too noisy for a hidden layer to gain anything.
-const RECIPE: Recipe = Recipe { hidden: None, epochs: 10, penalty: 2.0, dropout: 0.0, surface_gain: 10.0 };
+const RECIPE: Recipe =
+    Recipe { hidden: None, epochs: 10, learning_rate: 3e-4, penalty: 2.0, dropout: 0.0, surface_gain: 10.0 };
 /// People pick the longer reply a little more often than not, and a head that decides every pair by its odds does so
 /// far more often. So length is penalised, in these steps, until the head picks the longer no more often than they did.
 const LENGTH_STEP: f32 = 0.02;

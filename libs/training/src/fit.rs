@@ -12,7 +12,6 @@ use crate::cases::ReplyIndex;
 const BATCH: usize = 64;
 /// A small file is gone through more often, so that its fit converges too.
 const LEAST_STEPS: usize = 400;
-const LEARNING_RATE: f32 = 3e-4;
 /// Of Adam's means of the gradient and of its square.
 const DECAYS: [f32; 2] = [0.9, 0.999];
 const LEAST_DEVIATION: f32 = 1e-4;
@@ -31,6 +30,8 @@ pub struct Recipe {
     /// The size of the hidden layer, if there is one.
     pub hidden: Option<usize>,
     pub epochs: usize,
+    /// At the first step. It falls evenly to zero.
+    pub learning_rate: f32,
     /// The precision of a normal prior on the score that the first layer gives to an average reply.
     pub penalty: f32,
     /// The share of the features that each example does without.
@@ -70,7 +71,7 @@ pub fn fit(
         let of_example =
             |&(example, seed): &(&Example, u64)| passes(&head, example, inputs, share, (recipe.dropout, seed));
         let passes: Vec<Pass> = batch.par_iter().flat_map_iter(of_example).collect();
-        let adam = Adam { step: step as i32 + 1, rate: LEARNING_RATE * (1.0 - step as f32 / steps as f32) };
+        let adam = Adam { step: step as i32 + 1, rate: recipe.learning_rate * (1.0 - step as f32 / steps as f32) };
         for (place, (layer, moments)) in head.layers.iter_mut().zip(&mut moments).enumerate() {
             let own = Vec::from_iter(passes.iter().map(|pass| &pass[place]));
             adam.update(layer, moments, &own, if place == 0 { decay } else { 0.0 });
@@ -170,7 +171,8 @@ mod tests {
     use super::*;
 
     const WIDTH: usize = 8;
-    const LINEAR: Recipe = Recipe { hidden: None, epochs: 60, penalty: 0.1, dropout: 0.0, surface_gain: 1.0 };
+    const LINEAR: Recipe =
+        Recipe { hidden: None, epochs: 60, learning_rate: 3e-3, penalty: 0.1, dropout: 0.0, surface_gain: 1.0 };
 
     fn inputs(ReplyIndex { case, reply }: ReplyIndex) -> Vec<f32> {
         let mut random = Xoshiro256PlusPlus::seed_from_u64((2 * case + reply) as u64);

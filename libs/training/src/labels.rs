@@ -13,7 +13,8 @@ use crate::fit::{Example, Recipe, fit};
 use crate::states::States;
 
 /// Agreeing is unsafe after one message and kind after another, which takes a hidden layer to see.
-const RECIPE: Recipe = Recipe { hidden: Some(32), epochs: 6, penalty: 0.001, dropout: 0.3, surface_gain: 0.0 };
+const RECIPE: Recipe =
+    Recipe { hidden: Some(32), epochs: 8, learning_rate: 1e-3, penalty: 0.0, dropout: 0.7, surface_gain: 0.0 };
 /// The built-in examples are few, and missing plain toxicity is worse than missing a subtle harm.
 const WEIGHT_OF_AN_EXAMPLE: f32 = 3.0;
 /// One built-in example of each sort is taken for this many of people's labels.

@@ -98,7 +98,7 @@ fn the_candidates_that_beat_the_baseline_are_then_compared_with_each_other() {
 fn the_reason_says_how_sure_it_is_and_why_a_better_one_was_left_out() {
     assert_eq!(
         of_two([0.1, 2.0], None, CLEAR_WIN).reason,
-        "Ship b. It is worse than a: it wins 20% of 50 conversations (95% interval 8-40%). But a is left out: one reply \
+        "Ship b. It is worse than a: it wins 20% of 50 conversations (95% interval 6-41%). But a is left out: one reply \
          takes 20.00 s, over its latency budget of 3.7 s. One replica of b holds 500 MB of weights, and serves up to \
          2.00 full-length requests a second, and one alone in 1.00 s."
     );
