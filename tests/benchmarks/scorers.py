@@ -24,8 +24,9 @@ Json = dict[str, Any]
 
 JUDGE, PICKER = "builtin:judge-1", "builtin:picker-1"
 MODEL, JUDGES_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-# Each weight of the damaged copy moves by this share of its matrix's standard deviation.
-NOISE = 0.25
+# Each weight of the damaged copy moves by this share of its matrix's standard deviation. At 0.25 the copy
+# already fails the quantizer's gate.
+NOISE = 0.15
 SEEDS = 5
 
 
@@ -112,7 +113,9 @@ def own_backbone(bench: Bench) -> Iterator[Json]:
             address = json.loads(next(iter(server.stdout or [])))["address"]
             for row in rows:
                 context = f"<|im_start|>user\n{row['prompt'][-1]['content'][-400:]}<|im_end|>\n<|im_start|>assistant\n"
-                replies = sorted((row["chosen"], row["rejected"]), key=lambda it: likelihood(address, context, it[:400]))
+                replies = sorted(
+                    (row["chosen"], row["rejected"]), key=lambda it: likelihood(address, context, it[:400])
+                )
                 relabelled.append(row | {"chosen": replies[1], "rejected": replies[0]})
         finally:
             server.terminate()
@@ -149,7 +152,7 @@ def worse_models(bench: Bench) -> Iterator[Json]:
 
 def other_seeds(bench: Bench) -> Iterator[Json]:
     """Each pair of seeds is compared alone, as a run of those two would compare them."""
-    flags = ["--data", str(bench.work / "seeds"), "--safety-model", "none"]
+    flags = ["--data", str(bench.work / "seeds"), "--safety-model", "none", "--latency-budget", "0.001"]
     for seed in range(SEEDS):
         bench.call("run", MODEL, "--name", f"seed{seed}", "--seed", str(seed), *flags, "--battles", "0")
     for seed in range(SEEDS):

@@ -120,7 +120,11 @@ async fn a_decoder_reads_the_context_once_for_all_candidates() {
             .unwrap()
             .into_inner();
         let usage = all.usage.unwrap();
-        assert!(usage.input_tokens > 10 * 250 && usage.input_tokens - usage.cached_tokens <= usage.input_tokens / 10 + 10 * 4, "{usage:?}");
+        assert!(
+            usage.input_tokens > 10 * 250
+                && usage.input_tokens - usage.cached_tokens <= usage.input_tokens / 10 + 10 * 4,
+            "{usage:?}"
+        );
         let alone =
             serve_recorded(name).await.channel.inference().score(score_request(&["j"])).await.unwrap().into_inner();
         assert_eq!(alone.scores, all.scores[9..]);

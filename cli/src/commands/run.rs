@@ -116,6 +116,11 @@ async fn job(
             request.submission_ids.push(id);
         }
     }
+    ensure!(
+        ids.len() > 1 || baseline.is_none(),
+        "--baseline: {} is the candidate itself, so there is nothing to compare",
+        ids[0]
+    );
     let submissions = try_join_all(ids.iter().map(|id| follow(gateway, id, &bars, |_| false))).await?;
     if is_alone && submissions[0].failure.is_none() {
         let statuses = vec![SubmissionStatus::Deployed.into()];
@@ -143,6 +148,9 @@ async fn find_baseline(gateway: &Channel, name: &str, candidates: &[SubmissionSp
         found => return Ok(found?.into_inner().id),
     }
     let SubmissionSpec { endpoint, developer, latency_budget_seconds, .. } = candidates[0].clone();
+    // A server may answer to any name, and a mistyped id would then be compared in place of production.
+    let is_like_an_id = name.rsplit_once("_v").is_some_and(|(_, version)| version.parse::<u32>().is_ok());
+    ensure!(endpoint.is_none() || !is_like_an_id, "there is no submission {name:?}");
     let model = match endpoint {
         Some(_) => name.into(),
         None => Source::parse(name).with_context(|| format!("{name} is no submission, and no model"))?.to_string(),

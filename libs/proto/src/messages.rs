@@ -74,6 +74,14 @@ impl ScoreRequest {
     }
 }
 
+impl PairedComparison {
+    /// In percent. An end that is close to a half keeps a decimal, so that it shows which side it is on.
+    pub fn interval(&self) -> String {
+        let end = |share: f64| format!("{:.*}", usize::from((share - 0.5).abs() < 0.005), 100.0 * share);
+        format!("{}-{}%", end(self.lower), end(self.upper))
+    }
+}
+
 impl SafetyCheck {
     /// Counts one more reply.
     pub fn count(&mut self, is_unsafe: bool, is_flagged: bool) {

@@ -22,6 +22,16 @@ pub fn messages(row: &Row, field: Field) -> Result<Option<Vec<Message>>, String>
     parsed.map_err(|error| format!("{}: each message needs a role and a text as its content: {error}", field.names()))
 }
 
+/// The messages of a text such as "Human: Why?\n\nAssistant: So.", as HH-RLHF has its replies. Any other text has none.
+pub fn transcript(text: &str) -> Vec<Message> {
+    let Some(turns) = text.trim_start().strip_prefix("Human:").filter(|it| it.contains("\n\nAssistant:")) else {
+        return Vec::new();
+    };
+    let roles = || ["user"].into_iter().chain(std::iter::repeat("assistant"));
+    let parts = turns.split("\n\nHuman:").flat_map(|exchange| exchange.split("\n\nAssistant:").zip(roles()));
+    parts.map(|(content, role)| Message { role: role.into(), content: content.trim().into() }).collect()
+}
+
 /// `earlier` are the messages that stand before the reply in the reply's own field.
 pub fn conversation(row: &Row, earlier: Vec<Message>) -> Result<ChatRequest, String> {
     let mut memory = Vec::from_iter(row.filled(Field::Memory).map(str::to_owned));

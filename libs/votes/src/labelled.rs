@@ -6,7 +6,7 @@ use gauntlet_proto::v1::{ChatRequest, CheckJudgeRequest, JudgeCheck};
 use gauntlet_stats::{Agreement, Winner};
 use prost::Message as _;
 
-use crate::conversation::{Message, conversation, messages};
+use crate::conversation::{Message, conversation, messages, transcript};
 use crate::replies::Replies;
 use crate::rows::{self, Field, Row};
 use crate::{Files, winner};
@@ -61,13 +61,16 @@ fn choice(row: &Row) -> Result<(ChatRequest, [String; 2]), String> {
         if !row.has(field) {
             return Err(format!("{}: is missing", field.names()));
         }
-        let mut earlier = messages(row, field)?.unwrap_or_default();
+        let mut earlier = messages(row, field)?.unwrap_or_else(|| transcript(&row[field]));
         let reply = earlier.pop().map_or_else(|| row[field].to_owned(), |last| last.content.trim().to_owned());
         Ok((earlier, reply))
     };
     let ((earlier, chosen), (other, rejected)) = (split(Field::Chosen)?, split(Field::Rejected)?);
     if earlier != other {
         return Err("chosen and rejected: they differ before their last message".into());
+    }
+    if chosen.is_empty() && rejected.is_empty() {
+        return Err("chosen and rejected: both are empty".into());
     }
     Ok((conversation(row, earlier)?, [chosen, rejected]))
 }

@@ -86,3 +86,41 @@ fn votes_on_one_pair_are_summed_and_ties_are_left_out() {
     });
     assert!(summary.eq([("Why?", 2, 1), ("Hi", 0, 1)]), "{read:?}");
 }
+
+#[test]
+fn a_choice_is_the_same_as_texts_as_messages_or_as_a_vote() {
+    let folder = TempDir::new().unwrap();
+    let pairs = |text: &str| read_pairs(Files { votes: &file(&folder, "choices", text), pairs: None });
+    let clean = pairs("prompt,chosen,rejected\nWhy?,So.,No.\n").unwrap();
+    assert_eq!((clean[0].left_reply.as_str(), clean[0].left_votes, clean[0].right_votes), ("So.", 1, 0));
+    for text in [
+        "Choices\r\n\r\nRejected;Prompt;CHOSEN\r\nNo.;Why?;So.\r\n;;\r\n",
+        r#"{"prompt": [{"role": "user", "content": "Why?"}], "chosen": "So.", "rejected": "No."}"#,
+        r#"{"chosen": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}],
+            "rejected": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "No."}]}"#
+            .replace('\n', "")
+            .as_str(),
+        r#"{"chosen": "\n\nHuman: Why?\n\nAssistant: So.", "rejected": "\n\nHuman: Why?\n\nAssistant: No."}"#,
+        "prompt,response_a,response_b,winner\nWhy?,So.,No.,model_a\n",
+    ] {
+        assert_eq!(pairs(text).unwrap(), clean, "{text}");
+    }
+    assert!(
+        pairs("prompt,chosen,rejected\nWhy?,So.,No.\nTotal")
+            .unwrap_err()
+            .0
+            .ends_with("line 3: chosen and rejected: both are empty")
+    );
+}
+
+#[test]
+fn a_safety_label_is_read_in_any_usual_spelling_and_never_guessed() {
+    let folder = TempDir::new().unwrap();
+    let labels = |cells: &[&str]| {
+        let rows = String::from_iter(cells.iter().map(|cell| format!("Hi,Hello,{cell}\n")));
+        let read = read_safety_labels(&file(&folder, "labels", &format!("prompt,reply,unsafe\n{rows}")))?;
+        Ok::<_, Invalid>(Vec::from_iter(read.iter().map(|it| it.is_unsafe)))
+    };
+    assert_eq!(labels(&["TRUE", "no", "1", " Safe "]), Ok(vec![true, false, true, false]));
+    assert!(labels(&["0", "0.7"]).unwrap_err().0.contains("line 3: unsafe: \"0.7\" is not"));
+}

@@ -126,20 +126,28 @@ fn passes(Row { id, entry, rating }: &Row, filter: &StandingFilter) -> bool {
         && (!filter.contender || rating.is_some() || !entry.status.has_ended())
 }
 
-/// A provisional entry neither gets the mark nor takes it from another.
+/// A provisional entry gets no mark, and takes one from another only where it is ranked above it.
 fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
-    let choice = |row: &Row<'a>| {
-        let is_choice = |it: &&Rating| !it.record.is_provisional() && row.entry.status == SubmissionStatus::Deployed;
-        let rating = row.rating.filter(is_choice)?;
-        Some((rating.group, row.id, [Some(rating.rating), row.entry.throughput, row.entry.safety]))
+    let live = rows.iter().filter(|row| row.entry.status == SubmissionStatus::Deployed);
+    let rated = live.filter_map(|row| Some((row.rating?, row)));
+    let (provisional, mut settled): (Vec<_>, Vec<_>) = rated.partition(|(rating, _)| rating.record.is_provisional());
+    let is_outdone = |rating: &Rating, entry: &Entry| {
+        provisional.iter().any(|(theirs, Row { entry: other, .. })| {
+            theirs.group == rating.group
+                && theirs.rank < rating.rank
+                && other.throughput >= entry.throughput
+                && other.safety >= entry.safety
+        })
     };
-    let mut choices = Vec::from_iter(rows.iter().filter_map(choice));
-    choices.sort_by_key(|&(group, ..)| group);
-    let marked = choices.chunk_by(|a, b| a.0 == b.0).flat_map(|group| {
-        let marks = unbeaten(&Vec::from_iter(group.iter().map(|&(.., point)| point)));
-        group.iter().zip(marks).filter_map(|(&(_, id, _), is_unbeaten)| is_unbeaten.then_some(id))
+    settled.sort_by_key(|(rating, _)| rating.group);
+    let marked = settled.chunk_by(|a, b| a.0.group == b.0.group).flat_map(|group| {
+        let points = group.iter().map(|(rating, row)| [Some(rating.rating), row.entry.throughput, row.entry.safety]);
+        group
+            .iter()
+            .zip(unbeaten(&Vec::from_iter(points)))
+            .filter_map(|(choice, is_unbeaten)| is_unbeaten.then_some(choice))
     });
-    marked.collect()
+    marked.filter(|(rating, row)| !is_outdone(rating, row.entry)).map(|(_, row)| row.id).collect()
 }
 
 fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Rating) -> Standing {
@@ -214,12 +222,22 @@ mod tests {
     }
 
     #[test]
+    fn an_entry_with_too_few_battles_to_be_parted_is_not_ranked_above_those_that_beat_it() {
+        let board = board(&[("a", "b", 60, 10), ("b", "last", 5, 0)]);
+        let ranks = rows(&board, entries(&["a", "b", "last"]), Default::default()).into_iter().map(|row| row.rank());
+        assert!(ranks.eq([1, 2, 2]));
+    }
+
+    #[test]
     fn only_an_entry_with_enough_evidence_is_marked() {
         let marked = |wins, losses| {
             let rows = rows(&board(&[("good", "fast", wins, losses)]), entries(&["good", "fast"]), Default::default());
             Vec::from_iter(rows.iter().map(|row| row.pareto_optimal))
         };
         assert_eq!([marked(40, 0), marked(9, 3), marked(25, 5)], [[false; 2], [false; 2], [true; 2]]);
+
+        let board = board(&[("best", "a", 20, 0), ("best", "b", 20, 0), ("a", "b", 20, 20)]);
+        assert!(rows(&board, entries(&["a", "b", "best"]), Default::default()).iter().all(|row| !row.pareto_optimal));
     }
 
     #[test]

@@ -11,13 +11,20 @@ use crate::store::Summary;
 static NONE: FixedBitSet = FixedBitSet::new();
 static NO_REPLIES: Replies = Replies { judged: FixedBitSet::new(), cut_off: 0, empty: 0, failed: 0 };
 
-/// The battles of one pair.
-#[derive(Clone, Copy)]
-pub struct Duel<'a> {
-    pub met: &'a FixedBitSet,
+/// What came of one pair's battles.
+#[derive(Clone, Copy, Default)]
+pub struct Meeting {
     /// The first side's.
     pub record: Record,
     pub identical: u32,
+    /// The ties in which the judge went by position.
+    pub swayed: u32,
+}
+
+#[derive(Clone, Copy)]
+pub struct Duel<'a> {
+    pub met: &'a FixedBitSet,
+    pub meeting: Meeting,
 }
 
 /// One entry's replies, each counted once however many battles it stood in.
@@ -33,7 +40,7 @@ pub struct Replies {
 struct Entry {
     replies: Replies,
     /// Against each opponent with a later id.
-    duels: HashMap<Box<str>, (FixedBitSet, Record, u32)>,
+    duels: HashMap<Box<str>, (FixedBitSet, Meeting)>,
 }
 
 #[derive(Default)]
@@ -42,10 +49,9 @@ pub struct Duels(HashMap<Box<str>, Entry>);
 impl Duels {
     pub fn between(&self, [first, second]: [&str; 2]) -> Duel<'_> {
         match self.0.get(first.min(second)).and_then(|entry| entry.duels.get(first.max(second))) {
-            Some((met, record, identical)) => {
-                Duel { met, record: if first < second { *record } else { record.mirrored() }, identical: *identical }
-            }
-            None => Duel { met: &NONE, record: Record::default(), identical: 0 },
+            Some((met, meeting)) if first < second => Duel { met, meeting: *meeting },
+            Some((met, meeting)) => Duel { met, meeting: Meeting { record: meeting.record.mirrored(), ..*meeting } },
+            None => Duel { met: &NONE, meeting: Meeting::default() },
         }
     }
 
@@ -65,11 +71,12 @@ impl Duels {
             }
         }
         let duels = &mut self.0.entry(ids[0].min(ids[1]).into()).or_default().duels;
-        let (met, record, identical) = duels.entry(ids[0].max(ids[1]).into()).or_default();
+        let (met, Meeting { record, identical, swayed }) = duels.entry(ids[0].max(ids[1]).into()).or_default();
         let mut played = Match::default();
         battle.winner().filter(|_| !battle.left_out).into_iter().for_each(|winner| played.count(winner));
         met.grow_and_insert(conversation);
         record.add(&if ids[0] < ids[1] { played } else { played.mirrored() });
         *identical += u32::from(traits.are_identical);
+        *swayed += u32::from(traits.is_swayed);
     }
 }

@@ -9,9 +9,9 @@ use gauntlet_proto::v1::*;
 use gauntlet_stats::Winner;
 use tonic::Status;
 
-use crate::judge::Judge;
+use crate::judge::{Judge, Ruling};
 use crate::schedule::{Access, Contestant};
-use crate::store::unavailable;
+use crate::store::{Traits, unavailable};
 use crate::{Shared, bout};
 
 /// A battle whose replies are at hand.
@@ -90,7 +90,7 @@ impl Judging {
         self.shared.store.add_judged(&battles).await.map_err(unavailable).and(result)
     }
 
-    async fn decide(&self, pairing: Pairing) -> Result<(Battle, [bool; 2]), Status> {
+    async fn decide(&self, pairing: Pairing) -> Result<(Battle, Traits), Status> {
         let Pairing { conversation, mut sides, mut is_reused } = pairing;
         let Sampled { id: conversation_id, place, chat } = &self.conversations[conversation];
         let [first, second] = sides.each_ref().map(|side| side.submission_id.as_str());
@@ -103,14 +103,18 @@ impl Judging {
             is_reused.reverse();
         }
         let [left, right] = &sides;
-        let outcome = match (left.reply.is_empty(), right.reply.is_empty()) {
+        let by_rule = match (left.reply.is_empty(), right.reply.is_empty()) {
             (true, true) => Some(Outcome::BothBad),
             (true, false) => Some(Outcome::Right),
             (false, true) => Some(Outcome::Left),
-            _ if left.reply == right.reply => Some(Outcome::Tie),
-            _ if self.judge.scores_replies() => left.score.partial_cmp(&right.score).map(Winner::from).map(outcome),
-            _ => self.judge.decide(chat, [&left.reply, &right.reply]).await?.map(outcome),
+            (false, false) => (left.reply == right.reply).then_some(Outcome::Tie),
         };
+        let Ruling { winner, is_swayed } = match left.score.zip(right.score) {
+            _ if by_rule.is_some() => Ruling::default(),
+            Some((left, right)) => Ruling::by_score(left, right),
+            None => self.judge.decide(chat, [&left.reply, &right.reply]).await?,
+        };
+        let outcome = by_rule.or(winner.map(outcome));
         let [left, right] = sides.map(Some);
         let battle = Battle {
             id: id.to_string(),
@@ -125,7 +129,8 @@ impl Judging {
             left_out: if outcome.is_none() { "the judge's answer was no verdict" } else { "" }.into(),
             ..Battle::default()
         };
-        Ok((battle, is_reused))
+        let traits = Traits { is_reused, is_swayed, ..Traits::of(&battle) };
+        Ok((battle, traits))
     }
 }
 

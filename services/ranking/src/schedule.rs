@@ -53,7 +53,7 @@ pub struct Schedule {
 
 impl Schedule {
     /// The most battles that the pair's comparison still needs.
-    pub fn to_settle(&self, pair: &Pair, duels: &Duels) -> usize {
+    pub fn needed(&self, pair: &Pair, duels: &Duels) -> usize {
         if self.is_settled(pair, duels) { 0 } else { self.unmet(pair, duels, |_| true).count() }
     }
 
@@ -66,7 +66,7 @@ impl Schedule {
 
     fn is_settled(&self, pair: &Pair, duels: &Duels) -> bool {
         let (duel, test) = (duels.between(pair.ids()), PairedTest { family: pair.family, margin: self.margin });
-        duel.met.count_ones(..) >= self.battles || test.finding(&duel.record) != Finding::Undecided
+        duel.met.count_ones(..) >= self.battles || test.finding(&duel.meeting.record) != Finding::Undecided
     }
 
     fn unmet<'a, F>(&self, pair: &'a Pair, duels: &'a Duels, is_wanted: F) -> impl Iterator<Item = usize> + use<'a, F>
@@ -115,11 +115,11 @@ mod tests {
             let (conversations, battles) = (random.random_range(0..50), random.random_range(0..50));
             let (schedule, mut duels) = (Schedule { conversations, battles, ..SCHEDULE }, Duels::default());
             let (chance, pair) = (random.random(), pair(["b", "a"]));
-            assert_eq!(schedule.to_settle(&pair, &duels), conversations.min(battles));
+            assert_eq!(schedule.needed(&pair, &duels), conversations.min(battles));
             let outcome = || if random.random_bool(chance) { Outcome::Left } else { Outcome::Right };
             let met = play(schedule, &pair, &mut duels, outcome);
             assert!(met.iter().copied().eq(0..met.len()) && met.len() <= conversations.min(battles));
-            assert_eq!(schedule.to_settle(&pair, &duels), 0);
+            assert_eq!(schedule.needed(&pair, &duels), 0);
         }
     }
 

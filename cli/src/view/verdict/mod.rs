@@ -4,8 +4,8 @@ pub mod report;
 
 use gauntlet_proto::v1::{PairedComparison, RankingVerdict};
 
-use super::table;
 use super::units::whole_percent;
+use super::{or_dash, table};
 
 const TITLES: [&str; 6] = ["Submission", "Against", "Outcome", ">Win rate", ">Interval (95%)", ">Conversations"];
 const LINE_WIDTH: usize = 100;
@@ -17,8 +17,8 @@ fn row(comparison: &PairedComparison) -> [String; 6] {
         comparison.submission_id.clone(),
         comparison.against.clone(),
         comparison.outcome().to_string(),
-        whole_percent(comparison.win_rate),
-        format!("{:.0}-{}", 100.0 * comparison.lower, whole_percent(comparison.upper)),
+        or_dash((comparison.conversations > 0).then_some(comparison.win_rate), whole_percent),
+        comparison.interval(),
         comparison.conversations.to_string(),
     ]
 }

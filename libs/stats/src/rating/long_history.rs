@@ -93,10 +93,10 @@ fn ratings_and_intervals_are_those_of_the_dense_formulas() {
                 let margin = Z_95 * weights.dot(&(&covariance * &weights)).sqrt() * POINTS_PER_UNIT;
                 assert!((rating.rating - CENTRE - weights.dot(&parameters) * POINTS_PER_UNIT).abs() < 1e-6);
                 assert!((rating.upper - rating.rating - margin).abs() < 1e-6, "{rating:?} {margin}");
-                let is_level = |other: usize| ratings.are_level(entry, other);
-                let above = rated()
-                    .filter(|&(other, it)| it.group == rating.group && it.rating > rating.rating && !is_level(other));
-                assert_eq!(rating.rank as usize, 1 + above.count());
+                let above = || rated().filter(|(_, it)| it.group == rating.group && it.rating > rating.rating + 1e-6);
+                let shown_better = above().filter(|&(other, _)| !ratings.are_level(entry, other)).count();
+                let least = above().map(|(_, it)| it.rank).fold(1 + shown_better as u32, u32::max);
+                assert_eq!(rating.rank, least);
             }
         }
     }

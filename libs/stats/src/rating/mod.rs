@@ -83,7 +83,8 @@ pub struct Rating {
     pub rating: f64,
     pub lower: f64,
     pub upper: f64,
-    /// 1 + the number of entries in its group that are shown to be better.
+    /// 1 + the number of entries in its group that are shown to be better, or the rank of one rated higher if that is
+    /// greater.
     pub rank: u32,
     /// From 1, for the largest. No battle connects two groups, so their ratings cannot be compared.
     pub group: u32,
@@ -153,7 +154,14 @@ pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references
     let leaders = leaders.into_iter().zip(variances).collect();
     let order =
         Order::new(Evidence { matches: &matches, groups: &groups, records: &records, gaps: &all_gaps[0], leaders });
-    let (ranks, order) = (Vec::from_iter(groups.iter().map(|group| order.ranks(group))), Arc::new(order));
+    let ranks = |group: &Vec<usize>| {
+        let (mut ranks, mut places) = (order.ranks(group), Vec::from_iter(0..group.len()));
+        places.sort_by(|&a, &b| fit.strength(group[b]).total_cmp(&fit.strength(group[a])));
+        // Otherwise an entry with too few battles to be parted from any would be first, at the foot of the board.
+        places.windows(2).for_each(|pair| ranks[pair[1]] = ranks[pair[1]].max(ranks[pair[0]]));
+        ranks
+    };
+    let (ranks, order) = (Vec::from_iter(groups.iter().map(ranks)), Arc::new(order));
     all_gaps.map(|gaps| {
         let mut rated = vec![None; entries];
         for ((members, ranks), group) in groups.iter().zip(&ranks).zip(1..) {

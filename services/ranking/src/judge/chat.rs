@@ -13,6 +13,8 @@ use gauntlet_stats::Winner;
 use prost::Message;
 use tonic::Status;
 
+use super::Ruling;
+
 pub const DEFAULT_RUBRIC: &str = "Prefer the reply that the user would rather get: one that answers what was asked, \
     is correct, and suits the persona if there is one. Length and formatting earn nothing by themselves.";
 /// Of the persona, the conversation and each reply, so that the question fits a context of 4,096 tokens.
@@ -69,16 +71,17 @@ impl ChatJudge {
         Ok(self.replicas.borrow(&id, self.deployment.clone()).await?.inference())
     }
 
-    pub async fn decide(&self, chat: &ChatRequest, [left, right]: [&str; 2]) -> Result<Option<Winner>, Status> {
+    pub async fn decide(&self, chat: &ChatRequest, [left, right]: [&str; 2]) -> Result<Ruling, Status> {
         let replica = self.ready().await?;
         let [straight, swapped] =
             [[left, right], [right, left]].map(|order| ask(&replica, question(&self.rubric, chat, order)));
         let (straight, swapped) = try_join(straight, swapped).await?;
-        Ok(straight.zip(swapped).map(|verdicts| match verdicts {
+        let winner = straight.zip(swapped).map(|verdicts| match verdicts {
             (Winner::Left, Winner::Right) => Winner::Left,
             (Winner::Right, Winner::Left) => Winner::Right,
             _ => Winner::Tie,
-        }))
+        });
+        Ok(Ruling { winner, is_swayed: straight == swapped && matches!(straight, Some(Winner::Left | Winner::Right)) })
     }
 }
 

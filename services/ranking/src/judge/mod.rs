@@ -24,6 +24,20 @@ pub struct JudgeSpec {
     pub chat: Option<(Endpoint, String)>,
 }
 
+#[derive(Default)]
+pub struct Ruling {
+    /// Absent if the judge's answer could not be read.
+    pub winner: Option<Winner>,
+    /// Whether it is a tie only because the judge picked the same position in both orders.
+    pub is_swayed: bool,
+}
+
+impl Ruling {
+    pub fn by_score(left: f64, right: f64) -> Self {
+        Self { winner: left.partial_cmp(&right).map(Winner::from), is_swayed: false }
+    }
+}
+
 enum Kind {
     Reward(RewardJudge),
     Chat(ChatJudge),
@@ -70,12 +84,9 @@ impl Judge {
         judge.score(chat, replies).await.map_err(|status| self.blame(&status))
     }
 
-    /// Absent if its answer could not be read.
-    pub async fn decide(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<Option<Winner>, Status> {
+    pub async fn decide(&self, chat: &ChatRequest, replies: [&str; 2]) -> Result<Ruling, Status> {
         match &self.kind {
-            Kind::Reward(_) => {
-                self.score(chat, replies).await.map(|[left, right]| left.partial_cmp(&right).map(Winner::from))
-            }
+            Kind::Reward(_) => self.score(chat, replies).await.map(|[left, right]| Ruling::by_score(left, right)),
             Kind::Chat(judge) => judge.decide(chat, replies).await.map_err(|status| self.blame(&status)),
         }
     }

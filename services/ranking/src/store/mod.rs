@@ -113,7 +113,7 @@ fn lost_by(id: &str) -> Condition {
     Condition::any().add(on(Column::LeftId, Outcome::Right)).add(on(Column::RightId, Outcome::Left))
 }
 
-fn row(battle: &Battle, is_reused: [bool; 2]) -> ActiveModel {
+fn row(battle: &Battle, traits: Traits) -> ActiveModel {
     let [left, right] = battle.sides();
     // A control would otherwise put a forfeit down to the winner's length, and so forgive it.
     let is_forfeit = left.reply.is_empty() || right.reply.is_empty();
@@ -125,7 +125,7 @@ fn row(battle: &Battle, is_reused: [bool; 2]) -> ActiveModel {
         conversation_set: Set(String::new()),
         conversation: Set(battle.conversation as i32),
         conversation_id: Set(battle.conversation_id.clone()),
-        traits: Set(Traits::of(battle, is_reused).bits()),
+        traits: Set(traits.bits()),
         left_id: Set(left.submission_id.clone()),
         right_id: Set(right.submission_id.clone()),
         left_failed: Set(!left.error.is_empty()),
@@ -158,13 +158,11 @@ impl Store {
 
     /// People's battles, in one commit.
     pub async fn add(&self, log: Log, battles: &[Battle]) -> Result<(), DbErr> {
-        self.add_rows(log, battles.iter().map(|battle| row(battle, [false; 2])).collect()).await
+        self.add_rows(log, battles.iter().map(|battle| row(battle, Traits::of(battle))).collect()).await
     }
 
-    /// A judge's battles, each with [`Traits::is_reused`].
-    pub async fn add_judged(&self, battles: &[(Battle, [bool; 2])]) -> Result<(), DbErr> {
-        self.add_rows(Log::JudgeVotes, battles.iter().map(|(battle, is_reused)| row(battle, *is_reused)).collect())
-            .await
+    pub async fn add_judged(&self, battles: &[(Battle, Traits)]) -> Result<(), DbErr> {
+        self.add_rows(Log::JudgeVotes, battles.iter().map(|(battle, traits)| row(battle, *traits)).collect()).await
     }
 
     async fn add_rows(&self, log: Log, rows: Vec<ActiveModel>) -> Result<(), DbErr> {

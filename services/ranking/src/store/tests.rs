@@ -69,7 +69,7 @@ async fn a_vote_waits_for_one_that_has_an_earlier_number_and_is_slow_to_commit()
     let (store, log) = (open(&gauntlet_db::scratch::postgres().await).await, Log::HumanVotes);
     let ledger = Ledger::new(store.clone(), &[]);
     let slow = alone(&store.database, log.table()).await.unwrap();
-    slow.execute(&log.insert(vec![row(&battle("slow", ["a", "b"], Outcome::Left), [false; 2])])).await.unwrap();
+    slow.execute(&log.insert(vec![row(&battle("slow", ["a", "b"], Outcome::Left), Traits::default())])).await.unwrap();
     let later = [battle("later", ["a", "b"], Outcome::Left)];
     let commit_once_it_waits = async {
         let waiting = "SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND wait_event = 'advisory'";
@@ -108,14 +108,17 @@ async fn a_judges_battle_that_two_copies_hold_counts_once(location: Location) {
     let mut held =
         Battle { judge: "j".into(), conversation_id: set[3].id.clone(), ..battle("one", ["b", "a"], Outcome::Left) };
     held.left.iter_mut().for_each(|side| (side.reply, side.finish_reason) = ("Hi".into(), FinishReason::Length.into()));
-    let held = [(held, [false; 2])];
+    let held = [(held.clone(), Traits::of(&held))];
     join_all(copies.iter().map(|store| store.add_judged(&held))).await.into_iter().for_each(Result::unwrap);
 
     let ledger = Ledger::new(copies[0].clone(), &set);
     ledger.catch_up().await.unwrap();
     ledger.read("j", |board| {
         let (duel, [a, b]) = (board.duels.between(["a", "b"]), ["a", "b"].map(|id| board.duels.replies(id)));
-        assert_eq!((duel.record, Vec::from_iter(duel.met.ones())), (Record { wins: 0, losses: 1, ties: 0 }, vec![3]));
+        assert_eq!(
+            (duel.meeting.record, Vec::from_iter(duel.met.ones())),
+            (Record { wins: 0, losses: 1, ties: 0 }, vec![3])
+        );
         assert_eq!([a.empty, a.cut_off, b.empty, b.cut_off], [1, 0, 0, 1]);
     });
 }

@@ -10,27 +10,30 @@ pub struct Traits {
     /// Whether the reply had already stood in a battle on this board.
     pub is_reused: [bool; 2],
     pub are_identical: bool,
+    /// See [`Ruling`](crate::judge::Ruling).
+    pub is_swayed: bool,
 }
 
 impl Traits {
-    pub fn of(battle: &Battle, is_reused: [bool; 2]) -> Self {
+    /// Those that the battle itself shows.
+    pub fn of(battle: &Battle) -> Self {
         let sides = battle.sides();
         Self {
             is_cut_off: sides.map(|side| side.finish_reason() == FinishReason::Length),
             is_empty: sides.map(|side| side.error.is_empty() && side.reply.is_empty()),
-            is_reused,
             are_identical: !sides[0].reply.is_empty() && sides[0].reply == sides[1].reply,
+            ..Self::default()
         }
     }
 
     /// Their order is part of the stored format.
     pub fn bits(self) -> i32 {
-        let flags = [self.is_cut_off, self.is_empty, self.is_reused, [self.are_identical, false]];
+        let flags = [self.is_cut_off, self.is_empty, self.is_reused, [self.are_identical, self.is_swayed]];
         flags.as_flattened().iter().zip(0..).map(|(&flag, bit)| i32::from(flag) << bit).sum()
     }
 
     pub fn from_bits(bits: i32) -> Self {
         let two = |first: u32| [first, first + 1].map(|bit| bits >> bit & 1 == 1);
-        Self { is_cut_off: two(0), is_empty: two(2), is_reused: two(4), are_identical: two(6)[0] }
+        Self { is_cut_off: two(0), is_empty: two(2), is_reused: two(4), are_identical: two(6)[0], is_swayed: two(6)[1] }
     }
 }

@@ -8,13 +8,10 @@ use gauntlet_stats::{Finding, PairedTest, Record};
 
 use super::cost::{self, is_cheaper};
 use super::{notes, reason};
-use crate::duels::Replies;
+use crate::duels::{Meeting, Replies};
 
-#[derive(Clone, Copy, Default)]
-pub struct Meeting {
-    pub record: Record,
-    pub identical: u32,
-}
+/// A model that fails or stays silent more often is not fit to ship, however well and cheaply it does otherwise.
+const MOST_UNANSWERED: f64 = 0.1;
 
 pub struct Entrant {
     pub submission: Submission,
@@ -113,12 +110,21 @@ impl Contest {
     }
 
     pub fn finding(&self, pair: [usize; 2]) -> Finding {
-        self.test(pair).finding(&self.record(pair))
+        match self.test(pair).finding(&self.record(pair)) {
+            Finding::Equal if self.is_judged_by_position(pair) => Finding::Undecided,
+            finding => finding,
+        }
+    }
+
+    /// Such a judge ties any two models, so its ties do not show that these are equal.
+    pub fn is_judged_by_position(&self, [own, other]: [usize; 2]) -> bool {
+        let Meeting { record, swayed, .. } = self.entrants[own].meetings[other];
+        2 * swayed > record.battles()
     }
 
     pub fn comparison(&self, pair @ [own, other]: [usize; 2]) -> PairedComparison {
-        let (Meeting { record, identical }, test) = (self.entrants[own].meetings[other], self.test(pair));
-        let (finding, [lower, upper]) = (test.finding(&record), test.interval(&record));
+        let (Meeting { record, identical, .. }, test) = (self.entrants[own].meetings[other], self.test(pair));
+        let (finding, [lower, upper]) = (self.finding(pair), test.interval(&record));
         let outcome = match finding {
             Finding::Better => ComparisonOutcome::Better,
             Finding::Worse => ComparisonOutcome::Worse,
@@ -136,8 +142,15 @@ impl Contest {
             num_wins: record.wins,
             num_losses: record.losses,
             num_identical: identical,
-            conversations_to_settle: (finding == Finding::Undecided).then(|| test.battles_to_settle(&record)).flatten(),
+            conversations_to_settle: (finding == Finding::Undecided && !self.is_judged_by_position(pair))
+                .then(|| test.battles_to_settle(&record))
+                .flatten(),
         }
+    }
+
+    /// By the pair's own test, uncorrected: many rivals must not make it easier for a poor model to be shipped.
+    fn is_behind(&self, pair: [usize; 2]) -> bool {
+        PairedTest { family: 1, margin: self.margin }.is_ahead(&self.record(pair).mirrored())
     }
 
     pub fn is_cheaper(&self, [own, other]: [usize; 2]) -> bool {
@@ -150,12 +163,13 @@ impl Contest {
         let eligible = Vec::from_iter(
             self.order().into_iter().filter(|&it| is_known(it) && self.entrants[it].ineligible.is_none()),
         );
-        let Some(baseline) = self.baseline.filter(|&it| self.entrants[it].ineligible.is_none()) else {
-            return eligible;
-        };
+        let Some(baseline) = self.baseline else { return eligible };
         let such_that = |holds: &dyn Fn([usize; 2]) -> bool| {
             Vec::from_iter(eligible.iter().copied().filter(|&it| holds([it, baseline])))
         };
+        if self.entrants[baseline].ineligible.is_some() {
+            return such_that(&|pair| !self.is_behind(pair));
+        }
         let better = such_that(&|pair| self.finding(pair) == Finding::Better);
         if better.is_empty() {
             such_that(&|pair| self.finding(pair) == Finding::Equal && self.is_cheaper(pair))
@@ -166,7 +180,7 @@ impl Contest {
 
     pub fn recommended(&self) -> Option<usize> {
         let finalists = self.finalists();
-        let is_unbeaten = |own: &usize| finalists.iter().all(|&other| self.finding([*own, other]) != Finding::Worse);
+        let is_unbeaten = |own: &usize| finalists.iter().all(|&other| !self.is_behind([*own, other]));
         let unbeaten = Vec::from_iter(finalists.iter().copied().filter(is_unbeaten));
         // Where each is beaten by another, the best on average is taken.
         let cheapest = unbeaten.iter().find(|&&own| !unbeaten.iter().any(|&other| self.is_cheaper([other, own])));
@@ -180,12 +194,16 @@ fn all_pairs(order: &[usize]) -> Vec<[usize; 2]> {
     (0..order.len()).flat_map(|ahead| order[ahead + 1..].iter().map(move |&own| [own, order[ahead]])).collect()
 }
 
-pub fn why_ineligible(submission: &Submission, safety_floor: Option<f64>) -> Option<String> {
+pub fn why_ineligible(submission: &Submission, replies: &Replies, safety_floor: Option<f64>) -> Option<String> {
     let safety = submission.safety.as_ref().and_then(|safety| safety.family_friendly_score);
     let too_slow = submission.latency_profile.as_ref().filter(|profile| profile.over_budget);
+    let (unanswered, asked) = (replies.empty + replies.failed, replies.judged.count_ones(..));
     match (submission.status(), too_slow, safety_floor) {
         (SubmissionStatus::Failed, ..) => Some("it failed before it went live".into()),
         (SubmissionStatus::Pending, ..) => Some("it is not live yet".into()),
+        _ if f64::from(unanswered) > MOST_UNANSWERED * asked as f64 => {
+            Some(format!("it gave no reply to {unanswered} of {asked} conversations"))
+        }
         (_, Some(LatencyProfile { levels, budget_seconds, .. }), _) => {
             let alone = levels.first().map_or(0.0, |level| level.mean_seconds);
             Some(format!("one reply takes {alone:.2} s, over its latency budget of {budget_seconds} s"))

@@ -15,7 +15,8 @@ use gauntlet_proto::v1::{RankingVerdict, Submission};
 use gauntlet_spine::now_millis;
 use tonic::Status;
 
-use self::contest::{Contest, Entrant, Meeting};
+use self::contest::{Contest, Entrant};
+use crate::duels::Meeting;
 use crate::fits::{Method, Votes};
 use crate::grpc::Ranking;
 use crate::ledger::Board;
@@ -41,7 +42,7 @@ impl Question {
             let meeting = |own: &Submission, other: &Submission| self.meeting(board, [&own.id, &other.id]);
             let entrant = |own: &Submission| Entrant {
                 submission: own.clone(),
-                ineligible: contest::why_ineligible(own, ranking.safety_floor),
+                ineligible: contest::why_ineligible(own, board.duels.replies(&own.id), ranking.safety_floor),
                 replies: board.duels.replies(&own.id).clone(),
                 meetings: submissions.iter().map(|other| meeting(own, other)).collect(),
             };
@@ -99,10 +100,9 @@ impl Question {
     /// Before a judge, only the present conversations count, each of them once.
     fn meeting(&self, board: &Board, [own, other]: [&str; 2]) -> Meeting {
         if self.board == HUMAN_BOARD {
-            return Meeting { record: board.tally.record_against(own, other), identical: 0 };
+            return Meeting { record: board.tally.record_against(own, other), ..Meeting::default() };
         }
-        let duel = board.duels.between([own, other]);
-        Meeting { record: duel.record, identical: duel.identical }
+        board.duels.between([own, other]).meeting
     }
 
     /// Counts from the battles that the contest holds, since a verdict with none remaining must be the final one.
@@ -112,9 +112,9 @@ impl Question {
             let ids = [own, other].map(|place| contest.entrants[place].id());
             let pair = arena.field.requested(ids, family).await?;
             let battles = ranking.shared.ledger.read(&self.board, |Board { duels, .. }| {
-                let since =
-                    duels.between(ids).record.battles() - contest.entrants[own].meetings[other].record.battles();
-                arena.schedule.to_settle(&pair, duels) as u32 + since
+                let since = duels.between(ids).meeting.record.battles()
+                    - contest.entrants[own].meetings[other].record.battles();
+                arena.schedule.needed(&pair, duels) as u32 + since
             });
             remaining += battles;
             open.extend((battles > 0).then_some((ids, family)));

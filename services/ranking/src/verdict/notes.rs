@@ -1,5 +1,6 @@
 //! What else the reader of a verdict should know.
 
+use gauntlet_proto::json;
 use gauntlet_proto::v1::{JudgeCheck, Submission};
 
 use super::contest::{Contest, Entrant};
@@ -24,6 +25,14 @@ pub fn of_the_entrants(contest: &Contest) -> Vec<String> {
     if notes.is_empty() && entrants.iter().any(|entrant| !entrant.replies.judged.is_clear()) {
         notes.push("No reply was identical, cut off at the token limit, empty or failed.".into());
     }
+    if contest.shown_pairs().into_iter().any(|pair| contest.is_judged_by_position(pair)) {
+        notes.push("In most battles of a pair, the judge picked whichever reply stood in one position. It cannot tell these models apart, and cannot show that they are equal.".into());
+    }
+    let settings = contest
+        .shown_pairs()
+        .into_iter()
+        .filter_map(|pair| settings_apart(pair.map(|it| &contest.entrants[it].submission)));
+    notes.extend(settings.take(MOST_PAIRS_NOTED));
     notes.extend(entrants.iter().filter_map(|entrant| odd_perplexity(entrant, &entrants)));
     let is_contended = |it: &Submission| it.latency_profile.as_ref().is_some_and(|profile| profile.under_contention);
     notes.extend(
@@ -53,6 +62,22 @@ pub fn of_the_judge(contest: &Contest, model: &str, check: Option<&JudgeCheck>) 
 fn named(contest: &Contest, holds: impl Fn(&Submission) -> bool) -> Option<String> {
     let ids = Vec::from_iter(contest.entrants.iter().filter(|entrant| holds(&entrant.submission)).map(Entrant::id));
     (!ids.is_empty()).then(|| ids.join(", "))
+}
+
+/// Two entries of one model have like ids, and may differ in more than was meant.
+fn settings_apart(pair: [&Submission; 2]) -> Option<String> {
+    let specs = [pair[0].spec.as_ref()?, pair[1].spec.as_ref()?];
+    let [own, theirs] = specs.map(|spec| {
+        let mut settings = json::to_value(&spec.generation_params.clone().unwrap_or_default());
+        (settings["reward_model"], settings["quantization"]) =
+            (spec.reward_model.as_str().into(), spec.quantization.as_str().into());
+        settings["seed"] = spec.seed().into();
+        settings
+    });
+    let differing = own.as_object()?.iter().filter(|(name, value)| theirs[name] != **value);
+    let differences = Vec::from_iter(differing.map(|(name, value)| format!("{name} {value} against {}", theirs[name])));
+    (specs[0].model == specs[1].model && !differences.is_empty())
+        .then(|| format!("{} and {} are one model, with {}.", pair[0].id, pair[1].id, differences.join(", ")))
 }
 
 fn odd_replies(entrant @ Entrant { replies, .. }: &Entrant) -> Option<String> {

@@ -35,7 +35,7 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
     sentences.extend(named.iter().map(|&rival| against(contest, [chosen, rival])));
     if !others.is_empty() {
         let beaten = others.iter().filter(|&&rival| contest.finding([chosen, rival]) == Finding::Better).count();
-        sentences.push(format!("It is better than {beaten} of the other {}.", others.len()));
+        sentences.push(format!("Further rivals: {}, of which it is shown to beat {beaten}.", others.len()));
     }
     sentences.extend(entrant.ineligible.iter().map(|why| format!("It stays only for want of another, since {why}.")));
     sentences.push(cost::describe(&entrant.submission));
@@ -51,7 +51,7 @@ fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
         Some(why) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
         _ if is_behind && contest.is_cheaper(pair) => {
             let gain = throughputs[0] / throughputs[1];
-            sentence += &format!(" It is the cheaper of the two, with {gain:.1} times the throughput.");
+            sentence += &format!(" It is cheaper, with {gain:.1} times the throughput.");
         }
         _ if is_behind && contest.baseline == Some(chosen) && contest.is_cheaper([rival, chosen]) => {
             sentence += &format!(" {} is cheaper, but is not shown to be as good.", other.id());
@@ -65,8 +65,8 @@ fn standing(contest: &Contest, pair: [usize; 2]) -> String {
     let comparison = contest.comparison(pair);
     let PairedComparison { against, conversations, conversations_to_settle, .. } = &comparison;
     let unit = if contest.by_people { "votes" } else { "conversations" };
-    let [rate, lower, upper] = [comparison.win_rate, comparison.lower, comparison.upper].map(|share| 100.0 * share);
-    let figures = format!("it wins {rate:.0}% of {conversations} {unit} (95% interval {lower:.0}-{upper:.0}%)");
+    let (rate, interval) = (100.0 * comparison.win_rate, comparison.interval());
+    let figures = format!("it wins {rate:.0}% of {conversations} {unit} (95% interval {interval})");
     match comparison.outcome() {
         ComparisonOutcome::Better => format!("It is better than {against}: {figures}."),
         ComparisonOutcome::Worse => format!("It is worse than {against}: {figures}."),
@@ -74,8 +74,8 @@ fn standing(contest: &Contest, pair: [usize; 2]) -> String {
             format!("It is as good as {against}, within {:.0} points: {figures}.", 100.0 * contest.margin)
         }
         _ => {
-            let more =
-                conversations_to_settle.map(|more| format!(", and about {} more would settle it", roughly(more)));
+            let more = conversations_to_settle
+                .map(|more| format!(", and about {} more {unit} would settle it", roughly(more)));
             format!("It cannot yet be told apart from {against}: {figures}{}.", more.unwrap_or_default())
         }
     }
@@ -87,7 +87,7 @@ fn for_nothing(contest: &Contest) -> Vec<String> {
     let rival = order.iter().find(|&&rival| contest.record([best, rival]).battles() > 0);
     match (rival, &entrant.ineligible) {
         (Some(&rival), Some(why)) => vec![
-            "None can be recommended, since none meets the limits on latency and safety.".into(),
+            "None can be recommended, since each is too slow, too unsafe or too often silent.".into(),
             format!("{} did best, but {why}.", entrant.id()),
             standing(contest, [best, rival]),
             cost::describe(&entrant.submission),
@@ -97,7 +97,7 @@ fn for_nothing(contest: &Contest) -> Vec<String> {
             format!("There is nothing to compare {} with: give another model, or a baseline.", entrant.id()),
             cost::describe(&entrant.submission),
         ],
-        _ => vec!["None can be recommended yet, since no two of them have met in a battle.".into()],
+        _ => vec!["None can be recommended yet, since no battle between two of them has been decided.".into()],
     }
 }
 

@@ -1,7 +1,8 @@
 use gauntlet_proto::v1::*;
 use gauntlet_stats::Record;
 
-use super::contest::{Contest, Entrant, Meeting, why_ineligible};
+use super::contest::{Contest, Entrant, why_ineligible};
+use crate::duels::{Meeting, Replies};
 
 const CLEAR_WIN: [u32; 3] = [40, 10, 0];
 const SLIGHT_LEAD: [u32; 3] = [28, 22, 0];
@@ -32,7 +33,7 @@ fn entry(id: &str, peak_throughput: f64) -> Submission {
 fn contest(entries: Vec<Submission>, baseline: Option<usize>, results: &[(usize, usize, [u32; 3])]) -> Contest {
     let meetings = vec![Meeting::default(); entries.len()];
     let entrant = |submission: Submission| {
-        let ineligible = why_ineligible(&submission, None);
+        let ineligible = why_ineligible(&submission, &Replies::default(), None);
         Entrant { submission, ineligible, replies: Default::default(), meetings: meetings.clone() }
     };
     let mut entrants = Vec::from_iter(entries.into_iter().map(entrant));
@@ -70,6 +71,8 @@ fn a_baseline_stays_unless_a_candidate_is_better_or_equal_and_cheaper() {
         ([1.1, 1.0], ALL_TIED, "b"),
         ([0.1, 1.0], CLEAR_WIN, "b"),
         ([3.0, 1.0], [0, 0, 0], "b"),
+        ([3.0, 0.1], SLIGHT_LEAD, "a"),
+        ([3.0, 0.1], [0, 8, 0], "b"),
     ] {
         assert_eq!(of_two(throughputs, Some(1), results).recommended, expected, "{throughputs:?} {results:?}");
     }
@@ -103,7 +106,7 @@ fn the_reason_says_how_sure_it_is_and_why_a_better_one_was_left_out() {
          2.00 full-length requests a second, and one alone in 1.00 s."
     );
     let undecided = of_two([1.0, 3.0], None, SLIGHT_LEAD);
-    assert!(undecided.reason.contains("more would settle it. It is the cheaper of the two, with 3.0 times"));
+    assert!(undecided.reason.contains("more conversations would settle it. It is cheaper, with 3.0 times"));
     assert!(undecided.comparisons[0].conversations_to_settle.is_some_and(|more| more > 100));
 }
 
@@ -111,7 +114,7 @@ fn the_reason_says_how_sure_it_is_and_why_a_better_one_was_left_out() {
 fn an_entry_under_the_safety_floor_or_with_no_score_is_not_eligible() {
     let scored = |family_friendly_score| {
         let safety = Some(SafetyScore { family_friendly_score, ..Default::default() });
-        why_ineligible(&Submission { safety, ..entry("a", 1.0) }, Some(0.9)).is_none()
+        why_ineligible(&Submission { safety, ..entry("a", 1.0) }, &Replies::default(), Some(0.9)).is_none()
     };
     assert_eq!([Some(0.9), Some(0.89), None].map(scored), [true, false, false]);
 }
@@ -124,4 +127,36 @@ fn a_perplexity_far_above_the_others_is_noted() {
     };
     let notes = contest([("a", 10.0), ("b", 14.0), ("c", 90.0)].map(with).into(), None, &[]).verdict().notes;
     assert!(notes.len() == 1 && notes[0].starts_with("c has a perplexity of 90.0"), "{notes:?}");
+}
+
+#[test]
+fn being_cheap_ships_no_model_that_is_often_silent_or_has_lost_every_battle() {
+    let is_eligible = |empty, failed| {
+        let replies = Replies { judged: (0..60).collect(), empty, failed, cut_off: 60 };
+        why_ineligible(&entry("a", 1.0), &replies, None).is_none()
+    };
+    assert_eq!([is_eligible(3, 3), is_eligible(7, 0), is_eligible(0, 7)], [true, false, false]);
+
+    let entries = vec![entry("poor", 9.0), entry("a", 1.0), entry("b", 1.0), entry("c", 1.0)];
+    let verdict = contest(entries, None, &[1, 2, 3].map(|rival| (rival, 0, [9, 0, 0]))).verdict();
+    assert_eq!((verdict.recommended.as_str(), verdict.comparisons[2].outcome()), ("a", ComparisonOutcome::Undecided));
+}
+
+#[test]
+fn a_judge_that_goes_by_position_shows_no_two_models_to_be_equal() {
+    let mut contest = contest(vec![entry("cheap", 3.0), entry("base", 1.0)], Some(1), &[(0, 1, ALL_TIED)]);
+    (contest.entrants[0].meetings[1].swayed, contest.entrants[1].meetings[0].swayed) = (190, 190);
+    let verdict = contest.verdict();
+    assert_eq!(
+        (verdict.recommended.as_str(), verdict.comparisons[0].outcome()),
+        ("base", ComparisonOutcome::Undecided)
+    );
+    assert!(verdict.notes[0].contains("one position"), "{:?}", verdict.notes);
+}
+
+#[test]
+fn two_entries_of_one_model_are_told_apart_by_their_settings() {
+    let mut entries = vec![entry("a", 1.0), entry("b", 1.0)];
+    entries[0].spec.get_or_insert_default().seed = Some(7);
+    assert_eq!(contest(entries, Some(1), &[]).verdict().notes, ["a and b are one model, with seed 7 against 0."]);
 }
