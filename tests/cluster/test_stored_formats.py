@@ -11,13 +11,15 @@ import tiny
 from stored import ARCHIVES, IDS, platform, read
 
 VERSIONS = sorted(ARCHIVES.glob("*.tar.xz"), key=lambda path: int(path.name.split("-")[0]))
+# These are conclusions, which a later version may draw otherwise from the same records.
+DERIVED = {"pareto_optimal", "notes"}
 
 
 def assert_kept(then, now, place):
     """A later version may add fields."""
     if isinstance(then, dict):
-        for field, value in then.items():
-            assert_kept(value, now[field], f"{place}.{field}")
+        for field in then.keys() - DERIVED:
+            assert_kept(then[field], now[field], f"{place}.{field}")
     elif isinstance(then, list):
         for index, pair in enumerate(zip(then, now, strict=True)):
             assert_kept(*pair, f"{place}[{index}]")
