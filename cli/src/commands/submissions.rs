@@ -93,7 +93,8 @@ pub async fn show(SubmissionArgs { id, server }: SubmissionArgs, out: Output) ->
             let request = GetStandingRequest { submission_id: id.clone(), board: board.into() };
             gateway.ranking().get_standing(request).await.map(tonic::Response::into_inner)
         };
-        Ok((submission, tokio::try_join!(on(""), on(JUDGE_BOARD), on(HUMAN_BOARD))?))
+        let on_the_default = async { if out.json { on("").await } else { Ok(Standing::default()) } };
+        Ok((submission, tokio::try_join!(on_the_default, on(JUDGE_BOARD), on(HUMAN_BOARD))?))
     });
     let (submission, (standing, by_judge, by_people)) = all.await?;
     let as_json = || {

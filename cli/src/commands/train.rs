@@ -158,8 +158,7 @@ impl HeadArgs {
         let closing = format!("\n\n{} Answer:", self.question.as_deref().unwrap_or(usual_question).trim());
         let input = HeadInput { persona_tokens, history_tokens, message_tokens, reply_tokens, closing };
         let (bar, credit) = (bar.clone(), self.credit.unwrap_or_default());
-        let progress =
-            Box::new(move |activity: &str, done, total| bar.show("", Some(&Progress::items(activity, done, total))));
+        let progress = Box::new(move |activity: &str, done, total| bar.show_phase(activity, done, total));
         Ok((device, Training { name, backbone, pooler, layers, input, credit, folder, progress }))
     }
 }
@@ -183,7 +182,7 @@ fn agreement(
 ) -> anyhow::Result<JudgeCheck> {
     let (mut model, mut agreement) = (device.reward_model(model)?, Agreement::default());
     for (done, pair) in pairs.iter().enumerate() {
-        bar.show("", Some(&Progress::items("measuring the current model", done, pairs.len())));
+        bar.show_phase("measuring the current model", done + 1, pairs.len());
         let conversation = conversations::from_request(pair.conversation.clone().unwrap_or_default())?;
         let scores = model.score(&conversation, &[pair.left_reply.clone(), pair.right_reply.clone()])?;
         let winner = Winner::from(scores[0].total_cmp(&scores[1]));

@@ -68,6 +68,14 @@ impl Bar {
         }
     }
 
+    /// Also leaves a line when the phase has ended.
+    pub fn show_phase(&self, activity: &str, done: usize, total: usize) {
+        self.show("", Some(&Progress::items(activity, done, total)));
+        if done == total {
+            self.bars.say(&format!("{}  {activity}  {done}/{total}", self.bar.prefix()));
+        }
+    }
+
     pub fn show(&self, stage: &str, progress: Option<&Progress>) {
         let Progress { activity, done, total, .. } = progress.cloned().unwrap_or_default();
         let amount = match progress.map(Progress::unit) {
