@@ -107,7 +107,7 @@ def own_backbone(bench: Bench) -> Iterator[Json]:
     """How often people, and the judge, pick the reply that the judge's backbone would sooner have written."""
     rows = [row for row in bench.read("preferences-check.jsonl") if row["chosen"].strip() and row["rejected"].strip()]
     rows, relabelled = random.Random(3).sample(rows, bench.samples), []
-    serve = [bench.gauntlet, "serve", JUDGES_BACKBONE, "--profile", "int8", "--listen", "127.0.0.1:0", "--json"]
+    serve = [str(bench.gauntlet), "serve", JUDGES_BACKBONE, "--profile", "int8", "--listen", "127.0.0.1:0", "--json"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE) as server:
         try:
             address = json.loads(next(iter(server.stdout or [])))["address"]
