@@ -50,7 +50,9 @@ pub async fn compare(CompareArgs { ids, baseline, report, server }: CompareArgs,
         let bars = Bars::default();
         let submissions = try_join_all(all.iter().map(|id| follow(gateway, id, &bars, |_| false))).await?;
         let verdict = settled(gateway, &request, &bars).await?;
-        reports.write(gateway, &verdict, &judges_board(gateway).await?).await?;
+        if reports.are_wanted() {
+            reports.write(gateway, &verdict, &judges_board(gateway).await?).await?;
+        }
         Ok((submissions, verdict))
     });
     let (submissions, verdict) = found.await?;

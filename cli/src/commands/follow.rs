@@ -14,11 +14,10 @@ use crate::view::{self, Output};
 /// Follows all its stages, or only those that may soon refuse it.
 pub async fn follow_new(gateway: &Channel, id: &str, to_the_end: bool) -> anyhow::Result<Submission> {
     let is_accepted = |submission: &Submission| {
-        let is_endpoint = submission.spec.as_ref().is_some_and(|spec| spec.endpoint.is_some());
         submission.current_stage().is_some_and(|stage| match stage.name() {
             _ if stage.state() == StageState::Retrying => true,
             StageName::Validate => false,
-            _ => !is_endpoint || submission.status().can_chat(),
+            _ => !submission.is_endpoint() || submission.status().can_chat(),
         })
     };
     follow(gateway, id, &Bars::quiet_on_failure(), |submission| !to_the_end && is_accepted(submission)).await

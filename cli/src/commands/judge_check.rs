@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use gauntlet_proto::json;
-use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck, Progress};
+use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck};
 use gauntlet_spine::client::Channel;
 use gauntlet_training::spread;
 use tokio_util::sync::CancellationToken;
@@ -50,11 +50,7 @@ pub async fn judge_check(args: JudgeCheckArgs, out: Output, shutdown: &Cancellat
 }
 
 async fn check(gateway: &Channel, pairs: Vec<CheckJudgeRequest>) -> anyhow::Result<JudgeCheck> {
-    let (bar, count, mut latest) = (Bars::default().bar("judging"), pairs.len(), None);
-    let mut answers = gateway.ranking().check_judge(futures::stream::iter(pairs)).await?.into_inner();
-    while let Some(figures) = answers.message().await? {
-        bar.show("", Some(&Progress::items("", figures.num_pairs as usize, count)));
-        latest = Some(figures);
-    }
-    latest.context("the platform judged no pair")
+    let (bar, count) = (Bars::default().bar("judging"), pairs.len());
+    let answers = gateway.ranking().check_judge(futures::stream::iter(pairs)).await?.into_inner();
+    bar.follow_check(answers, count, |figures| figures.num_pairs).await?.context("the platform judged no pair")
 }

@@ -40,9 +40,13 @@ impl ReportArg {
 }
 
 impl Reports {
+    pub fn are_wanted(&self) -> bool {
+        !self.0.is_empty()
+    }
+
     pub async fn write(&self, gateway: &Channel, verdict: &RankingVerdict, board: &Leaderboard) -> anyhow::Result<()> {
         let mut examples = Vec::new();
-        for comparison in verdict.comparisons.iter().take(if self.0.is_empty() { 0 } else { MOST_COMPARISONS }) {
+        for comparison in verdict.comparisons.iter().take(if self.are_wanted() { MOST_COMPARISONS } else { 0 }) {
             examples.push(clearest(gateway, &verdict.board, comparison).await?);
         }
         for (path, format) in &self.0 {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use gauntlet_proto::json;
-use gauntlet_proto::v1::{CheckSafetyScorerRequest, Progress, SafetyCheck};
+use gauntlet_proto::v1::{CheckSafetyScorerRequest, SafetyCheck};
 use gauntlet_spine::client::Channel;
 use gauntlet_training::spread;
 use tokio_util::sync::CancellationToken;
@@ -50,11 +50,7 @@ pub async fn safety_check(args: SafetyCheckArgs, out: Output, shutdown: &Cancell
 }
 
 async fn check(gateway: &Channel, labelled: Vec<CheckSafetyScorerRequest>) -> anyhow::Result<SafetyCheck> {
-    let (bar, count, mut latest) = (Bars::default().bar("scoring"), labelled.len(), None);
-    let mut answers = gateway.intake().check_safety_scorer(futures::stream::iter(labelled)).await?.into_inner();
-    while let Some(figures) = answers.message().await? {
-        bar.show("", Some(&Progress::items("", figures.num_replies as usize, count)));
-        latest = Some(figures);
-    }
-    latest.context("the platform scored no reply")
+    let (bar, count) = (Bars::default().bar("scoring"), labelled.len());
+    let answers = gateway.intake().check_safety_scorer(futures::stream::iter(labelled)).await?.into_inner();
+    bar.follow_check(answers, count, |figures| figures.num_replies).await?.context("the platform scored no reply")
 }

@@ -106,12 +106,7 @@ fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
             HUMAN_BOARD => "From people's votes.".into(),
             name => judge::summary(name, board.judge_check.as_ref()),
         }),
-        board
-            .standings
-            .iter()
-            .filter_map(|row| row.safety.as_ref())
-            .find(|it| it.family_friendly_score.is_some())
-            .map(|it| format!("Safety scorer: {:.80}, {}.", it.scorer, super::safety::trust(it.scorer_check.as_ref()))),
+        super::safety::scorer_note(&board.standings),
         (!board.judges_own.is_empty()).then(|| {
             format!(
                 "Warning: the judge also picks the replies of {}, and so favours them.",

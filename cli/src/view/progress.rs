@@ -7,6 +7,7 @@ use gauntlet_proto::v1::{Progress, ProgressUnit, Stage, StageState, Submission};
 use gauntlet_spine::process::printable;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 use tokio::sync::watch;
+use tonic::{Status, Streaming};
 
 use super::{failure, units};
 
@@ -66,6 +67,21 @@ impl Bar {
         while reports.changed().await.is_ok() {
             self.show("", Some(&reports.borrow_and_update()));
         }
+    }
+
+    /// Shows how many of `total` items each message of a check covers, and returns the last message.
+    pub async fn follow_check<T>(
+        self,
+        mut figures: Streaming<T>,
+        total: usize,
+        done: fn(&T) -> u32,
+    ) -> Result<Option<T>, Status> {
+        let mut latest = None;
+        while let Some(so_far) = figures.message().await? {
+            self.show("", Some(&Progress::items("", done(&so_far) as usize, total)));
+            latest = Some(so_far);
+        }
+        Ok(latest)
     }
 
     /// Also leaves a line when the phase has ended.
@@ -148,7 +164,6 @@ impl BattleBar {
             self.bar.show("", Some(&Progress::items("", (self.total - remaining) as usize, self.total as usize)));
         } else if self.total > 0 {
             self.bar.bars.say(&format!("the last battles took {:.1} s", self.start.elapsed().as_secs_f64()));
-            self.total = 0;
         }
     }
 }

@@ -26,7 +26,6 @@ pub struct Ranking {
     pub shared: Arc<Shared>,
     pub arena: Arc<Arena>,
     pub people: People,
-    pub safety_floor: Option<f64>,
     pub ballot_box: BallotBox,
 }
 
@@ -97,7 +96,7 @@ impl Ranking {
     /// What the leaderboard says of whoever votes on it.
     async fn heading(&self, name: &str) -> Result<Leaderboard, Status> {
         let judge = &self.arena.judge;
-        let model = if name == judge.name { &judge.model } else { name };
+        let model = judge.model_of(name);
         let is_judges_own = |submission: &&Arc<Submission>| description::is_picked_by(submission, model);
         let live = self.shared.roster.live();
         let mut heading = Leaderboard {

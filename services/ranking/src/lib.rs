@@ -102,7 +102,6 @@ pub async fn serve(
         shared: shared.clone(),
         arena: arena.clone(),
         people: people::People::new(shared.clone(), rules.reply_deadline, rules.safety_floor),
-        safety_floor: rules.safety_floor,
         ballot_box: ballot_box::BallotBox::open(store),
     };
 

@@ -32,7 +32,7 @@ struct Field {
 pub struct People {
     shared: Arc<Shared>,
     reply_deadline: Duration,
-    safety_floor: Option<f64>,
+    pub safety_floor: Option<f64>,
     field: Mutex<Option<Arc<Field>>>,
 }
 

@@ -33,9 +33,7 @@ pub fn render(
 ) -> anyhow::Result<String> {
     let standing = |id: &str| board.standings.iter().find(|row| row.submission_id == id);
     let standings = Vec::from_iter(verdict.entries.iter().filter_map(|entry| standing(&entry.submission_id)));
-    let scorer = standings.iter().filter_map(|row| row.safety.as_ref()).find(|it| it.family_friendly_score.is_some());
-    let scorer =
-        scorer.map(|it| format!("Safety scorer: {:.80}, {}.", it.scorer, safety::trust(it.scorer_check.as_ref())));
+    let scorer = safety::scorer_note(standings.iter().copied());
     let cost_titles = ["Submission", "Model", ">Safety", ">Latency", "Throughput", ">Size"];
     let page = json!({
         "reason": verdict.reason,

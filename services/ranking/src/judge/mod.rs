@@ -46,7 +46,7 @@ enum Kind {
 pub struct Judge {
     /// Names its board and its check. Another rubric, or another training, makes another judge.
     pub name: String,
-    pub model: String,
+    model: String,
     /// What a trained judge's own training measured.
     pub held_out: Option<JudgeCheck>,
     kind: Kind,
@@ -72,6 +72,11 @@ impl Judge {
         let held_out = figures.map(|figures| JudgeCheck { judge: name.clone(), ..figures });
         let kind = Kind::Reward(RewardJudge::new(model.clone(), revision, quantizer, replicas));
         Ok(Self { name, model, held_out, kind })
+    }
+
+    /// The model behind a judge's board. An earlier judge's is known only by the board's name.
+    pub fn model_of<'a>(&'a self, board: &'a str) -> &'a str {
+        if board == self.name { &self.model } else { board }
     }
 
     /// Whether it scores each reply alone.

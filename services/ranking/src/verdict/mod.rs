@@ -42,7 +42,7 @@ impl Question {
             let meeting = |own: &Submission, other: &Submission| self.meeting(board, [&own.id, &other.id]);
             let entrant = |own: &Submission| Entrant {
                 submission: own.clone(),
-                ineligible: contest::why_ineligible(own, board.duels.replies(&own.id), ranking.safety_floor),
+                ineligible: contest::why_ineligible(own, board.duels.replies(&own.id), ranking.people.safety_floor),
                 replies: board.duels.replies(&own.id).clone(),
                 meetings: submissions.iter().map(|other| meeting(own, other)).collect(),
             };
@@ -61,8 +61,7 @@ impl Question {
             verdict.blocked_by = ranking.arena.blocked_by(|id| submissions.iter().any(|it| it.id == id));
         }
         if !contest.by_people {
-            let (judge, check) = (&ranking.arena.judge, ranking.latest_check(&self.board).await?);
-            let model = if self.board == judge.name { &judge.model } else { &self.board };
+            let (model, check) = (ranking.arena.judge.model_of(&self.board), ranking.latest_check(&self.board).await?);
             verdict.notes.extend(notes::of_the_judge(&contest, model, check.as_ref()));
         }
         Ok(verdict)
