@@ -98,3 +98,13 @@ async fn a_new_judge_and_a_newcomer_use_the_answers_of_an_entry_that_is_gone() {
     assert_eq!(["good", "bad", "new"].map(|text| troupe.times_asked(text, "Hello")), [5; 3]);
     assert_eq!(troupe.standing("good", &old_board).await.num_ties, 5);
 }
+
+#[tokio::test]
+async fn an_empty_id_is_refused_and_never_turns_the_gate_off() {
+    for (args, field) in
+        [(&["compare", ""][..], "<ID>"), (&["compare", "a_v1", "b_v1", "--baseline", ""], "--baseline")]
+    {
+        let output = gauntlet(args).args(["--server", "127.0.0.1:0"]).output().await.unwrap();
+        assert!(output.status.code() == Some(2) && stderr(&output).contains(field), "{}", stderr(&output));
+    }
+}

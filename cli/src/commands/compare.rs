@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::ensure;
+use clap::builder::NonEmptyStringValueParser;
 use futures::future::try_join_all;
 use gauntlet_proto::v1::*;
 use gauntlet_proto::{JUDGE_BOARD, json};
@@ -24,10 +25,10 @@ const A_CANDIDATE_IS_WORSE: u8 = 3;
 #[derive(clap::Args)]
 pub struct CompareArgs {
     /// The candidates. One that is no longer live is judged on the replies that it gave
-    #[arg(value_name = "ID", required = true)]
+    #[arg(value_name = "ID", required = true, value_parser = NonEmptyStringValueParser::new())]
     ids: Vec<String>,
     /// The submission that serves today. The exit status is 3 if any candidate is worse
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     baseline: Option<String>,
     #[command(flatten)]
     report: ReportArg,
