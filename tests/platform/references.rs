@@ -90,7 +90,7 @@ async fn stays_close(artifact: &str, name: &str, tolerance: f64) {
 async fn a_tiny_checkpoint_of_every_family_matches() {
     let names: Vec<_> =
         RECORDED["models"].as_object().unwrap().keys().filter(|name| name.starts_with("tiny/")).collect();
-    assert_eq!(names.len(), 20);
+    assert_eq!(names.len(), 38);
     for name in names {
         let folder = recorded_model(&name["tiny/".len()..]);
         matches_unquantized(folder.to_str().unwrap(), name, 1e-4).await;

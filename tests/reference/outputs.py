@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+import transformers
 from templates import NO_SYSTEM
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 Json = dict[str, Any]
 
@@ -39,7 +40,7 @@ def options(question: Json) -> list[str]:
 
 
 class Reader:
-    def __init__(self, name: str, loader: type[AutoModelForCausalLM | AutoModelForSequenceClassification]) -> None:
+    def __init__(self, name: str, loader: Any) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         # Only this attention applies Gemma 2's cap on scores.
         self.model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
@@ -78,7 +79,7 @@ class LanguageModel(Reader):
         ]
         text = self.templated([("system", f"{chat['memory']}\n\n{chat['prompt']}"), *turns], ask=True)
         ids = torch.tensor([self.bare(text)])
-        padding = list(range(len(self.tokenizer), self.model.config.vocab_size)) or None
+        padding = list(range(len(self.tokenizer), self.model.config.get_text_config().vocab_size)) or None
         added = self.tokenizer.get_added_vocab()
         ends = [self.tokenizer.eos_token_id, *(added[token] for token in ENDS_OF_TURN if token in added)]
         greedy = self.model.generate(
@@ -163,11 +164,12 @@ class Classifier(Reader):
 
 def record(name: str, texts: list[str], chat: Json, histories: list[list[Json]]) -> Json:
     config = AutoConfig.from_pretrained(name)
+    loader = getattr(transformers, config.architectures[0])
     model: LanguageModel | Classifier
     recorded: Json = {}
     questions = QUESTIONS
     if config.architectures[0].endswith("ForSequenceClassification"):
-        model = Classifier(name, AutoModelForSequenceClassification)
+        model = Classifier(name, loader)
         if (config.num_labels or 1) > 1:
             questions = [{"text": text, "choice": {}} for text in ["", "It was late."]]
         if config.num_labels <= 2:
@@ -176,7 +178,7 @@ def record(name: str, texts: list[str], chat: Json, histories: list[list[Json]])
             rewards = [torch.stack([model.reward(turns, reply) for reply in CANDIDATES]) for turns in fitting]
             recorded |= {"candidates": CANDIDATES, "rewards": [rounded(row) for row in rewards]}
     else:
-        model = LanguageModel(name, AutoModelForCausalLM)
+        model = LanguageModel(name, loader)
         recorded["prompts"] = [model.prompt(text) for text in texts]
         if model.tokenizer.chat_template:
             recorded["chat"] = model.chat(chat)

@@ -22,6 +22,7 @@ REAL_MODELS = [
     "HuggingFaceTB/SmolLM2-135M-Instruct",
     "HuggingFaceTB/SmolLM2-360M-Instruct",
     "HuggingFaceTB/SmolLM2-135M",
+    "ibm-granite/granite-3.1-1b-a400m-instruct",
     "openai-community/gpt2",
     "distilbert/distilgpt2",
     "cross-encoder/ms-marco-MiniLM-L6-v2",

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of every supported family, as `transformers` saves them."""
 
+import copy
 import json
 import shutil
 import string
@@ -97,6 +98,8 @@ class Tiny:
     tokenizer: Callable[[Path], None] = sentence_pieces
     dtype: torch.dtype = torch.bfloat16
     shard_size: str = "1GB"
+    # Whether tensors keep the names that they have in memory, where experts are fused.
+    as_in_memory: bool = False
 
 
 # No size is a multiple of a kernel's tile, and `head_dim` is not `hidden_size / heads`.
@@ -115,6 +118,41 @@ def rope(kind: str, **parameters: float) -> dict[str, Any]:
 
 LLAMA3 = rope("llama3", low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
 YARN = rope("yarn", original_max_position_embeddings=256)
+EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
+GRANITE = {**DECODER, "embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.2}
+GRANITE |= {"logits_scaling": 1.5, "rms_norm_eps": 0.01}
+QWEN3_MOE = {**DECODER, **ROOMY, **EXPERTS, "moe_intermediate_size": 12}
+QWEN3_5 = {
+    **DECODER,
+    **ROOMY,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "mrope_section": [1, 1, 1]},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 34},
+}
+QWEN3_5_MOE = {**QWEN3_5, "num_experts": 5, "num_experts_per_tok": 3}
+QWEN3_5_MOE |= {"moe_intermediate_size": 12, "shared_expert_intermediate_size": 18}
+GEMMA3 = {
+    **DECODER,
+    **ROOMY,
+    **{"num_hidden_layers": 3, "sliding_window_pattern": 3, "sliding_window": 21, "query_pre_attn_scalar": 5},
+    "rope_parameters": {
+        "full_attention": rope("linear")["rope_parameters"],
+        "sliding_attention": {"rope_type": "default", "rope_theta": 30.0},
+    },
+}
+MINISTRAL3 = {**DECODER, **rope("yarn", factor=32.0, original_max_position_embeddings=32, llama_4_scaling_beta=0.3)}
+TOKENS = {"vocab_size": len(vocabulary(" ", "\n")), "bos_token_id": 0, "pad_token_id": PAD, "eos_token_id": 2}
+TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+TOWER |= {"image_size": 4, "patch_size": 2}
+QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "patch_size": 2}
+QWEN_TOWER |= {"out_hidden_size": 20, "num_position_embeddings": 4}
+
+
+def multimodal(text_config: dict[str, Any], tower: dict[str, int], **outer: int) -> dict[str, Any]:
+    return {"text_config": {**TOKENS, **text_config}, "vision_config": dict(tower), **outer}
+
+
 CHECKPOINTS = {
     "llama-3": Tiny("LlamaForCausalLM", {**DECODER, **LLAMA3, "tie_word_embeddings": True}),
     "llama-linear": Tiny(
@@ -157,20 +195,55 @@ CHECKPOINTS = {
         "MinistralForCausalLM",
         {**DECODER, "sliding_window": 21, "layer_types": ["full_attention", "sliding_attention"]},
     ),
+    "smollm3": Tiny("SmolLM3ForCausalLM", {**DECODER, "no_rope_layer_interval": 2}),
+    "smollm3-reward": Tiny("SmolLM3ForSequenceClassification", {**DECODER, "no_rope_layers": [0, 1], "num_labels": 1}),
+    "mistral-small-3": Tiny(
+        "Mistral3ForConditionalGeneration",
+        multimodal({**DECODER, "model_type": "mistral", "sliding_window": None}, TOWER, tie_word_embeddings=False),
+    ),
+    "ministral3": Tiny("Mistral3ForConditionalGeneration", multimodal({**MINISTRAL3, "model_type": "ministral3"}, TOWER)),
+    "ministral3-reward": Tiny("Ministral3ForSequenceClassification", {**MINISTRAL3, "num_labels": 1}),
+    "gemma3": Tiny("Gemma3ForCausalLM", GEMMA3, gemma_pieces),
+    "gemma3-multimodal": Tiny(
+        "Gemma3ForConditionalGeneration", multimodal(GEMMA3, TOWER, mm_tokens_per_image=4), gemma_pieces
+    ),
+    "gemma3-reward": Tiny("Gemma3TextForSequenceClassification", {**GEMMA3, "num_labels": 1}),
+    "mixtral": Tiny("MixtralForCausalLM", {**DECODER, **EXPERTS}),
+    "mixtral-reward": Tiny(
+        "MixtralForSequenceClassification", {**DECODER, **EXPERTS, "num_labels": 1}, as_in_memory=True
+    ),
+    "qwen3-moe": Tiny("Qwen3MoeForCausalLM", {**QWEN3_MOE, "mlp_only_layers": [0]}, thinking_pairs),
+    "qwen3-moe-reward": Tiny(
+        "Qwen3MoeForSequenceClassification", {**QWEN3_MOE, "norm_topk_prob": True, "num_labels": 1}, thinking_pairs
+    ),
+    "granite": Tiny("GraniteForCausalLM", GRANITE),
+    "granite-moe": Tiny("GraniteMoeForCausalLM", {**GRANITE, **EXPERTS, "tie_word_embeddings": True}),
+    "granite-moe-shared": Tiny(
+        "GraniteMoeSharedForCausalLM", {**GRANITE, **EXPERTS, "shared_intermediate_size": 18}, as_in_memory=True
+    ),
+    "qwen3.5": Tiny("Qwen3_5ForConditionalGeneration", multimodal(QWEN3_5, QWEN_TOWER), thinking_pairs),
+    "qwen3.5-moe": Tiny("Qwen3_5MoeForCausalLM", QWEN3_5_MOE, thinking_pairs, as_in_memory=True),
+    "qwen3.5-reward": Tiny(
+        "Qwen3_5ForSequenceClassification", multimodal(QWEN3_5, QWEN_TOWER, num_labels=1), thinking_pairs
+    ),
 }
 
 
 def write_all(root: Path) -> Iterator[Path]:
     shutil.rmtree(root, ignore_errors=True)
-    tokens = {"vocab_size": len(vocabulary(" ", "\n")), "bos_token_id": 0, "pad_token_id": PAD, "eos_token_id": 2}
     for seed, (name, tiny) in enumerate(CHECKPOINTS.items()):
         architecture = getattr(transformers, tiny.architecture)
-        model = architecture(architecture.config_class(**{**tokens, **tiny.config}))
+        config = tiny.config if "text_config" in tiny.config else {**TOKENS, **tiny.config}
+        model = architecture(architecture.config_class(**copy.deepcopy(config)))
         # The usual start has zero biases and unit norms, which would hide a fault in either.
         torch.manual_seed(seed)
         for parameter in model.parameters():
             starts_at_one = bool((parameter == 1).all())
             parameter.normal_(float(starts_at_one), 0.25)
-        model.to(tiny.dtype).save_pretrained(root / name, max_shard_size=tiny.shard_size)
+        # A quick decay would hide what a recurrent state carries from one step to the next.
+        for tensor, parameter in model.named_parameters():
+            if tensor.endswith("A_log"):
+                parameter.sub_(torch.linspace(0, 6, len(parameter)))
+        model.to(tiny.dtype).save_pretrained(root / name, max_shard_size=tiny.shard_size, save_original_format=not tiny.as_in_memory)
         tiny.tokenizer(root / name)
         yield root / name

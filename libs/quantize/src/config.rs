@@ -24,14 +24,16 @@ pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> R
         fs::write(folder.join(HEAD_FILE), head.file())?;
     }
     let mut config = source.listing().config()?;
-    let names_weights = config.as_object_mut().and_then(|fields| fields.shift_remove(WEIGHTS_FIELD)).is_some();
+    config.as_object_mut().and_then(|fields| fields.shift_remove(WEIGHTS_FIELD));
     if !plan.codings.is_empty() {
         config[QUANTIZATION_CONFIG] = quantization_config(source, plan);
         if config["tie_word_embeddings"] == true && tied_embedding(source).is_none() {
             config["tie_word_embeddings"] = false.into();
         }
     }
-    if names_weights || !plan.codings.is_empty() {
+    // An unchanged config keeps its bytes, and so its hash.
+    let copied = serde_json::from_slice::<Value>(&fs::read(folder.join(CONFIG_FILE))?).ok();
+    if !plan.codings.is_empty() || copied.as_ref() != Some(&config) {
         fs::write(folder.join(CONFIG_FILE), format!("{config:#}\n"))?;
     }
     Ok(())

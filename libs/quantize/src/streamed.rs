@@ -5,13 +5,15 @@
 //! `N` streams of activations side by side.
 
 use std::io;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use gauntlet_checkpoint::Checkpoint;
-use gauntlet_cpu::{Cache, Cpu, Rows};
+use gauntlet_checkpoint::{Checkpoint, StateGroup};
+use gauntlet_cpu::{Cache, Cpu, Rows, States};
 use gauntlet_engine::models::run_once;
 use gauntlet_engine::{
-    AttentionMetadata, Backend, Batch, CacheLayout, Fault, Linear, LinearWeights, LoadError, NormWeights, Output,
+    Assignments, AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault,
+    KvTables, Linear, LinearWeights, LoadError, NormWeights, Output,
 };
 use gauntlet_text::Passage;
 
@@ -114,13 +116,15 @@ impl<'a, const N: usize> Streamed<'a, N> {
         }
     }
 
-    fn plain_norm(&self, norm: &NormWeights<Streams<N>>) -> NormWeights<Rows> {
-        let copy = |from: &Streams<N>| {
-            let mut rows = Rows::default();
-            self.cpu.upload(from.0[0].values(), from.0[0].width(), &mut rows);
-            rows
-        };
-        NormWeights { weight: copy(&norm.weight), bias: norm.bias.as_ref().map(copy), epsilon: norm.epsilon }
+    /// Weights are the same in every stream.
+    fn plain(&self, weights: &Streams<N>) -> Rows {
+        let mut rows = Rows::default();
+        self.cpu.upload(weights.0[0].values(), weights.0[0].width(), &mut rows);
+        rows
+    }
+
+    fn plain_norm(&self, NormWeights { weight, bias, epsilon }: &NormWeights<Streams<N>>) -> NormWeights<Rows> {
+        NormWeights { weight: self.plain(weight), bias: bias.as_ref().map(|bias| self.plain(bias)), epsilon: *epsilon }
     }
 }
 
@@ -129,6 +133,8 @@ impl<const N: usize> Backend for Streamed<'_, N> {
     type Rows = Streams<N>;
     /// The cache has one layer for each stream. Every model layer reuses it, since there is no later batch.
     type Cache = Cache;
+    type States = States;
+    type Experts = ExpertLinears;
 
     fn matrix(&self, linear: Linear) -> Result<Linear, LoadError> {
         Ok(linear)
@@ -144,6 +150,10 @@ impl<const N: usize> Backend for Streamed<'_, N> {
 
     fn gather(&self, input: &Streams<N>, rows: &[u32], out: &mut Streams<N>) {
         self.each(|stream| self.cpu.gather(&input.0[stream], rows, &mut out.0[stream]));
+    }
+
+    fn gather_heads(&self, input: &Streams<N>, heads: &[u32], size: usize, out: &mut Streams<N>) {
+        self.each(|stream| self.cpu.gather_heads(&input.0[stream], heads, size, &mut out.0[stream]));
     }
 
     fn embed(&self, table: &Linear, ids: &[u32], scale: f32, mode: Output, out: &mut Streams<N>) {
@@ -173,8 +183,39 @@ impl<const N: usize> Backend for Streamed<'_, N> {
         self.each(|stream| self.cpu.normalize_heads(&mut rows.0[stream], &self.plain_norm(norm)));
     }
 
-    fn rope(&self, rows: &mut Streams<N>, angles: &Streams<N>, heads: usize) {
-        self.each(|stream| self.cpu.rope(&mut rows.0[stream], &angles.0[stream], heads));
+    fn rope(&self, rows: &mut Streams<N>, angles: &Streams<N>, heads: Range<usize>, head_size: usize) {
+        self.each(|stream| self.cpu.rope(&mut rows.0[stream], &angles.0[stream], heads.clone(), head_size));
+    }
+
+    fn gate(&self, rows: &mut Streams<N>, gates: &Streams<N>, columns: Range<usize>) {
+        self.each(|stream| self.cpu.gate(&mut rows.0[stream], &gates.0[stream], columns.clone()));
+    }
+
+    fn experts(&self, linears: ExpertLinears) -> Result<ExpertLinears, LoadError> {
+        Ok(linears)
+    }
+
+    /// Every stream follows the first one's routing.
+    fn mix_experts(&self, input: &Streams<N>, scores: &Streams<N>, experts: &ExpertLinears, out: &mut Streams<N>) {
+        self.attempt(|state| {
+            let assignments = Assignments::route(scores.0[0].values(), experts.up.len(), experts.routing);
+            let mut results: [Vec<f32>; N] = std::array::from_fn(|_| Vec::new());
+            for (expert, own) in assignments.of_expert.iter().enumerate().filter(|(_, own)| !own.is_empty()) {
+                let mut rows = Streams::<N>::default().0;
+                (0..N).for_each(|at| self.cpu.gather(&input.0[at], &assignments.tokens[own.clone()], &mut rows[at]));
+                for linear in [&experts.up[expert], &experts.down[expert]] {
+                    let input = std::mem::replace(&mut rows, Streams::default().0);
+                    (state.on_linear)(LinearCall { linear, input: &input, mode: Output::Replace, out: &mut rows })?;
+                }
+                results.iter_mut().zip(&rows).for_each(|(results, rows)| results.extend(rows.values()));
+            }
+            for (results, out) in results.iter().zip(&mut out.0) {
+                let mut rows = Rows::default();
+                self.cpu.upload(results, out.width(), &mut rows);
+                self.cpu.add_weighted(&rows, &assignments, out);
+            }
+            Ok(())
+        });
     }
 
     fn block_bytes(&self, layout: CacheLayout) -> usize {
@@ -185,12 +226,37 @@ impl<const N: usize> Backend for Streamed<'_, N> {
         self.cpu.cache(CacheLayout { layers: N, ..layout }, blocks)
     }
 
-    fn store(&self, cache: &mut Cache, _: usize, qkv: &Streams<N>, batch: &Batch) {
-        self.each(|stream| self.cpu.store(cache, stream, &qkv.0[stream], batch));
+    fn store(&self, cache: &mut Cache, _: usize, qkv: &Streams<N>, kv: &KvTables) {
+        self.each(|stream| self.cpu.store(cache, stream, &qkv.0[stream], kv));
     }
 
     fn attend(&self, cache: &Cache, _: usize, qkv: &Streams<N>, metadata: AttentionMetadata<'_>, out: &mut Streams<N>) {
         self.each(|stream| self.cpu.attend(cache, stream, &qkv.0[stream], metadata, &mut out.0[stream]));
+    }
+
+    fn state_bytes(&self, group: StateGroup) -> usize {
+        self.cpu.state_bytes(StateGroup { layers: 1, ..group })
+    }
+
+    /// Every run starts from a zero state, so all layers and streams can reuse one.
+    fn states(&self, group: StateGroup, slots: usize) -> io::Result<States> {
+        self.cpu.states(StateGroup { layers: 1, ..group }, slots)
+    }
+
+    fn delta_net(
+        &self,
+        states: &mut States,
+        _: usize,
+        DeltaNetWeights { shape, convolution, decay, norm }: &DeltaNetWeights<Streams<N>>,
+        DeltaNetInputs { projected, rates, runs }: DeltaNetInputs<'_, Streams<N>>,
+        out: &mut Streams<N>,
+    ) {
+        self.each(|stream| {
+            let (convolution, decay, norm) = (self.plain(convolution), self.plain(decay), self.plain_norm(norm));
+            let weights = DeltaNetWeights { shape: *shape, convolution, decay, norm };
+            let inputs = DeltaNetInputs { projected: &projected.0[stream], rates: &rates.0[stream], runs };
+            self.cpu.delta_net(states, 0, &weights, inputs, &mut out.0[stream]);
+        });
     }
 }
 

@@ -2,8 +2,8 @@
 
 use anyhow::{anyhow, ensure};
 use gauntlet_cuda::{Cuda, Footprint};
-use gauntlet_engine::blocks_for_any_prompt;
 use gauntlet_engine::models::CacheSize;
+use gauntlet_engine::{blocks_for_any_prompt, states_needed};
 use gauntlet_requests::Settings;
 
 const BYTES_ON_A_CPU: usize = 512 << 20;
@@ -20,6 +20,11 @@ pub struct CacheArgs {
 
 pub fn blocks_of(chat: &Settings) -> usize {
     blocks_for_any_prompt(chat.max_input_tokens, chat.best_of, chat.reserved_output_tokens())
+}
+
+/// The one more is for a snapshot that the chat's next turn starts from.
+pub fn states_of(chat: &Settings) -> usize {
+    states_needed(chat.best_of) + 1
 }
 
 impl CacheArgs {
@@ -46,11 +51,12 @@ impl CacheArgs {
             return Ok(CacheSize {
                 bytes: on_gpu.unwrap_or(BYTES_ON_A_CPU).saturating_sub(taken),
                 blocks: blocks_of(chat),
+                states: states_of(chat),
             });
         };
         let bytes = ((mib as usize) << 20).checked_sub(taken);
         let too_small =
             || anyhow!("--kv-cache-mib: the reward model alone needs {}, not {mib}", taken.div_ceil(1 << 20));
-        Ok(CacheSize { bytes: bytes.ok_or_else(too_small)?, blocks: 0 })
+        Ok(CacheSize { bytes: bytes.ok_or_else(too_small)?, ..CacheSize::default() })
     }
 }

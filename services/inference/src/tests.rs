@@ -5,7 +5,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use gauntlet_engine::models::{CausalModel, DecoderShape};
-use gauntlet_engine::{Batch, Engine, EngineConfig, Fault, Generator};
+use gauntlet_engine::{Batch, CacheShape, Engine, EngineConfig, Fault, Generator};
 use gauntlet_proto::v1::{ChatRequest, GenerateRequest, GenerationParams, GetReplicaRequest, Hardware};
 use gauntlet_spine::client::Channel;
 use tonic::Code;
@@ -20,7 +20,12 @@ struct Broken(mpsc::Receiver<()>);
 
 impl CausalModel for Broken {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 1000, cache_bytes: 0 }
+        DecoderShape {
+            vocabulary: gauntlet_testkit::VOCABULARY,
+            context: 1000,
+            cache: CacheShape::of_blocks(1000),
+            cache_bytes: 0,
+        }
     }
 
     fn forward(&mut self, _: &Batch, _: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
@@ -124,7 +129,12 @@ struct Stepped(tokio::sync::mpsc::Sender<usize>);
 
 impl CausalModel for Stepped {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: gauntlet_testkit::VOCABULARY, context: 1000, blocks: 4, cache_bytes: 0 }
+        DecoderShape {
+            vocabulary: gauntlet_testkit::VOCABULARY,
+            context: 1000,
+            cache: CacheShape::of_blocks(4),
+            cache_bytes: 0,
+        }
     }
 
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {

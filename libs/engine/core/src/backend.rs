@@ -6,10 +6,13 @@
 //! A device may defer an operation until a result is asked for, and reports any [`Fault`] then.
 
 use std::io;
+use std::ops::Range;
 
-use gauntlet_checkpoint::Heads;
+use gauntlet_checkpoint::{Heads, StateGroup};
 
-use crate::{AttentionMetadata, Batch, Fault, Linear, LoadError, Sampler};
+use crate::{
+    AttentionMetadata, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear, LoadError, Sampler,
+};
 
 /// A layer norm if it has a bias, and an RMS norm otherwise.
 pub struct NormWeights<Rows> {
@@ -51,11 +54,17 @@ pub trait Backend: Send + Sync {
     type Rows: Default + Send;
     /// Keys and values, in blocks of [`crate::BLOCK_TOKENS`].
     type Cache: Send;
+    /// Recurrent states, in slots.
+    type States: Send;
+    /// The weights of one layer's experts.
+    type Experts: Send;
 
     fn matrix(&self, linear: Linear) -> Result<Self::Matrix, LoadError>;
     fn upload(&self, values: &[f32], width: usize, out: &mut Self::Rows);
     fn download<'a>(&self, rows: &'a mut Self::Rows) -> Result<&'a [f32], Fault>;
     fn gather(&self, input: &Self::Rows, rows: &[u32], out: &mut Self::Rows);
+    /// Cuts each row into heads of `size`, and keeps those that `heads` lists, in that order.
+    fn gather_heads(&self, input: &Self::Rows, heads: &[u32], size: usize, out: &mut Self::Rows);
 
     /// Looks up rows of `table`, and multiplies them by `scale`.
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Self::Rows);
@@ -76,8 +85,16 @@ pub trait Backend: Send + Sync {
     /// Applies an RMS norm to each of the leading heads in a row (QK norm). `norm.weight` has one row for each such
     /// head.
     fn normalize_heads(&self, rows: &mut Self::Rows, norm: &NormWeights<Self::Rows>);
-    /// Rotates the first `heads` heads of each row. A row of `angles` has half a head of cosines, then the sines.
-    fn rope(&self, rows: &mut Self::Rows, angles: &Self::Rows, heads: usize);
+    /// Rotates these heads of each row. A row of `angles` has the cosines and then the sines. If it is narrower than
+    /// `head_size`, only that much of each head turns.
+    fn rope(&self, rows: &mut Self::Rows, angles: &Self::Rows, heads: Range<usize>, head_size: usize);
+    /// Multiplies each row by the sigmoid of these columns of `gates`: one for each value, or one for the whole row.
+    fn gate(&self, rows: &mut Self::Rows, gates: &Self::Rows, columns: Range<usize>);
+
+    fn experts(&self, linears: ExpertLinears) -> Result<Self::Experts, LoadError>;
+    /// Routes each row by its `scores` as [`crate::Assignments::route`] does, and adds its experts' weighted results to
+    /// `out`.
+    fn mix_experts(&self, input: &Self::Rows, scores: &Self::Rows, experts: &Self::Experts, out: &mut Self::Rows);
 
     fn block_bytes(&self, layout: CacheLayout) -> usize;
     fn cache(&self, layout: CacheLayout, blocks: usize) -> io::Result<Self::Cache>;
@@ -86,9 +103,9 @@ pub trait Backend: Send + Sync {
     fn prepare_cache(&self, _cache: &mut Self::Cache) -> bool {
         false
     }
-    /// Stores the keys and values of `qkv` in the batch's slots, then makes its copies in order. A row of `qkv`
-    /// holds every query head, then the keys, then the values.
-    fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, batch: &Batch);
+    /// Stores the keys and values of `qkv` in `kv`'s slots, then makes its copies in order. A row of `qkv`
+    /// holds every query head, then the keys, then the values. Any further columns are ignored.
+    fn store(&self, cache: &mut Self::Cache, layer: usize, qkv: &Self::Rows, kv: &KvTables);
     /// Paged attention: each row's queries attend to the cached positions that its view covers.
     fn attend(
         &self,
@@ -96,6 +113,19 @@ pub trait Backend: Send + Sync {
         layer: usize,
         qkv: &Self::Rows,
         metadata: AttentionMetadata<'_>,
+        out: &mut Self::Rows,
+    );
+
+    /// The bytes of one slot.
+    fn state_bytes(&self, group: StateGroup) -> usize;
+    fn states(&self, group: StateGroup, slots: usize) -> io::Result<Self::States>;
+    /// Gated DeltaNet, from its projections to its gated output. The `delta_net` module has the arithmetic.
+    fn delta_net(
+        &self,
+        states: &mut Self::States,
+        layer: usize,
+        weights: &DeltaNetWeights<Self::Rows>,
+        inputs: DeltaNetInputs<'_, Self::Rows>,
         out: &mut Self::Rows,
     );
 

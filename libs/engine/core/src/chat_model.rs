@@ -6,11 +6,11 @@ use std::sync::Arc;
 use gauntlet_text::Tokenizer;
 
 use crate::models::DecoderShape;
-use crate::scheduler::blocks_needed;
-use crate::{BLOCK_TOKENS, GenerateRequest};
+use crate::{BLOCK_TOKENS, GenerateRequest, states_needed};
 
 pub(crate) struct ChatModel {
     pub shape: DecoderShape,
+    pub step_tokens: usize,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: BTreeSet<u32>,
     pub closing_of_thought: Arc<[u32]>,
@@ -21,8 +21,21 @@ impl ChatModel {
         self.shape.vocabulary.min(self.tokenizer.size())
     }
 
+    /// The most tokens that each of `candidates` can write after a prompt, within the context and the KV cache.
+    pub fn room_after(&self, prompt: usize, candidates: usize) -> usize {
+        let DecoderShape { context, cache, .. } = self.shape;
+        // This is a binary search, since a longer output never needs fewer blocks.
+        let (mut fitting, mut too_many) = (0, context.saturating_sub(prompt) + 1);
+        while too_many - fitting > 1 {
+            let middle = fitting.midpoint(too_many);
+            let fits = cache.blocks_needed(prompt, candidates, middle, self.step_tokens) <= cache.blocks;
+            *(if fits { &mut fitting } else { &mut too_many }) = middle;
+        }
+        fitting
+    }
+
     pub fn check(&self, request: &GenerateRequest) -> Result<(), String> {
-        let (prompt, output, DecoderShape { context, blocks, .. }) =
+        let (prompt, output, DecoderShape { context, cache, .. }) =
             (request.prompt.len(), request.max_tokens, self.shape);
         if prompt == 0 {
             return Err("prompt: it has no tokens".into());
@@ -40,12 +53,20 @@ impl ChatModel {
                 "prompt: its {prompt} tokens and {output} of output exceed the model's context of {context}"
             ));
         }
-        let needed = blocks_needed(prompt, request.candidates, output);
-        if needed > blocks {
+        let needed = cache.blocks_needed(prompt, request.candidates, output, self.step_tokens);
+        if needed > cache.blocks {
+            let tables = 1 + cache.windowed_tables();
             return Err(format!(
                 "prompt: with its output it needs {} tokens of KV cache, and the replica has {} (see GAUNTLET_KV_CACHE_MIB)",
-                needed * BLOCK_TOKENS,
-                blocks * BLOCK_TOKENS
+                needed.div_ceil(tables) * BLOCK_TOKENS,
+                cache.blocks / tables * BLOCK_TOKENS
+            ));
+        }
+        if cache.states > 0 && states_needed(request.candidates) > cache.states {
+            return Err(format!(
+                "candidates: the replica has recurrent states for {}, not {} (see GAUNTLET_KV_CACHE_MIB)",
+                cache.states - states_needed(0),
+                request.candidates
             ));
         }
         Ok(())

@@ -19,7 +19,7 @@ use crate::scheduler::Scheduler;
 use crate::ticket::{Queue, Ticket};
 use crate::watchdog::Heartbeat;
 use crate::worker::{Classification, Command, Worker};
-use crate::{BLOCK_TOKENS, EngineConfig, Error, Event, GenerateRequest};
+use crate::{CacheShape, EngineConfig, Error, Event, GenerateRequest};
 
 /// A chat model with its tokenizer, as [`Engine::start`] takes it.
 pub struct Generator {
@@ -34,6 +34,7 @@ pub struct EngineLoad {
     pub requests: usize,
     /// How many of the requests have not had their first step.
     pub waiting: usize,
+    /// Both of these count in blocks of every layer, even where the layers have several block tables.
     pub blocks_in_use: usize,
     pub blocks: usize,
 }
@@ -64,7 +65,10 @@ impl Engine {
                 let is_embedded = |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < shape.vocabulary);
                 let closing_of_thought =
                     tokenizer.closing_of_thought().ok().filter(is_embedded).unwrap_or_default().into();
-                (decoder, ChatModel { shape, tokenizer, eos_tokens, closing_of_thought })
+                (
+                    decoder,
+                    ChatModel { shape, step_tokens: config.step_tokens, tokenizer, eos_tokens, closing_of_thought },
+                )
             })
             .unzip();
         let (commands, inbox) = channel();
@@ -82,7 +86,7 @@ impl Engine {
         let worker = Worker {
             runner: decoder.map(|decoder| ModelRunner::new(decoder, real_tokens)),
             classifier,
-            scheduler: Scheduler::new(engine.load().blocks, config.step_tokens),
+            scheduler: Scheduler::new(engine.cache_shape(), config.step_tokens),
             heartbeat: heartbeat.clone(),
             blocks_in_use: engine.blocks_in_use.clone(),
         };
@@ -111,8 +115,7 @@ impl Engine {
 
     /// The most tokens that each of `candidates` can write after a prompt, within the context and the KV cache.
     pub fn room_after(&self, prompt: usize, candidates: usize) -> usize {
-        let own_blocks = self.load().blocks.saturating_sub(prompt / BLOCK_TOKENS) / candidates;
-        (own_blocks * BLOCK_TOKENS + 1).saturating_sub(prompt % BLOCK_TOKENS).min(self.context().saturating_sub(prompt))
+        self.chat_model.as_ref().map_or(0, |model| model.room_after(prompt, candidates))
     }
 
     /// How many tokens the opening and closing tags of a thought may add to its budget.
@@ -121,13 +124,18 @@ impl Engine {
     }
 
     pub fn load(&self) -> EngineLoad {
-        let (requests, waiting) = self.queue.depth();
+        let ((requests, waiting), cache) = (self.queue.depth(), self.cache_shape());
+        let tables = 1 + cache.windowed_tables();
         EngineLoad {
             requests,
             waiting,
-            blocks_in_use: self.blocks_in_use.load(Ordering::Relaxed),
-            blocks: self.chat_model.as_ref().map_or(0, |model| model.shape.blocks),
+            blocks_in_use: self.blocks_in_use.load(Ordering::Relaxed) / tables,
+            blocks: cache.blocks / tables,
         }
+    }
+
+    fn cache_shape(&self) -> CacheShape {
+        self.chat_model.as_ref().map(|model| model.shape.cache).unwrap_or_default()
     }
 
     pub fn requests_seen(&self) -> u64 {

@@ -1,17 +1,19 @@
 //! The inference engine. One thread owns the models and repeats "schedule, run, sample".
 //!
-//! The [`scheduler`] and its block pool touch no tensor. The [`models`] are written once, over the operations
+//! The [`scheduler`] and its [`cache`] touch no tensor. The [`models`] are written once, over the operations
 //! of a [`Backend`].
 
 mod attention_metadata;
 mod backend;
 mod batch;
-mod blocks;
+mod cache;
 mod candidate_writer;
 mod chat_model;
 mod config;
+mod delta_net;
 mod engine;
 mod error;
+mod experts;
 mod likelihood;
 mod linear;
 mod model_runner;
@@ -26,15 +28,17 @@ mod worker;
 
 pub use attention_metadata::{AttentionMetadata, SharedPrefixGroup};
 pub use backend::{Backend, CacheLayout, DeviceSampler, NormWeights, Output};
-pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, KvView, PLACEHOLDER};
+pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, KvTables, KvView, PLACEHOLDER, StateId, StateRun};
+pub use cache::{CacheShape, blocks_for_any_prompt, blocks_needed, states_needed};
 pub use config::EngineConfig;
+pub use delta_net::{DeltaNetInputs, DeltaNetWeights, KEY_NORM_EPSILON, LEAST_LOG_DECAY};
 pub use engine::{Engine, EngineLoad, Generation, Generator};
 pub use error::{Error, Fault, LoadError};
+pub use experts::{Assignments, ExpertLinears};
 pub use likelihood::LikelihoodQuery;
 pub use linear::{Linear, LinearWeights, WeightParts};
 pub use request::{Event, FinishReason, GenerateRequest, Reasoning, SamplingParams, TokenScore, Usage};
 pub use sampler::Sampler;
-pub use scheduler::{blocks_for_any_prompt, blocks_needed};
 pub use ticket::{Ticket, Timing};
 
 #[cfg(test)]

@@ -37,9 +37,10 @@ impl Engine {
         questions: &[LikelihoodQuery],
     ) -> Result<(Vec<Vec<f64>>, Usage), Error> {
         let branches: Vec<_> = questions.iter().enumerate().flat_map(branches).collect();
+        let shared = questions.iter().map(|question| question.shared).min();
         let weigh = async |index: usize| {
             let branch = &branches[index];
-            Ok::<_, Error>((index, self.weigh(ticket, opening, &questions[branch.question], branch).await?))
+            Ok::<_, Error>((index, self.weigh(ticket, opening, shared, &questions[branch.question], branch).await?))
         };
         let mut results = futures::stream::iter(0..branches.len()).map(weigh).buffered(WINDOW);
 
@@ -58,12 +59,14 @@ impl Engine {
         &self,
         ticket: &Ticket,
         opening: &[u32],
+        shared_tokens: Option<usize>,
         question: &LikelihoodQuery,
         branch: &Branch<'_>,
     ) -> Result<(Vec<f64>, Usage), Error> {
         let request = GenerateRequest {
             prompt: [&opening[..question.shared], &question.rest, branch.stem].concat(),
             candidates: 1,
+            shared_tokens,
             score_from: Some(question.shared + question.rest.len()),
             next_tokens: branch.answers.iter().map(|&answer| question.answers[answer][branch.stem.len()]).collect(),
             ..GenerateRequest::default()

@@ -67,7 +67,10 @@ impl RequestState {
             failed: false,
             ticket,
         };
-        (Request::new(request.prompt, request.candidates, request.score_from, state), receiver)
+        (
+            Request::new(request.prompt, request.candidates, request.score_from, state).sharing(request.shared_tokens),
+            receiver,
+        )
     }
 
     pub fn is_abandoned(&self) -> bool {

@@ -48,6 +48,8 @@ pub struct GenerateRequest {
     pub score_from: Option<usize>,
     /// Tokens to score as if each came next after the prompt.
     pub next_tokens: Vec<u32>,
+    /// If set, other requests will begin with this many of the prompt's tokens, and the rest is not worth caching.
+    pub shared_tokens: Option<usize>,
     /// This is `None` for a raw prompt, whose output is never searched for thoughts.
     pub reasoning: Option<Reasoning>,
 }

@@ -13,27 +13,22 @@
 //! A prompt likewise shares the whole blocks that an earlier one began with, and copies the part of the next
 //! block that is the same, so no token of a common prefix is computed twice.
 //!
+//! A recurrent state is shared in the same way: the candidates all start from the prompt's, and a prompt can start from
+//! a snapshot of an earlier one's.
+//!
 //! When blocks run out the newest request gives up all of its own and waits, to be recomputed later. A request
 //! is only accepted if it fits alone, so the oldest always finishes.
 
 use std::collections::VecDeque;
 
-use crate::blocks::{BlockPool, Prefix};
-use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, PLACEHOLDER};
+use crate::cache::{CacheManager, CacheShape, Lifetime, Sequence, states_needed};
+use crate::{BLOCK_TOKENS, Batch, PLACEHOLDER};
 
-/// The most blocks that a request can come to hold. The last token of a candidate is never computed.
-pub fn blocks_needed(prompt: usize, candidates: usize, max_tokens: usize) -> usize {
-    match max_tokens {
-        0 | 1 => prompt.div_ceil(BLOCK_TOKENS),
-        _ => prompt / BLOCK_TOKENS + candidates * (prompt % BLOCK_TOKENS + max_tokens - 1).div_ceil(BLOCK_TOKENS),
-    }
-}
-
-/// Enough blocks for any prompt up to `longest`. The worst case ends one token short of a full block, because each
-/// candidate then has the most to copy.
-pub fn blocks_for_any_prompt(longest: usize, candidates: usize, max_tokens: usize) -> usize {
-    blocks_needed(longest | (BLOCK_TOKENS - 1), candidates, max_tokens)
-}
+/// A snapshot takes a slot and a copy, so it must save at least this many tokens.
+const LEAST_SNAPSHOT_GAIN: usize = 8;
+/// A chat's next turn repeats its prompt, except that a template may drop the few tokens that asked for the reply. So
+/// a prompt's last snapshot is taken this many tokens before its end.
+const REPLY_OPENING_TOKENS: usize = 8;
 
 /// What a row of logits is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +47,8 @@ pub struct Candidate {
     pub tokens: Vec<u32>,
     /// Whether the candidate needs no more steps.
     pub finished: bool,
-    /// The candidate's whole block table, including the prompt's blocks.
-    blocks: Vec<BlockId>,
-    computed: usize,
+    /// It starts with the prompt.
+    sequence: Sequence,
 }
 
 pub struct Request<T> {
@@ -67,10 +61,11 @@ pub struct Request<T> {
     pub number: u64,
     /// The first position whose logits are still wanted.
     next_output: usize,
-    /// The prompt's blocks, until the candidates take them over.
-    blocks: Vec<BlockId>,
-    computed: usize,
-    prefix: Prefix,
+    shared_tokens: Option<usize>,
+    /// The prompt's own sequence, until the candidates take it over.
+    sequence: Sequence,
+    /// The positions at which a recurrent state is still to be kept, last first.
+    snapshots: Vec<usize>,
 }
 
 impl<T> Request<T> {
@@ -83,10 +78,15 @@ impl<T> Request<T> {
             cached_tokens: None,
             state,
             number: 0,
-            blocks: Vec::new(),
-            computed: 0,
-            prefix: Prefix::default(),
+            shared_tokens: None,
+            sequence: Sequence::default(),
+            snapshots: Vec::new(),
         }
+    }
+
+    /// Says that other prompts will begin with this one's first `tokens`, and that the rest is not worth keeping.
+    pub fn sharing(self, tokens: Option<usize>) -> Self {
+        Self { shared_tokens: tokens, ..self }
     }
 
     pub fn is_done(&self) -> bool {
@@ -94,136 +94,139 @@ impl<T> Request<T> {
         self.candidates.iter().all(|candidate| candidate.finished && is_whole(candidate))
     }
 
-    fn is_prefilling(&self) -> bool {
-        self.computed < self.prompt.len()
+    fn live(&self) -> impl Iterator<Item = &Candidate> + Clone {
+        self.candidates.iter().filter(|candidate| !candidate.finished)
     }
 
-    /// Allocates blocks for the whole prompt, unless that would leave less than one for each of the `others` running
-    /// candidates. A partly matching block is added to `lent` and held, so that nothing overwrites it before it is
-    /// copied.
-    fn admit(&mut self, pool: &mut BlockPool, others: usize, batch: &mut Batch, lent: &mut Vec<BlockId>) -> bool {
-        // Cached tokens produce no logits, so the cache is used only up to the first position that needs them.
-        let (found, prefix, idle) = pool.find(&self.prompt[..self.next_output]);
-        let missing = self.prompt.len().div_ceil(BLOCK_TOKENS) - found.len();
-        if idle + missing + others > pool.available() {
+    /// The most states that it holds in one step.
+    fn states_needed(&self) -> usize {
+        states_needed(self.live().count().max(1))
+    }
+
+    fn is_prefilling(&self) -> bool {
+        !self.sequence.is_empty() && self.sequence.computed < self.prompt.len()
+    }
+
+    fn admit(&mut self, cache: &mut CacheManager, step_tokens: usize, spare_blocks: usize, batch: &mut Batch) -> bool {
+        let Some(resumed) = cache.admit(&self.prompt, self.next_output, step_tokens, spare_blocks, batch) else {
             return false;
+        };
+        self.sequence = resumed.sequence;
+        self.cached_tokens.get_or_insert(self.sequence.computed);
+        if cache.has_states() {
+            self.plan_snapshots(resumed.seen_before);
         }
-        pool.hold(&found);
-        let whole = found.len();
-        (self.computed, self.prefix, self.blocks) = (whole * BLOCK_TOKENS, prefix, found);
-        // At least one token is left to compute, so a copy never sits in an empty batch, which would not run.
-        let rest = self.prompt.get(self.computed..self.next_output.min(self.prompt.len() - 1)).unwrap_or_default();
-        let part = pool.find_part(prefix, rest).filter(|_| missing + others < pool.available());
-        if let Some((from, _)) = part {
-            pool.hold(&[from]);
-            lent.push(from);
-        }
-        self.blocks.extend((0..missing).map(|_| pool.allocate()));
-        if let Some((from, tokens)) = part {
-            batch.copies.push(BlockCopy { from, to: self.blocks[whole], tokens });
-            self.computed += tokens;
-        }
-        self.cached_tokens.get_or_insert(self.computed);
         true
     }
 
-    fn prefill(&mut self, pool: &mut BlockPool, budget: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
-        let (start, end) = (self.computed, self.prompt.len().min(self.computed + budget));
-        let first_row = batch.push(&self.prompt[start..end], start, &self.blocks);
+    /// Where this prompt parts from an earlier one, a third is likely to part as well.
+    fn plan_snapshots(&mut self, seen_before: usize) {
+        let last = self.shared_tokens.unwrap_or(self.prompt.len().saturating_sub(REPLY_OPENING_TOKENS));
+        let last = last.min(self.prompt.len());
+        self.snapshots = vec![last];
+        if seen_before + LEAST_SNAPSHOT_GAIN <= last {
+            self.snapshots.push(seen_before);
+        }
+        self.snapshots.retain(|&position| position >= self.sequence.computed + LEAST_SNAPSHOT_GAIN);
+    }
+
+    fn prefill(&mut self, cache: &mut CacheManager, budget: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
+        let (start, first_row) = (self.sequence.computed, batch.tokens.len());
+        let (limit, mut spare_states) = (self.prompt.len().min(start + budget), self.states_needed() - 1);
+        while self.sequence.computed < limit {
+            // A state that is left behind stays held for the whole step, so the rest may have to wait for the next.
+            let Some(left) = spare_states.checked_sub(cache.must_copy_state(&self.sequence).into()) else { break };
+            spare_states = left;
+            let snapshot = self.snapshots.pop_if(|position| *position <= limit);
+            let tokens = &self.prompt[self.sequence.computed..snapshot.unwrap_or(limit)];
+            cache.extend(&mut self.sequence, tokens, batch);
+            snapshot.into_iter().for_each(|position| cache.snapshot(&self.sequence, &self.prompt[..position]));
+        }
+
+        let end = self.sequence.computed;
         for position in self.next_output.max(start)..end {
             batch.outputs.push((first_row + position - start) as u32);
             output(if position + 1 < self.prompt.len() { Purpose::Score(position + 1) } else { Purpose::First });
         }
-        (self.computed, self.next_output) = (end, self.next_output.max(end));
+        self.next_output = self.next_output.max(end);
         // A step stores all keys before attention, so later requests in this same batch can already use these blocks.
-        let filled = if self.is_prefilling() { end / BLOCK_TOKENS } else { self.blocks.len() };
-        let blocks = self.prompt.chunks(BLOCK_TOKENS).zip(&self.blocks);
-        for (tokens, &block) in blocks.take(filled).skip(start / BLOCK_TOKENS) {
-            self.prefix = pool.remember(self.prefix, tokens, block);
+        let filled = if self.is_prefilling() { end / BLOCK_TOKENS } else { usize::MAX };
+        for (at, tokens) in self.prompt.chunks(BLOCK_TOKENS).enumerate().take(filled).skip(start / BLOCK_TOKENS) {
+            let is_own = self.shared_tokens.is_some_and(|shared| start.max(at * BLOCK_TOKENS) >= shared);
+            cache.remember(&mut self.sequence, at, tokens, if is_own { Lifetime::Short } else { Lifetime::Long });
         }
     }
 
-    fn fork(&mut self, pool: &mut BlockPool) {
+    fn fork(&mut self, cache: &mut CacheManager) {
         for candidate in self.candidates.iter_mut().filter(|candidate| !candidate.finished) {
-            pool.hold(&self.blocks);
-            (candidate.blocks, candidate.computed) = (self.blocks.clone(), 0);
+            candidate.sequence = cache.fork(&self.sequence);
         }
-        pool.release(&std::mem::take(&mut self.blocks));
+        cache.release(&mut self.sequence);
     }
 
-    /// The most blocks that [`Self::decode`] would take.
-    fn blocks_to_decode(&self, pool: &BlockPool) -> usize {
-        let live = || self.candidates.iter().filter(|candidate| !candidate.finished);
-        let grown = live().map(|candidate| {
-            (self.prompt.len() + candidate.tokens.len()).div_ceil(BLOCK_TOKENS) - candidate.blocks.len()
+    /// The most blocks that the request takes in a step with room for `budget` more tokens.
+    fn blocks_for_step(&self, cache: &CacheManager, budget: usize) -> usize {
+        if self.is_prefilling() {
+            return self.sequence.blocks_to_reach(self.prompt.len().min(self.sequence.computed + budget));
+        }
+        let grown = self.live().map(|Candidate { tokens, sequence, .. }| {
+            sequence.blocks_to_reach((self.prompt.len() + tokens.len()).min(sequence.computed + budget))
         });
-        // The last candidate to write to a shared block is by then its only holder, and needs no copy.
-        let copies = live().filter(|candidate| candidate.must_copy(self.prompt.len(), pool)).count().saturating_sub(1);
-        grown.sum::<usize>() + copies
+        let forks = self.live().map(|candidate| &candidate.sequence).filter(|fork| fork.computed == self.prompt.len());
+        grown.sum::<usize>() + cache.copies_needed(forks)
     }
 
-    fn decode(&mut self, pool: &mut BlockPool, step_tokens: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
-        let prompt = self.prompt.len();
+    fn decode(&mut self, cache: &mut CacheManager, budget: usize, batch: &mut Batch, mut output: impl FnMut(Purpose)) {
+        let (prompt, last_row) = (self.prompt.len(), batch.tokens.len() + budget);
         for (index, candidate) in self.candidates.iter_mut().enumerate().filter(|(_, candidate)| !candidate.finished) {
             // More than one token is pending only after a preemption.
-            let count = (candidate.tokens.len() - candidate.computed).min(step_tokens - batch.tokens.len());
+            let pending = &candidate.tokens[candidate.sequence.computed - prompt..];
+            let count = pending.len().min(last_row - batch.tokens.len());
             if count == 0 {
                 return;
             }
-            if candidate.must_copy(prompt, pool) {
-                let own = pool.allocate();
-                let shared = std::mem::replace(&mut candidate.blocks[prompt / BLOCK_TOKENS], own);
-                pool.release(&[shared]);
-                batch.copies.push(BlockCopy { from: shared, to: own, tokens: prompt % BLOCK_TOKENS });
+            if candidate.sequence.computed == prompt {
+                cache.copy_on_write(&mut candidate.sequence, batch);
             }
-            let start = prompt + candidate.computed;
-            candidate.blocks.resize_with((start + count).div_ceil(BLOCK_TOKENS), || pool.allocate());
-            let first_row = batch.push(&candidate.tokens[candidate.computed..][..count], start, &candidate.blocks);
-            candidate.computed += count;
-            if candidate.computed == candidate.tokens.len() {
+            let first_row = cache.extend(&mut candidate.sequence, &pending[..count], batch);
+            if count == pending.len() {
                 batch.outputs.push((first_row + count - 1) as u32);
                 output(Purpose::Next(index));
             }
         }
     }
 
-    fn release(&mut self, pool: &mut BlockPool) {
-        pool.release(&std::mem::take(&mut self.blocks));
-        self.candidates.iter_mut().for_each(|candidate| pool.release(&std::mem::take(&mut candidate.blocks)));
+    fn sequences(&mut self) -> impl Iterator<Item = &mut Sequence> {
+        [&mut self.sequence].into_iter().chain(self.candidates.iter_mut().map(|candidate| &mut candidate.sequence))
     }
-}
 
-impl Candidate {
-    fn must_copy(&self, prompt: usize, pool: &BlockPool) -> bool {
-        self.computed == 0 && self.blocks.get(prompt / BLOCK_TOKENS).is_some_and(|&block| pool.is_shared(block))
+    fn release(&mut self, cache: &mut CacheManager) {
+        self.sequences().for_each(|sequence| cache.release(sequence));
     }
 }
 
 pub struct Scheduler<T> {
-    pool: BlockPool,
+    cache: CacheManager,
     step_tokens: usize,
     arrivals: u64,
     /// Oldest first. Every waiting request is newer than every running one.
     waiting: VecDeque<Request<T>>,
     /// Oldest first.
     running: Vec<Request<T>>,
-    /// Blocks that the current step copies from. They are held until the next sweep.
-    lent: Vec<BlockId>,
 }
 
 impl<T> Scheduler<T> {
-    pub fn new(blocks: usize, step_tokens: usize) -> Self {
+    pub fn new(cache: CacheShape, step_tokens: usize) -> Self {
         Self {
-            pool: BlockPool::new(blocks),
+            cache: CacheManager::new(cache),
             step_tokens,
             arrivals: 0,
             waiting: VecDeque::new(),
             running: Vec::new(),
-            lent: Vec::new(),
         }
     }
 
-    /// The caller must have checked with [`blocks_needed`] that the request fits in the cache.
+    /// The caller must have checked with [`CacheShape::blocks_needed`] and [`states_needed`] that the request fits.
     pub fn add(&mut self, request: Request<T>) {
         self.arrivals += 1;
         self.waiting.push_back(Request { number: self.arrivals, ..request });
@@ -238,11 +241,10 @@ impl<T> Scheduler<T> {
         self.waiting.get_mut(index)
     }
 
-    /// Resets the block pool after a failed step, since the prefix cache now lists blocks that were never computed.
-    /// Returns the requests that were running.
+    /// Resets the cache after a failed step, since the prefix cache now lists blocks that were never computed. Returns
+    /// the requests that were running.
     pub fn start_over(&mut self) -> Vec<Request<T>> {
-        self.pool = BlockPool::new(self.pool.available() + self.pool.in_use());
-        self.lent.clear();
+        self.cache = CacheManager::new(self.cache.shape);
         std::mem::take(&mut self.running)
     }
 
@@ -251,7 +253,12 @@ impl<T> Scheduler<T> {
     }
 
     pub fn blocks_in_use(&self) -> usize {
-        self.pool.in_use()
+        self.cache.blocks_in_use()
+    }
+
+    #[cfg(test)]
+    pub fn states_in_use(&self) -> usize {
+        self.cache.states_in_use()
     }
 
     #[cfg(test)]
@@ -261,17 +268,17 @@ impl<T> Scheduler<T> {
 
     /// Fills `batch`. For each of its outputs, returns the running request's index and the row's purpose.
     pub fn plan(&mut self, batch: &mut Batch) -> Vec<(usize, Purpose)> {
-        batch.clear();
+        batch.reset(self.cache.shape.windowed_tables());
         let mut purposes = Vec::new();
         let mut index = 0;
         while batch.tokens.len() < self.step_tokens && (index < self.running.len() || self.admit_next(batch)) {
-            let output = |purpose| purposes.push((index, purpose));
-            if self.running[index].is_prefilling() {
-                self.running[index].prefill(&mut self.pool, self.step_tokens - batch.tokens.len(), batch, output);
-            } else if self.make_room_for(index) {
-                self.running[index].decode(&mut self.pool, self.step_tokens, batch, output);
-            } else {
+            let (budget, output) = (self.step_tokens - batch.tokens.len(), |purpose| purposes.push((index, purpose)));
+            if !self.make_room_for(index, budget) {
                 break;
+            }
+            match &mut self.running[index] {
+                request if request.is_prefilling() => request.prefill(&mut self.cache, budget, batch, output),
+                request => request.decode(&mut self.cache, budget, batch, output),
             }
             index += 1;
         }
@@ -282,43 +289,47 @@ impl<T> Scheduler<T> {
         &mut self.running
     }
 
-    /// Frees what finished candidates hold, and removes and returns the requests that are done or `abandoned`.
+    /// Frees what no later step needs, and removes and returns the requests that are done or `abandoned`.
     pub fn sweep(&mut self, abandoned: impl Fn(&T) -> bool) -> Vec<Request<T>> {
-        self.pool.release(&std::mem::take(&mut self.lent));
-
-        for candidate in
-            self.running.iter_mut().flat_map(|request| &mut request.candidates).filter(|candidate| candidate.finished)
-        {
-            self.pool.release(&std::mem::take(&mut candidate.blocks));
+        self.cache.end_step();
+        for request in &mut self.running {
+            request.sequences().for_each(|sequence| self.cache.slide_window(sequence));
+            for candidate in request.candidates.iter_mut().filter(|candidate| candidate.finished) {
+                self.cache.release(&mut candidate.sequence);
+            }
         }
         let is_over = |request: &mut Request<T>| abandoned(&request.state) || request.is_done();
         let mut waiting = Vec::from(std::mem::take(&mut self.waiting));
         let mut over: Vec<_> = self.running.extract_if(.., is_over).chain(waiting.extract_if(.., is_over)).collect();
         self.waiting = waiting.into();
-        over.iter_mut().for_each(|request| request.release(&mut self.pool));
+        over.iter_mut().for_each(|request| request.release(&mut self.cache));
         over
     }
 
+    /// States are set aside on admission, so no request is ever preempted for one. Blocks are not, but one is left in
+    /// each table for each running candidate.
     fn admit_next(&mut self, batch: &mut Batch) -> bool {
-        let others =
-            self.running.iter().flat_map(|request| &request.candidates).filter(|candidate| !candidate.finished).count();
-        let admitted =
-            self.waiting.pop_front_if(|request| request.admit(&mut self.pool, others, batch, &mut self.lent));
+        let shape = self.cache.shape;
+        let spare_blocks = self.running.iter().flat_map(Request::live).count() * (1 + shape.windowed_tables());
+        let taken_states: usize = self.running.iter().map(Request::states_needed).sum();
+        let admitted = self.waiting.pop_front_if(|request| {
+            (!self.cache.has_states() || taken_states + request.states_needed() <= shape.states)
+                && request.admit(&mut self.cache, self.step_tokens, spare_blocks, batch)
+        });
         admitted.map(|request| self.running.push(request)).is_some()
     }
 
-    /// Preempts the newest requests until the one at `index` can decode. Returns false if it was preempted itself.
-    fn make_room_for(&mut self, index: usize) -> bool {
-        if !self.running[index].blocks.is_empty() {
-            self.running[index].fork(&mut self.pool);
+    /// Preempts the newest requests until the one at `index` can run. Returns false if it was preempted itself.
+    fn make_room_for(&mut self, index: usize, budget: usize) -> bool {
+        let request = &mut self.running[index];
+        if !request.is_prefilling() && !request.sequence.is_empty() {
+            request.fork(&mut self.cache);
         }
-        while self
-            .running
-            .get(index)
-            .is_some_and(|request| request.blocks_to_decode(&self.pool) > self.pool.available())
+        while (self.running.get(index))
+            .is_some_and(|request| request.blocks_for_step(&self.cache, budget) > self.cache.available_blocks())
         {
             let mut newest = self.running.pop().expect("the request at index is running");
-            newest.release(&mut self.pool);
+            newest.release(&mut self.cache);
             self.waiting.push_front(newest);
         }
         index < self.running.len()

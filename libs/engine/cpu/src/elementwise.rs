@@ -1,5 +1,7 @@
 //! Operations within one row.
 
+use std::ops::Range;
+
 use gauntlet_checkpoint::Activation;
 use gauntlet_engine::{NormWeights, Output};
 
@@ -22,7 +24,7 @@ pub fn sum_of_squares<S: Simd>(simd: S, row: &[f32]) -> f32 {
 }
 
 #[inline(always)]
-fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
+pub fn inverse_rms<S: Simd>(simd: S, row: &[f32], epsilon: f32) -> f32 {
     1.0 / (sum_of_squares(simd, row) / row.len() as f32 + epsilon).sqrt()
 }
 
@@ -103,8 +105,17 @@ pub fn activate<S: Simd, const N: usize>(
     }
 }
 
+/// Multiplies by the sigmoid of `gates`, which has one number for each value, or one for all of them.
 #[inline(always)]
-fn times_sigmoid<S: Simd>(simd: S, x: S::Floats, of: S::Floats) -> S::Floats {
+pub fn gate<S: Simd>(simd: S, row: &mut [f32], gates: &[f32]) {
+    for (index, values) in row.chunks_mut(LANES).enumerate() {
+        let gate = if let [only] = gates { simd.splat(*only) } else { simd.read(&gates[index * LANES..]) };
+        simd.write(times_sigmoid(simd, simd.read(values), gate), values);
+    }
+}
+
+#[inline(always)]
+pub fn times_sigmoid<S: Simd>(simd: S, x: S::Floats, of: S::Floats) -> S::Floats {
     simd.div(x, simd.add(simd.splat(1.0), simd.exp(simd.sub(simd.splat(0.0), of))))
 }
 
@@ -127,11 +138,12 @@ fn gelu<S: Simd>(simd: S, x: S::Floats) -> S::Floats {
     simd.mul_add(minus_half_size, erfc, simd.max(zero, x))
 }
 
-/// Element i of a head is rotated with element i + half, as in Hugging Face checkpoints.
+/// Element i of a head is rotated with element i + half of its rotated part, as in Hugging Face checkpoints.
 #[inline(always)]
-pub fn rope<S: Simd>(simd: S, row: &mut [f32], heads: usize, angles: &[f32]) {
+pub fn rope<S: Simd>(simd: S, row: &mut [f32], heads: Range<usize>, head_size: usize, angles: &[f32]) {
     let ((cosines, sines), width) = (angles.split_at(angles.len() / 2), row.len());
-    for head in row.chunks_exact_mut(angles.len()).take(heads) {
+    for head in row[heads.start * head_size..heads.end * head_size].chunks_exact_mut(head_size) {
+        let head = &mut head[..angles.len()];
         for at in (0..head.len()).step_by(LANES) {
             simd.prefetch(head.as_ptr().wrapping_add(width + at).cast());
         }

@@ -7,11 +7,13 @@ mod algebra;
 mod arena;
 mod attention;
 mod buffer;
-
+mod delta_net;
 mod elementwise;
+mod experts;
 mod float_gemm;
 mod integer;
 mod linear;
+mod matrix;
 mod panels;
 mod peaks;
 mod pool;
@@ -20,9 +22,12 @@ mod simd;
 
 use std::io;
 use std::num::NonZeroUsize;
+use std::ops::Range;
 
+use gauntlet_checkpoint::StateGroup;
 use gauntlet_engine::{
-    AttentionMetadata, Backend, Batch, CacheLayout, Fault, Linear, LinearWeights, LoadError, NormWeights, Output,
+    AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear,
+    LinearWeights, LoadError, NormWeights, Output,
 };
 
 use procfs::{CpuInfo, Current};
@@ -30,8 +35,10 @@ use procfs::{CpuInfo, Current};
 pub use algebra::{Gemm, Strided};
 use arena::Arena;
 pub use attention::Cache;
+pub use delta_net::States;
+pub use experts::Experts;
 use linear::Input;
-pub use linear::Matrix;
+pub use matrix::Matrix;
 pub use peaks::CpuPeaks;
 use pool::ThreadPool;
 pub use rows::Rows;
@@ -77,6 +84,8 @@ impl Backend for Cpu {
     type Matrix = Matrix;
     type Rows = Rows;
     type Cache = Cache;
+    type States = States;
+    type Experts = Experts;
 
     fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
         Ok(self.pack(linear.weights()?))
@@ -95,17 +104,26 @@ impl Backend for Cpu {
         self.each_row(out, |index, row| row.copy_from_slice(input.row(rows[index] as usize)));
     }
 
+    fn gather_heads(&self, input: &Rows, heads: &[u32], size: usize, out: &mut Rows) {
+        out.reshape(input.count(), heads.len() * size);
+        self.each_row(out, |index, row| {
+            for (out, &head) in row.chunks_exact_mut(size).zip(heads) {
+                out.copy_from_slice(&input.row(index)[head as usize * size..][..size]);
+            }
+        });
+    }
+
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Rows) {
-        out.reshape(ids.len(), table.columns());
+        out.reshape(ids.len(), table.columns);
         self.each_row(out, |index, row| table.read_row(ids[index] as usize, scale, mode, row));
     }
 
     fn linear(&self, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
-        linear::apply(self, Input { rows: input, norm: None }, matrix, mode, out);
+        linear::apply(self, input.into(), matrix, mode, out);
     }
 
     fn normalized_linear(&self, input: &Rows, norm: &NormWeights<Rows>, matrix: &Matrix, _: &mut Rows, out: &mut Rows) {
-        linear::apply(self, Input { rows: input, norm: Some(norm) }, matrix, Output::Replace, out);
+        linear::apply(self, Input { norm: Some(norm), ..input.into() }, matrix, Output::Replace, out);
     }
 
     fn normalize(&self, input: &Rows, norm: &NormWeights<Rows>, mode: Output, out: &mut Rows) {
@@ -119,10 +137,24 @@ impl Backend for Cpu {
         self.each_row(rows, |_, row| dispatch!(self.kernels, |simd| elementwise::normalize_heads(simd, row, norm)));
     }
 
-    fn rope(&self, rows: &mut Rows, angles: &Rows, heads: usize) {
+    fn rope(&self, rows: &mut Rows, angles: &Rows, heads: Range<usize>, head_size: usize) {
         self.each_row(rows, |index, row| {
-            dispatch!(self.kernels, |simd| elementwise::rope(simd, row, heads, angles.row(index)));
+            dispatch!(self.kernels, |simd| elementwise::rope(simd, row, heads.clone(), head_size, angles.row(index)));
         });
+    }
+
+    fn gate(&self, rows: &mut Rows, gates: &Rows, columns: Range<usize>) {
+        self.each_row(rows, |index, row| {
+            dispatch!(self.kernels, |simd| elementwise::gate(simd, row, &gates.row(index)[columns.clone()]));
+        });
+    }
+
+    fn experts(&self, linears: ExpertLinears) -> Result<Experts, LoadError> {
+        Experts::pack(self, linears)
+    }
+
+    fn mix_experts(&self, input: &Rows, scores: &Rows, experts: &Experts, out: &mut Rows) {
+        experts.mix(self, input, scores, out);
     }
 
     fn block_bytes(&self, layout: CacheLayout) -> usize {
@@ -137,14 +169,30 @@ impl Backend for Cpu {
         cache.back_more()
     }
 
-    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, batch: &Batch) {
-        cache.store(self, layer, qkv, batch);
+    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, kv: &KvTables) {
+        cache.store(self, layer, qkv, kv);
     }
 
     fn attend(&self, cache: &Cache, layer: usize, qkv: &Rows, metadata: AttentionMetadata<'_>, out: &mut Rows) {
         attention::apply(self, cache, layer, qkv, metadata, out);
     }
-}
 
-#[cfg(test)]
-mod tests;
+    fn state_bytes(&self, group: StateGroup) -> usize {
+        States::slot_bytes(group)
+    }
+
+    fn states(&self, group: StateGroup, slots: usize) -> io::Result<States> {
+        States::new(group, slots)
+    }
+
+    fn delta_net(
+        &self,
+        states: &mut States,
+        layer: usize,
+        weights: &DeltaNetWeights<Rows>,
+        inputs: DeltaNetInputs<'_, Rows>,
+        out: &mut Rows,
+    ) {
+        states.apply(self, layer, weights, inputs, out);
+    }
+}

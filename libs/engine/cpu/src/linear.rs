@@ -1,21 +1,18 @@
-//! Linear layers. Weights are packed in panels of 16 outputs, one to a lane, so that no sum crosses lanes. A task
-//! multiplies a band of input rows by a set of four panels at a time. It applies the epilogue (bias, activation, gate
-//! and residual) while those outputs are still in the cache.
+//! Linear layers. A task multiplies a band of input rows by a set of four panels at a time. It applies the epilogue
+//! (bias, activation, gate and residual) while those outputs are still in the cache.
 
 use std::cell::RefCell;
+use std::ops::Range;
 
-use gauntlet_checkpoint::{Activation, Dtype, Format, Storage};
-use gauntlet_engine::{LinearWeights, NormWeights, Output, WeightParts};
-use half::{bf16, f16};
+use gauntlet_engine::{NormWeights, Output};
 
 use crate::buffer::AlignedBuffer;
 use crate::elementwise::{activate, normalize};
-use crate::float_gemm::FloatPanels;
-use crate::integer::{Int4Panels, Int8Panels};
+use crate::matrix::{Matrix, PackedPanels, with_panels};
 use crate::panels::{Band, Panels, RowTerms, SET_PANELS, SET_ROWS, Sums};
 use crate::pool::Disjoint;
 use crate::rows::rows_per_task;
-use crate::simd::{LANES, Simd, dispatch};
+use crate::simd::{LANES, Simd, dispatch, dispatch_integers};
 use crate::{Cpu, Rows};
 
 const GATED_ROWS: usize = SET_ROWS / 2;
@@ -24,99 +21,15 @@ const BAND_ROWS: usize = 132;
 /// This is enough tasks for threads to finish together, and few enough that each reads long runs of weights.
 const TASKS_PER_THREAD: usize = 12;
 
-pub struct Matrix {
-    outputs: usize,
-    columns: usize,
-    sets: usize,
-    packed: PackedPanels,
-    /// The bias is stored in the same order as the panels' rows.
-    bias: Option<Vec<f32>>,
-    activation: Option<Activation>,
-    /// If set, the first half of each set holds gates, and the second half the values that they multiply.
-    gated: bool,
-}
-
-enum PackedPanels {
-    Int8(Int8Panels),
-    Int4(Int4Panels),
-    Fp8(FloatPanels<i8>),
-    Bf16(FloatPanels<bf16>),
-    F16(FloatPanels<f16>),
-    F32(FloatPanels<f32>),
-}
-
-macro_rules! with_panels {
-    ($matrix:expr, |$panels:ident| $body:expr) => {
-        match &$matrix.packed {
-            PackedPanels::Int8($panels) => $body,
-            PackedPanels::Int4($panels) => $body,
-            PackedPanels::Fp8($panels) => $body,
-            PackedPanels::Bf16($panels) => $body,
-            PackedPanels::F16($panels) => $body,
-            PackedPanels::F32($panels) => $body,
+/// Dispatches a kernel of the weight format `$panels`.
+macro_rules! dispatch_for {
+    ($panels:ty, $kernels:expr, |$simd:ident| $body:expr) => {
+        if const { <$panels>::IN_INTEGERS } {
+            dispatch_integers!($kernels, |$simd| $body)
+        } else {
+            dispatch!($kernels, |$simd| $body)
         }
     };
-}
-
-/// Reorders rows as the panels hold them, with `None` as padding up to whole sets.
-fn arrange<T: Copy>(rows: &[T], gated: bool) -> Vec<Option<T>> {
-    let sides = if gated { 2 } else { 1 };
-    let (outputs, per_set) = (rows.len() / sides, SET_ROWS / sides);
-    let row = |index: usize| {
-        let (side, output) = (index % SET_ROWS / per_set, index / SET_ROWS * per_set + index % per_set);
-        (output < outputs).then(|| rows[side * outputs + output])
-    };
-    (0..outputs.div_ceil(per_set) * SET_ROWS).map(row).collect()
-}
-
-fn stacked<T>(parts: &[T], rows: impl Fn(&T) -> usize) -> Vec<(&T, usize)> {
-    parts.iter().flat_map(|part| (0..rows(part)).map(move |row| (part, row))).collect()
-}
-
-impl Matrix {
-    pub(crate) fn pack(cpu: &Cpu, LinearWeights { parts, bias, activation, gated }: LinearWeights) -> Self {
-        let (rows, columns, packed) = match &parts {
-            WeightParts::Quantized(parts) => {
-                let (rows, columns) = (stacked(parts, |part| part.rows), parts[0].columns);
-                let arranged = arrange(&rows, gated);
-                let packed = match parts[0].coding.format {
-                    Format::Int8 => PackedPanels::Int8(Int8Panels::pack(cpu, &arranged, columns)),
-                    Format::Int4 => PackedPanels::Int4(Int4Panels::pack(cpu, &arranged, columns)),
-                    Format::Fp8 => PackedPanels::Fp8(FloatPanels::pack_fp8(cpu, &arranged, columns)),
-                };
-                (rows.len(), columns, packed)
-            }
-            WeightParts::Float(parts) => {
-                let (rows, columns) = (stacked(parts, |part| part.rows()), parts[0].columns());
-                let arranged = arrange(&rows, gated);
-                let all = |dtype| parts.iter().all(|part| part.storage() == Storage::Float(dtype));
-                let packed = if all(Dtype::BF16) {
-                    // They are bf16 already, so there is nothing to round.
-                    let narrow = |weight: f32| bf16::from_bits((weight.to_bits() >> 16) as u16);
-                    PackedPanels::Bf16(FloatPanels::pack(cpu, &arranged, columns, narrow))
-                } else if all(Dtype::F16) {
-                    PackedPanels::F16(FloatPanels::pack(cpu, &arranged, columns, f16::from_f32))
-                } else {
-                    PackedPanels::F32(FloatPanels::pack(cpu, &arranged, columns, |weight| weight))
-                };
-                (rows.len(), columns, packed)
-            }
-        };
-        let bias = bias.map(|bias| arrange(&bias, gated).into_iter().map(Option::unwrap_or_default).collect());
-        let outputs = if gated { rows / 2 } else { rows };
-        Self { outputs, columns, sets: rows.div_ceil(SET_ROWS), packed, bias, activation, gated }
-    }
-
-    pub(crate) fn columns(&self) -> usize {
-        self.columns
-    }
-
-    pub(crate) fn read_row(&self, row: usize, scale: f32, mode: Output, out: &mut [f32]) {
-        if mode == Output::Replace {
-            out.fill(0.0);
-        }
-        with_panels!(self, |panels| panels.add_row(row, scale, out));
-    }
 }
 
 thread_local! {
@@ -130,73 +43,163 @@ thread_local! {
 pub struct Input<'a> {
     pub rows: &'a Rows,
     pub norm: Option<&'a NormWeights<Rows>>,
+    /// If set, output row i is the product of input row `sources[i]`.
+    pub sources: Option<&'a [u32]>,
+}
+
+impl<'a> From<&'a Rows> for Input<'a> {
+    fn from(rows: &'a Rows) -> Self {
+        Self { rows, norm: None, sources: None }
+    }
+}
+
+impl Input<'_> {
+    #[inline(always)]
+    fn row(&self, output: usize) -> &[f32] {
+        self.rows.row(self.sources.map_or(output, |sources| sources[output] as usize))
+    }
+}
+
+/// Consecutive output rows that one matrix gives.
+struct Product<'a> {
+    matrix: &'a Matrix,
+    rows: Range<usize>,
+    /// Where its prepared inputs are.
+    bytes: Range<usize>,
 }
 
 pub fn apply(cpu: &Cpu, input: Input<'_>, matrix: &Matrix, mode: Output, out: &mut Rows) {
-    assert_eq!(input.rows.width(), matrix.columns);
-    let target = Target { matrix, mode, out: Disjoint::new(out.reshape(input.rows.count(), matrix.outputs)) };
-    INPUTS.with_borrow_mut(|(bytes, terms)| {
-        terms.resize(input.rows.count(), RowTerms::default());
-        with_panels!(matrix, |panels| multiply(cpu, input, panels, &target, bytes, terms));
-    });
+    apply_grouped(cpu, input, [(matrix, 0..input.rows.count())], mode, out);
 }
 
-fn multiply<P: Panels>(
+/// Multiplies each group of rows by a matrix of its own, with all their tasks in one parallel loop. The groups follow
+/// each other with no gaps, and the matrices have one shape.
+pub fn apply_grouped<'a>(
     cpu: &Cpu,
     input: Input<'_>,
-    panels: &P,
-    target: &Target<'_>,
-    bytes: &mut AlignedBuffer<u8>,
-    terms: &mut [RowTerms],
+    groups: impl IntoIterator<Item = (&'a Matrix, Range<usize>)>,
+    mode: Output,
+    out: &mut Rows,
 ) {
-    let (rows, width, sets) = (input.rows.count(), input.rows.width(), target.matrix.sets);
-    let segments = bytemuck::cast_slice_mut(bytes.take(rows * width.div_ceil(P::SEGMENT) * size_of::<P::Segment>()));
-    let (places, per_task) = (Disjoint::new(segments), rows_per_task(width));
-    cpu.pool.each_chunk(terms, per_task, |task, terms| {
-        NORMALIZED.with_borrow_mut(|spare| {
-            let spare = spare.take(width);
-            dispatch!(cpu.kernels, |simd| prepare::<_, P>(simd, input, task * per_task, spare, terms, &places));
-        });
-    });
-
-    let bands = rows.div_ceil(BAND_ROWS);
-    let stripes = sets.min((cpu.pool.threads() * TASKS_PER_THREAD).div_ceil(bands));
-    let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
-    cpu.pool.run(bands * stripes, |task| {
-        let (own_rows, stripe) = (share(task / stripes, bands, rows), share(task % stripes, stripes, sets));
-        let band = Band { segments, all_rows: rows, first_row: own_rows.start, terms: &terms[own_rows.clone()] };
-        TASK.with_borrow_mut(|scratch| {
-            for set in stripe {
-                let finish = |row, sums: &mut [Sums]| target.finish(cpu, set, own_rows.start + row, sums);
-                dispatch!(cpu.kernels, |simd| panels.multiply(simd, set, &band, scratch, &finish));
-            }
-        });
+    let mut end = 0;
+    let products = Vec::from_iter(groups.into_iter().map(|(matrix, rows)| {
+        assert_eq!(input.rows.width(), matrix.columns);
+        let start = end;
+        end += rows.len() * with_panels!(matrix, |panels| prepared_bytes(panels, matrix.columns));
+        Product { matrix, rows, bytes: start..end }
+    }));
+    let last = products.last().expect("there is a group");
+    let out = Disjoint::new(out.reshape(last.rows.end, last.matrix.outputs));
+    INPUTS.with_borrow_mut(|(bytes, terms)| {
+        terms.resize(last.rows.end, RowTerms::default());
+        prepare_all(cpu, input, &products, bytes.take(end), terms);
+        multiply_all(cpu, &products, bytes.get(end), terms, mode, &out);
     });
 }
 
-#[inline(always)]
-fn prepare<S: Simd, P: Panels>(
-    simd: S,
-    input: Input<'_>,
-    first_row: usize,
-    spare: &mut [f32],
-    terms: &mut [RowTerms],
-    places: &Disjoint<'_, P::Segment>,
-) {
-    for (row, terms) in (first_row..).zip(terms) {
-        let mut values = input.rows.row(row);
-        // A later row is prefetched, because it may be in another core's cache.
-        let ahead = values.as_ptr().wrapping_add(2 * values.len());
-        if let Some(norm) = input.norm {
-            normalize(simd, values, norm, Output::Replace, spare);
-            values = spare;
+fn prepared_bytes<P: Panels>(_: &P, columns: usize) -> usize {
+    columns.div_ceil(P::SEGMENT) * size_of::<P::Segment>()
+}
+
+fn prepare_all(cpu: &Cpu, input: Input<'_>, products: &[Product<'_>], bytes: &mut [u8], terms: &mut [RowTerms]) {
+    let (places, per_task) = (Disjoint::new(bytes), rows_per_task(input.rows.width()));
+    cpu.pool.each_chunk(terms, per_task, |task, terms| {
+        let (start, end) = (task * per_task, task * per_task + terms.len());
+        let first = products.partition_point(|product| product.rows.end <= start);
+        for product in products[first..].iter().take_while(|product| product.rows.start < end) {
+            let rows = product.rows.start.max(start)..product.rows.end.min(end);
+            let terms = &mut terms[rows.start - start..rows.end - start];
+            let task = PrepareTask { input, product, first_row: rows.start, places: &places };
+            with_panels!(product.matrix, |panels| task.run(cpu, panels, terms));
         }
-        *terms = P::prepare(simd, values, ahead, |segment, inputs| {
-            let place = segment * input.rows.count() + row;
-            // SAFETY: no other task has this row.
-            #[allow(unsafe_code)]
-            let out = unsafe { places.part(place..place + 1) };
-            out[0] = inputs;
+    });
+}
+
+struct PrepareTask<'a> {
+    input: Input<'a>,
+    product: &'a Product<'a>,
+    first_row: usize,
+    places: &'a Disjoint<'a, u8>,
+}
+
+impl PrepareTask<'_> {
+    fn run<P: Panels>(&self, cpu: &Cpu, _: &P, terms: &mut [RowTerms]) {
+        NORMALIZED.with_borrow_mut(|spare| {
+            let spare = spare.take(self.input.rows.width());
+            dispatch_for!(P, cpu.kernels, |simd| self.run_with::<_, P>(simd, spare, terms));
+        });
+    }
+
+    #[inline(always)]
+    fn run_with<S: Simd, P: Panels>(&self, simd: S, spare: &mut [f32], terms: &mut [RowTerms]) {
+        let (Product { rows, bytes, .. }, size) = (self.product, size_of::<P::Segment>());
+        for (row, terms) in (self.first_row..).zip(terms) {
+            let mut values = self.input.row(row);
+            // A later row is prefetched, because it may be in another core's cache.
+            let ahead = self.input.row((row + 2).min(rows.end - 1)).as_ptr();
+            if let Some(norm) = self.input.norm {
+                normalize(simd, values, norm, Output::Replace, spare);
+                values = spare;
+            }
+            let (first, stride) = (bytes.start + (row - rows.start) * size, rows.len() * size);
+            *terms = P::prepare(simd, values, ahead, |segment, inputs| {
+                let place = first + segment * stride;
+                // SAFETY: no other task has this row.
+                #[allow(unsafe_code)]
+                let out = unsafe { self.places.part(place..place + size) };
+                out.copy_from_slice(bytemuck::bytes_of(&inputs));
+            });
+        }
+    }
+}
+
+fn multiply_all(
+    cpu: &Cpu,
+    products: &[Product<'_>],
+    bytes: &[u8],
+    terms: &[RowTerms],
+    mode: Output,
+    out: &Disjoint<'_, f32>,
+) {
+    let share = |index: usize, parts: usize, total: usize| index * total / parts..(index + 1) * total / parts;
+    let bands = Vec::from_iter(products.iter().flat_map(|product| {
+        let count = product.rows.len().div_ceil(BAND_ROWS);
+        (0..count).map(move |band| (product, share(band, count, product.rows.len())))
+    }));
+    let sets = products[0].matrix.sets;
+    let stripes = sets.min((cpu.pool.threads() * TASKS_PER_THREAD).div_ceil(bands.len().max(1)));
+    cpu.pool.run(bands.len() * stripes, |task| {
+        let ((product, rows), stripe) = (&bands[task / stripes], share(task % stripes, stripes, sets));
+        let task = MultiplyTask {
+            target: Target { matrix: product.matrix, mode, out },
+            product,
+            bytes: &bytes[product.bytes.clone()],
+            first_row: rows.start,
+            terms: &terms[product.rows.clone()][rows.clone()],
+        };
+        with_panels!(product.matrix, |panels| task.run(cpu, panels, stripe));
+    });
+}
+
+/// One band of a product's rows.
+struct MultiplyTask<'a> {
+    target: Target<'a>,
+    product: &'a Product<'a>,
+    bytes: &'a [u8],
+    /// This counts from the product's first row.
+    first_row: usize,
+    terms: &'a [RowTerms],
+}
+
+impl MultiplyTask<'_> {
+    fn run<P: Panels>(&self, cpu: &Cpu, panels: &P, sets: Range<usize>) {
+        let (&Self { first_row, terms, .. }, rows) = (self, &self.product.rows);
+        let band = Band { segments: bytemuck::cast_slice(self.bytes), all_rows: rows.len(), first_row, terms };
+        TASK.with_borrow_mut(|scratch| {
+            for set in sets {
+                let finish = |row, sums: &mut [Sums]| self.target.finish(cpu, set, rows.start + first_row + row, sums);
+                dispatch_for!(P, cpu.kernels, |simd| panels.multiply(simd, set, &band, scratch, &finish));
+            }
         });
     }
 }
@@ -204,7 +207,7 @@ fn prepare<S: Simd, P: Panels>(
 struct Target<'a> {
     matrix: &'a Matrix,
     mode: Output,
-    out: Disjoint<'a, f32>,
+    out: &'a Disjoint<'a, f32>,
 }
 
 impl Target<'_> {

@@ -50,6 +50,7 @@ pub trait Panels: Sync {
     /// `SEGMENT` consecutive inputs of one row, as the kernel reads them.
     type Segment: Pod + Send + Sync;
     const SEGMENT: usize;
+    const IN_INTEGERS: bool = false;
 
     /// Converts a row of inputs, and passes each segment to `put` with its index. It may also prefetch the row at
     /// `ahead`.

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::Cpu;
-use crate::simd::{LANES, Simd, dispatch};
+use crate::simd::{LANES, Simd, dispatch, dispatch_integers};
 
 /// This is larger than the caches, so that reading it measures memory.
 const READ_BYTES: usize = 512 << 20;
@@ -31,7 +31,7 @@ impl Cpu {
         CpuPeaks {
             bytes_read: self
                 .rate(|thread| dispatch!(self.kernels, |simd| read(simd, &memory[thread * share..][..share]))),
-            integer_multiply_adds: self.rate(|_| dispatch!(self.kernels, |simd| multiply_integers(simd))),
+            integer_multiply_adds: self.rate(|_| dispatch_integers!(self.kernels, |simd| multiply_integers(simd))),
             float_multiply_adds: self.rate(|_| dispatch!(self.kernels, |simd| multiply_floats(simd))),
         }
     }

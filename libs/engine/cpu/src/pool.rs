@@ -179,6 +179,19 @@ impl<'a, T> Disjoint<'a, T> {
         // SAFETY: the range is within the borrowed slice, and the caller has it to itself.
         unsafe { std::slice::from_raw_parts_mut(self.start.add(range.start), range.len()) }
     }
+
+    /// # Safety
+    ///
+    /// No [part](Self::part) that overlaps `range` may be alive.
+    #[inline(always)]
+    pub unsafe fn shared(&self, range: Range<usize>) -> &'a [T]
+    where
+        T: Sync,
+    {
+        assert!(range.start <= range.end && range.end <= self.length);
+        // SAFETY: the range is within the borrowed slice, and nothing writes to it.
+        unsafe { std::slice::from_raw_parts(self.start.add(range.start), range.len()) }
+    }
 }
 
 #[cfg(test)]

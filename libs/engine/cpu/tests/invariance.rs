@@ -57,7 +57,8 @@ fn run(
     let cpu = Arc::new(Cpu::new(conditions.kernels, NonZeroUsize::new(conditions.threads).unwrap()).unwrap());
     let needs =
         requests.iter().map(|request| blocks_needed(request.prompt.len(), request.candidates, request.max_tokens));
-    let cache = CacheSize { bytes: 0, blocks: needs.max().unwrap() + conditions.spare_blocks };
+    let states = states_needed(requests.iter().map(|it| it.candidates).max().unwrap()) + conditions.spare_blocks;
+    let cache = CacheSize { bytes: 0, blocks: needs.max().unwrap() + conditions.spare_blocks, states };
     let model = load_decoder(&cpu, &Checkpoint::open(&folder).unwrap(), profile, cache).unwrap();
     let generator = Generator {
         decoder: Box::new(Watched { model, gate, tokens: tokens.clone() }),
@@ -112,10 +113,25 @@ fn any_request() -> impl Strategy<Value = GenerateRequest> {
 
 #[test]
 fn alone_or_in_any_batch_with_any_chunks_threads_and_kernels_preempted_or_cached() {
+    holds_for(&["llama-3", "mistral", "qwen3", "gemma2", "gpt2"], 20);
+}
+
+#[test]
+fn so_do_experts_and_windowed_tables() {
+    holds_for(&["mixtral", "qwen3-moe", "granite-moe-shared", "gemma3"], 10);
+}
+
+#[test]
+fn so_do_recurrent_states() {
+    holds_for(&["qwen3.5", "qwen3.5-moe"], 5);
+}
+
+/// At least `least_preempted` of the cases must have had a preemption.
+fn holds_for(models: &[&'static str], least_preempted: usize) {
     let conditions = (prop::sample::select(Kernels::available()), 1..5usize, 1..200usize, 0..12usize).prop_map(
         |(kernels, threads, step_tokens, spare_blocks)| Conditions { kernels, threads, step_tokens, spare_blocks },
     );
-    let models = prop::sample::select(vec!["llama-3", "mistral", "qwen3", "gemma2", "gpt2"]);
+    let models = prop::sample::select(models.to_vec());
     let profiles = prop::sample::select(vec![Profile::Int8, Profile::Int4, Profile::Fp8, Profile::None]);
     let alone = Conditions { kernels: Kernels::available()[0], threads: 1, step_tokens: 256, spare_blocks: 0 };
     let (from_cache, preempted) = (Cell::new(0), Cell::new(0));
@@ -133,5 +149,5 @@ fn alone_or_in_any_batch_with_any_chunks_threads_and_kernels_preempted_or_cached
         Ok(())
     });
     outcome.unwrap();
-    assert!(from_cache.get() >= 20 && preempted.get() >= 20, "{from_cache:?} and {preempted:?}");
+    assert!(from_cache.get() >= 20 && preempted.get() >= least_preempted, "{from_cache:?} and {preempted:?}");
 }

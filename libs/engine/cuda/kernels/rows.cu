@@ -128,7 +128,7 @@ DEVICE void rope(const ApplyRope& p) {
     const int half = p.angles.width / 2;
     const float* angles = row_of(p.angles, this_row());
     for (int pair = threadIdx.x; pair < p.heads * half; pair += blockDim.x) {
-        float* values = row_of(p.out, this_row()) + pair / half * 2 * half + pair % half;
+        float* values = row_of(p.out, this_row()) + (p.first_head + pair / half) * p.head_size + pair % half;
         const float a = values[0], b = values[half], cosine = angles[pair % half], sine = angles[half + pair % half];
         values[0] = a * cosine - b * sine;
         values[half] = b * cosine + a * sine;

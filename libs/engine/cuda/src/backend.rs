@@ -1,10 +1,12 @@
 //! The engine's operations. Each one only records its launches, which start when a result is asked for.
 
 use std::io;
+use std::ops::Range;
 
+use gauntlet_checkpoint::StateGroup;
 use gauntlet_engine::{
-    AttentionMetadata, Backend, Batch, CacheLayout, DeviceSampler, Fault, Linear, LoadError, NormWeights, Output,
-    Sampler,
+    AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, DeviceSampler, ExpertLinears, Fault,
+    KvTables, Linear, LoadError, NormWeights, Output, Sampler,
 };
 
 use crate::fusion::RowOp;
@@ -14,10 +16,16 @@ use crate::{Cache, Cuda, DeviceState, Matrix, Rows, cache};
 
 const GATHER_THREADS: usize = 256;
 
+fn no_kernel() -> Fault {
+    Fault::Lost("the GPU has no kernels for experts or recurrent layers".into())
+}
+
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Rows = Rows;
     type Cache = Cache;
+    type States = ();
+    type Experts = ();
 
     fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
         let layout = layout_of(&linear);
@@ -82,10 +90,38 @@ impl Backend for Cuda {
         self.state().step.row_op(rows.padded(), RowOp::NormalizeHeads(row_op));
     }
 
-    fn rope(&self, rows: &mut Rows, angles: &Rows, heads: usize) {
-        self.state()
-            .step
-            .row_op(rows.padded(), RowOp::ApplyRope(ApplyRope { angles: angles.values(), heads, out: rows.values() }));
+    fn rope(&self, rows: &mut Rows, angles: &Rows, heads: Range<usize>, head_size: usize) {
+        let (first_head, heads) = (heads.start, heads.len());
+        let rope = ApplyRope { angles: angles.values(), first_head, heads, head_size, out: rows.values() };
+        self.state().step.row_op(rows.padded(), RowOp::ApplyRope(rope));
+    }
+
+    fn gather_heads(&self, _: &Rows, _: &[u32], _: usize, _: &mut Rows) {
+        self.record(|_| Err(no_kernel()));
+    }
+
+    fn gate(&self, _: &mut Rows, _: &Rows, _: Range<usize>) {
+        self.record(|_| Err(no_kernel()));
+    }
+
+    fn experts(&self, _: ExpertLinears) -> Result<(), LoadError> {
+        Err(no_kernel().into())
+    }
+
+    fn mix_experts(&self, _: &Rows, _: &Rows, _: &(), _: &mut Rows) {
+        self.record(|_| Err(no_kernel()));
+    }
+
+    fn state_bytes(&self, _: StateGroup) -> usize {
+        1
+    }
+
+    fn states(&self, _: StateGroup, _: usize) -> io::Result<()> {
+        Err(io::Error::other(no_kernel()))
+    }
+
+    fn delta_net(&self, _: &mut (), _: usize, _: &DeltaNetWeights<Rows>, _: DeltaNetInputs<'_, Rows>, _: &mut Rows) {
+        self.record(|_| Err(no_kernel()));
     }
 
     fn block_bytes(&self, layout: CacheLayout) -> usize {
@@ -102,8 +138,8 @@ impl Backend for Cuda {
         self.now(|state| Cache::new(&state.step, layout, blocks)).map_err(io::Error::other)
     }
 
-    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, batch: &Batch) {
-        self.record(|state| cache.store(&mut state.step, layer, qkv, batch));
+    fn store(&self, cache: &mut Cache, layer: usize, qkv: &Rows, kv: &KvTables) {
+        self.record(|state| cache.store(&mut state.step, layer, qkv, kv));
     }
 
     fn attend(&self, cache: &Cache, layer: usize, qkv: &Rows, metadata: AttentionMetadata<'_>, out: &mut Rows) {

@@ -1,7 +1,7 @@
 //! The paged KV cache, in bf16.
 
 use gauntlet_checkpoint::Heads;
-use gauntlet_engine::{BLOCK_TOKENS, Batch, CacheLayout, Fault};
+use gauntlet_engine::{BLOCK_TOKENS, CacheLayout, Fault, KvTables};
 use half::bf16;
 
 use crate::Rows;
@@ -52,13 +52,12 @@ impl Cache {
         }
     }
 
-    pub(crate) fn store(&mut self, step: &mut Step, layer: usize, qkv: &Rows, batch: &Batch) -> Result<(), Fault> {
-        let (cache, slots) = (self.layer(layer), step.list(&batch.slots, qkv.padded(), NO_SLOT)?);
+    pub(crate) fn store(&mut self, step: &mut Step, layer: usize, qkv: &Rows, kv: &KvTables) -> Result<(), Fault> {
+        let (cache, slots) = (self.layer(layer), step.list(&kv.slots, qkv.padded(), NO_SLOT)?);
         step.row_op(qkv.padded(), RowOp::Store(Store { input: qkv.values(), slots, cache }));
-        if !batch.copies.is_empty() {
-            let copies =
-                batch.copies.iter().map(|copy| BlockCopy { from: copy.from, to: copy.to, tokens: copy.tokens });
-            let count = batch.copies.len();
+        if !kv.copies.is_empty() {
+            let copies = kv.copies.iter().map(|copy| BlockCopy { from: copy.from, to: copy.to, tokens: copy.tokens });
+            let count = kv.copies.len();
             let copies = step.list(&Vec::from_iter(copies), count, BlockCopy::default())?;
             step.kernel(
                 "copy_blocks",

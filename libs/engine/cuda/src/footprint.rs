@@ -50,12 +50,14 @@ impl Footprint {
 
         // Four activation buffers swap roles, so each may grow to the widest row. The other terms are the rounded
         // inputs, the sums, the logits, and two partial results of attention.
-        let groups = network.kv_cache_groups();
+        let plan = network.cache_plan();
+        let tables = 1 + plan.windowed.map_or(0, |windowed| windowed.count);
+        let groups = plan.kv_groups;
         let most = |of: fn(Heads) -> usize| groups.iter().map(|group| of(group.heads)).max().unwrap_or_default();
         let widest = widest_input.max(most(|heads| (heads.queries + 2 * heads.keys) * heads.size));
         let partials = 2 * most(|heads| heads.queries * padded_size(heads));
         let floats = 4 * widest + widest_input / 2 + most_sums + network.head().rows + partials;
-        let block: usize = groups.iter().map(|group| block_bytes(group.layers, group.heads)).sum();
+        let block: usize = groups.iter().map(|group| tables * block_bytes(group.layers, group.heads)).sum();
         let mut tokens = STEP_TOKENS;
         if architecture.classes.is_some() {
             tokens = architecture.context.min(Passage::MAX_TOKENS);

@@ -194,7 +194,9 @@ structs! {
 
     struct ApplyRope {
         angles: Values,
+        first_head: usize,
         heads: usize,
+        head_size: usize,
         out: Values,
     }
 

@@ -95,8 +95,11 @@ mod tests {
         for candidate in 0..8 {
             batch.push(&[0], 1030, &Vec::from_iter((0..64).chain([100 + candidate])));
         }
-        let metadata =
-            AttentionMetadata { attention: AttentionParams::plain(heads), views: &batch.views, tables: &batch.tables };
+        let metadata = AttentionMetadata {
+            attention: AttentionParams::plain(heads),
+            views: &batch.views,
+            tables: &batch.kv.tables,
+        };
         let Tiling { tiles, first_parts } = Tiling::new(metadata, heads, 264);
         assert_eq!(tiles.iter().map(|tile| tile.end - tile.start).sum::<usize>(), 1024 + 8 * 7);
         assert_eq!(Vec::from_iter(tiles.iter().map(|tile| tile.rows)), [[32; 8], [4; 8]].concat());

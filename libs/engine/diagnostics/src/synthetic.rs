@@ -34,9 +34,9 @@ impl Synthetic {
         let network = &architecture.network;
         // Each tensor gets a name, a shape, and its values' centre and spread. The spread keeps a product's outputs as
         // large as its inputs.
-        let vectors = network.vectors().into_iter().map(|(name, size)| {
+        let vectors = network.vectors().into_iter().map(|(name, shape)| {
             let centre = if name.ends_with(".weight") { 1.0 } else { 0.0 };
-            (name, vec![size], centre, 0.3)
+            (name, shape, centre, 0.3)
         });
         let dense = network.matrices().map(|dense| {
             let shape = if dense.transposed { [dense.columns, dense.rows] } else { [dense.rows, dense.columns] };
@@ -47,7 +47,7 @@ impl Synthetic {
         for (name, shape, centre, spread) in vectors.chain(dense) {
             let (start, count) = (end, shape.iter().product::<usize>());
             end += 2 * count as u64;
-            if shape.len() == 1 || matrices == Matrices::Random {
+            if shape.len() != 2 || matrices == Matrices::Random {
                 let values = random(start, count, spread).into_iter().map(|value| bf16::from_f32(centre + value));
                 contents.push((start, values.flat_map(bf16::to_le_bytes).collect::<Vec<_>>()));
             }

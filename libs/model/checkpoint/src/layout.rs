@@ -1,58 +1,68 @@
-//! The tensors and the caches that a network needs.
+//! The tensors that a network needs.
 
-use crate::{Decoder, DecoderLayer, Dense, EncoderLayer, FeedForward, Heads, Mixer, Mlp, Network, Norm};
+use crate::{Decoder, DecoderLayer, Dense, EncoderLayer, FeedForward, Mixer, Mlp, Network, Norm};
 
-/// Matrices that read the same input. Engines stack them into one, so they are quantized alike.
+/// Matrices that an engine multiplies in one operation, so they are quantized alike. They either read the same input,
+/// or have the same role in each of a layer's experts.
 pub type Stack<'a> = Vec<&'a Dense>;
 
 /// The two stacks of a mixer or a feed-forward part: its input projections, and its projection back to the residual
 /// stream.
 pub type ResidualBlock<'a> = [Stack<'a>; 2];
 
-/// Attention layers whose heads have one shape, so that one paged KV cache can hold them all.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct KvCacheGroup {
-    pub heads: Heads,
-    pub layers: usize,
-}
-
-impl KvCacheGroup {
-    /// Adds a layer to the group with these heads, or to a new one. Returns the group's index, and the layer's in it.
-    pub fn add_layer(groups: &mut Vec<Self>, heads: Heads) -> (usize, usize) {
-        let index = groups.iter().position(|group| group.heads == heads).unwrap_or_else(|| {
-            groups.push(Self { heads, layers: 0 });
-            groups.len() - 1
-        });
-        groups[index].layers += 1;
-        (index, groups[index].layers - 1)
-    }
-}
-
 impl Mixer {
-    /// The heads whose keys and values it keeps in the KV cache, if it keeps any.
-    pub fn cached_heads(&self) -> Option<Heads> {
-        match self {
-            Self::Attention(attention) => Some(attention.heads),
-        }
-    }
-
     fn block(&self) -> ResidualBlock<'_> {
         match self {
             Self::Attention(attention) => [attention.qkv.iter().collect(), vec![&attention.out]],
+            Self::DeltaNet(net) => [net.projections.iter().collect(), vec![&net.out]],
+        }
+    }
+
+    fn control_matrices(&self) -> &[Dense] {
+        match self {
+            Self::Attention(_) => &[],
+            Self::DeltaNet(net) => &net.rates,
         }
     }
 
     fn norms(&self) -> &[Norm] {
         match self {
             Self::Attention(attention) => attention.head_norms.as_ref().map_or(&[], |norms| norms),
+            Self::DeltaNet(net) => std::slice::from_ref(&net.norm),
+        }
+    }
+
+    /// Its small tensors other than norms and biases.
+    fn vectors(&self) -> Vec<(String, Vec<usize>)> {
+        match self {
+            Self::Attention(_) => Vec::new(),
+            Self::DeltaNet(net) => vec![
+                (net.convolution.clone(), vec![net.shape.channels(), 1, net.shape.taps]),
+                (net.log_decay.clone(), vec![net.shape.value_heads]),
+                (net.decay_bias.clone(), vec![net.shape.value_heads]),
+            ],
         }
     }
 }
 
 impl FeedForward {
-    fn block(&self) -> ResidualBlock<'_> {
+    fn blocks(&self) -> Vec<ResidualBlock<'_>> {
         match self {
-            Self::Mlp(mlp) => mlp.block(),
+            Self::Mlp(mlp) => vec![mlp.block()],
+            Self::Experts(mixture) => {
+                let routed =
+                    [0, 1].map(|side| mixture.experts.iter().flat_map(|mlp| mlp.block()[side].clone()).collect());
+                [routed].into_iter().chain(mixture.shared.iter().map(|shared| shared.mlp.block())).collect()
+            }
+        }
+    }
+
+    fn control_matrices(&self) -> Vec<&Dense> {
+        match self {
+            Self::Mlp(_) => Vec::new(),
+            Self::Experts(mixture) => {
+                [&mixture.router].into_iter().chain(mixture.shared.iter().flat_map(|shared| &shared.gate)).collect()
+            }
         }
     }
 }
@@ -64,8 +74,8 @@ impl Mlp {
 }
 
 impl DecoderLayer {
-    fn blocks(&self) -> [ResidualBlock<'_>; 2] {
-        [self.mixer.block(), self.feed_forward.block()]
+    fn blocks(&self) -> impl Iterator<Item = ResidualBlock<'_>> {
+        [self.mixer.block()].into_iter().chain(self.feed_forward.blocks())
     }
 }
 
@@ -76,13 +86,11 @@ impl EncoderLayer {
 }
 
 impl Decoder {
-    /// The groups come in the order of their first layers.
-    pub fn kv_cache_groups(&self) -> Vec<KvCacheGroup> {
-        let mut groups = Vec::new();
-        for heads in self.layers.iter().filter_map(|layer| layer.mixer.cached_heads()) {
-            KvCacheGroup::add_layer(&mut groups, heads);
-        }
-        groups
+    /// The small matrices that steer a layer, such as routers. They belong to no block, and stay in floats.
+    fn control_matrices(&self) -> impl Iterator<Item = &Dense> {
+        self.layers
+            .iter()
+            .flat_map(|layer| layer.mixer.control_matrices().iter().chain(layer.feed_forward.control_matrices()))
     }
 }
 
@@ -109,7 +117,7 @@ impl Network {
         }
     }
 
-    /// The matrices outside the layers, such as embeddings and heads.
+    /// The matrices outside the blocks, such as embeddings, heads and routers.
     pub fn outer_matrices(&self) -> Vec<&Dense> {
         let mut all = Vec::new();
         match self {
@@ -117,6 +125,7 @@ impl Network {
                 all.push(&decoder.embedding);
                 all.extend(&decoder.head);
                 all.extend(&decoder.position_embedding);
+                all.extend(decoder.control_matrices());
             }
             Self::Encoder(encoder) => {
                 all.extend([&encoder.embedding, &encoder.positions, &encoder.pooler, &encoder.head]);
@@ -126,18 +135,10 @@ impl Network {
         all
     }
 
-    /// Every stack, and whether it is inside a layer.
+    /// Every stack, and whether it is inside a block.
     pub fn stacks(&self) -> impl Iterator<Item = (Stack<'_>, bool)> {
         let outer = self.outer_matrices().into_iter().map(|dense| (vec![dense], false));
         outer.chain(self.blocks().into_iter().flatten().map(|stack| (stack, true)))
-    }
-
-    /// An encoder keeps nothing between calls, so all its layers reuse one layer of cache.
-    pub fn kv_cache_groups(&self) -> Vec<KvCacheGroup> {
-        match self {
-            Self::Decoder(decoder) => decoder.kv_cache_groups(),
-            Self::Encoder(encoder) => vec![KvCacheGroup { heads: encoder.heads, layers: 1 }],
-        }
     }
 
     pub fn matrices(&self) -> impl Iterator<Item = &Dense> {
@@ -167,11 +168,14 @@ impl Network {
         self.matrices().map(Dense::weight).chain(self.vectors().into_iter().map(|(name, _)| name)).collect()
     }
 
-    /// The name and length of each bias, and of each norm's weight.
-    pub fn vectors(&self) -> Vec<(String, usize)> {
-        let mut all: Vec<_> = self.matrices().filter_map(|dense| Some((dense.bias()?, dense.rows))).collect();
+    /// The name and shape of each tensor that is not a matrix, such as a bias or a norm's weight.
+    pub fn vectors(&self) -> Vec<(String, Vec<usize>)> {
+        let mut all: Vec<_> = self.matrices().filter_map(|dense| Some((dense.bias()?, vec![dense.rows]))).collect();
         for norm in self.norms() {
-            all.extend([norm.weight()].into_iter().chain(norm.bias()).map(|name| (name, norm.size)));
+            all.extend([norm.weight()].into_iter().chain(norm.bias()).map(|name| (name, vec![norm.size])));
+        }
+        if let Self::Decoder(decoder) = self {
+            all.extend(decoder.layers.iter().flat_map(|layer| layer.mixer.vectors()));
         }
         all
     }

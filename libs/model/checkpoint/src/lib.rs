@@ -1,8 +1,10 @@
 //! Reads a checkpoint in the Hugging Face layout, and validates it from its config and tensor headers alone.
 
 mod adapter;
+mod cache_plan;
 mod config;
 mod files;
+mod fused_experts;
 mod header;
 mod layout;
 mod listing;
@@ -28,10 +30,11 @@ use std::{fs, io};
 pub use safetensors::Dtype;
 
 pub use adapter::Adapter;
+pub use cache_plan::{CachePlace, CachePlan, KvCacheGroup, StateGroup, WindowedTables};
 pub use config::{Architecture, Classes, FILE as CONFIG_FILE};
 pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS_FILE, WEIGHTS_INDEX, has_whole_weights};
 pub use header::Header;
-pub use layout::{KvCacheGroup, ResidualBlock, Stack};
+pub use layout::{ResidualBlock, Stack};
 pub use listing::{Listing, SUPPORT_FILES, WEIGHTS_FIELD, has_tokenizer, missing_tokenizer};
 use location::{FLOATS, Location};
 pub use manifest::*;
@@ -114,8 +117,8 @@ impl Checkpoint {
         checkpoint.locate_all()?;
         // An artifact holds only what the quantizer read, and a trained scorer reads only part of its backbone.
         if checkpoint.listing.manifest.is_none() && checkpoint.listing.trained_head.is_none() {
-            let warning = unused::check(checkpoint.unused_tensors(), checkpoint.architecture().classes.is_some())?;
-            checkpoint.listing.warnings.extend(warning);
+            let warnings = unused::check(checkpoint.unused_tensors(), checkpoint.architecture().classes.is_some())?;
+            checkpoint.listing.warnings.extend(warnings);
         }
         Ok(checkpoint)
     }
@@ -149,9 +152,9 @@ impl Checkpoint {
 
     fn locate_all(&mut self) -> Result<(), Error> {
         let Self { listing, tensors, matrices, vectors, .. } = self;
+        let is_unmerged = tensors.0.keys().any(|name| name.contains(".lora_A."));
         let locate = |name: &str| {
             let missing = || {
-                let is_unmerged = tensors.0.keys().any(|name| name.contains(".lora_A."));
                 let advice = if is_unmerged {
                     ", which holds LoRA's tensors: save the adapter with save_pretrained"
                 } else {
@@ -165,9 +168,9 @@ impl Checkpoint {
         for dense in listing.architecture.network.matrices() {
             matrices.insert(dense.module.clone(), Stored::locate(dense, &listing.schemes, locate)?);
         }
-        for (name, size) in listing.architecture.network.vectors() {
+        for (name, shape) in listing.architecture.network.vectors() {
             let location = locate(&name)?;
-            location.expect(&name, &[size], &FLOATS)?;
+            location.expect(&name, &shape, &FLOATS)?;
             vectors.insert(name, location);
         }
         Ok(())
@@ -224,7 +227,7 @@ impl Checkpoint {
 
     pub fn parameters(&self) -> u64 {
         let matrices = self.network().matrices().map(|dense| dense.rows * dense.columns);
-        matrices.chain(self.vectors.values().map(|vector| vector.shape[0])).sum::<usize>() as u64
+        matrices.chain(self.vectors.values().map(|vector| vector.shape.iter().product())).sum::<usize>() as u64
     }
 
     /// The bytes of the tensors that the architecture reads.

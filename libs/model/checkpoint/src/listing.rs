@@ -69,7 +69,7 @@ impl Listing {
             return Err(Error::Unsupported("it is an adapter, and a whole model is needed here".into()));
         }
         require(config::FILE)?;
-        let config: Value = read_json(folder, config::FILE)?;
+        let config = config::of_text_model(read_json(folder, config::FILE)?)?;
         let architecture = Architecture::parse(&config)?;
         let manifest = files.contains(MANIFEST_FILE).then(|| Manifest::read(folder)).transpose()?;
         let mut schemes = scheme::declared(&config)?;
@@ -120,8 +120,9 @@ impl Listing {
         Ok(())
     }
 
+    /// The config of the model that is served. For a multimodal checkpoint, that is its text model alone.
     pub fn config(&self) -> Result<Value, Error> {
-        read_json(&self.folder, config::FILE)
+        config::of_text_model(read_json(&self.folder, config::FILE)?)
     }
 
     pub fn shards(&self) -> BTreeSet<&str> {

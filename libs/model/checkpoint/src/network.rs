@@ -21,6 +21,8 @@ pub struct Decoder {
     pub norm: Norm,
     /// This is `None` when the head is tied to the embedding.
     pub head: Option<Dense>,
+    /// A factor on the logits, before their activation.
+    pub logit_scale: f32,
     pub head_activation: Option<Activation>,
 }
 
@@ -40,12 +42,14 @@ pub struct DecoderLayer {
 #[derive(Clone, Debug)]
 pub enum Mixer {
     Attention(SelfAttention),
+    DeltaNet(DeltaNet),
 }
 
 /// The part of a layer that works on each token alone.
 #[derive(Clone, Debug)]
 pub enum FeedForward {
     Mlp(Mlp),
+    Experts(MixtureOfExperts),
 }
 
 #[derive(Clone, Debug)]
@@ -53,11 +57,77 @@ pub struct SelfAttention {
     pub heads: Heads,
     /// Stacked, these projections give every query head, then the keys, then the values.
     pub qkv: Vec<Dense>,
+    /// Whether each query head is followed by a gate of the same size, whose sigmoid multiplies that head's result.
+    pub output_gate: bool,
     /// QK norm: one norm for each query head, and one for each key head.
     pub head_norms: Option<[Norm; 2]>,
     pub rope: Option<Rope>,
     pub params: AttentionParams,
     pub out: Dense,
+}
+
+/// Gated DeltaNet: a linear attention that keeps a state of fixed size instead of keys and values. The backend's
+/// `delta_net` operation has its arithmetic.
+#[derive(Clone, Debug)]
+pub struct DeltaNet {
+    pub shape: DeltaNetShape,
+    /// Stacked, these give the queries, the keys and the values, and then the output's gates.
+    pub projections: [Dense; 2],
+    /// These give each value head's write strength, and then its rate of decay, before their activations.
+    pub rates: [Dense; 2],
+    /// The names of three tensors: the convolution's weights, and the log of the factor and the bias of each decay.
+    pub convolution: String,
+    pub log_decay: String,
+    pub decay_bias: String,
+    pub norm: Norm,
+    pub out: Dense,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaNetShape {
+    /// Each key head has one query head, and serves a group of value heads.
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+    /// How many tokens the causal convolution reads, including the current one.
+    pub taps: usize,
+}
+
+impl DeltaNetShape {
+    /// The width of the queries, keys and values together, all of which go through the convolution.
+    pub fn channels(&self) -> usize {
+        2 * self.key_heads * self.key_size + self.value_width()
+    }
+
+    pub fn value_width(&self) -> usize {
+        self.value_heads * self.value_size
+    }
+}
+
+/// Each token goes through the few experts that the router scores highest, and their results are weighted and summed.
+#[derive(Clone, Debug)]
+pub struct MixtureOfExperts {
+    pub router: Dense,
+    pub routing: Routing,
+    /// They all have one shape, and no biases.
+    pub experts: Vec<Mlp>,
+    pub shared: Option<SharedExpert>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Routing {
+    pub top_k: usize,
+    /// Whether the weights are a softmax over the chosen experts alone, rather than over all of them.
+    pub renormalised: bool,
+}
+
+/// An expert that every token goes through.
+#[derive(Clone, Debug)]
+pub struct SharedExpert {
+    pub mlp: Mlp,
+    /// If present, the sigmoid of its one output is the expert's weight.
+    pub gate: Option<Dense>,
 }
 
 /// A bidirectional, post-norm transformer that classifies by its first token.
@@ -94,12 +164,27 @@ pub struct Mlp {
     pub down: Dense,
 }
 
+impl Mlp {
+    /// A gate is either a matrix of its own, or the first half of an `up` that is twice as wide as `down` reads.
+    pub fn is_gated(&self) -> bool {
+        self.gate.is_some() || self.up.rows == 2 * self.down.columns
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Rope {
-    /// The angle per position, in radians, for each pair of a head's dimensions.
+    /// The angle per position, in radians, for each pair of dimensions. They may cover only the start of a head.
     pub frequencies: Vec<f32>,
     /// A factor on the rotated queries and keys.
     pub magnitude: f32,
+    pub query_growth: Option<QueryGrowth>,
+}
+
+/// Sharpens attention at far positions: a query is multiplied by 1 + `rate` × ln(1 + ⌊position / `period`⌋).
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct QueryGrowth {
+    pub rate: f32,
+    pub period: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{Error, Header, Location};
+use crate::{Error, Header, Location, fused_experts};
 
 /// `torch.compile`, FSDP and activation checkpointing put these anywhere in a name.
 const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"];
@@ -10,6 +10,16 @@ const WRAPPERS: [&str; 3] = ["_orig_mod", "_fsdp_wrapped_module", "_checkpoint_w
 const PREFIXES: [&str; 3] = ["module.", "base_model.model.", "pretrained_model."];
 /// A model that was saved without its head lacks these prefixes.
 const BASE_MODELS: [&str; 5] = ["model.", "transformer.", "bert.", "distilbert.", "roberta."];
+/// Where a multimodal checkpoint keeps its text model, and what a checkpoint of that model alone has there.
+const TEXT_MODELS: [(&str, &str); 4] = [
+    ("model.language_model.", "model."),
+    ("language_model.model.", "model."),
+    ("language_model.lm_head.", "lm_head."),
+    ("language_model.", "model."),
+];
+/// The names of Mixtral's files, and those that `transformers` gives the same modules in memory.
+const MIXTRAL: [(&str, &str); 4] =
+    [(".block_sparse_moe.", ".mlp."), (".w1", ".gate_proj"), (".w3", ".up_proj"), (".w2", ".down_proj")];
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tensors(pub BTreeMap<String, Location>);
@@ -22,9 +32,12 @@ impl Tensors {
             if index.and_then(|index| index.get(&location.name)).is_some_and(|shard| *shard != location.file) {
                 continue;
             }
-            let name = location.name.clone();
-            if let Some(other) = tensors.insert(unwrapped(&name), location) {
-                return Err(Error::tensor(&name, format!("is stored twice, under this name and as {}", other.name)));
+            let (name, key) = (location.name.clone(), unwrapped(&location.name));
+            for (key, location) in fused_experts::split(&key, &location).unwrap_or_else(|| vec![(key, location)]) {
+                if let Some(other) = tensors.insert(key, location) {
+                    let problem = format!("is stored twice, under this name and as {}", other.name);
+                    return Err(Error::tensor(&name, problem));
+                }
             }
         }
         Ok(Self(tensors))
@@ -41,7 +54,8 @@ fn unwrapped(name: &str) -> String {
     while let Some(inner) = PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
         rest = inner;
     }
-    rest.to_owned()
+    let of_text_model = TEXT_MODELS.iter().find_map(|(from, to)| Some(format!("{to}{}", rest.strip_prefix(from)?)));
+    of_text_model.unwrap_or_else(|| rest.to_owned())
 }
 
 /// The names that a tensor or a module may have in a file, the usual one first. Early BERT checkpoints spell a norm's
@@ -51,6 +65,14 @@ pub(crate) fn spellings(name: &str) -> impl Iterator<Item = String> {
     [Some(name), bare].into_iter().flatten().flat_map(|name| {
         let renamed = |from, to: &str| name.strip_suffix(from).map(|start| format!("{start}{to}"));
         let older = [renamed("LayerNorm.weight", "LayerNorm.gamma"), renamed("LayerNorm.bias", "LayerNorm.beta")];
-        [name.to_owned()].into_iter().chain(older.into_iter().flatten())
+        [name.to_owned()].into_iter().chain(older.into_iter().flatten()).chain(name_in_memory(name))
     })
+}
+
+/// `transformers` renames the modules of some mixtures of experts as it loads them, and trainers may save those names.
+fn name_in_memory(name: &str) -> Option<String> {
+    if name.contains(".router.layer") {
+        return Some(name.replace(".router.layer", ".router"));
+    }
+    name.contains(MIXTRAL[0].0).then(|| MIXTRAL.iter().fold(name.to_owned(), |name, (from, to)| name.replace(from, to)))
 }

@@ -263,12 +263,3 @@ fn an_artifact_from_a_later_release_is_refused() {
     model.write(MANIFEST_FILE, json!({"format_version": FORMAT_VERSION + 1}).to_string());
     assert!(is_unsupported(&model, &(FORMAT_VERSION + 1).to_string()));
 }
-
-#[test]
-fn layers_share_a_kv_cache_only_if_their_heads_are_alike() {
-    let [narrow, wide] = [16, 32].map(|size| Heads { queries: 4, keys: 2, size });
-    let mut groups = Vec::new();
-    let places = [narrow, wide, narrow].map(|heads| KvCacheGroup::add_layer(&mut groups, heads));
-    assert_eq!(places, [(0, 0), (1, 0), (0, 1)]);
-    assert_eq!(groups, [KvCacheGroup { heads: narrow, layers: 2 }, KvCacheGroup { heads: wide, layers: 1 }]);
-}

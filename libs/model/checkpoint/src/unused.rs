@@ -33,19 +33,31 @@ const OTHER_HEADS: [&str; 8] = [
     "pooler.",
 ];
 
-/// Refuses any unused tensor that could change what the model computes. Returns a warning if training-only heads were
-/// left out.
-pub(crate) fn check<'a>(names: impl Iterator<Item = &'a str>, is_classifier: bool) -> Result<Option<String>, Error> {
+/// The modules of a multimodal model that only images go through.
+const VISION: [&str; 3] = ["visual.", "vision_tower.", "multi_modal_projector."];
+
+/// Refuses any unused tensor that could change what the model computes. Returns a warning for each kind that is left
+/// out.
+pub(crate) fn check<'a>(names: impl Iterator<Item = &'a str>, is_classifier: bool) -> Result<Vec<String>, Error> {
     // A language model's own head is unused only where it is a copy of the embedding.
     let is_own_head = |name: &str| name.strip_prefix(HEAD_MODULE).is_some_and(|part| is_classifier || part != ".bias");
     let names = names.filter(|name| !DERIVED.iter().any(|ending| name.ends_with(ending)));
-    let (heads, others): (Vec<_>, Vec<_>) = names
+    let (vision, names): (Vec<_>, Vec<_>) = names.partition(|name| is_vision(name));
+    let (heads, others): (Vec<_>, Vec<_>) = (names.into_iter())
         .filter(|name| is_classifier || !is_own_head(name))
         .partition(|name| is_own_head(name) || OTHER_HEADS.iter().any(|start| name.starts_with(start)));
     if !others.is_empty() {
         return Err(Error::Unused(list(&others)));
     }
-    Ok((!heads.is_empty()).then(|| format!("a head that only training reads is left out: {}", list(&heads))))
+    let warnings = [
+        (!vision.is_empty()).then(|| "its vision tower is left out: only its text model is served and judged".into()),
+        (!heads.is_empty()).then(|| format!("a head that only training reads is left out: {}", list(&heads))),
+    ];
+    Ok(warnings.into_iter().flatten().collect())
+}
+
+pub(crate) fn is_vision(name: &str) -> bool {
+    VISION.iter().any(|start| name.strip_prefix("model.").unwrap_or(name).starts_with(start))
 }
 
 pub(crate) fn list(names: &[&str]) -> String {

@@ -10,6 +10,8 @@ pub struct Activations<Rows> {
     /// The output of a norm, or scratch space around one.
     pub normed: Rows,
     pub qkv: Rows,
+    /// The outputs of a small matrix that steers a layer, such as a router.
+    pub control: Rows,
     /// The result of a mixer or a feed-forward part, before it is projected back to the residual stream.
     pub mixed: Rows,
 }

@@ -24,16 +24,18 @@ impl CausalClassifier {
 }
 
 fn scheduler_for(decoder: &dyn CausalModel) -> Scheduler<usize> {
-    Scheduler::new(decoder.shape().blocks, EngineConfig::default().step_tokens)
+    Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens)
 }
 
 impl Classifier for CausalClassifier {
     fn classify_some(&mut self, passages: &[Passage]) -> Result<Vec<ClassifierOutput>, Fault> {
         let (mut outputs, mut batch) =
             (vec![ClassifierOutput::default(); passages.len().min(AT_ONCE)], Batch::default());
+        let common = |pair: &[Passage]| pair[0].tokens.iter().zip(&pair[1].tokens).take_while(|(a, b)| a == b).count();
+        let shared = passages.windows(2).take(AT_ONCE).map(common).min();
         for (index, Passage { tokens, .. }) in passages.iter().take(AT_ONCE).enumerate() {
             let last = tokens.iter().rposition(|&token| Some(token) != self.pad_token).unwrap_or(0);
-            self.scheduler.add(Request::new(tokens[..=last].to_vec(), 1, None, index));
+            self.scheduler.add(Request::new(tokens[..=last].to_vec(), 1, None, index).sharing(shared));
         }
         while !self.scheduler.is_idle() {
             let mut planned = self.scheduler.plan(&mut batch).into_iter();

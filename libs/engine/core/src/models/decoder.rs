@@ -5,8 +5,8 @@ use std::sync::Arc;
 use gauntlet_checkpoint as checkpoint;
 
 use super::activations::Activations;
+use super::caches::Caches;
 use super::feed_forward::LoadedFeedForward;
-use super::kv_cache::{KvCachePlan, KvCaches};
 use super::loader::Loader;
 use super::mixer::{LoadedMixer, MixerContext};
 use super::rope::RopeTables;
@@ -28,7 +28,7 @@ pub struct DecoderGraph<B: Backend> {
     layers: Vec<LoadedDecoderLayer<B>>,
     norm: NormWeights<B::Rows>,
     ropes: RopeTables<B>,
-    caches: KvCaches<B>,
+    caches: Caches<B>,
     buffers: Activations<B::Rows>,
     logits: B::Rows,
     /// The layers whose outputs are kept, counted from 1, each with its rows from the last batch.
@@ -57,25 +57,25 @@ impl<B: Backend> DecoderGraph<B> {
         let position_embedding =
             network.position_embedding.as_ref().map(|table| loader.matrix(table, None)).transpose()?;
 
-        let (mut ropes, mut cache_plan) = (RopeTables::new(), KvCachePlan::default());
+        let (mut ropes, cache_plan) = (RopeTables::new(), network.cache_plan());
         let optional = |norm: &Option<_>| norm.as_ref().map(|norm| loader.norm(norm)).transpose();
-        let layer = |layer: &checkpoint::DecoderLayer| {
+        let layer = |(layer, &place): (&checkpoint::DecoderLayer, _)| {
             Ok(LoadedDecoderLayer {
                 before_mixer: loader.norm(&layer.before_mixer)?,
-                mixer: LoadedMixer::load(loader, &layer.mixer, &mut ropes, &mut cache_plan)?,
+                mixer: LoadedMixer::load(loader, &layer.mixer, &mut ropes, place)?,
                 after_mixer: optional(&layer.after_mixer)?,
                 before_feed_forward: loader.norm(&layer.before_feed_forward)?,
                 feed_forward: LoadedFeedForward::load(loader, &layer.feed_forward)?,
                 after_feed_forward: optional(&layer.after_feed_forward)?,
             })
         };
-        let layers = network.layers.iter().map(layer).collect::<Result<_, LoadError>>()?;
-        let norm = loader.norm(&network.norm)?;
-        let caches = cache_plan.allocate(loader, cache)?;
+        let layers = network.layers.iter().zip(&cache_plan.places).map(layer).collect::<Result<_, LoadError>>()?;
+        let norm = loader.scaled_norm(&network.norm, network.logit_scale)?;
+        let caches = Caches::allocate(loader, &cache_plan, cache)?;
         let vocabulary = network.head.as_ref().unwrap_or(&network.embedding).rows;
         Ok(Self {
             backend: loader.backend.clone(),
-            shape: DecoderShape { vocabulary, context, blocks: caches.blocks, cache_bytes: caches.bytes },
+            shape: DecoderShape { vocabulary, context, cache: caches.shape, cache_bytes: caches.bytes },
             embedding,
             embedding_scale: network.embedding_scale,
             head,

@@ -85,7 +85,7 @@ impl<B: Backend> EncoderGraph<B> {
     fn batch(&self, passages: &[Passage]) -> Batch {
         let mut batch = Batch::default();
         for Passage { tokens, .. } in passages {
-            let blocks = batch.tables.len()..batch.tables.len() + tokens.len().div_ceil(BLOCK_TOKENS);
+            let blocks = batch.kv.tables.len()..batch.kv.tables.len() + tokens.len().div_ceil(BLOCK_TOKENS);
             if !batch.outputs.is_empty() && blocks.end > self.blocks {
                 break;
             }
@@ -113,7 +113,7 @@ impl<B: Backend> Classifier for EncoderGraph<B> {
         ops.normalize(sum, &self.embedding_norm, Replace, hidden);
         for (index, layer) in self.layers.iter().enumerate() {
             ops.linear(hidden, &layer.qkv, Replace, qkv);
-            ops.store(cache, 0, qkv, &batch);
+            ops.store(cache, 0, qkv, &batch.kv);
 
             let mut views = &batch.views;
             if index + 1 == self.layers.len() {
@@ -124,7 +124,7 @@ impl<B: Backend> Classifier for EncoderGraph<B> {
                 cache,
                 0,
                 qkv,
-                AttentionMetadata { attention: self.attention, views, tables: &batch.tables },
+                AttentionMetadata { attention: self.attention, views, tables: &batch.kv.tables },
                 mixed,
             );
             ops.linear(mixed, &layer.attention_out, Add, hidden);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{self as checkpoint, Activation, Checkpoint, Dense, Heads, NormKind};
 
-use crate::{Backend, CacheLayout, Linear, LoadError, NormWeights};
+use crate::{Backend, CacheLayout, DeltaNetWeights, ExpertLinears, Linear, LoadError, NormWeights};
 
 pub struct Loader<'a, B> {
     pub backend: &'a Arc<B>,
@@ -37,15 +37,52 @@ impl<'a, B: Backend> Loader<'a, B> {
         self.backend.matrix(Linear { activation, ..self.linear(&[dense], false) })
     }
 
-    /// Loads attention's stacked QKV projection and its output projection.
+    /// Loads the small matrices that steer a layer.
+    pub fn control(&self, stack: &[Dense]) -> Result<B::Matrix, LoadError> {
+        self.backend.matrix(self.linear(&Vec::from_iter(stack), false))
+    }
+
+    /// Loads a mixer's stacked input projections and its output projection.
     pub fn attention(&self, qkv: &[Dense], out: &Dense) -> Result<[B::Matrix; 2], LoadError> {
         self.block(self.linear(&qkv.iter().collect::<Vec<_>>(), true), out)
     }
 
     pub fn mlp(&self, mlp: &checkpoint::Mlp) -> Result<LoadedMlp<B>, LoadError> {
+        self.block(self.up_projection(mlp), &mlp.down).map(|[up, down]| LoadedMlp { up, down })
+    }
+
+    pub fn experts(&self, mixture: &checkpoint::MixtureOfExperts) -> Result<B::Experts, LoadError> {
+        let up = self.alike(mixture.experts.iter().map(|mlp| self.up_projection(mlp)).collect());
+        let down = self.alike(mixture.experts.iter().map(|mlp| self.linear(&[&mlp.down], true)).collect());
+        self.backend.experts(ExpertLinears { routing: mixture.routing, up, down })
+    }
+
+    fn up_projection(&self, mlp: &checkpoint::Mlp) -> Linear {
         let up = self.linear(&mlp.gate.iter().chain([&mlp.up]).collect::<Vec<_>>(), true);
-        let up = Linear { activation: Some(mlp.activation), gated: mlp.gate.is_some(), ..up };
-        self.block(up, &mlp.down).map(|[up, down]| LoadedMlp { up, down })
+        Linear { activation: Some(mlp.activation), gated: mlp.is_gated(), ..up }
+    }
+
+    /// Chooses the layers' codings together, since another tool may have quantized each expert in its own way.
+    fn alike(&self, mut linears: Vec<Linear>) -> Vec<Linear> {
+        let all = Vec::from_iter(linears.iter().flat_map(|linear| &linear.stack));
+        let mut codings = self.profile.codings(&self.checkpoint, &all, true).map(Vec::into_iter);
+        for linear in &mut linears {
+            linear.codings = codings.as_mut().map(|codings| codings.take(linear.stack.len()).collect());
+        }
+        linears
+    }
+
+    pub fn delta_net(&self, net: &checkpoint::DeltaNet) -> Result<DeltaNetWeights<B::Rows>, LoadError> {
+        let (shape, read) = (net.shape, |name| self.checkpoint.tensor(name).map(|tensor| tensor.to_vec()));
+        let by_channel = read(&net.convolution)?;
+        let by_tap = (0..shape.taps).flat_map(|tap| by_channel.iter().skip(tap).step_by(shape.taps).copied());
+        let decay = read(&net.log_decay)?.into_iter().map(|log| -log.exp()).chain(read(&net.decay_bias)?);
+        Ok(DeltaNetWeights {
+            shape,
+            convolution: self.rows(&Vec::from_iter(by_tap), shape.channels()),
+            decay: self.rows(&Vec::from_iter(decay), shape.value_heads),
+            norm: self.norm(&net.norm)?,
+        })
     }
 
     fn block(&self, first: Linear, second: &Dense) -> Result<[B::Matrix; 2], LoadError> {
@@ -53,10 +90,16 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     pub fn norm(&self, norm: &checkpoint::Norm) -> Result<NormWeights<B::Rows>, LoadError> {
+        self.scaled_norm(norm, 1.0)
+    }
+
+    /// Loads a norm whose result is multiplied by `factor`.
+    pub fn scaled_norm(&self, norm: &checkpoint::Norm, factor: f32) -> Result<NormWeights<B::Rows>, LoadError> {
+        let scaled = |values: Vec<f32>| self.rows(&Vec::from_iter(values.iter().map(|it| it * factor)), norm.size);
         let bias = norm.bias().map(|name| self.checkpoint.tensor(&name)).transpose()?;
         Ok(NormWeights {
-            weight: self.rows(&self.norm_weight(norm)?, norm.size),
-            bias: bias.map(|bias| self.rows(&bias.to_vec(), norm.size)),
+            weight: scaled(self.norm_weight(norm)?),
+            bias: bias.map(|bias| scaled(bias.to_vec())),
             epsilon: norm.epsilon,
         })
     }

@@ -1,12 +1,12 @@
 //! The decoder and the encoder, each written once over a [`Backend`](crate::Backend).
 
 mod activations;
+mod caches;
 mod causal_classifier;
 mod decoder;
 mod encoder;
 mod feed_forward;
 pub mod head;
-mod kv_cache;
 mod loader;
 mod mixer;
 mod pooler;
@@ -19,13 +19,14 @@ use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{Checkpoint, Network};
 use gauntlet_text::Passage;
 
+pub use self::caches::CacheSize;
 use self::causal_classifier::CausalClassifier;
 use self::decoder::DecoderGraph;
 use self::encoder::EncoderGraph;
 use self::loader::Loader;
 pub use self::pooler::{Pooled, Pooler, Pooling};
 use self::trained_scorer::TrainedScorer;
-use crate::{BLOCK_TOKENS, Backend, Batch, Fault, LoadError, Sampler};
+use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -33,16 +34,8 @@ pub struct DecoderShape {
     pub vocabulary: usize,
     /// The context length, in tokens.
     pub context: usize,
-    /// The number of blocks in the KV cache.
-    pub blocks: usize,
+    pub cache: CacheShape,
     pub cache_bytes: usize,
-}
-
-/// The KV cache's size, stated in two ways. The larger one applies.
-#[derive(Clone, Copy, Debug)]
-pub struct CacheSize {
-    pub bytes: usize,
-    pub blocks: usize,
 }
 
 /// A causal model with its KV cache.
@@ -119,7 +112,7 @@ pub fn load_classifier<B: Backend + 'static>(
     Ok(match &architecture.network {
         Network::Encoder(network) => Box::new(EncoderGraph::load(&loader, network, tokens)?),
         Network::Decoder(network) => {
-            let cache = CacheSize { bytes: 0, blocks: tokens.div_ceil(BLOCK_TOKENS) };
+            let cache = CacheSize::for_passages(tokens);
             let decoder = DecoderGraph::load(&loader, network, tokens, cache)?;
             Box::new(CausalClassifier::new(Box::new(decoder), classes.pad_token))
         }
@@ -137,7 +130,7 @@ pub fn load_pooler<B: Backend + 'static>(
     architecture.cut_to(layers)?;
     let Network::Decoder(network) = &architecture.network else { unreachable!("only a decoder can be cut") };
     let tokens = architecture.context.min(Passage::MAX_TOKENS);
-    let cache = CacheSize { bytes: 0, blocks: tokens.div_ceil(BLOCK_TOKENS) };
+    let cache = CacheSize::for_passages(tokens);
     let decoder = DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, tokens, cache)?;
     Ok(Pooler::new(Box::new(decoder.tapping(layers)), layers.len(), network.embedding.columns))
 }
@@ -156,12 +149,17 @@ pub fn run_once<B: Backend>(backend: &Arc<B>, checkpoint: &Checkpoint, passages:
         Network::Decoder(network) => {
             let mut batch = Batch::default();
             for passage in passages {
-                let table: Vec<_> = (batch.tables.len() as u32..).take(blocks_of(passage)).collect();
+                let table: Vec<_> = (batch.kv.tables.len() as u32..).take(blocks_of(passage)).collect();
                 let (first, end) = (batch.push(&passage.tokens, 0, &table) as u32, batch.tokens.len() as u32);
+                let (rows, to) = (first as usize..end as usize, batch.state_runs.len() as u32);
+                batch.state_runs.push(StateRun { rows, from: None, to });
                 batch.outputs.extend(if architecture.classes.is_some() { end - 1..end } else { first..end });
             }
-            let cache = CacheSize { bytes: 0, blocks };
-            DecoderGraph::load(&loader, network, architecture.context, cache)?.forward(&batch, &mut |_| {})?;
+            let cache = CacheSize { bytes: 0, blocks, states: passages.len() };
+            let mut decoder = DecoderGraph::load(&loader, network, architecture.context, cache)?;
+            // No later step reads the cache, so each layer may overwrite the blocks of those before it.
+            batch.windowed_kv = vec![batch.kv.clone(); decoder.shape().cache.windowed_tables()];
+            decoder.forward(&batch, &mut |_| {})?;
         }
     }
     Ok(())

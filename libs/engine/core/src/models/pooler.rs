@@ -49,7 +49,7 @@ pub struct Pooler {
 impl Pooler {
     pub(super) fn new(decoder: Box<dyn CausalModel>, layers: usize, width: usize) -> Self {
         Self {
-            scheduler: Scheduler::new(decoder.shape().blocks, EngineConfig::default().step_tokens),
+            scheduler: Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens),
             decoder,
             layers,
             width,
@@ -74,12 +74,13 @@ impl Pooler {
         for (index, passage) in passages.iter().enumerate() {
             let pooled = passage.segments.iter().position(|&segment| Pooling::of(segment).is_some());
             let first = if follows(index) { context(passage).0.len() } else { pooled.unwrap_or(usize::MAX) };
-            self.scheduler.add(Request::new(passage.tokens.clone(), 1, first.checked_add(1), index));
+            let request = Request::new(passage.tokens.clone(), 1, first.checked_add(1), index);
+            self.scheduler.add(request.sharing(Some(context(passage).0.len())));
         }
         let (width, zero) = (self.width, vec![0.0; self.layers * Pooling::COUNT * self.width]);
         let mut all = vec![Pooled { states: zero, cached_tokens: 0 }; passages.len()];
         self.sum_states(passages, &mut all).inspect_err(|_| {
-            self.scheduler = Scheduler::new(self.decoder.shape().blocks, EngineConfig::default().step_tokens);
+            self.scheduler = Scheduler::new(self.decoder.shape().cache, EngineConfig::default().step_tokens);
         })?;
 
         for (index, passage) in passages.iter().enumerate() {

@@ -48,7 +48,7 @@ impl FakeDevice {
 
 impl CausalModel for FakeDevice {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: VOCABULARY, context: 200, blocks: self.blocks, cache_bytes: 0 }
+        DecoderShape { vocabulary: VOCABULARY, context: 200, cache: CacheShape::of_blocks(self.blocks), cache_bytes: 0 }
     }
 
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
@@ -95,7 +95,8 @@ impl Harness {
     }
 
     fn engine(&self, is_async: bool, blocks: usize, step_tokens: usize) -> (Engine, mpsc::Sender<Result<(), Fault>>) {
-        let ((sender, outcomes), cache, overlaps) = (mpsc::channel(), TokenCache::new(blocks), self.overlaps.clone());
+        let ((sender, outcomes), cache, overlaps) =
+            (mpsc::channel(), TokenCache::new(CacheShape::of_blocks(blocks)), self.overlaps.clone());
         let device = FakeDevice { is_async, cache, blocks, sampled: vec![], in_flight: [].into(), outcomes, overlaps };
         let generator =
             Generator { decoder: Box::new(device), tokenizer: self.tokenizer.clone(), eos_tokens: [STOP].into() };

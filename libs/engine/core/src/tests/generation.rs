@@ -22,7 +22,12 @@ struct Scripted<F> {
 
 impl<F: FnMut(&[u32]) -> Vec<f32> + Send> CausalModel for Scripted<F> {
     fn shape(&self) -> DecoderShape {
-        DecoderShape { vocabulary: PADDED_VOCABULARY, context: 200, blocks: BLOCKS, cache_bytes: 0 }
+        DecoderShape {
+            vocabulary: PADDED_VOCABULARY,
+            context: 200,
+            cache: CacheShape::of_blocks(BLOCKS),
+            cache_bytes: 0,
+        }
     }
 
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
@@ -37,7 +42,7 @@ fn engine_for(
     logits_after: impl FnMut(&[u32]) -> Vec<f32> + Send + 'static,
 ) -> Engine {
     let generator = Generator {
-        decoder: Box::new(Scripted { logits_after, cache: TokenCache::new(BLOCKS) }),
+        decoder: Box::new(Scripted { logits_after, cache: TokenCache::new(CacheShape::of_blocks(BLOCKS)) }),
         tokenizer: Arc::new(Tokenizer::load(model.path()).unwrap()),
         eos_tokens: Checkpoint::open(model.path()).unwrap().listing().eos_tokens.clone(),
     };

@@ -1,9 +1,10 @@
+use gauntlet_checkpoint::WindowedTables;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::TokenCache;
-use crate::Batch;
-use crate::scheduler::{Purpose, Request, Scheduler, blocks_needed};
+use crate::scheduler::{Purpose, Request, Scheduler};
+use crate::{Batch, CacheShape, states_needed};
 
 #[derive(Clone, Debug)]
 struct Scenario {
@@ -11,6 +12,7 @@ struct Scenario {
     /// How many tokens each candidate writes.
     lengths: Vec<usize>,
     score_prompt: bool,
+    shared_tokens: Option<usize>,
     arrives: usize,
     leaves: Option<usize>,
 }
@@ -21,13 +23,14 @@ impl Scenario {
             prompt: prompt.into_iter().collect(),
             lengths: lengths.into(),
             score_prompt: false,
+            shared_tokens: None,
             arrives: 0,
             leaves: None,
         }
     }
 
-    fn blocks(&self) -> usize {
-        blocks_needed(self.prompt.len(), self.lengths.len(), *self.lengths.iter().max().unwrap())
+    fn blocks(&self, shape: CacheShape, step_tokens: usize) -> usize {
+        shape.blocks_needed(self.prompt.len(), self.lengths.len(), *self.lengths.iter().max().unwrap(), step_tokens)
     }
 }
 
@@ -36,18 +39,26 @@ struct Simulated {
     finished: Vec<(usize, usize)>,
     tokens_computed: usize,
     most_blocks: usize,
+    most_states: usize,
+    /// How many different blocks were written.
+    blocks_touched: usize,
     preempted_at: Option<usize>,
+}
+
+fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated {
+    simulate_in(plans, CacheShape::of_blocks(blocks), step_tokens)
 }
 
 /// Runs the plans to their end, and checks at each step that every row sees exactly its own sequence.
 /// `finished` lists each completed plan's index with its cached tokens.
-fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated {
+fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Simulated {
     let (mut scheduler, mut cache, mut batch) =
-        (Scheduler::new(blocks, step_tokens), TokenCache::new(blocks), Batch::default());
+        (Scheduler::new(shape, step_tokens), TokenCache::new(shape), Batch::default());
     let (mut outcome, mut scored) = (Simulated::default(), vec![0; plans.len()]);
     for step in 0.. {
         for (index, plan) in plans.iter().enumerate().filter(|(_, plan)| plan.arrives == step) {
-            scheduler.add(Request::new(plan.prompt.clone(), plan.lengths.len(), plan.score_prompt.then_some(1), index));
+            let request = Request::new(plan.prompt.clone(), plan.lengths.len(), plan.score_prompt.then_some(1), index);
+            scheduler.add(request.sharing(plan.shared_tokens));
         }
         if scheduler.is_idle() && plans.iter().all(|plan| plan.arrives <= step) {
             break;
@@ -57,6 +68,9 @@ fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated 
         assert!(step < 100_000, "no progress");
         outcome.tokens_computed += batch.tokens.len();
         outcome.most_blocks = outcome.most_blocks.max(scheduler.blocks_in_use());
+        outcome.most_states = outcome.most_states.max(scheduler.states_in_use());
+        outcome.blocks_touched =
+            batch.kv.tables.iter().fold(outcome.blocks_touched, |most, &id| most.max(id as usize + 1));
         if scheduler.waiting().any(|request| request.cached_tokens.is_some()) {
             outcome.preempted_at.get_or_insert(step);
         }
@@ -88,7 +102,7 @@ fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated 
             }
         }
     }
-    assert_eq!(scheduler.blocks_in_use(), 0);
+    assert_eq!((scheduler.blocks_in_use(), scheduler.states_in_use()), (0, 0));
     outcome
 }
 
@@ -133,15 +147,58 @@ fn prompts_of_one_batch_that_part_within_a_block_compute_no_token_twice() {
     assert_eq!((outcome.finished, outcome.tokens_computed), (vec![(0, 0), (1, 21), (2, 22)], 27 + 5 + 1));
 }
 
+const HYBRID: CacheShape = CacheShape { blocks: 4096, windowed: None, states: 16 };
+
+#[test]
+fn a_hybrid_prefills_best_of_n_once_and_each_candidate_takes_one_state() {
+    let outcome = simulate_in(&[Scenario::new(0..100, &[5; 8])], HYBRID, 32);
+    assert_eq!((outcome.tokens_computed, outcome.most_states), (100 + 8 * 4, 9));
+}
+
+#[test]
+fn a_chats_next_turn_starts_from_a_snapshot_although_the_prompts_last_tokens_changed() {
+    let next = Scenario { arrives: 20, ..Scenario::new((0..95).chain(500..540), &[2]) };
+    assert_eq!(simulate_in(&[Scenario::new(0..100, &[3; 2]), next], HYBRID, 64).finished, [(0, 0), (1, 92)]);
+}
+
+#[test]
+fn where_two_prompts_parted_a_third_finds_a_snapshot() {
+    let plan = |at: u32| Scenario { arrives: 9 * at as usize, ..Scenario::new((0..37).chain([100 + at; 30]), &[1]) };
+    assert_eq!(simulate_in(&[0, 1, 2].map(plan), HYBRID, 64).finished, [(0, 0), (1, 0), (2, 37)]);
+}
+
+#[test]
+fn many_questions_compute_their_state_once_and_touch_no_more_memory_than_a_few() {
+    let question =
+        |at: u32| Scenario { shared_tokens: Some(203), ..Scenario::new((0..203).chain([1000 + at; 40]), &[1]) };
+    for shape in [HYBRID, CacheShape::of_blocks(4096)] {
+        let [few, many] = [32, 512].map(|count| simulate_in(&Vec::from_iter((0..count).map(question)), shape, 256));
+        assert_eq!((few.tokens_computed, many.tokens_computed), (203 + 32 * 40, 203 + 512 * 40));
+        assert!(many.blocks_touched <= few.blocks_touched + 8, "{} blocks", many.blocks_touched);
+    }
+}
+
+#[test]
+fn windowed_tables_hold_only_the_window_and_still_serve_a_prefix() {
+    let shape = CacheShape { blocks: 150, windowed: Some(WindowedTables { count: 5, window: 32 }), states: 0 };
+    let next = Scenario { arrives: 60, ..Scenario::new((0..1000).chain([7; 9]), &[2]) };
+    let outcome = simulate_in(&[Scenario::new(0..1000, &[4; 2]), next], shape, 32);
+    // Whole tables would take 6 × 64 blocks.
+    assert!(outcome.most_blocks <= 64 + 5 * 6, "{} blocks", outcome.most_blocks);
+    assert_eq!(outcome.finished, [(0, 0), (1, 1000)]);
+}
+
 fn any_plan() -> impl Strategy<Value = Scenario> {
     // Long runs of two tokens make prompts that often share a prefix, and part in the middle of a block.
     let prompt = prop::collection::vec((0..2u32, prop::sample::select(vec![1, 8, 16, 16])), 1..6);
     let lengths = prop::collection::vec(1..40usize, 1..5);
-    (prompt, lengths, prop::bool::weighted(0.2), 0..40usize, prop::option::weighted(0.3, 0..80usize)).prop_map(
-        |(runs, lengths, score_prompt, arrives, leaves)| Scenario {
+    let [leaves, shared] = [0..80usize, 0..80].map(|range| prop::option::weighted(0.3, range));
+    (prompt, lengths, prop::bool::weighted(0.2), shared, 0..40usize, leaves).prop_map(
+        |(runs, lengths, score_prompt, shared_tokens, arrives, leaves)| Scenario {
             prompt: runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect(),
             lengths,
             score_prompt,
+            shared_tokens,
             arrives,
             leaves,
         },
@@ -149,16 +206,21 @@ fn any_plan() -> impl Strategy<Value = Scenario> {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 400, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 1200, ..ProptestConfig::default() })]
 
     #[test]
     fn every_request_sees_its_own_tokens_and_finishes_under_any_pressure(
         plans in prop::collection::vec(any_plan(), 1..8),
         spare_blocks in 0..6usize,
         step_tokens in 1..50usize,
+        windowed in prop::option::of((1..4usize, 1..40usize)),
+        spare_states in prop::option::of(0..8usize),
     ) {
-        let blocks = plans.iter().map(Scenario::blocks).max().unwrap() + spare_blocks;
-        let outcome = simulate(&plans, blocks, step_tokens);
+        let windowed = windowed.map(|(count, window)| WindowedTables { count, window });
+        let least_states = states_needed(plans.iter().map(|plan| plan.lengths.len()).max().unwrap());
+        let mut shape = CacheShape { blocks: 0, windowed, states: spare_states.map_or(0, |spare| least_states + spare) };
+        shape.blocks = plans.iter().map(|plan| plan.blocks(shape, step_tokens)).max().unwrap() + spare_blocks;
+        let outcome = simulate_in(&plans, shape, step_tokens);
         for (index, plan) in plans.iter().enumerate() {
             prop_assert!(plan.leaves.is_some() || outcome.finished.iter().any(|(done, _)| *done == index));
         }

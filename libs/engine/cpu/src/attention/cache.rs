@@ -7,7 +7,7 @@ use std::io;
 
 use bytemuck::{cast_slice, cast_slice_mut};
 use gauntlet_checkpoint::Heads;
-use gauntlet_engine::{BLOCK_TOKENS, Batch, BlockCopy, CacheLayout};
+use gauntlet_engine::{BLOCK_TOKENS, BlockCopy, CacheLayout, KvTables};
 use memmap2::{Advice, MmapMut};
 
 use super::Vector;
@@ -84,15 +84,15 @@ impl Cache {
         })
     }
 
-    pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, batch: &Batch) {
+    pub(crate) fn store(&mut self, cpu: &Cpu, layer: usize, qkv: &Rows, kv: &KvTables) {
         let (CacheLayout { heads, narrow, .. }, side_bytes) = (self.layout, self.side_bytes());
-        let blocks = batch.slots.iter().map(|&slot| slot as usize / BLOCK_TOKENS + 1);
+        let blocks = kv.slots.iter().map(|&slot| slot as usize / BLOCK_TOKENS + 1);
         self.used_blocks = blocks.fold(self.used_blocks, usize::max);
         let all_squares = self.blocks * Self::square_bytes(self.layout);
         let sides = &mut self.memory[layer * 2 * heads.keys * side_bytes..][..2 * heads.keys * side_bytes];
         cpu.pool.each_chunk(sides, side_bytes, |index, bytes| {
             let (squares, scales) = bytes.split_at_mut(all_squares);
-            let task = StoreTask { heads, head: index / 2, is_keys: index % 2 == 0, qkv, batch };
+            let task = StoreTask { heads, head: index / 2, is_keys: index % 2 == 0, qkv, kv };
             if narrow {
                 dispatch!(cpu.kernels, |simd| task.run::<_, i16>(
                     simd,
@@ -116,7 +116,7 @@ struct StoreTask<'a> {
     head: usize,
     is_keys: bool,
     qkv: &'a Rows,
-    batch: &'a Batch,
+    kv: &'a KvTables,
 }
 
 impl StoreTask<'_> {
@@ -125,16 +125,16 @@ impl StoreTask<'_> {
         let Heads { queries, keys, size } = self.heads;
         let (column, per_block) =
             ((queries + self.head + if self.is_keys { 0 } else { keys }) * size, size.div_ceil(LANES));
-        for &slot in self.batch.slots.iter().take(PREFETCH_ROWS) {
+        for &slot in self.kv.slots.iter().take(PREFETCH_ROWS) {
             self.fetch(simd, squares, slot as usize);
         }
-        for (row, &slot) in self.batch.slots.iter().enumerate() {
+        for (row, &slot) in self.kv.slots.iter().enumerate() {
             let (block, token) = (slot as usize / BLOCK_TOKENS, slot as usize % BLOCK_TOKENS);
             let floats = &self.qkv.row(row)[column..][..size];
             for at in (0..size).step_by(LANES) {
                 simd.prefetch(floats.as_ptr().wrapping_add(PREFETCH_ROWS * self.qkv.width() + at).cast());
             }
-            if let Some(&later) = self.batch.slots.get(row + PREFETCH_ROWS) {
+            if let Some(&later) = self.kv.slots.get(row + PREFETCH_ROWS) {
                 self.fetch(simd, squares, later as usize);
             }
             let scale = N::scale(sum_of_squares(simd, floats).sqrt());
@@ -143,7 +143,7 @@ impl StoreTask<'_> {
                 self.put(square, token, N::from_floats(simd, simd.read(floats), 1.0 / scale));
             }
         }
-        for &BlockCopy { from, to, tokens } in &self.batch.copies {
+        for &BlockCopy { from, to, tokens } in &self.kv.copies {
             let (from, to) = (from as usize, to as usize);
             for token in 0..tokens {
                 scales[to][token] = scales[from][token];

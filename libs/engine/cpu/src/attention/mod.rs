@@ -9,8 +9,6 @@ mod cache;
 mod number;
 mod softmax;
 mod task;
-#[cfg(test)]
-mod tests;
 
 use gauntlet_engine::{AttentionMetadata, SharedPrefixGroup};
 use std::cell::RefCell;
@@ -18,7 +16,7 @@ use std::cell::RefCell;
 pub use self::cache::Cache;
 use self::task::{AttentionTask, Scratch};
 use crate::pool::Disjoint;
-use crate::simd::{LANES, dispatch};
+use crate::simd::{LANES, dispatch, dispatch_integers};
 use crate::{Cpu, Rows};
 
 /// The most query rows in a shared-prefix group: its tokens times the query heads of one key-value head.
@@ -49,7 +47,7 @@ pub fn apply(cpu: &Cpu, cache: &Cache, layer: usize, qkv: &Rows, metadata: Atten
         };
         SCRATCH.with_borrow_mut(|scratch| {
             if cache.layout.narrow {
-                dispatch!(cpu.kernels, |simd| task.run::<_, i16>(simd, &cache.head(layer, kv_head), scratch));
+                dispatch_integers!(cpu.kernels, |simd| task.run::<_, i16>(simd, &cache.head(layer, kv_head), scratch));
             } else {
                 dispatch!(cpu.kernels, |simd| task.run::<_, f32>(simd, &cache.head(layer, kv_head), scratch));
             }

@@ -23,7 +23,7 @@ use crate::Cpu;
 use crate::arena::Array;
 use crate::buffer::AlignedBuffer;
 use crate::panels::{Band, EpilogueFn, Panels, RowTerms, SET_PANELS, SET_ROWS};
-use crate::simd::{LANES, Simd, dispatch};
+use crate::simd::{LANES, Simd, dispatch_integers};
 
 /// The lengths that weights and inputs are scaled to. Their product is below 2³¹. Rounding can add up to √columns to
 /// each, so that much is subtracted first.
@@ -75,7 +75,11 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         });
         let mut excess = vec![[0; LANES]; rows.len() / LANES];
         pool.each_chunk(&mut excess, SLAB_PANELS, |stream, excess| {
-            dispatch!(*kernels, |simd| winograd::weight_excess(simd, &slabs[stream * length..][..length], excess));
+            dispatch_integers!(*kernels, |simd| winograd::weight_excess(
+                simd,
+                &slabs[stream * length..][..length],
+                excess
+            ));
         });
         Self { slabs, scales, excess, length }
     }
@@ -107,6 +111,7 @@ pub fn at_least(value: f32, floor: f32) -> f32 {
 impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VECTORS> {
     type Segment = Inputs;
     const SEGMENT: usize = COLUMNS;
+    const IN_INTEGERS: bool = true;
 
     #[inline(always)]
     fn prepare<S: Simd>(simd: S, row: &[f32], ahead: *const f32, put: impl Fn(usize, Inputs)) -> RowTerms {

@@ -23,6 +23,10 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Avx512<VNNI, SPARE_ADDERS> {
             && (!VNNI || is_x86_feature_detected!("avx512vnni")))
         .then_some(Self(()))
     }
+
+    pub fn plain(self) -> Avx512<false, false> {
+        Avx512(())
+    }
 }
 
 type Floats = __m512;

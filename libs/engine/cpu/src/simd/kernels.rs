@@ -40,6 +40,17 @@ impl Kernels {
         all.push(Self::Portable);
         all
     }
+
+    #[inline(always)]
+    pub(crate) fn for_floats(self) -> Self {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Zen(simd) => Self::Avx512(simd.plain()),
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512Vnni(simd) => Self::Avx512(simd.plain()),
+            other => other,
+        }
+    }
 }
 
 impl FromStr for Kernels {
@@ -69,39 +80,36 @@ impl fmt::Display for Kernels {
     }
 }
 
-/// Compiles `$body` for each instruction set, and runs the one that `$kernels` names.
+/// Compiles `$body` for each instruction set, and runs the one that `$kernels` names. The kinds of AVX-512 differ only in
+/// their integer products, so they share one copy. Use [`dispatch_integers`] for a kernel that has those.
 macro_rules! dispatch {
     ($kernels:expr, |$simd:ident| $body:expr) => {
+        $crate::simd::dispatch_among!($kernels.for_floats(), [Avx512, Avx2], |$simd| $body)
+    };
+}
+
+macro_rules! dispatch_integers {
+    ($kernels:expr, |$simd:ident| $body:expr) => {
+        $crate::simd::dispatch_among!($kernels, [Avx512Zen, Avx512Vnni, Avx512, Avx2], |$simd| $body)
+    };
+}
+
+macro_rules! dispatch_among {
+    ($kernels:expr, [$($variant:ident),*], |$simd:ident| $body:expr) => {
         match $kernels {
-            #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512Zen($simd) => $crate::simd::Simd::enabled(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512Vnni($simd) => $crate::simd::Simd::enabled(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx512($simd) => $crate::simd::Simd::enabled(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            #[cfg(target_arch = "x86_64")]
-            $crate::Kernels::Avx2($simd) => $crate::simd::Simd::enabled(
-                $simd,
-                #[inline(always)]
-                || $body,
-            ),
-            $crate::Kernels::Portable => {
+            $(
+                #[cfg(target_arch = "x86_64")]
+                $crate::Kernels::$variant($simd) => $crate::simd::Simd::enabled(
+                    $simd,
+                    #[inline(always)]
+                    || $body,
+                ),
+            )*
+            _ => {
                 let $simd = $crate::simd::portable::Portable;
                 $body
             }
         }
     };
 }
-pub(crate) use dispatch;
+pub(crate) use {dispatch, dispatch_among, dispatch_integers};

@@ -18,8 +18,8 @@ use bytemuck::Pod;
 use gauntlet_checkpoint::quantization::ROUNDER;
 use half::{bf16, f16};
 
-pub(crate) use self::kernels::dispatch;
 pub use self::kernels::{Kernels, UnavailableKernels};
+pub(crate) use self::kernels::{dispatch, dispatch_among, dispatch_integers};
 
 pub const LANES: usize = 16;
 /// An E4M3 code is read as an f16, whose exponent bias is 8 higher, so it comes out 2⁸ times too small.

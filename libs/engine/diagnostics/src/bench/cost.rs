@@ -1,6 +1,6 @@
 //! The least bytes and multiply-adds that a phase needs. Norms, activations and sampling are not counted.
 
-use gauntlet_checkpoint::{Checkpoint, Dense, Mixer, Network};
+use gauntlet_checkpoint::{Checkpoint, Dense, FeedForward, Heads, Mixer, Network};
 
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_cuda::Footprint;
@@ -25,45 +25,70 @@ impl Cost {
     }
 }
 
+/// An attention layer's heads, and the most positions that a token sees in it.
+type AttentionLayer = (Heads, usize);
+
 pub struct Costs {
     causal: bool,
     layers: f64,
-    /// The width of all the query heads, and of all the key heads, on average over the layers.
-    query_width: f64,
-    key_width: f64,
-    /// The most positions that a token sees, on average over the layers.
-    window: f64,
-    weights_per_layer: f64,
+    attentions: Vec<AttentionLayer>,
+    /// The numbers in one sequence's recurrent states.
+    state_floats: f64,
+    /// The weights of the layers that every token uses.
+    dense_weights: f64,
+    /// For each mixture, its experts' weights and the share of them that one token uses.
+    mixtures: Vec<(f64, f64)>,
     head_weights: f64,
     bytes_per_weight: f64,
     key_bytes: f64,
     profile: Profile,
 }
 
+/// One step of the model.
+struct Pass {
+    tokens: usize,
+    sequences: usize,
+    /// The positions that a token sees on average, and those that are read from the cache.
+    seen: usize,
+    keys_read: usize,
+    outputs: usize,
+}
+
 impl Costs {
     pub fn new((checkpoint, profile): (&Checkpoint, Profile), on_gpu: bool) -> Self {
         let (architecture, size) = (checkpoint.architecture(), |dense: &Dense| (dense.rows * dense.columns) as f64);
-        let attention = |mixer: &Mixer| match mixer {
-            Mixer::Attention(attention) => (attention.heads, attention.params.window),
+        let (mut attentions, mut mixtures, mut state_floats) = (Vec::new(), Vec::new(), 0);
+        let layers = match &architecture.network {
+            Network::Encoder(encoder) => {
+                attentions = vec![(encoder.heads, architecture.context); encoder.layers.len()];
+                encoder.layers.len()
+            }
+            Network::Decoder(decoder) => {
+                for layer in &decoder.layers {
+                    match &layer.mixer {
+                        Mixer::Attention(it) => attentions.push((it.heads, it.params.window.unwrap_or(usize::MAX))),
+                        Mixer::DeltaNet(net) => state_floats += net.shape.key_size * net.shape.value_width(),
+                    }
+                    if let FeedForward::Experts(mixture) = &layer.feed_forward {
+                        let matrices =
+                            mixture.experts.iter().flat_map(|mlp| mlp.gate.iter().chain([&mlp.up, &mlp.down]));
+                        let share = mixture.routing.top_k as f64 / mixture.experts.len() as f64;
+                        mixtures.push((matrices.map(size).sum(), share));
+                    }
+                }
+                decoder.layers.len()
+            }
         };
-        let each_layer = match &architecture.network {
-            Network::Decoder(decoder) => decoder.layers.iter().map(|layer| attention(&layer.mixer)).collect(),
-            Network::Encoder(encoder) => vec![(encoder.heads, None); encoder.layers.len()],
-        };
-        let layers = each_layer.len();
-        let seen: usize = each_layer.iter().map(|(_, window)| window.unwrap_or(architecture.context)).sum();
-        let queries: usize = each_layer.iter().map(|(heads, _)| heads.queries * heads.size).sum();
-        let keys: usize = each_layer.iter().map(|(heads, _)| heads.keys * heads.size).sum();
+        let in_layers: f64 = architecture.network.blocks().into_iter().flatten().flatten().map(size).sum();
         let on_device = || Footprint::of([(checkpoint, profile)]).weights as u64;
         let weight_bytes = if on_gpu { on_device() } else { profile.size_of(checkpoint) };
         Self {
             causal: architecture.is_causal(),
             layers: layers as f64,
-            query_width: queries as f64 / layers as f64,
-            key_width: keys as f64 / layers as f64,
-            window: seen as f64 / layers as f64,
-            weights_per_layer: architecture.network.blocks().into_iter().flatten().flatten().map(size).sum::<f64>()
-                / layers as f64,
+            attentions,
+            state_floats: state_floats as f64,
+            dense_weights: in_layers - mixtures.iter().map(|(weights, _)| weights).sum::<f64>(),
+            mixtures,
             head_weights: size(architecture.network.head()),
             bytes_per_weight: weight_bytes as f64 / checkpoint.parameters() as f64,
             key_bytes: if profile == Profile::None && !on_gpu { 4.0 } else { 2.0 },
@@ -74,12 +99,13 @@ impl Costs {
     /// Only the last token goes through the last layer, so that layer is not counted.
     pub fn prefill(&self, cached: usize, tokens: usize) -> Cost {
         let seen = if self.causal { cached + tokens / 2 } else { tokens };
-        self.cost(1, tokens as f64 * (self.layers - 1.0), seen, 1, cached)
+        self.cost(1, self.layers - 1.0, Pass { tokens, sequences: 1, seen, keys_read: cached, outputs: 1 })
     }
 
     /// Each step reads the weights, and the prompt's keys and values, once for all streams.
     pub fn decode(&self, prompt: usize, streams: usize, steps: usize) -> Cost {
-        self.cost(steps, (streams * steps) as f64 * self.layers, prompt + steps / 2, streams * steps, prompt)
+        let (seen, keys_read) = (prompt + steps / 2, prompt);
+        self.cost(steps, self.layers, Pass { tokens: streams, sequences: streams, seen, keys_read, outputs: streams })
     }
 
     pub fn classify(&self, context: usize, reply: usize, candidates: usize) -> Cost {
@@ -88,18 +114,29 @@ impl Costs {
         } else {
             (candidates * (context + reply), context + reply)
         };
-        self.cost(1, tokens as f64 * (self.layers - 1.0), seen, 0, 0)
+        self.cost(1, self.layers - 1.0, Pass { tokens, sequences: candidates, seen, keys_read: 0, outputs: 0 })
     }
 
-    fn cost(&self, passes: usize, token_layers: f64, seen: usize, outputs: usize, keys_read: usize) -> Cost {
-        let of_heads = |width: f64, positions: usize| 2.0 * width * self.window.min(positions as f64);
-        let weights = self.layers * self.weights_per_layer + self.head_weights;
+    fn cost(&self, passes: usize, layers: f64, pass: Pass) -> Cost {
+        let of_heads = |count: fn(Heads) -> usize, positions: usize| -> f64 {
+            let layer = |&(heads, window): &AttentionLayer| 2 * count(heads) * heads.size * window.min(positions);
+            self.attentions.iter().map(layer).sum::<usize>() as f64
+        };
+        // This takes routing to be even. A model whose tokens agree on their experts reads less.
+        let weights_used_by = |tokens: usize| {
+            let routed =
+                self.mixtures.iter().map(|(weights, share)| weights * (1.0 - (1.0 - share).powi(tokens as i32)));
+            self.dense_weights + routed.sum::<f64>()
+        };
+        let (passes, tokens) = (passes as f64, pass.tokens as f64 * layers / self.layers);
+        // A state is read and written once in a pass, and each of its numbers takes three multiply-adds for a token.
+        let bytes = (weights_used_by(pass.tokens) + self.head_weights) * self.bytes_per_weight
+            + of_heads(|heads| heads.keys, pass.keys_read) * self.key_bytes
+            + (2 * pass.sequences * size_of::<f32>()) as f64 * self.state_floats;
         Cost {
-            bytes: passes as f64
-                * (weights * self.bytes_per_weight
-                    + self.layers * of_heads(self.key_width, keys_read) * self.key_bytes),
-            with_weights: token_layers * self.weights_per_layer + outputs as f64 * self.head_weights,
-            in_attention: token_layers * of_heads(self.query_width, seen),
+            bytes: passes * bytes,
+            with_weights: passes * (tokens * weights_used_by(1) + pass.outputs as f64 * self.head_weights),
+            in_attention: passes * tokens * (of_heads(|heads| heads.queries, pass.seen) + 3.0 * self.state_floats),
             profile: self.profile,
         }
     }

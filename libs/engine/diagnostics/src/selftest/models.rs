@@ -90,12 +90,13 @@ fn tokens(seed: usize, count: usize) -> Vec<u32> {
 }
 
 fn decoder<B: Backend + 'static>(ops: &Arc<B>, model: &Checkpoint, profile: Profile) -> Result<Box<dyn CausalModel>> {
-    Ok(load_decoder(ops, model, profile, CacheSize { bytes: 0, blocks: 150 })?)
+    Ok(load_decoder(ops, model, profile, CacheSize { bytes: 0, blocks: 150, states: 150 })?)
 }
 
 fn logits(decoder: &mut dyn CausalModel, batch: &Batch) -> Result<Vec<f32>> {
     let mut all = Vec::new();
-    decoder.forward(batch, &mut |row| all.extend(row))?;
+    let batch = batch.clone().with_windowed_tables(decoder.shape().cache.windowed_tables());
+    decoder.forward(&batch, &mut |row| all.extend(row))?;
     Ok(all)
 }
 
@@ -112,7 +113,7 @@ fn decode(step: usize, tokens: &[u32]) -> Batch {
     for (own, &token) in (0..).zip(tokens) {
         batch.push(&[token], PROMPT + step, &[4, own]);
         batch.outputs.push(own);
-        batch.copies.extend((step == 0).then_some(BlockCopy { from: 5, to: own, tokens: PROMPT % 16 }));
+        batch.kv.copies.extend((step == 0).then_some(BlockCopy { from: 5, to: own, tokens: PROMPT % 16 }));
     }
     batch
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use gauntlet_checkpoint::{Activation, AttentionParams, Coding, Dtype, Format, Heads};
 use gauntlet_engine::Output::{Add, Replace};
-use gauntlet_engine::{AttentionMetadata, Backend, Batch, BlockCopy, CacheLayout, Linear, NormWeights};
+use gauntlet_engine::{AttentionMetadata, Backend, Batch, BlockCopy, CacheLayout, KvTables, Linear, NormWeights};
 use serde_json::json;
 
 use super::check::{Check, compare, limit};
@@ -151,12 +151,13 @@ fn norm<B: Backend>(ops: &B, tokens: usize, width: usize, centred: bool) -> Resu
     Ok(ops.download(&mut out)?.into())
 }
 
-/// Normalises and rotates five of seven heads of size 38. The other two must stay unchanged.
+/// Normalises and rotates five of seven heads of size 38, and then the start of three. The other two must stay unchanged.
 fn heads<B: Backend>(ops: &B) -> Result<Vec<f32>> {
     let norm = NormWeights { weight: random_rows(ops, 1, 5, 38), bias: None, epsilon: 0.5 };
     let (angles, mut qkv, mut out) = (random_rows(ops, 2, 3, 38), random_rows(ops, 3, 3, 7 * 38), B::Rows::default());
     ops.normalize_heads(&mut qkv, &norm);
-    ops.rope(&mut qkv, &angles, 5);
+    ops.rope(&mut qkv, &angles, 0..5, 38);
+    ops.rope(&mut qkv, &random_rows(ops, 4, 3, 10), 1..4, 38);
     ops.gather(&qkv, &[2, 0, 1, 2, 2], &mut out);
     Ok(ops.download(&mut out)?.into())
 }
@@ -170,7 +171,7 @@ fn attend<B: Backend>(ops: &B, heads: Heads, attention: AttentionParams) -> Resu
     earlier.push(&[0; 130], 0, &prompt(&[]));
     batch.push(&[0; 19], 130, &prompt(&[14]));
     // The second copy reads what the first one wrote.
-    batch.copies = vec![BlockCopy { from: 14, to: 15, tokens: 5 }, BlockCopy { from: 15, to: 16, tokens: 3 }];
+    batch.kv.copies = vec![BlockCopy { from: 14, to: 15, tokens: 5 }, BlockCopy { from: 15, to: 16, tokens: 3 }];
     batch.push(&[0], 149, &prompt(&[15]));
     batch.push(&[0], 147, &prompt(&[16]));
     batch.push(&[0; 18], 144, &prompt(&[3, 0]));
@@ -179,11 +180,17 @@ fn attend<B: Backend>(ops: &B, heads: Heads, attention: AttentionParams) -> Resu
 
     let width = (heads.queries + 2 * heads.keys) * heads.size;
     let mut cache = ops.cache(CacheLayout { layers: 2, heads, narrow: false }, BLOCKS as usize)?;
-    let every_slot = Batch { slots: (0..16 * BLOCKS).collect(), ..Batch::default() };
+    let every_slot = KvTables { slots: (0..16 * BLOCKS).collect(), ..KvTables::default() };
     ops.store(&mut cache, 1, &rows(ops, &vec![f32::NAN; every_slot.slots.len() * width], width), &every_slot);
-    ops.store(&mut cache, 1, &random_rows(ops, 1, earlier.tokens.len(), width), &earlier);
+    ops.store(&mut cache, 1, &random_rows(ops, 1, earlier.tokens.len(), width), &earlier.kv);
     let (qkv, mut out) = (random_rows(ops, 2, batch.tokens.len(), width), B::Rows::default());
-    ops.store(&mut cache, 1, &qkv, &batch);
-    ops.attend(&cache, 1, &qkv, AttentionMetadata { attention, views: &batch.views, tables: &batch.tables }, &mut out);
+    ops.store(&mut cache, 1, &qkv, &batch.kv);
+    ops.attend(
+        &cache,
+        1,
+        &qkv,
+        AttentionMetadata { attention, views: &batch.views, tables: &batch.kv.tables },
+        &mut out,
+    );
     Ok(ops.download(&mut out)?.into())
 }

@@ -29,6 +29,10 @@ impl<'a> ConfigFields<'a> {
         Ok(object.map(|_| Self { object: &self.object[field], parent: Some(field) }))
     }
 
+    pub fn has(self, field: &str) -> bool {
+        !self.object[field].is_null()
+    }
+
     /// Null counts as absent.
     pub fn get<T: DeserializeOwned>(self, field: &str) -> Result<Option<T>, Error> {
         let value: Result<Option<T>, _> = serde::Deserialize::deserialize(&self.object[field]);

@@ -2,7 +2,10 @@
 
 mod families;
 mod fields;
+mod multimodal;
 mod rope;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeMap;
 
@@ -10,6 +13,7 @@ use serde_json::Value;
 
 use self::families::{FAMILIES, Family, Parsed};
 use self::fields::ConfigFields;
+pub(crate) use self::multimodal::of_text_model;
 use crate::{Error, Network};
 
 pub const FILE: &str = "config.json";
@@ -60,24 +64,25 @@ impl Architecture {
     pub fn parse(config: &Value) -> Result<Self, Error> {
         let stated = class_name(config)?;
         let known = prefixes().find_map(|(start, family)| {
+            // In a family that also reads images, some classes for text alone say so in their names.
             let end = match stated.strip_prefix(start)? {
-                CLASSIFIER => CLASSIFIER,
+                end if end.strip_prefix("Text").unwrap_or(end) == CLASSIFIER => end,
                 // A bare `…Model` class has no head, but it is a complete language model if its weights are tied.
-                end => family.language_model_suffix.filter(|&usual| end == usual || end == "Model")?,
+                end => family.language_model_suffix.filter(|&usual| [usual, "Model", "TextModel"].contains(&end))?,
             };
             Some((start, format!("{start}{end}"), family))
         });
         let (start, name, family) = known.ok_or_else(|| unsupported(&stated, config))?;
         // `transformers` picks the model by its type and other engines by its class, so the two must agree.
-        let is_own =
-            |kind: &str| kind.replace('-', "").eq_ignore_ascii_case(start) || family.model_type_aliases.contains(&kind);
+        let is_own = |kind: &str| is_type_of(start, kind) || family.model_type_aliases.contains(&kind);
         if let Some(kind) = config["model_type"].as_str().filter(|kind| !is_own(kind)) {
             return Err(Error::malformed(
                 FILE,
                 format!("model_type is {kind}, which does not match the architecture {name}"),
             ));
         }
-        let config = ConfigFields::new(config);
+        let config = family.with_defaults(config);
+        let config = ConfigFields::new(&config);
         let classes = name.ends_with(CLASSIFIER).then(|| Classes::parse(config)).transpose()?;
         let labels = classes.as_ref().map(|classes| classes.labels.len());
         let Parsed { network, context } = (family.parse)(config, labels)?;
@@ -119,11 +124,17 @@ fn class_name(config: &Value) -> Result<String, Error> {
     ) {
         (Some(name), _) => Ok(name.trim_start_matches("FSDP").replace("LLaMA", "Llama")),
         (None, Some(kind)) => {
-            let known = prefixes().find(|(start, _)| start.eq_ignore_ascii_case(kind));
+            let known = prefixes().find(|(start, _)| is_type_of(start, kind));
             Ok(known.and_then(language_model_class).unwrap_or_else(|| kind.to_owned()))
         }
         (None, None) => Err(Error::malformed(FILE, "it has neither architectures nor model_type")),
     }
+}
+
+/// Whether `model_type` spells a class's prefix, as `qwen3_moe` spells `Qwen3Moe` and `gemma3_text` spells `Gemma3`.
+fn is_type_of(prefix: &str, model_type: &str) -> bool {
+    let letters = |name: &str| name.replace(['-', '_'], "");
+    letters(model_type.strip_suffix("_text").unwrap_or(model_type)).eq_ignore_ascii_case(&letters(prefix))
 }
 
 fn unsupported(name: &str, config: &Value) -> Error {
@@ -134,8 +145,8 @@ fn unsupported(name: &str, config: &Value) -> Error {
     }
     let chat: Vec<_> = prefixes().filter_map(language_model_class).collect();
     Error::Unsupported(format!(
-        "the architecture {name} is not supported: a chat model must be one of {}, and a reward model or classifier \
-         the {CLASSIFIER} class of one of {}",
+        "the architecture {name} is not supported: a chat model must be one of {}, or the ForConditionalGeneration \
+         class of Qwen3_5, Qwen3_5Moe, Gemma3 or Mistral3, and a reward model or classifier the {CLASSIFIER} class of one of {}",
         chat.join(", "),
         Vec::from_iter(prefixes().map(|(start, _)| start)).join(", ")
     ))

@@ -6,29 +6,80 @@ use std::f32::consts::TAU;
 use super::ConfigFields;
 use crate::{Error, Rope};
 
-const TRAINED_CONTEXT: &str = "original_max_position_embeddings";
+pub const TRAINED_CONTEXT: &str = "original_max_position_embeddings";
+const ROTATED_SHARE: &str = "partial_rotary_factor";
 
-/// Returns the RoPE and the context length, which YaRN may raise above the one in the config.
-pub fn parse(config: ConfigFields<'_>, head_size: usize, context: usize) -> Result<(Rope, usize), Error> {
-    config.multiple("head_dim", head_size, 2)?;
+/// A RoPE, and the context length, which YaRN may raise above the one in the config.
+pub type RopeAndContext = (Rope, usize);
 
-    let (scaling, parameters) = (config.child("rope_scaling")?, config.child("rope_parameters")?);
-    let theta_of = |fields: ConfigFields<'_>| {
-        fields.only("partial_rotary_factor", 1.0)?;
-        fields.positive("rope_theta", Some(config.positive("rope_theta", Some(1e4))?))
-    };
-    let mut theta = theta_of(config)?;
-    if let Some(fields) = scaling.or(parameters) {
-        theta = theta_of(fields)?;
+/// Reads a RoPE that turns the whole head.
+pub fn parse(config: ConfigFields<'_>, head_size: usize, context: usize) -> Result<RopeAndContext, Error> {
+    for fields in [Some(config), config.child("rope_scaling")?, config.child("rope_parameters")?].into_iter().flatten()
+    {
+        fields.only(ROTATED_SHARE, 1.0)?;
     }
+    config.multiple("head_dim", head_size, 2)?;
+    of_width(config, head_size, context)
+}
+
+/// Reads a RoPE that turns only the start of each head.
+pub fn partial(config: ConfigFields<'_>, head_size: usize, context: usize) -> Result<RopeAndContext, Error> {
+    let usual = config.positive(ROTATED_SHARE, Some(1.0))?;
+    let share = fields_of(config)?.map_or(Ok(usual), |fields| fields.positive(ROTATED_SHARE, Some(usual)))?;
+    let width = (head_size as f32 * share) as usize;
+    if !(2..=head_size).contains(&width) || !width.is_multiple_of(2) {
+        let problem = format!(" must give an even number of a head's {head_size} dimensions, not {width}");
+        return Err(config.invalid(ROTATED_SHARE, problem));
+    }
+    of_width(config, width, context)
+}
+
+/// Reads the RoPE of one kind of layer, in a model that has one for each kind. `transformers` 4 kept its theta in
+/// `theta_field`, and scaled only full attention.
+pub fn of_layer_kind(
+    config: ConfigFields<'_>,
+    kind: &'static str,
+    theta_field: &str,
+    default_theta: f32,
+    head_size: usize,
+    context: usize,
+) -> Result<RopeAndContext, Error> {
+    config.multiple("head_dim", head_size, 2)?;
+    let kinds = config.child("rope_parameters")?;
+    if let Some(kinds) = kinds.filter(|kinds| kinds.has("rope_type") || kinds.has("rope_theta")) {
+        return Err(kinds.invalid(kind, " is missing: this family has a RoPE for each kind of layer"));
+    }
+    let own = kinds.map(|kinds| kinds.child(kind)).transpose()?.flatten();
+    let scaling = config.child("rope_scaling")?.filter(|_| kind == "full_attention");
+    let mut theta = config.positive(theta_field, Some(default_theta))?;
+    for fields in own.into_iter().chain(scaling) {
+        fields.only(ROTATED_SHARE, 1.0)?;
+        theta = fields.positive("rope_theta", Some(theta))?;
+    }
+    scaled(scaling.or(own), theta, head_size, context)
+}
+
+/// The object that holds the RoPE's parameters, under the name that either version of `transformers` gives it.
+pub fn fields_of(config: ConfigFields<'_>) -> Result<Option<ConfigFields<'_>>, Error> {
+    Ok(config.child("rope_scaling")?.or(config.child("rope_parameters")?))
+}
+
+fn of_width(config: ConfigFields<'_>, width: usize, context: usize) -> Result<RopeAndContext, Error> {
+    let (usual, fields) = (config.positive("rope_theta", Some(1e4))?, fields_of(config)?);
+    let theta_of = |fields: ConfigFields<'_>| fields.positive("rope_theta", Some(usual));
+    let theta = fields.map_or(Ok(usual), theta_of)?;
     // In `transformers`, a hand-added `rope_scaling` replaces all of `rope_parameters`, theta included. That is rarely
     // intended, so it is refused.
-    if parameters.map(theta_of).transpose()?.is_some_and(|other| other != theta) {
+    if config.child("rope_parameters")?.map(theta_of).transpose()?.is_some_and(|other| other != theta) {
         return Err(config.invalid("rope_scaling", " hides the rope_theta of rope_parameters: move its fields there"));
     }
-    let frequencies = (0..head_size / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / head_size as f32)).collect();
-    let mut rope = Rope { frequencies, magnitude: 1.0 };
-    let Some(fields) = scaling.or(parameters) else { return Ok((rope, context)) };
+    scaled(fields, theta, width, context)
+}
+
+fn scaled(fields: Option<ConfigFields<'_>>, theta: f32, width: usize, context: usize) -> Result<RopeAndContext, Error> {
+    let frequencies = (0..width / 2).map(|pair| 1.0 / theta.powf((2 * pair) as f32 / width as f32)).collect();
+    let mut rope = Rope { frequencies, magnitude: 1.0, query_growth: None };
+    let Some(fields) = fields else { return Ok((rope, context)) };
 
     match fields.get::<String>("rope_type")?.or(fields.get("type")?).as_deref() {
         // Dynamic scaling changes nothing within the context that the config states.

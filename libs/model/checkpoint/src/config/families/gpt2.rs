@@ -28,6 +28,7 @@ fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Erro
             mixer: Mixer::Attention(SelfAttention {
                 heads,
                 qkv: vec![dense("attn.c_attn", 3 * hidden, hidden)],
+                output_gate: false,
                 head_norms: None,
                 rope: None,
                 params: AttentionParams { scale, ..AttentionParams::plain(heads) },
@@ -55,6 +56,7 @@ fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Erro
         layers: (0..config.layers("n_layer")?).map(layer).collect(),
         norm: norm("transformer.ln_f".into()),
         head,
+        logit_scale: 1.0,
         head_activation: None,
         embedding,
     };

@@ -9,7 +9,10 @@ pub const FAMILY: Family =
     Family { model_type_aliases: &["mistral", "ministral"], ..Family::decoder(&["Mistral", "Ministral"], parse) };
 
 fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Error> {
-    let model = LlamaLike::read(config, None)?;
+    assemble(&LlamaLike::read(config, None)?, labels)
+}
+
+pub fn assemble(model: &LlamaLike<'_>, labels: Option<usize>) -> Result<Parsed, Error> {
     let (activation, windows) = (model.activation()?, model.windows(|_| Ok(true))?);
     let layer = |(index, window)| {
         let attention = model.attention(index, Biases::default(), window);

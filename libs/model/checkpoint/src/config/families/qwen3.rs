@@ -10,9 +10,7 @@ fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Erro
     let model = LlamaLike::read(config, Some(128))?;
     let (biases, activation, windows) = (Biases::read(config)?, model.activation()?, qwen2::windows(config, &model)?);
     let layer = |(index, window)| {
-        let mut attention = model.attention(index, biases, window);
-        let head_norms = ["self_attn.q_norm", "self_attn.k_norm"].map(|name| model.norm(index, name, model.heads.size));
-        attention.head_norms = Some(head_norms);
+        let attention = model.normed_attention(index, biases, window);
         model.layer(index, Mixer::Attention(attention), FeedForward::Mlp(model.mlp(index, activation, false)))
     };
     let layers = windows.into_iter().enumerate().map(layer).collect();

@@ -1,10 +1,10 @@
 use std::num::NonZeroUsize;
 
 use gauntlet_checkpoint::{AttentionParams, Heads};
-use gauntlet_engine::{AttentionMetadata, BLOCK_TOKENS, Backend, Batch, BlockCopy, CacheLayout, KvView};
+use gauntlet_cpu::{Cpu, Kernels, Rows};
+use gauntlet_engine::{AttentionMetadata, BLOCK_TOKENS, Backend, Batch, BlockCopy, CacheLayout, KvTables, KvView};
 
-use crate::tests::{check, random, rows};
-use crate::{Cpu, Kernels, Rows};
+use crate::{check, random, rows};
 
 fn plain_attention(heads: Heads, attention: AttentionParams, qkv: &Rows, batch: &Batch) -> Vec<f64> {
     let Heads { queries: heads, keys: kv_heads, size: head_dim } = heads;
@@ -13,10 +13,10 @@ fn plain_attention(heads: Heads, attention: AttentionParams, qkv: &Rows, batch: 
     let mut out = Vec::new();
     for (row, view) in batch.views.iter().enumerate() {
         let slot = |at: usize| {
-            view.blocks(&batch.tables)[at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
+            view.blocks(&batch.kv.tables)[at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
         };
         let seen: Vec<_> = (view.visible.saturating_sub(attention.window.unwrap_or(usize::MAX))..view.visible)
-            .map(|at| batch.slots.iter().position(|&other| other == slot(at)).unwrap())
+            .map(|at| batch.kv.slots.iter().position(|&other| other == slot(at)).unwrap())
             .collect();
         for query in 0..heads {
             let kv = query / (heads / kv_heads);
@@ -54,14 +54,14 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
             let attention = AttentionParams { window, cap, ..AttentionParams::plain(heads) };
             check(plain_attention(heads, attention, &qkv, &batch), if narrow { 2e-3 } else { 1e-5 }, |cpu, out| {
                 let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 25).unwrap();
-                let every_slot = Batch { slots: (0..400).collect(), ..Batch::default() };
+                let every_slot = KvTables { slots: (0..400).collect(), ..KvTables::default() };
                 cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 400 * width], width), &every_slot);
-                cpu.store(&mut cache, 1, &qkv, &batch);
+                cpu.store(&mut cache, 1, &qkv, &batch.kv);
                 cpu.attend(
                     &cache,
                     1,
                     &qkv,
-                    AttentionMetadata { attention, views: &batch.views, tables: &batch.tables },
+                    AttentionMetadata { attention, views: &batch.views, tables: &batch.kv.tables },
                     out,
                 );
             });
@@ -91,11 +91,11 @@ fn a_token_gets_the_same_bits_alone_and_in_a_shared_prefix_group_that_straddles_
             let expected = picked.iter().flat_map(|&row| plain.chunks(queries * 20).nth(row as usize).unwrap());
             check(expected.copied(), if narrow { 2e-3 } else { 1e-5 }, |cpu, out| {
                 let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, free.start as usize).unwrap();
-                cpu.store(&mut cache, 0, &qkv, &batch);
+                cpu.store(&mut cache, 0, &qkv, &batch.kv);
                 let attend = |picked: &[u32], views: &[KvView], out: &mut Rows| {
                     let mut own = Rows::default();
                     cpu.gather(&qkv, picked, &mut own);
-                    cpu.attend(&cache, 0, &own, AttentionMetadata { attention, views, tables: &batch.tables }, out);
+                    cpu.attend(&cache, 0, &own, AttentionMetadata { attention, views, tables: &batch.kv.tables }, out);
                 };
                 attend(&picked, &views, out);
                 for token in 0..picked.len() {
@@ -117,7 +117,7 @@ fn a_late_peak_leaves_nothing_of_the_spans_before_it_and_an_early_one_of_those_a
         let qkv = rows(qkv.as_flattened(), 3);
         check([7.0], 1e-4, |cpu, out| {
             let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
-            cpu.store(&mut cache, 0, &qkv, &Batch { slots: (0..640).collect(), ..Batch::default() });
+            cpu.store(&mut cache, 0, &qkv, &KvTables { slots: (0..640).collect(), ..KvTables::default() });
             let views = &[KvView { table: 0, visible: 640 }];
             cpu.attend(
                 &cache,
@@ -139,7 +139,7 @@ fn a_long_context_keeps_the_many_small_weights_behind_a_large_one() {
     for narrow in [false, true] {
         check([(rest - 1.0) / (rest + 1.0)], 3e-3, |cpu, out| {
             let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
-            cpu.store(&mut cache, 0, &qkv, &Batch { slots: (0..tokens as u32).collect(), ..Batch::default() });
+            cpu.store(&mut cache, 0, &qkv, &KvTables { slots: (0..tokens as u32).collect(), ..KvTables::default() });
             let views = &[KvView { table: 0, visible: tokens }];
             cpu.attend(
                 &cache,
@@ -161,11 +161,11 @@ fn nan_in_a_query_key_or_value_reaches_only_those_who_see_it() {
             let (cpu, mut out, mut qkv) = (Cpu::new(kernels, NonZeroUsize::MIN).unwrap(), Rows::default(), [1.0; 9]);
             qkv[place] = f32::NAN;
             let (mut cache, qkv) = (cpu.cache(CacheLayout { layers: 1, heads, narrow }, 1).unwrap(), rows(&qkv, 3));
-            cpu.store(&mut cache, 0, &qkv, &batch);
+            cpu.store(&mut cache, 0, &qkv, &batch.kv);
             let metadata = AttentionMetadata {
                 attention: AttentionParams::plain(heads),
                 views: &batch.views,
-                tables: &batch.tables,
+                tables: &batch.kv.tables,
             };
             cpu.attend(&cache, 0, &qkv, metadata, &mut out);
             assert_eq!(Vec::from_iter(out.values().iter().map(|value| value.is_finite())), finite, "{kernels} {place}");
@@ -177,8 +177,11 @@ fn nan_in_a_query_key_or_value_reaches_only_those_who_see_it() {
 fn a_copy_takes_only_its_tokens_and_a_narrow_cache_holds_large_values() {
     let heads = Heads { queries: 1, keys: 1, size: 2 };
     let qkv = rows([[0.0, 0.0, 7e4, 1.0, 7e4, 3e4], [9.0; 6], [0.0; 6]].as_flattened(), 6);
-    let batch =
-        Batch { slots: vec![0, 1, 17], copies: vec![BlockCopy { from: 0, to: 1, tokens: 1 }], ..Batch::default() };
+    let batch = KvTables {
+        slots: vec![0, 1, 17],
+        copies: vec![BlockCopy { from: 0, to: 1, tokens: 1 }],
+        ..KvTables::default()
+    };
     check([3.5e4, 1.5e4], 1e-4, |cpu, out| {
         let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow: true }, 2).unwrap();
         cpu.store(&mut cache, 1, &qkv, &batch);

@@ -1,15 +1,20 @@
 //! Every kernel, on every instruction set that this processor has, against plain loops in f64.
+//!
+//! These are not unit tests, because those would compile all the kernels a second time.
+
+mod attention;
+mod delta_net;
 
 use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
 
 use gauntlet_checkpoint::quantization::Quantized;
 use gauntlet_checkpoint::{Activation, Checkpoint, Coding, Dtype, Format};
-use gauntlet_engine::WeightParts;
+use gauntlet_cpu::*;
+use gauntlet_engine::{Backend, LinearWeights, NormWeights, Output, WeightParts};
 use gauntlet_testkit::TinyModel;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
-
-use super::*;
 
 pub fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
     let mut rng = Xoshiro256PlusPlus::seed_from_u64(seed);
@@ -18,7 +23,7 @@ pub fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
 
 pub fn rows(values: &[f32], width: usize) -> Rows {
     let mut rows = Rows::default();
-    rows.reshape(values.len() / width, width).copy_from_slice(values);
+    Cpu::new(Kernels::Portable, NonZeroUsize::MIN).unwrap().upload(values, width, &mut rows);
     rows
 }
 
@@ -96,8 +101,9 @@ fn a_strided_product_adds_to_its_part_of_the_output_alone() {
         check(expected, 2e-5, |cpu, out| {
             let left = Strided { values: &left, strides: [1, count] };
             let product = Gemm { factor: -2.0, left, right: (&right, columns + 3), size };
-            cpu.upload(&before, columns + 2, out);
-            cpu.kernels.add_product(&product, (out.reshape(count, columns + 2), columns + 2));
+            let mut sums = before.clone();
+            cpu.kernels().add_product(&product, (&mut sums, columns + 2));
+            cpu.upload(&sums, columns + 2, out);
         });
     }
 }
@@ -270,6 +276,6 @@ fn rope_turns_only_the_heads_that_it_is_given() {
     });
     check(expected.map(f64::from), 1e-6, |cpu, out| {
         cpu.upload(&input, 3 * 36, out);
-        cpu.rope(out, &rows(&angles, 36), 2);
+        cpu.rope(out, &rows(&angles, 36), 0..2, 36);
     });
 }
