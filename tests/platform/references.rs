@@ -130,6 +130,13 @@ async fn an_artifact_of_format_version_1_is_served_and_can_be_a_source() {
     stays_close_as_an_artifact(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
 }
 
+#[tokio::test]
+#[ignore = "downloads 2.7 GB"]
+async fn real_granite_with_experts_matches() {
+    const GRANITE: &str = "ibm-granite/granite-3.1-1b-a400m-instruct";
+    matches_unquantized(GRANITE, GRANITE, 0.002).await;
+}
+
 macro_rules! real_models {
     ($($(#[$attribute:meta])* $test:ident: $name:literal,)*) => {$(
         #[tokio::test]

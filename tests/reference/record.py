@@ -2,7 +2,7 @@
 """Write the tiny checkpoints, and record what `transformers` computes in float32 for them and for real models.
 
 pip install torch transformers peft
-python tests/reference/record.py [tiny] [real] [text] [adapters]
+python tests/reference/record.py [tiny] [real | ONE_REAL_MODEL] [text] [adapters]
 """
 
 import json
@@ -42,7 +42,7 @@ def record_models(parts: list[str]) -> None:
     with torch.no_grad():
         for folder in tiny.write_all(DATA / "tiny") if "tiny" in parts else []:
             models[f"tiny/{folder.name}"] = record(str(folder), [texts[2][:90]], chats[1], histories)
-        for name in REAL_MODELS if "real" in parts else []:
+        for name in (name for name in REAL_MODELS if "real" in parts or name in parts):
             models[name] = record(name, texts, chats[1], histories)
     inputs = {"transformers": transformers.__version__, "chat": chats[1], "histories": histories}
     (DATA / "transformers.json").write_text(json.dumps({**inputs, "models": models}) + "\n")
