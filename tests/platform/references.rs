@@ -44,7 +44,8 @@ pub async fn output_errors(server: &Server, recorded: &Value) -> Vec<f64> {
 }
 
 async fn decision_errors(server: &Server, recorded: &Value) -> Vec<f64> {
-    let request: DecideRequest = from_value(&recorded["decide"]).unwrap();
+    let Some(request) = recorded.get("decide") else { return Vec::new() };
+    let request: DecideRequest = from_value(request).unwrap();
     let decisions = server.channel.inference().decide(request).await.unwrap().into_inner().decisions;
     assert_eq!(decisions.len(), list(&recorded["probabilities"]).len());
     let pairs = decisions.into_iter().zip(list(&recorded["probabilities"]));

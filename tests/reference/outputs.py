@@ -182,5 +182,8 @@ def record(name: str, texts: list[str], chat: Json, histories: list[list[Json]])
         recorded["prompts"] = [model.prompt(text) for text in texts]
         if model.tokenizer.chat_template:
             recorded["chat"] = model.chat(chat)
+        # Such a template puts today's date before a question, so the answers would differ tomorrow.
+        if "strftime_now" in (model.tokenizer.chat_template or ""):
+            return recorded
     probabilities = [model.decide(question) for question in questions]
     return {**recorded, "decide": {"state": STATE, "questions": questions}, "probabilities": probabilities}
