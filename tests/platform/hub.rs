@@ -58,6 +58,29 @@ async fn a_broken_download_resumes_and_a_corrupt_one_is_discarded() {
 }
 
 #[tokio::test]
+async fn a_tekken_tokenizer_and_a_processors_template_reach_the_artifact() {
+    let (hub, model, out) = (Hub::start().await, TinyModel::recorded("mistral"), TempDir::new().unwrap());
+    let recorded: Value = serde_json::from_str(include_str!("../data/text.json")).unwrap();
+    ["tokenizer.json", "tokenizer_config.json"].iter().for_each(|it| fs::remove_file(model.path().join(it)).unwrap());
+    model.write("tekken.json", recorded["forms"]["tekken ranks"]["tekken.json"].as_str().unwrap());
+    hub.push("bare", model.path());
+    let report = json_of(&succeed(&mut hub.gauntlet(&["check", "org/bare", "--json"])).await);
+    assert!(
+        report["model_info"]["has_chat_template"] == true && report["warnings"].to_string().contains("tekken.json")
+    );
+
+    let template = "{{ bos_token }}{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}";
+    model.write("chat_template.json", json!({"chat_template": template}).to_string());
+    hub.push("open", model.path());
+    succeed(hub.gauntlet(&["quantize", "org/open", "--out"]).arg(out.path())).await;
+    let server = Server::serve(&[out.path().to_str().unwrap()]).await;
+    let request = json!({"chat_history": [{"sender": "User", "message": "the user"}]});
+    let request: ChatRequest = gauntlet_proto::json::from_value(&request).unwrap();
+    let reply = server.channel.inference().chat(request).await.unwrap().into_inner();
+    assert_eq!((reply.model_input.as_str(), reply.usage.unwrap().input_tokens), ("<s>[INST]the user[/INST]", 5));
+}
+
+#[tokio::test]
 async fn a_mirror_may_know_a_commit_only_as_the_head_of_main() {
     let (hub, _, commit) = hub().await;
     hub.behaviour().unlisted = true;

@@ -86,7 +86,160 @@ HEADERS = r"""
 {%- if add_generation_prompt %}{{ '<|start_header_id|>assistant<|end_header_id|>\n\n' }}{% endif %}
 """  # noqa: E501
 
+# Like Qwen3.5's: a macro reads text or parts, a system message must come first, and the user must have spoken.
+NEEDS_A_QUESTION = r"""
+{%- set pictures = namespace(count=0) %}
+{%- macro text_of(content, counts, is_persona=false) %}
+  {%- if content is string %}
+    {{- content }}
+  {%- elif content is iterable and content is not mapping %}
+    {%- for part in content %}
+      {%- if 'text' in part %}{{ part.text }}{% elif counts %}{% set pictures.count = pictures.count + 1 %}{% endif %}
+    {%- endfor %}
+  {%- elif content is not none and content is not undefined %}
+    {{- raise_exception('The content is of an unknown kind.') }}
+  {%- endif %}
+{%- endmacro %}
+{%- if tools and tools is iterable and tools is not mapping %}{{ tools | tojson }}{% endif %}
+{%- set search = namespace(is_on=true, question=messages | length - 1) %}
+{%- for turn in messages[::-1] %}
+  {%- if search.is_on and turn.role == 'user' and not (text_of(turn.content, false) | trim).endswith('</result>') %}
+    {%- set search.is_on = false %}
+    {%- set search.question = (messages | length - 1) - loop.index0 %}
+  {%- endif %}
+{%- endfor %}
+{%- if search.is_on %}{{ raise_exception('The user has asked nothing.') }}{% endif %}
+{%- for turn in messages %}
+  {%- set said = text_of(turn.content, true, turn.role == 'system') | trim %}
+  {%- if turn.role == 'system' and not loop.first %}{{ raise_exception('The persona comes first.') }}{% endif %}
+  {%- if turn.role == 'assistant' %}
+    {%- set said = said.split('</think>')[-1].lstrip('\n') %}
+    {%- if loop.index0 > search.question %}{% set said = '<think>\n\n</think>\n\n' + said %}{% endif %}
+  {%- endif %}
+  {{- '<|im_start|>' + turn.role + '\n' + said + '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+  {{- '<|im_start|>assistant\n<think>\n' + ('' if enable_thinking is true else '\n</think>\n\n') }}
+{%- endif %}
+"""
+
+# Like Gemma 3's: the persona opens the first turn, and content is text or parts.
+PERSONA_AS_PREFIX = r"""{{ bos_token }}
+{%- set has_persona = messages[0]['role'] == 'system' -%}
+{%- if not has_persona -%}
+  {%- set prefix = "" -%}
+{%- elif messages[0]['content'] is string -%}
+  {%- set prefix = messages[0]['content'] + '
+
+' -%}
+{%- else -%}
+  {%- set prefix = messages[0]['content'][0]['text'] -%}
+{%- endif -%}
+{%- for turn in (messages[1:] if has_persona else messages) -%}
+  {%- if (turn['role'] == 'user') != (loop.index0 % 2 == 0) -%}{{ raise_exception("Take turns.") }}{%- endif -%}
+  {{ '<start_of_turn>' + ('model' if turn['role'] == 'assistant' else 'user') + '
+' + (prefix if loop.first else "") }}
+  {%- if turn['content'] is string -%}
+    {{ turn['content'] | trim }}
+  {%- elif turn['content'] is iterable -%}
+    {%- for part in turn['content'] -%}{{ part['text'] | trim }}{%- endfor -%}
+  {%- endif -%}
+  {{ '<end_of_turn>\n' }}
+{%- endfor -%}
+{%- if add_generation_prompt -%}{{'<start_of_turn>model\n'}}{%- endif -%}
+"""
+
+# Like Granite 3.1's: a dated persona by default, tests on variables that nobody set, and the prompt inside the loop.
+DATED = r"""
+{%- if messages[0]['role'] == 'system' %}
+  {%- set persona, turns = messages[0]['content'], messages[1:] %}
+{%- else %}
+  {%- set persona = "It is " + strftime_now('%d %B %Y') + "." %}
+  {%- if 'sources' in controls and documents %}{% set persona = persona + ' Cite them.' %}{% endif %}
+  {%- set turns = messages %}
+{%- endif %}
+{{- '<|start_of_role|>system<|end_of_role|>' + persona + eos_token + '\n' }}
+{%- for turn in turns %}
+  {{- '<|start_of_role|>' + turn['role'] + '<|end_of_role|>' + turn['content'] + eos_token + '\n' }}
+  {%- if loop.last and add_generation_prompt %}
+    {{- '<|start_of_role|>assistant' + (' ' + controls | tojson() if controls else '') + '<|end_of_role|>' }}
+  {%- endif %}
+{%- endfor %}
+"""
+
+# Like SmolLM3's: the persona can switch thinking, and the assistant's turns are marked for training.
+MARKED = r"""
+{# ── the mode ── #}
+{%- set mode = "/think" if enable_thinking is not defined or enable_thinking else "/no_think" -%}
+{%- if messages[0].role == "system" -%}
+  {%- if "/think" in messages[0].content -%}{%- set mode = "/think" -%}{%- endif -%}
+  {%- set persona = messages[0].content.replace("/no_think", "").replace("/think", "").rstrip() -%}
+{%- endif -%}
+{{- "<|im_start|>system\n" ~ strftime_now("%d %B %Y") ~ ", " + mode + "\n" -}}
+{{- persona if persona else "Be brief." -}}
+{%- if xml_tools or python_tools or tools -%}{{- "Tools" -}}{%- endif -%}
+{%- for turn in messages -%}
+  {%- if turn.role == "user" -%}
+    {{ "<|im_start|>user\n" + turn.content + "<|im_end|>\n" }}
+  {%- elif turn.role == "assistant" -%}
+    {% generation %}
+    {%- set empty = "" if mode == "/think" else "<think>\n\n</think>\n" -%}
+    {{ "<|im_start|>assistant\n" + empty + turn.content.lstrip("\n") + "<|im_end|>\n" }}
+    {%- endgeneration %}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+  {{ "<|im_start|>assistant\n" + ("" if mode == "/think" else "<think>\n\n</think>\n") }}
+{%- endif -%}
+"""
+
+# Like Ministral 3's: tokens around the persona, which has a default, and a first pass that checks the turns.
+SYSTEM_TOKENS = r"""
+{%- set usual = 'You are a model. It is {today}.' %}
+{{- bos_token }}
+{%- set has_persona = messages[0]['role'] == 'system' %}
+{{- '[SYSTEM_PROMPT]' + (messages[0]['content'] if has_persona else usual) + '[/SYSTEM_PROMPT]' -}}
+{%- if tools is defined and tools is not none and tools|length > 0 %}{{ tools|tojson }}{% endif %}
+{%- set turns = messages[1:] if has_persona else messages %}
+{%- set check = namespace(count=0) %}
+{%- for turn in turns %}
+  {%- if turn.tool_calls is not defined or turn.tool_calls is none or turn.tool_calls | length == 0 %}
+    {%- if turn['role'] != ('assistant' if check.count % 2 else 'user') %}
+      {{- raise_exception('It is not the turn of the ' + turn['role'] + '.') }}
+    {%- endif %}
+    {%- set check.count = check.count + 1 %}
+  {%- endif %}
+{%- endfor %}
+{%- for turn in turns %}
+  {%- if turn['content'] is not string %}
+    {{- turn['content'] | sort(attribute='type') | map(attribute='text') | join }}
+  {%- elif turn['role'] == 'user' %}
+    {{- '[INST]' + turn['content'] + '[/INST]' }}
+  {%- else %}
+    {{- turn['content'] + eos_token }}
+  {%- endif %}
+{%- endfor %}
+"""
+
+# As in some models that also read images, it takes content only as a list of parts.
+ONLY_PARTS = r"""
+{%- for turn in messages %}
+  {{- turn.role | upper + ': ' }}
+  {%- for part in turn.content | selectattr('type', 'equalto', 'text') %}{{ part.text }}{% endfor %}
+  {{- eos_token }}
+{%- endfor %}
+{%- if add_generation_prompt %}ASSISTANT:{% endif %}
+"""
+
 FAMILIES = [CHATML, THINKING, LAST_INSTRUCTION, NO_SYSTEM, HEADERS]
+NEWER_FAMILIES = {
+    "qwen3.5": NEEDS_A_QUESTION,
+    "gemma3": PERSONA_AS_PREFIX,
+    "granite": DATED,
+    "smollm3": MARKED,
+    "ministral3": SYSTEM_TOKENS,
+    "only-parts": ONLY_PARTS,
+}
 
 # In each, `m` is the first message and `s` its text.
 EXPRESSIONS = r"""

@@ -1,7 +1,10 @@
 """What `transformers` makes of tokenizer files of each kind, and of chat templates."""
 
+import base64
+import itertools
 import json
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,12 +22,18 @@ TEXTS = [
     "뷔ア歪Hello 😀\n\ncafe\u0301 café",
     "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n",
     "<s>[INST] Hello [/INST] there</s> the [PAD] <extra> end<b>",
+    "helloWorld there the other\u0301 e\u0301\u0301<SPECIAL_11>",
 ]
 MESSAGES = [
     {"role": "user", "content": " The café 歪 is\nhere, see. \n"},
     {"role": "assistant", "content": "<think>\nHm.\n</think>\n\nYes."},
     {"role": "user", "content": "Why?"},
 ]
+TEKKEN_WORDS = (
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|"
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|"
+    r"\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
 KWARGS = {"mood": "calm", "limits": {"low": 1, "high": [2.5, None]}}
 
 
@@ -56,7 +65,7 @@ def byte_fallback() -> Tokenizer:
 
 
 def word_piece() -> Tokenizer:
-    letters = sorted(set("".join(TEXTS)) - set(" \n"))
+    letters = sorted(set("".join(TEXTS[:5])) - set(" \n"))
     tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "The", *letters, *(f"##{it}" for it in letters)]
     tokenizer = Tokenizer(models.WordPiece({token: index for index, token in enumerate(tokens)}, unk_token="[UNK]"))
     tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
@@ -66,6 +75,22 @@ def word_piece() -> Tokenizer:
     return tokenizer
 
 
+def tekken() -> str:
+    """No merge leads to ` user`, two lead to ` the`, and the last token is beyond the model's vocabulary."""
+    words = ["he", " t", "th", "er", " the", "the", "ll", "re", " user", "\n\n", "e\u0301", "oW", "en", " en", " end"]
+    ranked = [bytes([byte]) for byte in range(256)] + ["歪".encode()[:2], *(word.encode() for word in words)]
+    special = "<unk> <s> </s> [INST] [/INST] <pad> [SYSTEM_PROMPT] [/SYSTEM_PROMPT] [THINK] [/THINK]".split()
+    sizes = {"default_vocab_size": 12 + len(ranked) - 1, "default_num_special_tokens": 12}
+    encoded = [base64.b64encode(token).decode() for token in ranked]
+    return json.dumps(
+        {
+            "config": {"pattern": TEKKEN_WORDS, "num_vocab_tokens": len(ranked), **sizes, "version": "v13"},
+            "vocab": [{"rank": rank, "token_bytes": token, "token_str": None} for rank, token in enumerate(encoded)],
+            "special_tokens": [{"rank": rank, "token_str": it, "is_control": True} for rank, it in enumerate(special)],
+        }
+    )
+
+
 def saved_forms() -> dict[str, dict[str, str]]:
     """Each kind of tokenizer, whole and as an older checkpoint has it."""
     kinds = {"byte-level": byte_level(), "byte-fallback": byte_fallback(), "word-piece": word_piece()}
@@ -73,6 +98,9 @@ def saved_forms() -> dict[str, dict[str, str]]:
     for kind in ["byte-level", "word-piece"]:
         with tempfile.TemporaryDirectory() as folder:
             forms[f"{kind} vocabulary"] = {Path(it).name: Path(it).read_text() for it in kinds[kind].model.save(folder)}
+    forms["tekken ranks"] = {"tekken.json": tekken()}
+    converted = load(forms["tekken ranks"] | {"config.json": json.dumps({"model_type": "mistral"})})
+    forms["tekken"] = {"tokenizer.json": converted.backend_tokenizer.to_str()}
     return forms
 
 
@@ -95,6 +123,14 @@ CLASSES: list[tuple[str, str, Json]] = [
     ("byte-fallback", "gemma2", {"tokenizer_class": "GemmaTokenizer"}),
     ("word-piece", "bert", {"do_lower_case": False}),
     ("word-piece vocabulary", "distilbert", {"tokenizer_class": "DistilBertTokenizer", "strip_accents": False}),
+    ("byte-level", "granitemoe", {"tokenizer_class": "GPT2Tokenizer"}),
+    ("byte-level", "modernbert", {"tokenizer_class": "GPT2Tokenizer"}),
+    ("byte-level", "qwen3_moe", {}),
+    ("tekken", "qwen3_5", {"tokenizer_class": "Qwen2Tokenizer"}),
+    ("byte-fallback", "gemma3_text", {}),
+    ("byte-fallback", "mixtral", {"tokenizer_class": "LlamaTokenizer"}),
+    ("tekken", "mistral3", {"tokenizer_class": "LlamaTokenizerFast"}),
+    ("tekken ranks", "ministral3", {"add_bos_token": True, "bos_token": "<s>", "eos_token": "</s>"}),
 ]
 
 
@@ -158,6 +194,23 @@ def record_templates(files: dict[str, str], messages: list[Json]) -> Iterator[Js
         yield {"template": template, "kwargs": kwargs, "text": text}
 
 
+def record_families(files: dict[str, str]) -> Iterator[Json]:
+    """Each family's template with and without a persona, with either speaker last, and with thinking on and off."""
+    tokenizer, today = load(files), time.strftime("%d %B %Y")
+    personas = [[], *([{"role": "system", "content": text}] for text in ["Be Mara. ", "Be Mara. /think"])]
+    for name, template in templates.NEWER_FAMILIES.items():
+        cases = []
+        for persona, turns, thinks in itertools.product(personas, [MESSAGES, MESSAGES[:2]], [False, True]):
+            messages = given = persona + turns
+            if template == templates.ONLY_PARTS:
+                given = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
+            text = tokenizer.apply_chat_template(
+                given, chat_template=template, tokenize=False, add_generation_prompt=True, enable_thinking=thinks
+            )
+            cases.append({"messages": messages, "thinks": thinks, "text": str(text).replace(today, "<today>")})
+        yield {"name": name, "template": template, "cases": cases}
+
+
 def record() -> Json:
     forms = saved_forms()
     config = {"tokenizer_class": "LlamaTokenizer", "sep_token": "<sep>", "image_token": "<image>"}
@@ -167,6 +220,7 @@ def record() -> Json:
         "tokenizers": list(record_tokenizers(forms)),
         "template_config": config,
         "messages": MESSAGES,
+        "families": list(record_families(forms["byte-fallback"] | {"tokenizer_config.json": json.dumps(config)})),
         "templates": list(
             record_templates(forms["byte-fallback"] | {"tokenizer_config.json": json.dumps(config)}, MESSAGES)
         ),

@@ -153,6 +153,7 @@ fn chat_model(
         formatter => template_trial::render(formatter, &tokenizer, chat.clone(), limits)?,
     };
 
+    warnings.extend_from_slice(tokenizer.warnings());
     warnings.extend(sample.warnings);
     warnings.extend(settings.warnings());
     // With a budget in its spec, its replicas set memory aside for the thoughts.

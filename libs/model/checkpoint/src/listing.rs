@@ -19,11 +19,11 @@ pub const WEIGHTS_FIELD: &str = "transformers_weights";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const TOKENIZER: &str = "tokenizer.json";
-/// Older checkpoints have one of the last two in place of the first.
-const VOCABULARIES: [&str; 3] = [TOKENIZER, "vocab.txt", "vocab.json"];
+/// Older checkpoints, and Mistral's, may have one of the others in place of the first.
+const VOCABULARIES: [&str; 4] = [TOKENIZER, "vocab.txt", "vocab.json", "tekken.json"];
 
 /// The files besides the weights that serving reads and an artifact keeps. All but the first two are the tokenizer's.
-pub const SUPPORT_FILES: [&str; 10] = [
+pub const SUPPORT_FILES: [&str; 13] = [
     config::FILE,
     GENERATION_CONFIG,
     TOKENIZER,
@@ -32,10 +32,13 @@ pub const SUPPORT_FILES: [&str; 10] = [
     CHAT_TEMPLATE,
     VOCABULARIES[1],
     VOCABULARIES[2],
+    VOCABULARIES[3],
     "merges.txt",
     "added_tokens.json",
+    "chat_template.json",
+    "processor_config.json",
 ];
-pub(crate) const TOKENIZER_FILES: [&str; 8] = *SUPPORT_FILES.last_chunk().expect("it has ten");
+pub(crate) const TOKENIZER_FILES: [&str; 11] = *SUPPORT_FILES.last_chunk().expect("it has two more");
 
 #[derive(Clone, Debug)]
 pub struct Listing {

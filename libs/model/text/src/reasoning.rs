@@ -6,6 +6,7 @@
 //! ```
 //!
 //! A reply has thoughts only if it begins with `<think>` or its input ends with it. Elsewhere the tag is plain text.
+//! Mistral's special tokens `[THINK]` and `[/THINK]` count as those tags.
 
 use crate::{Error, ModelInput, Tokenizer};
 
@@ -13,6 +14,8 @@ pub(crate) const THINK_START: &str = "<think>";
 pub(crate) const THINK_END: &str = "</think>";
 /// How Qwen3 and DeepSeek-R1 end their thoughts.
 const CLOSING: &str = "\n</think>\n\n";
+pub(crate) const MISTRAL_THINK_START: &str = "[THINK]";
+pub(crate) const MISTRAL_THINK_END: &str = "[/THINK]";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
@@ -122,7 +125,10 @@ impl ModelInput {
         let rest = if self.tokens.ends_with(&opened) {
             self.tokens.truncate(self.tokens.len() - opened.len());
             self.text.truncate(start);
-            format!("{THINK_START}\n{CLOSING}")
+            match tokenizer.thinks_in_brackets() {
+                true => format!("{MISTRAL_THINK_START}{MISTRAL_THINK_END}"),
+                false => format!("{THINK_START}\n{CLOSING}"),
+            }
         } else {
             CLOSING.into()
         };
@@ -135,13 +141,19 @@ impl ModelInput {
 impl Tokenizer {
     /// The id of `<think>`, if it is a single token.
     pub fn thought_token(&self) -> Option<u32> {
-        let [token] = self.encode_bare(THINK_START).ok()?[..] else { return None };
+        let tag = if self.thinks_in_brackets() { MISTRAL_THINK_START } else { THINK_START };
+        let [token] = self.encode_bare(tag).ok()?[..] else { return None };
         Some(token)
     }
 
     /// The tokens that end a thought and lead to the answer.
     pub fn closing_of_thought(&self) -> Result<Vec<u32>, Error> {
-        self.encode_bare(CLOSING)
+        self.encode_bare(if self.thinks_in_brackets() { MISTRAL_THINK_END } else { CLOSING })
+    }
+
+    /// A fine-tune that added `<think>` uses that, although it still has its base's tokens.
+    fn thinks_in_brackets(&self) -> bool {
+        self.special_token(MISTRAL_THINK_END).is_some() && self.encode_bare(THINK_START).is_ok_and(|it| it.len() > 1)
     }
 }
 

@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use crate::reasoning::{Phase, ReasoningParser, THINK_END, THINK_START};
+use crate::reasoning::{MISTRAL_THINK_END, MISTRAL_THINK_START, Phase, ReasoningParser, THINK_END, THINK_START};
 use crate::{Error, Tokenizer};
 
 /// A character has at most four bytes, so an unfinished one lies within this many tokens.
@@ -47,8 +47,9 @@ impl TextStream {
 
     /// Separates the reasoning from the reply, so that only the answer is returned and searched for stopping words.
     pub fn with_thoughts(self, is_opened_by_input: bool) -> Self {
-        let special = |tag| Some((self.tokenizer.special_token(tag)?, tag));
-        let special_tags = [THINK_START, THINK_END].into_iter().filter_map(special).collect();
+        let special = |(spelling, tag)| Some((self.tokenizer.special_token(spelling)?, tag));
+        let spellings = [THINK_START, THINK_END, MISTRAL_THINK_START, MISTRAL_THINK_END].into_iter();
+        let special_tags = spellings.zip([THINK_START, THINK_END].into_iter().cycle()).filter_map(special).collect();
         Self { parser: ReasoningParser::new(is_opened_by_input), special_tags, ..self }
     }
 

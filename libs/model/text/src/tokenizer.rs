@@ -17,6 +17,8 @@ use crate::files::{Assembled, Files, spelling};
 const GUARD: char = '\u{fdd0}';
 /// Enough of a text's end to decide how what follows it is tokenized.
 const TAIL_BYTES: usize = 64;
+const IMPLIED_TEMPLATE: &str =
+    "the model has no chat template, so Mistral's chat format for the version of its tekken.json stands in for one";
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
@@ -35,6 +37,7 @@ pub struct Tokenizer {
     is_byte_level: bool,
     unembedded: Vec<String>,
     chat_template: Option<ChatTemplate>,
+    warnings: Vec<String>,
 }
 
 impl Tokenizer {
@@ -50,9 +53,14 @@ impl Tokenizer {
     }
 
     fn new(files: &Files<'_>) -> Result<Self, Error> {
-        let Assembled { tokenizer: inner, unembedded } = files.assemble()?;
+        let Assembled { tokenizer: inner, unembedded, warning } = files.assemble()?;
+        let (mut source, mut warnings) = (files.chat_template()?, Vec::from_iter(warning));
+        if source.is_none() {
+            source = files.implied_chat_template()?;
+            warnings.extend(source.as_ref().map(|_| IMPLIED_TEMPLATE.into()));
+        }
         let named = || files.named_tokens().filter_map(|(name, token)| Some((name, spelling(token)?)));
-        let chat_template = files.chat_template()?.map(|source| ChatTemplate::new(&source, named()));
+        let chat_template = source.map(|source| ChatTemplate::new(&source, named()));
 
         let added = inner.get_added_vocabulary().get_added_tokens_decoder();
         let reserved = added.values().filter(|token| token.special || is_turn_marker(&token.content));
@@ -79,6 +87,7 @@ impl Tokenizer {
             special_spellings,
             unembedded,
             chat_template,
+            warnings,
         })
     }
 
@@ -119,6 +128,11 @@ impl Tokenizer {
         &self.unembedded
     }
 
+    /// Choices in how the tokenizer's files are read that may surprise the model's owner.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
     /// The id of the special token that is spelled `word`.
     pub fn special_token(&self, word: &str) -> Option<u32> {
         self.inner.token_to_id(word).filter(|_| self.inner.get_added_vocabulary().is_special_token(word))
@@ -148,6 +162,10 @@ impl Tokenizer {
 
     pub(crate) fn opening(&self) -> &[u32] {
         &self.opening
+    }
+
+    pub(crate) fn closing(&self) -> &[u32] {
+        &self.closing
     }
 
     pub(crate) fn frame(&self, tokens: &[u32]) -> Vec<u32> {

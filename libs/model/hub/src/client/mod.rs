@@ -35,7 +35,7 @@ const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 pub fn is_small_file(file: &str) -> bool {
     let template = file.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
     SUPPORT_FILES.contains(&file)
-        || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG, "chat_template.json", "tokenizer.model"].contains(&file)
+        || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG, "tokenizer.model"].contains(&file)
         || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
 }
 

@@ -1,7 +1,7 @@
 //! MiniJinja, set up as `transformers` sets up Jinja.
 
 use std::fmt::Write;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 
 use minijinja::machinery::{self, CompiledTemplate, Instruction, TemplateConfig};
 use minijinja::syntax::SyntaxConfig;
@@ -9,8 +9,9 @@ use minijinja::value::{Serde, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use regex::Regex;
 
+use super::rewrites::{probe, probe_text};
 use super::{Message, filters, python};
-use crate::TemplateKwargs;
+use crate::{Role, TemplateKwargs};
 
 /// The limit on one rendering's work, far above what a real template needs for the longest input. A unit pays for one
 /// instruction, or for 64 bytes written or read. Walking a nested value is free, so there is a time limit too.
@@ -28,6 +29,7 @@ static GENERATION_TAG: LazyLock<Regex> =
 pub struct Jinja {
     source: String,
     environment: Environment<'static>,
+    takes_parts: OnceLock<bool>,
 }
 
 impl Jinja {
@@ -55,7 +57,11 @@ impl Jinja {
 
         // Jinja reads every kind of line end as a newline.
         let source = source.replace("\r\n", "\n").replace('\r', "\n");
-        Self { source: GENERATION_TAG.replace_all(&source, "${1}with${2}").into_owned(), environment }
+        Self {
+            source: GENERATION_TAG.replace_all(&source, "${1}with${2}").into_owned(),
+            environment,
+            takes_parts: OnceLock::new(),
+        }
     }
 
     pub fn render(
@@ -64,8 +70,31 @@ impl Jinja {
         asks_for_reply: bool,
         kwargs: &TemplateKwargs,
     ) -> Result<String, String> {
+        self.render_as(self.takes_parts(), messages, asks_for_reply, kwargs)
+    }
+
+    /// Whether a message's content must be a list of parts, as in some templates of models that also read images.
+    fn takes_parts(&self) -> bool {
+        let render = |as_parts| self.render_as(as_parts, &probe(&[Role::User]), true, &TemplateKwargs::new());
+        // A template that only prints the list shows the names of its fields too.
+        let is_read =
+            |text: String| text.contains(&probe_text(0)) && !text.contains("'text'") && !text.contains("\"text\"");
+        *self.takes_parts.get_or_init(|| {
+            !render(false).is_ok_and(|text| text.contains(&probe_text(0))) && render(true).is_ok_and(is_read)
+        })
+    }
+
+    fn render_as(
+        &self,
+        as_parts: bool,
+        messages: &[Message],
+        asks_for_reply: bool,
+        kwargs: &TemplateKwargs,
+    ) -> Result<String, String> {
+        let listed =
+            if as_parts { Value::from_iter(messages.iter().map(in_parts)) } else { Value::from(Serde(messages)) };
         let given = kwargs.iter().map(|(name, value)| (name.as_str(), Value::from(Serde(value))));
-        let ours = [("messages", Value::from(Serde(messages))), ("add_generation_prompt", asks_for_reply.into())];
+        let ours = [("messages", listed), ("add_generation_prompt", asks_for_reply.into())];
         let limit =
             OWN_BYTES + messages.iter().map(|message| 2 * message.content.len() + OWN_BYTES_PER_MESSAGE).sum::<usize>();
         match self.evaluate(Value::from_pairs(given.chain(ours))) {
@@ -96,4 +125,10 @@ impl Jinja {
         drop(output);
         Ok(text)
     }
+}
+
+fn in_parts(message: &Message) -> Value {
+    let mut fields = serde_json::json!(message);
+    fields["content"] = serde_json::json!([{"type": "text", "text": message.content}]);
+    Value::from(Serde(fields))
 }

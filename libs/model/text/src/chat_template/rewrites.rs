@@ -18,7 +18,7 @@ pub struct Rewrite {
 }
 
 /// The rewrites, in the order in which they are applied.
-static REWRITES: [Rewrite; 7] = [
+static REWRITES: [Rewrite; 8] = [
     Rewrite { description: None, probes: &[&[]], apply: fill_empty },
     Rewrite {
         description: Some("takes no system message, so the persona opens the first user turn"),
@@ -46,8 +46,13 @@ static REWRITES: [Rewrite; 7] = [
         apply: open_with_user,
     },
     Rewrite {
+        description: Some("needs a message from the user, so a conversation with none begins with an empty one"),
+        probes: &[&[Bot], &[System], &[System, Bot]],
+        apply: include_user,
+    },
+    Rewrite {
         description: Some("keeps the persona only when the user speaks last, so an empty user turn follows otherwise"),
-        probes: &[&[System, User, Bot], &[System]],
+        probes: &[&[System, User, Bot]],
         apply: close_with_user,
     },
 ];
@@ -117,6 +122,12 @@ fn open_with_user(messages: &mut Vec<Message>, _: bool) {
     let first = opening_systems(messages);
     if messages.get(first).is_some_and(|message| message.role == Bot) {
         messages.insert(first, empty_user_turn());
+    }
+}
+
+fn include_user(messages: &mut Vec<Message>, _: bool) {
+    if messages.iter().all(|message| message.role != User) {
+        messages.insert(opening_systems(messages), empty_user_turn());
     }
 }
 

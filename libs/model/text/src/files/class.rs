@@ -18,10 +18,18 @@ use tokenizers::processors::roberta::RobertaProcessing;
 use tokenizers::processors::template::TemplateProcessing;
 use tokenizers::{ModelWrapper, PostProcessorWrapper, Result, SplitDelimiterBehavior, Tokenizer};
 
+use super::tekken::{self, Tekken};
 use super::{Files, WHOLE, read_optional};
 
 const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Unlike the earlier pattern, this keeps a combining mark with its letter.
+const QWEN3_5_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|",
+    r"\s*[\r\n]+|\s+(?!\S)|\s+"
+);
+/// The model types whose byte-level tokenizers are Tekken.
+pub const MISTRAL_TYPES: [&str; 5] = ["mistral", "mistral3", "ministral", "ministral3", "mixtral"];
 const END_OF_TEXT: &str = "<|endoftext|>";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,18 +40,26 @@ pub enum Class {
     Gemma,
     Gpt2,
     Qwen2,
+    Qwen3_5,
     Roberta,
     Bert,
+    /// Stands for a `tekken.json` with no `tokenizer.json` beside it.
+    Tekken,
 }
 
 impl Class {
     /// `AutoTokenizer` overrules the declared class for the model types whose repos often declare a wrong one.
     pub fn of(model_type: Option<&str>, declared: Option<&str>) -> Self {
         match (model_type, declared.map(|name| name.trim_end_matches("Fast"))) {
-            (Some("mistral" | "ministral"), _) => Self::AsSaved,
-            (Some("qwen2"), _) | (Some("qwen3"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
+            (Some(kind), _) if MISTRAL_TYPES.contains(&kind) => Self::AsSaved,
+            (Some("granite" | "granitemoe" | "granitemoeshared" | "modernbert"), _) => Self::AsSaved,
+            (Some("qwen2"), _) => Self::Qwen2,
+            (Some("qwen3_5" | "qwen3_5_moe" | "qwen3_5_moe_text"), _)
+            | (Some("qwen3_5_text"), None)
+            | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen3_5,
+            (Some("qwen3" | "qwen3_moe"), None) | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             (_, Some("LlamaTokenizer")) => Self::Llama,
-            (Some("gemma2"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
+            (Some("gemma2" | "gemma3" | "gemma3_text"), None) | (_, Some("GemmaTokenizer")) => Self::Gemma,
             (Some("gpt2"), None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,
             (Some("roberta"), None) | (_, Some("RobertaTokenizer")) => Self::Roberta,
             (Some("bert" | "distilbert"), None) | (_, Some("BertTokenizer" | "DistilBertTokenizer")) => Self::Bert,
@@ -63,7 +79,12 @@ impl Class {
                 ("mask_token", "<mask>"),
             ],
             Self::Gpt2 => &[("bos_token", END_OF_TEXT), ("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT)],
-            Self::Qwen2 => &[("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)],
+            Self::Qwen2 | Self::Qwen3_5 => {
+                &[("eos_token", END_OF_TEXT), ("unk_token", END_OF_TEXT), ("pad_token", END_OF_TEXT)]
+            }
+            Self::Tekken => {
+                &[("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>"), ("pad_token", "<pad>")]
+            }
             Self::Roberta => &[
                 ("bos_token", "<s>"),
                 ("eos_token", "</s>"),
@@ -86,7 +107,8 @@ impl Class {
     /// What older checkpoints have in place of a `tokenizer.json`.
     pub fn vocabulary_files(self) -> &'static str {
         match self {
-            Self::Gpt2 | Self::Qwen2 | Self::Roberta => "vocab.json, merges.txt",
+            Self::Gpt2 | Self::Qwen2 | Self::Qwen3_5 | Self::Roberta => "vocab.json, merges.txt",
+            Self::Tekken => tekken::FILE,
             Self::Bert => "vocab.txt",
             Self::AsSaved | Self::Llama | Self::Gemma => WHOLE,
         }
@@ -94,7 +116,8 @@ impl Class {
 
     pub fn read_vocabulary(self, files: &Files<'_>) -> Result<Tokenizer> {
         match self {
-            Self::Gpt2 | Self::Qwen2 | Self::Roberta => {
+            Self::Tekken => Tekken::read(files.folder)?.tokenizer(),
+            Self::Gpt2 | Self::Qwen2 | Self::Qwen3_5 | Self::Roberta => {
                 let [vocabulary, merges] = ["vocab.json", "merges.txt"].map(|file| files.folder.join(file));
                 Ok(Tokenizer::new(BPE::from_file(&vocabulary.to_string_lossy(), &merges.to_string_lossy()).build()?))
             }
@@ -123,9 +146,10 @@ impl Class {
                     (Some(normalizer.into()), BertPreTokenizer.into(), decoders::wordpiece::WordPiece::default().into())
                 }
                 (Self::Gpt2 | Self::Roberta, ModelWrapper::BPE(_)) => (None, bytes.into(), bytes.into()),
-                (Self::Qwen2, ModelWrapper::BPE(_)) => {
+                (Self::Qwen2 | Self::Qwen3_5, ModelWrapper::BPE(_)) => {
+                    let pattern = if self == Self::Qwen2 { QWEN_WORDS } else { QWEN3_5_WORDS };
                     let words =
-                        Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
+                        Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
                     let steps =
                         pre_tokenizers::sequence::Sequence::new(vec![words.into(), bytes.use_regex(false).into()]);
                     (Some(NFC.into()), steps.into(), bytes.into())
@@ -169,7 +193,7 @@ impl Class {
             _ if is_whole && tokenizer.get_post_processor().is_some() => return Ok(()),
             Self::Bert => BertProcessing::new(token("sep_token")?, token("cls_token")?).into(),
             Self::Roberta => RobertaProcessing::new(token("sep_token")?, token("cls_token")?).into(),
-            _ if !is_whole && files.config["add_bos_token"] == true => {
+            _ if !is_whole && files.config["add_bos_token"].as_bool().unwrap_or(self == Self::Tekken) => {
                 let (spelling, id) = token("bos_token")?;
                 let mut opening = TemplateProcessing::builder();
                 opening.try_single(vec![spelling.as_str(), "$A"])?.special_tokens(vec![(spelling.as_str(), id)]);

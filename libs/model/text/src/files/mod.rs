@@ -2,6 +2,7 @@
 
 mod added_tokens;
 mod class;
+mod tekken;
 
 use std::path::Path;
 use std::{fs, io};
@@ -9,12 +10,15 @@ use std::{fs, io};
 use serde_json::{Map, Value, json};
 use tokenizers::Tokenizer;
 
-use self::class::Class;
+use self::class::{Class, MISTRAL_TYPES};
 use crate::Error;
 
 const WHOLE: &str = "tokenizer.json";
 const CONFIG: &str = "tokenizer_config.json";
+/// Where a model that also reads images keeps its chat template, in the order in which `transformers` looks.
+const PROCESSOR_FILES: [&str; 2] = ["processor_config.json", "chat_template.json"];
 const ADDED_TOKENS_DECODER: &str = "added_tokens_decoder";
+const FIX_PATTERN: &str = "fix_mistral_regex";
 const EXTRA_TOKENS: &str = "extra_special_tokens";
 /// The name that `transformers` 4 gave the same list.
 const ADDITIONAL_TOKENS: &str = "additional_special_tokens";
@@ -29,19 +33,24 @@ pub struct Files<'a> {
     class: Class,
     /// The number of rows in the model's embedding, if the folder's `config.json` gives it.
     vocabulary: Option<usize>,
+    /// Whether `tokenizer.json` may be a conversion of a Tekken tokenizer, with the wrong pattern for words.
+    may_correct_pattern: bool,
 }
 
 pub struct Assembled {
     pub tokenizer: Tokenizer,
     /// Added tokens that the model has no embedding for. They are left out, so they are read as ordinary text.
     pub unembedded: Vec<String>,
+    pub warning: Option<String>,
 }
 
 impl<'a> Files<'a> {
     pub fn read(folder: &'a Path) -> Result<Self, Error> {
         let (model, mut config) = (read_object(folder, "config.json")?, read_object(folder, CONFIG)?);
         let declared = [&config, &model].into_iter().find_map(|file| file.get("tokenizer_class")?.as_str());
-        let class = match Class::of(model.get("model_type").and_then(Value::as_str), declared) {
+        let model_type = model.get("model_type").and_then(Value::as_str);
+        let class = match Class::of(model_type, declared) {
+            _ if !folder.join(WHOLE).is_file() && folder.join(tekken::FILE).is_file() => Class::Tekken,
             // Some repos declare `LlamaTokenizer` for a byte-level tokenizer, which that class's steps would break.
             Class::Llama if read_optional(folder, WHOLE)?.is_some_and(|it| it.contains("\"ByteLevel\"")) => {
                 Class::AsSaved
@@ -59,13 +68,19 @@ impl<'a> Files<'a> {
         for &(role, spelling) in class.default_tokens() {
             config.entry(role).or_insert(spelling.into());
         }
-        let vocabulary = model.get("vocab_size").and_then(Value::as_u64).map(|size| size as usize);
-        Ok(Self { folder, config: config.into(), class, vocabulary })
+        let vocabulary = model.get("text_config").and_then(|text| text.get("vocab_size")).or(model.get("vocab_size"));
+        let vocabulary = vocabulary.and_then(Value::as_u64).map(|size| size as usize);
+        let may_correct_pattern = class == Class::AsSaved && model_type.is_some_and(|it| MISTRAL_TYPES.contains(&it));
+        Ok(Self { folder, config: config.into(), class, vocabulary, may_correct_pattern })
     }
 
     /// Keeps the steps that `tokenizer.json` has, whatever its class would put in their place.
     pub fn with_saved_steps(self) -> Self {
-        if self.folder.join(WHOLE).is_file() { Self { class: Class::AsSaved, ..self } } else { self }
+        if self.folder.join(WHOLE).is_file() {
+            Self { class: Class::AsSaved, may_correct_pattern: false, ..self }
+        } else {
+            self
+        }
     }
 
     /// The spelling of a token such as `bos_token`.
@@ -90,20 +105,23 @@ impl<'a> Files<'a> {
     }
 
     pub fn chat_template(&self) -> Result<Option<String>, Error> {
-        let in_config = match &self.config["chat_template"] {
-            Value::Array(templates) => {
-                templates.iter().find(|template| template["name"] == "default").map(|template| &template["template"])
+        let mut source = read_optional(self.folder, "chat_template.jinja")?.or(default_template(&self.config));
+        for file in PROCESSOR_FILES {
+            if source.is_none() {
+                source = default_template(&read_object(self.folder, file)?.into());
             }
-            Value::Object(templates) => templates.get("default"),
-            template => Some(template),
-        };
-        let source = read_optional(self.folder, "chat_template.jinja")?;
-        Ok(source.or(in_config.and_then(Value::as_str).map(str::to_owned)).filter(|source| !source.trim().is_empty()))
+        }
+        Ok(source.filter(|source| !source.trim().is_empty()))
+    }
+
+    /// The chat format that a lone `tekken.json` stands for. Mistral publishes such models with no template.
+    pub fn implied_chat_template(&self) -> Result<Option<String>, Error> {
+        let settings = (self.class == Class::Tekken).then(|| tekken::Settings::read(self.folder));
+        Ok(settings.transpose().map_err(blame(tekken::FILE))?.and_then(|settings| settings.chat_template()))
     }
 
     /// Builds the tokenizer, and turns off any truncation and padding that training left in it.
     pub fn assemble(&self) -> Result<Assembled, Error> {
-        let blame = |file| move |error: tokenizers::Error| Error::File { file, problem: error.to_string() };
         let is_whole = self.folder.join(WHOLE).is_file();
         let file = if is_whole { WHOLE } else { self.class.vocabulary_files() };
         let mut tokenizer =
@@ -111,6 +129,7 @@ impl<'a> Files<'a> {
                 .map_err(blame(file))?;
         tokenizer.with_truncation(None)?.with_padding(None);
         let is_rebuilt = self.class.set_steps(&mut tokenizer, self).map_err(blame(file))?;
+        let warning = self.correct_pattern(&mut tokenizer).map_err(blame(tekken::FILE))?;
         let unembedded = added_tokens::add_all(&mut tokenizer, self, is_rebuilt)?;
         self.class.set_framing(&mut tokenizer, self, is_whole).map_err(blame(file))?;
         // A BPE model keeps its cache in each thread that used it, and never frees it, so every submission would leak
@@ -118,8 +137,44 @@ impl<'a> Files<'a> {
         let mut model = tokenizer.get_model().clone();
         model.resize_cache(0);
         tokenizer.with_model(model);
-        Ok(Assembled { tokenizer, unembedded })
+        Ok(Assembled { tokenizer, unembedded, warning })
     }
+
+    /// Some of Mistral's `tokenizer.json` files split words by another pattern than the model was trained with. It is
+    /// corrected where `transformers` corrects it. Otherwise a fine-tune may have learned it, so this only warns.
+    fn correct_pattern(&self, tokenizer: &mut Tokenizer) -> tokenizers::Result<Option<String>> {
+        if !self.may_correct_pattern || tekken::pattern_of(tokenizer).is_none_or(|saved| saved == tekken::WORDS) {
+            return Ok(None);
+        }
+        let pattern = if self.folder.join(tekken::FILE).is_file() {
+            tekken::Settings::read(self.folder)?.pattern
+        } else if self.config[FIX_PATTERN] == true {
+            tekken::WORDS.into()
+        } else {
+            return Ok(self.config[FIX_PATTERN].is_null().then(|| {
+                format!(
+                    "{WHOLE} does not split words as Mistral's Tekken does, and is used as it is: set {FIX_PATTERN} \
+                     in {CONFIG} to true if the model was trained with Tekken's pattern, or else to false"
+                )
+            }));
+        };
+        tokenizer.with_pre_tokenizer(Some(tekken::pre_tokenizer(&pattern)?));
+        Ok(None)
+    }
+}
+
+fn blame(file: &'static str) -> impl Fn(tokenizers::Error) -> Error {
+    move |error| Error::File { file, problem: error.to_string() }
+}
+
+/// A config has one template, or several by name.
+fn default_template(config: &Value) -> Option<String> {
+    let template = match &config["chat_template"] {
+        Value::Array(templates) => &templates.iter().find(|template| template["name"] == "default")?["template"],
+        Value::Object(templates) => templates.get("default")?,
+        template => template,
+    };
+    template.as_str().map(str::to_owned)
 }
 
 /// A token is written as a string, or as an object with its options.

@@ -1,5 +1,7 @@
 //! Tokenizers and chat templates against what `tests/reference/text.py` recorded from `transformers`.
 
+mod tekken;
+
 use std::fs;
 use std::sync::{Arc, LazyLock};
 
@@ -11,7 +13,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 static RECORDED: LazyLock<Value> =
-    LazyLock::new(|| serde_json::from_str(include_str!("../../../../tests/data/text.json")).unwrap());
+    LazyLock::new(|| serde_json::from_str(include_str!("../../../../../tests/data/text.json")).unwrap());
 
 fn folder(form: &str, files: &Value) -> TempDir {
     let folder = TempDir::new().unwrap();
@@ -94,11 +96,64 @@ fn every_template_gives_the_references_text_or_fails_as_it_does() {
     assert!(wrong.is_empty(), "{}", wrong.join("\n\n"));
 }
 
+/// Each newer family's name, its tokenizer, and its recorded conversations.
+fn newer_families() -> impl Iterator<Item = (&'static str, Tokenizer, &'static [Value])> {
+    RECORDED["families"].as_array().unwrap().iter().map(|family| {
+        let files =
+            json!({"tokenizer_config.json": RECORDED["template_config"], "chat_template.jinja": family["template"]});
+        (family["name"].as_str().unwrap(), load("byte-fallback", files), family["cases"].as_array().unwrap().as_slice())
+    })
+}
+
+#[test]
+fn the_templates_of_newer_families_give_the_references_text() {
+    assert_eq!(newer_families().map(|(_, _, cases)| cases.len()).sum::<usize>(), 72);
+    for (name, tokenizer, cases) in newer_families() {
+        for case in cases {
+            let role = |message: &Value| match message["role"].as_str() {
+                Some("system") => Role::System,
+                Some("user") => Role::User,
+                _ => Role::Bot,
+            };
+            let turns =
+                case["messages"].as_array().unwrap().iter().map(|it| (role(it), it["content"].as_str().unwrap()));
+            let (conversation, kwargs) =
+                (conversation("", &Vec::from_iter(turns)), json!({"enable_thinking": case["thinks"]}));
+            let ours = Style::ChatTemplate.render_with(
+                kwargs.as_object().unwrap(),
+                &tokenizer,
+                &conversation,
+                9999,
+                Overflow::Refuse,
+            );
+            let today = chrono::Utc::now().format("%d %B %Y").to_string();
+            assert_eq!(ours.unwrap().text.replace(&today, "<today>"), case["text"], "{name}");
+        }
+    }
+}
+
+#[test]
+fn a_template_that_only_a_processor_has_is_used() {
+    let template = |word: &str| json!({"chat_template": format!("{word} {{{{ messages[0].content }}}}")});
+    let mut files = json!({});
+    for file in ["chat_template.json", "processor_config.json", "tokenizer_config.json"] {
+        files[file] = template(file);
+        assert_eq!(
+            chat(&load("byte-level", files.clone()), "", &[(Role::User, "a")]).unwrap().text,
+            format!("{file} a")
+        );
+    }
+    assert!(!load("byte-level", json!({"processor_config.json": {"image_seq_length": 256}})).has_chat_template());
+}
+
 #[test]
 fn the_persona_and_every_turn_reach_each_familys_model_whatever_the_order_of_speakers() {
     let roles = [Role::User, Role::Bot, Role::System];
-    for name in ["mistral", "gemma2", "qwen2", "qwen3", "llama-yarn"] {
-        let tokenizer = Tokenizer::load(&recorded_model(name)).unwrap();
+    let older = ["mistral", "gemma2", "qwen2", "qwen3", "llama-yarn"];
+    let older = older.map(|name| (name, Tokenizer::load(&recorded_model(name)).unwrap()));
+    let newer = newer_families().map(|(name, tokenizer, _)| (name, tokenizer));
+    for (name, tokenizer) in older.into_iter().chain(newer).chain(["v3", "v13"].map(|it| (it, tekken::of_version(it))))
+    {
         for (length, shape) in (0..4).flat_map(|length| (0..3usize.pow(length)).map(move |shape| (length, shape))) {
             let turn = |at: u32| (roles[shape / 3usize.pow(at) % 3], ["one", "two", "three"][at as usize]);
             let turns: Vec<_> = (0..length).map(turn).collect();
@@ -118,7 +173,7 @@ fn a_conversation_is_rewritten_only_as_far_as_its_template_needs() {
     assert_eq!(text(&nemo, &[greeting, question]), "<s>[INST][/INST]Hi</s>[INST]P\n\nWho?[/INST]");
     assert_eq!(text(&nemo, &[question, greeting]), "<s>[INST]Who?[/INST]Hi</s>[INST]P\n\n[/INST]");
     assert_eq!(text(&gemma, &[question]), "<s><start_of_turn>user\nP\n\nWho?<end_of_turn>\n<start_of_turn>model\n");
-    assert_eq!([nemo, gemma, qwen].map(|it| it.template_rewrites().unwrap().len()), [5, 3, 0]);
+    assert_eq!([nemo, gemma, qwen].map(|it| it.template_rewrites().unwrap().len()), [6, 3, 0]);
 }
 
 #[test]
