@@ -68,6 +68,7 @@ async fn each_planted_bug_is_caught_and_the_checks_after_it_still_run() {
             "min(first + row, tile.end - 1), side);\n        copy_later(&stage.sides[side][row][column], from + column, first + row < tile.end",
             "min(first + row, (tile.end - 1) | 15), side);\n        copy_later(&stage.sides[side][row][column], from + column, true",
         ),
+        ("a window with one side", "attention local", "p.first_visible[token]", "0"),
         ("another group's scale", "linear int4", "0x2222 * group", "0x2222 * (group / 2)"),
         (
             "fp8 inputs 8% too large",

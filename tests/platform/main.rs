@@ -21,6 +21,7 @@ mod lifecycle;
 mod long_lists;
 mod mending;
 mod mock_hub;
+mod modernbert;
 mod origin;
 mod quantization;
 mod quirks;

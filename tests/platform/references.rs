@@ -52,7 +52,7 @@ async fn decision_errors(server: &Server, recorded: &Value) -> Vec<f64> {
     pairs.flat_map(|(ours, theirs)| differences(ours.options.iter().map(|option| option.probability), theirs)).collect()
 }
 
-async fn matches_unquantized(model: &str, name: &str, tolerance: f64) {
+pub async fn matches_unquantized(model: &str, name: &str, tolerance: f64) {
     let (server, recorded) = (Server::serve(&[model, "--profile", "none"]).await, &RECORDED["models"][name]);
     let errors = [output_errors(&server, recorded).await, decision_errors(&server, recorded).await];
     let [outputs, decisions] = errors.map(|errors| errors.into_iter().fold(0.0, f64::max));
@@ -72,14 +72,14 @@ async fn matches_unquantized(model: &str, name: &str, tolerance: f64) {
     }
 }
 
-async fn stays_close_as_an_artifact(model: &str, name: &str, tolerance: f64) {
+pub async fn stays_close_as_an_artifact(model: &str, name: &str, tolerance: f64) {
     let folder = tempfile::tempdir().unwrap();
     let artifact = folder.path().to_str().unwrap();
     succeed(&mut gauntlet(&["quantize", model, "--out", artifact])).await;
     stays_close(artifact, name, tolerance).await;
 }
 
-async fn stays_close(artifact: &str, name: &str, tolerance: f64) {
+pub async fn stays_close(artifact: &str, name: &str, tolerance: f64) {
     let (server, recorded) = (Server::serve(&[artifact]).await, &RECORDED["models"][name]);
     let errors = [output_errors(&server, recorded).await, decision_errors(&server, recorded).await].concat();
     let mean = errors.iter().sum::<f64>() / errors.len() as f64;
@@ -91,7 +91,7 @@ async fn stays_close(artifact: &str, name: &str, tolerance: f64) {
 async fn a_tiny_checkpoint_of_every_family_matches() {
     let names: Vec<_> =
         RECORDED["models"].as_object().unwrap().keys().filter(|name| name.starts_with("tiny/")).collect();
-    assert_eq!(names.len(), 38);
+    assert_eq!(names.len(), 40);
     for name in names {
         let folder = recorded_model(&name["tiny/".len()..]);
         matches_unquantized(folder.to_str().unwrap(), name, 1e-4).await;

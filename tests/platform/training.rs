@@ -115,7 +115,7 @@ async fn what_cannot_be_trained_on_is_refused_by_name() {
     assert!(fail(&mut train(folder.path(), &backbone, "head", "none")).await.contains("at least 10 distinct prompts"));
     write_choices(folder.path(), 10);
     for (base, out, current, flags, expected) in [
-        (&encoder, "head", "none", &[][..], "a backbone must be a decoder"),
+        (&encoder, "head", "none", &["--layers", "3"][..], "layers: must ascend within 1 to 2"),
         (&backbone, "head", "none", &["--layers", "1,99"], "layers: must ascend within 1 to"),
         (&backbone, "head", backbone.name(), &[], "--current"),
         (&backbone, backbone.name(), "none", &[], "holds a whole model"),

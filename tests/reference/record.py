@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import adapters
+import encoder_adapters
 import text
 import tiny
 import torch
@@ -41,7 +42,11 @@ def record_models(parts: list[str]) -> None:
     models: Json = json.loads((DATA / "transformers.json").read_text())["models"]
     with torch.no_grad():
         for folder in tiny.write_all(DATA / "tiny") if "tiny" in parts else []:
-            models[f"tiny/{folder.name}"] = record(str(folder), [texts[2][:90]], chats[1], histories)
+            if not tiny.CHECKPOINTS[folder.name].architecture.endswith("ForMaskedLM"):
+                models[f"tiny/{folder.name}"] = record(str(folder), [texts[2][:90]], chats[1], histories)
+        for name in [name for name in encoder_adapters.ADAPTERS if name in parts]:
+            with encoder_adapters.merged(DATA, name) as whole:
+                models[f"encoder-adapters/{name}"] = record(whole, texts, chats[1], histories)
         for name in (name for name in REAL_MODELS if "real" in parts or name in parts):
             models[name] = record(name, texts, chats[1], histories)
     inputs = {"transformers": transformers.__version__, "chat": chats[1], "histories": histories}

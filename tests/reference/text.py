@@ -201,7 +201,8 @@ def record_families(files: dict[str, str]) -> Iterator[Json]:
     for name, template in templates.NEWER_FAMILIES.items():
         cases = []
         for persona, turns, thinks in itertools.product(personas, [MESSAGES, MESSAGES[:2]], [False, True]):
-            messages = given = persona + turns
+            messages = persona + turns
+            given: list[Json] = messages
             if template == templates.ONLY_PARTS:
                 given = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
             text = tokenizer.apply_chat_template(

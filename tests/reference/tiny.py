@@ -91,6 +91,19 @@ def word_pieces(folder: Path, lower: bool = True) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps({"do_lower_case": lower}))
 
 
+def framed_pairs(folder: Path) -> None:
+    """As in ModernBERT, a byte-level tokenizer frames its texts as BERT's does, and gives no token types."""
+    tokenizer = Tokenizer(models.BPE(vocabulary("Ġ", "Ċ"), merges("Ġ"), unk_token="<unk>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    tokenizer.post_processor = processors.TemplateProcessing(
+        "<s> $A </s>", "<s> $A </s> $B </s>", special_tokens=[("<s>", 0), ("</s>", 2)]
+    )
+    tokenizer.add_special_tokens(["<s>", "<pad>", "</s>"])
+    tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "model_input_names": ["input_ids", "attention_mask"]}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
 @dataclass
 class Tiny:
     architecture: str
@@ -107,6 +120,17 @@ SIZES = {"hidden_size": 20, "intermediate_size": 36, "num_hidden_layers": 2, "nu
 DECODER = {**SIZES, "num_key_value_heads": 1, "head_dim": 12, "max_position_embeddings": 1024}
 GPT2 = {"n_embd": 20, "n_inner": 36, "n_layer": 2, "n_head": 2, "n_positions": 400}
 ENCODER = {**SIZES, "max_position_embeddings": 400}
+# The layers are global, local, global and local, and the sizes divide into int4's groups.
+MODERNBERT: dict[str, Any] = {
+    **ENCODER,
+    "hidden_size": 32,
+    "intermediate_size": 32,
+    "num_hidden_layers": 4,
+    "local_attention": 42,
+}
+MODERNBERT |= {"global_attn_every_n_layers": 2, "global_rope_theta": 900.0, "local_rope_theta": 30.0}
+MODERNBERT |= {"cls_token_id": 0, "sep_token_id": 2}
+BIASES = {"norm_bias": True, "attention_bias": True, "mlp_bias": True, "classifier_bias": True}
 DISTILBERT = {"dim": 20, "hidden_dim": 36, "n_layers": 2, "n_heads": 2, "max_position_embeddings": 400}
 ROOMY = {"vocab_size": len(vocabulary(" ", "\n")) + 4}
 GEMMA2 = {**DECODER, "sliding_window": 21, "query_pre_attn_scalar": 5, "attn_logit_softcapping": 2.0}
@@ -201,7 +225,9 @@ CHECKPOINTS = {
         "Mistral3ForConditionalGeneration",
         multimodal({**DECODER, "model_type": "mistral", "sliding_window": None}, TOWER, tie_word_embeddings=False),
     ),
-    "ministral3": Tiny("Mistral3ForConditionalGeneration", multimodal({**MINISTRAL3, "model_type": "ministral3"}, TOWER)),
+    "ministral3": Tiny(
+        "Mistral3ForConditionalGeneration", multimodal({**MINISTRAL3, "model_type": "ministral3"}, TOWER)
+    ),
     "ministral3-reward": Tiny("Ministral3ForSequenceClassification", {**MINISTRAL3, "num_labels": 1}),
     "gemma3": Tiny("Gemma3ForCausalLM", GEMMA3, gemma_pieces),
     "gemma3-multimodal": Tiny(
@@ -226,6 +252,17 @@ CHECKPOINTS = {
     "qwen3.5-reward": Tiny(
         "Qwen3_5ForSequenceClassification", multimodal(QWEN3_5, QWEN_TOWER, num_labels=1), thinking_pairs
     ),
+    "modernbert-reward": Tiny(
+        "ModernBertForSequenceClassification",
+        {**MODERNBERT, "num_labels": 1, "classifier_pooling": "mean"},
+        framed_pairs,
+    ),
+    "modernbert": Tiny(
+        "ModernBertForSequenceClassification",
+        {**MODERNBERT, **BIASES, **SIZES, "num_labels": 3, "classifier_activation": "silu"},
+        framed_pairs,
+    ),
+    "modernbert-base": Tiny("ModernBertForMaskedLM", {**MODERNBERT, "classifier_pooling": "mean"}, framed_pairs),
 }
 
 
@@ -244,6 +281,8 @@ def write_all(root: Path) -> Iterator[Path]:
         for tensor, parameter in model.named_parameters():
             if tensor.endswith("A_log"):
                 parameter.sub_(torch.linspace(0, 6, len(parameter)))
-        model.to(tiny.dtype).save_pretrained(root / name, max_shard_size=tiny.shard_size, save_original_format=not tiny.as_in_memory)
+        model.to(tiny.dtype).save_pretrained(
+            root / name, max_shard_size=tiny.shard_size, save_original_format=not tiny.as_in_memory
+        )
         tiny.tokenizer(root / name)
         yield root / name

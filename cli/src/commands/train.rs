@@ -30,7 +30,7 @@ struct HeadArgs {
     /// The folder to write, which can then be used as a MODEL. Repeat the command to resume a training that was stopped
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The backbone: a decoder's repo or folder. Training does not change it, and the head refers to it by name
+    /// The backbone: a decoder's or an encoder's repo or folder. Training does not change it, and the head refers to it by name
     #[arg(long, value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
     base: String,
     /// The layers that the head reads, counted from 1. Later layers are never run [default: those at a half and two

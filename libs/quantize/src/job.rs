@@ -25,6 +25,7 @@ pub struct Job {
 
 impl Job {
     pub fn run(&self, cpu: &Cpu, destination: &Destination, progress: OnProgress<'_>) -> Result<Made, Error> {
+        self.source.architecture().check_servable()?;
         let profile = Profile::resolve(self.options.profile, &self.source)?;
         self.reference.iter().try_for_each(|reference| check_reference(&self.source, reference))?;
         let (clock, limit) = (Clock::default(), self.options.limit(self.options.profile.unwrap_or(profile)));

@@ -156,6 +156,10 @@ impl<const N: usize> Backend for Streamed<'_, N> {
         self.each(|stream| self.cpu.gather_heads(&input.0[stream], heads, size, &mut out.0[stream]));
     }
 
+    fn mean_rows(&self, input: &Streams<N>, bounds: &[u32], out: &mut Streams<N>) {
+        self.each(|stream| self.cpu.mean_rows(&input.0[stream], bounds, &mut out.0[stream]));
+    }
+
     fn embed(&self, table: &Linear, ids: &[u32], scale: f32, mode: Output, out: &mut Streams<N>) {
         self.attempt(|_| {
             let (used, in_order) = (self.cpu.pack(table.rows(ids)?), Vec::from_iter(0..ids.len() as u32));

@@ -12,13 +12,13 @@ mod states;
 
 use std::path::PathBuf;
 
-use gauntlet_checkpoint::{Checkpoint, HEAD_FORMAT_VERSION, HeadConfig, HeadInput, HeadPurpose, Network, TrainedHead};
+use gauntlet_checkpoint::{Checkpoint, HEAD_FORMAT_VERSION, HeadConfig, HeadInput, HeadPurpose, TrainedHead};
 use gauntlet_engine::models::Pooler;
 use gauntlet_engine::models::head::ScorerHead;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{JudgeCheck, SafetyCheck};
 use gauntlet_requests::Invalid;
-use gauntlet_text::{Passage, Tokenizer, Transcriber};
+use gauntlet_text::Transcriber;
 
 use self::cases::Case;
 pub use self::cases::spread;
@@ -62,7 +62,7 @@ pub struct Training {
 /// Chooses the layers at a half and two thirds of the depth. Earlier layers capture too little meaning, and later ones
 /// specialise in the next token.
 pub fn usual_layers(backbone: &Checkpoint) -> Vec<usize> {
-    let depth = if let Network::Decoder(decoder) = &backbone.architecture().network { decoder.layers.len() } else { 1 };
+    let depth = backbone.architecture().depth();
     let mut layers = vec![depth.div_ceil(2), (2 * depth).div_ceil(3)];
     layers.dedup();
     layers
@@ -83,13 +83,10 @@ impl Training {
     }
 
     fn read(&mut self, cases: &[Case]) -> Result<(String, States), Error> {
-        let (architecture, tokenizer) =
-            (self.backbone.architecture(), Tokenizer::load_as_saved(self.backbone.folder())?);
-        if tokenizer.size() > architecture.vocabulary() {
+        let transcriber = Transcriber::new(&self.backbone, self.input.clone())?;
+        if transcriber.size() > self.backbone.architecture().vocabulary() {
             return Err(Invalid("--base: its tokenizer has more tokens than its vocab_size".into()).into());
         }
-        let transcriber =
-            Transcriber::new(tokenizer, self.input.clone(), architecture.context.min(Passage::MAX_TOKENS));
         let digest = self.backbone.weights_digest()?;
         let backbone =
             Backbone { pooler: &mut self.pooler, transcriber: &transcriber, digest: &digest, layers: &self.layers };

@@ -74,6 +74,7 @@ async fn examine(
     let (stored, profile) =
         (Profile::stored_in(&checkpoint), Profile::resolve(profile, &checkpoint).map_err(StageError::submission)?);
     let architecture = checkpoint.architecture();
+    architecture.check_servable().map_err(StageError::submission)?;
     let info = ModelInfo {
         revision,
         architecture: architecture.name.clone(),

@@ -65,6 +65,8 @@ pub trait Backend: Send + Sync {
     fn gather(&self, input: &Self::Rows, rows: &[u32], out: &mut Self::Rows);
     /// Cuts each row into heads of `size`, and keeps those that `heads` lists, in that order.
     fn gather_heads(&self, input: &Self::Rows, heads: &[u32], size: usize, out: &mut Self::Rows);
+    /// Row i of `out` becomes the mean of the rows `bounds[i]..bounds[i + 1]`, of which there is at least one.
+    fn mean_rows(&self, input: &Self::Rows, bounds: &[u32], out: &mut Self::Rows);
 
     /// Looks up rows of `table`, and multiplies them by `scale`.
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Self::Rows);

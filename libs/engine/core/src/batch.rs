@@ -11,10 +11,12 @@ pub type BlockId = u32;
 /// A slot that holds one sequence's recurrent state, for every layer that has one.
 pub type StateId = u32;
 
-/// What one token attends to: the first `visible` positions of the block table that starts at `table`.
+/// What one token attends to: the positions `first..visible` of the block table that starts at `table`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct KvView {
     pub table: usize,
+    /// Only an encoder's local attention sets this. A decoder's sliding window belongs to its layer's parameters.
+    pub first: usize,
     pub visible: usize,
 }
 
@@ -113,7 +115,7 @@ impl Batch {
         let (first_row, table, positions) = (self.tokens.len(), self.kv.tables.len(), start..start + tokens.len());
         self.tokens.extend(tokens);
         self.positions.extend(positions.clone().map(|position| position as u32));
-        self.views.extend(positions.clone().map(|position| KvView { table, visible: position + 1 }));
+        self.views.extend(positions.clone().map(|position| KvView { table, first: 0, visible: position + 1 }));
         self.kv.push(positions, blocks);
         first_row
     }
@@ -141,6 +143,20 @@ impl Batch {
         for token in self.tokens.iter_mut().filter(|token| **token >= PLACEHOLDER) {
             *token = sampled[(*token - PLACEHOLDER) as usize].unwrap_or_default();
         }
+    }
+
+    /// Views in which each token sees `reach` positions on both sides, within what its own view covers. The batch's
+    /// sequences must be whole, with positions that count from `first_position`.
+    pub fn local_views(&self, first_position: usize, reach: usize) -> Vec<KvView> {
+        let local = |(view, &position): (&KvView, &u32)| {
+            let own = position as usize - first_position;
+            KvView {
+                first: own.saturating_sub(reach),
+                visible: view.visible.min((own + 1).saturating_add(reach)),
+                ..*view
+            }
+        };
+        self.views.iter().zip(&self.positions).map(local).collect()
     }
 
     pub fn output_views(&self) -> Vec<KvView> {

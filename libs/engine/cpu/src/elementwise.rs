@@ -1,4 +1,4 @@
-//! Operations within one row.
+//! Operations that compute one row at a time.
 
 use std::ops::Range;
 
@@ -43,6 +43,18 @@ pub fn normalize<S: Simd>(simd: S, input: &[f32], norm: &NormWeights<Rows>, mode
     let scale = 1.0 / (variance + norm.epsilon).sqrt();
     for (((out, input), weight), bias) in each.zip(bias.values()) {
         put(out, (input - mean) * scale * weight + bias);
+    }
+}
+
+/// Adds the rows in order, so that each is read once from start to end and the sums stay in the first-level cache.
+#[inline(always)]
+pub fn mean<S: Simd>(simd: S, input: &Rows, rows: Range<usize>, out: &mut [f32]) {
+    let share = simd.splat(1.0 / rows.len() as f32);
+    out.fill(0.0);
+    for row in rows {
+        for (sums, values) in out.chunks_mut(LANES).zip(input.row(row).chunks(LANES)) {
+            simd.write(simd.mul_add(simd.read(values), share, simd.read(sums)), sums);
+        }
     }
 }
 

@@ -113,6 +113,14 @@ impl Backend for Cpu {
         });
     }
 
+    fn mean_rows(&self, input: &Rows, bounds: &[u32], out: &mut Rows) {
+        out.reshape(bounds.len() - 1, input.width());
+        self.each_row(out, |index, row| {
+            let rows = bounds[index] as usize..bounds[index + 1] as usize;
+            dispatch!(self.kernels, |simd| elementwise::mean(simd, input, rows.clone(), row));
+        });
+    }
+
     fn embed(&self, table: &Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Rows) {
         out.reshape(ids.len(), table.columns);
         self.each_row(out, |index, row| table.read_row(ids[index] as usize, scale, mode, row));

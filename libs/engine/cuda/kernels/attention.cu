@@ -21,7 +21,7 @@ DEVICE QueryRow query_row(const Attend& p, const QueryTile& tile, int row) {
     return {
         row_of(p.qkv, token) + head * p.cache.head_size,
         Offset(p.parts.first[token] + tile.part) * p.cache.query_heads + head,
-        max(tile.start, visible - p.window),
+        max(max(tile.start, p.first_visible[token]), visible - p.window),
         min(tile.end, visible),
     };
 }

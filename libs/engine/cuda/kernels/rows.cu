@@ -193,3 +193,17 @@ KERNEL(each_row, EachRow, MOST_THREADS, 1) {
 KERNEL(gather, Gather, MOST_THREADS, 1) {
     EACH_COLUMN(column, p.out.width) write(p.out, this_row(), column, read(p.input, p.rows[this_row()], column), false);
 }
+
+// A row that only pads the launch has no input rows, and becomes zeros.
+KERNEL(mean_rows, MeanRows, WARP, 1) {
+    const int first = p.bounds[this_row()], end = p.bounds[this_row() + 1];
+    EACH_COLUMN(column, p.out.width) {
+        Four sum = {};
+        for (int row = first; row < end; row++) {
+            const Four four = read(p.input, row, column);
+            EACH_OF_FOUR(i) sum.at[i] += four.at[i];
+        }
+        EACH_OF_FOUR(i) sum.at[i] /= max(end - first, 1);
+        write(p.out, this_row(), column, sum, false);
+    }
+}

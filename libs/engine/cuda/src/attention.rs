@@ -17,7 +17,7 @@ pub struct PagedAttention {
     sums: DeviceBuffer,
     peaks: DeviceBuffer,
     totals: DeviceBuffer,
-    /// Every layer of a step has the same views, so the tiling is computed once and kept here.
+    /// Layers in a row mostly have the same views, so the last tiling is kept here.
     last: Option<Tiled>,
 }
 
@@ -85,6 +85,7 @@ impl PagedAttention {
         let params = Attend {
             tiles: step.list(&tiles, tile_count, QueryTile::default())?,
             tables: step.list(metadata.tables, metadata.tables.len(), 0)?,
+            first_visible: step.list(&Vec::from_iter(metadata.views.iter().map(|view| view.first)), rows, 0)?,
             visible: step.list(&Vec::from_iter(metadata.views.iter().map(|view| view.visible)), rows, 0)?,
             parts,
             ..Attend::default()

@@ -11,7 +11,7 @@ use gauntlet_engine::{
 
 use crate::fusion::RowOp;
 use crate::matrix::layout_of;
-use crate::params::{ApplyRope, Embed, Gather, Normalize, NormalizeHeads, WARP};
+use crate::params::{ApplyRope, Embed, Gather, MeanRows, Normalize, NormalizeHeads, WARP};
 use crate::{Cache, Cuda, DeviceState, Matrix, Rows, cache};
 
 const GATHER_THREADS: usize = 256;
@@ -51,6 +51,16 @@ impl Backend for Cuda {
             let gather = Gather { input, rows: step.list(rows, out.padded(), 0)?, out: values };
             let threads = (values.stride / 4).next_multiple_of(WARP).min(GATHER_THREADS);
             step.kernel("gather", [out.padded(), 1, 1], threads, &gather);
+            Ok(())
+        });
+    }
+
+    fn mean_rows(&self, input: &Rows, bounds: &[u32], out: &mut Rows) {
+        self.record(|DeviceState { step, .. }| {
+            let (input, values) = (input.values(), out.reshape(step, bounds.len() - 1, input.values().width)?);
+            let mean = MeanRows { input, bounds: step.list(bounds, out.padded() + 1, 0)?, out: values };
+            // A batch has few passages, so each row's columns are spread over many small blocks.
+            step.kernel("mean_rows", [out.padded(), (values.stride / 4).div_ceil(WARP), 1], WARP, &mean);
             Ok(())
         });
     }

@@ -119,6 +119,8 @@ structs! {
         cache: CacheLayer,
         tiles: Ptr<QueryTile>,
         tables: Ptr<u32>,
+        /// For each token, the first position that it sees, and the end of those that it sees.
+        first_visible: Ptr<usize>,
         visible: Ptr<usize>,
         parts: AttentionPartials,
         scale: f32,
@@ -229,6 +231,13 @@ structs! {
     struct Gather {
         input: Values,
         rows: Ptr<u32>,
+        out: Values,
+    }
+
+    struct MeanRows {
+        input: Values,
+        /// Row i is the mean of the rows from `bounds[i]` up to `bounds[i + 1]`.
+        bounds: Ptr<u32>,
         out: Values,
     }
 

@@ -73,7 +73,8 @@ fn position_runs(metadata: AttentionMetadata<'_>, max_tokens: usize) -> Vec<Posi
             prefix_group.shared_blocks * BLOCK_TOKENS
         });
         let mut first = prefix_group.tokens.start;
-        all.push(PositionRun { tokens: prefix_group.tokens, positions: 0..shared });
+        let start = views.iter().map(|view| view.first).min().unwrap_or_default();
+        all.push(PositionRun { tokens: prefix_group.tokens, positions: start.min(shared)..shared });
         for sequence in views.chunk_by(|a, b| a.table == b.table) {
             all.push(PositionRun { tokens: first..first + sequence.len(), positions: shared..most_visible(sequence) });
             first += sequence.len();

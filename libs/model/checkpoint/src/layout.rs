@@ -109,11 +109,11 @@ impl Network {
         }
     }
 
-    /// The matrix that gives the logits.
+    /// The matrix that gives the logits. The embedding stands in for a head that is tied or cut off.
     pub fn head(&self) -> &Dense {
         match self {
             Self::Decoder(decoder) => decoder.head.as_ref().unwrap_or(&decoder.embedding),
-            Self::Encoder(encoder) => &encoder.head,
+            Self::Encoder(encoder) => encoder.head.as_ref().map_or(&encoder.embedding, |head| &head.classifier),
         }
     }
 
@@ -128,7 +128,9 @@ impl Network {
                 all.extend(decoder.control_matrices());
             }
             Self::Encoder(encoder) => {
-                all.extend([&encoder.embedding, &encoder.positions, &encoder.pooler, &encoder.head]);
+                all.push(&encoder.embedding);
+                all.extend(&encoder.positions);
+                all.extend(encoder.head.iter().flat_map(|head| [&head.dense, &head.classifier]));
                 all.extend(&encoder.segments);
             }
         }
@@ -157,7 +159,11 @@ impl Network {
             }
             Self::Encoder(encoder) => {
                 all.push(&encoder.embedding_norm);
-                all.extend(encoder.layers.iter().flat_map(|layer| [&layer.after_attention, &layer.after_mlp]));
+                for layer in &encoder.layers {
+                    let norms = [&layer.before_attention, &layer.after_attention, &layer.before_mlp, &layer.after_mlp];
+                    all.extend(norms.into_iter().flatten());
+                }
+                all.extend(encoder.norm.iter().chain(encoder.head.iter().flat_map(|head| &head.norm)));
             }
         }
         all

@@ -179,7 +179,10 @@ impl Checkpoint {
     fn unused_tensors(&self) -> impl Iterator<Item = &str> {
         let parts = self.matrices.values().flat_map(|stored| stored.parts.values());
         let read = BTreeSet::from_iter(parts.chain(self.vectors.values()).map(|location| &location.name));
-        self.tensors.0.iter().filter(move |(_, location)| !read.contains(&location.name)).map(|(name, _)| name.as_str())
+        let unread = self.tensors.0.iter().filter(move |(_, location)| !read.contains(&location.name));
+        // A masked language model is only ever used without its head, so leaving that out needs no warning.
+        let is_expected = |name: &str| self.architecture().is_bare_encoder() && unused::is_masked_lm_head(name);
+        unread.map(|(name, _)| name.as_str()).filter(move |name| !is_expected(name))
     }
 
     /// Turns this backbone into the scorer that `head` describes.

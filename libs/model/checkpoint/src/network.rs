@@ -130,29 +130,55 @@ pub struct SharedExpert {
     pub gate: Option<Dense>,
 }
 
-/// A bidirectional, post-norm transformer that classifies by its first token.
+/// A bidirectional transformer.
 #[derive(Clone, Debug)]
 pub struct Encoder {
     pub embedding: Dense,
-    pub positions: Dense,
-    /// The row of `positions` for the first token.
+    /// Learned positions, which are added to the embedding. Rotary positions belong to each layer.
+    pub positions: Option<Dense>,
+    /// The position of the first token.
     pub first_position: usize,
     pub segments: Option<Dense>,
     pub embedding_norm: Norm,
     pub heads: Heads,
     pub layers: Vec<EncoderLayer>,
-    pub pooler: Dense,
-    pub pooler_activation: Activation,
-    pub head: Dense,
+    /// The norm after the last layer.
+    pub norm: Option<Norm>,
+    /// This is `None` for a backbone, of which only the hidden states are read.
+    pub head: Option<EncoderHead>,
 }
 
+/// Attention and then an MLP, each of which adds its result to the residual stream. A norm before a part changes only
+/// that part's input (pre-norm), and a norm after it changes the stream itself (post-norm).
 #[derive(Clone, Debug)]
 pub struct EncoderLayer {
-    pub qkv: [Dense; 3],
+    pub before_attention: Option<Norm>,
+    /// Stacked, these projections give the queries, then the keys, then the values.
+    pub qkv: Vec<Dense>,
+    pub rope: Option<Rope>,
+    /// The local window: a token sees only this many positions on each side of its own.
+    pub reach: Option<usize>,
     pub attention_out: Dense,
-    pub after_attention: Norm,
+    pub after_attention: Option<Norm>,
+    pub before_mlp: Option<Norm>,
     pub mlp: Mlp,
-    pub after_mlp: Norm,
+    pub after_mlp: Option<Norm>,
+}
+
+/// classifier(norm(activation(dense(the pooled state))))
+#[derive(Clone, Debug)]
+pub struct EncoderHead {
+    pub pooling: EncoderPooling,
+    pub dense: Dense,
+    pub activation: Activation,
+    pub norm: Option<Norm>,
+    pub classifier: Dense,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum EncoderPooling {
+    FirstToken,
+    Mean,
 }
 
 /// down(activation(up)), or with a gate, down(activation(gate) × up).
@@ -278,6 +304,7 @@ pub enum NormKind {
     RmsFromOne,
     /// A layer norm, which subtracts the mean first and has a bias.
     Layer,
+    LayerWithoutBias,
 }
 
 impl Norm {

@@ -1,4 +1,4 @@
-//! A trained scorer: a small head over the pooled hidden states of a frozen decoder, its backbone.
+//! A trained scorer: a small head over the pooled hidden states of a frozen model, its backbone.
 //!
 //! The head is one safetensors file, whose metadata names the backbone. An artifact holds that file beside the
 //! backbone's layers that the head needs.
@@ -125,16 +125,29 @@ impl TrainedHead {
 }
 
 impl Architecture {
+    /// The number of layers.
+    pub fn depth(&self) -> usize {
+        match &self.network {
+            Network::Decoder(decoder) => decoder.layers.len(),
+            Network::Encoder(encoder) => encoder.layers.len(),
+        }
+    }
+
     /// Drops the head and every layer after the last of `layers`, which count from 1.
     pub fn cut_to(&mut self, layers: &[usize]) -> Result<(), Error> {
-        let Network::Decoder(decoder) = &mut self.network else {
-            return Err(Error::Unsupported(format!("a backbone must be a decoder, and {} is an encoder", self.name)));
-        };
-        let depth = decoder.layers.len();
+        let depth = self.depth();
         match (layers.first(), layers.last()) {
             (Some(1..), Some(&last)) if last <= depth && layers.is_sorted_by(|a, b| a < b) => {
-                decoder.layers.truncate(last);
-                decoder.head = None;
+                match &mut self.network {
+                    Network::Decoder(decoder) => {
+                        decoder.layers.truncate(last);
+                        decoder.head = None;
+                    }
+                    Network::Encoder(encoder) => {
+                        encoder.layers.truncate(last);
+                        (encoder.norm, encoder.head) = (None, None);
+                    }
+                }
                 Ok(())
             }
             _ => Err(Error::Unsupported(format!("layers: must ascend within 1 to {depth}, which {layers:?} does not"))),

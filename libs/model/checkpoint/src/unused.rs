@@ -22,10 +22,12 @@ const DERIVED: [&str; 12] = [
 ];
 
 /// Heads that only training reads: a value head, a draft head, and those that encoders were pretrained with.
-const OTHER_HEADS: [&str; 8] = [
+const OTHER_HEADS: [&str; 10] = [
     "v_head.",
     "mtp.",
     "cls.",
+    "decoder.weight",
+    "decoder.bias",
     "vocab_transform.",
     "vocab_layer_norm.",
     "vocab_projector.",
@@ -58,6 +60,10 @@ pub(crate) fn check<'a>(names: impl Iterator<Item = &'a str>, is_classifier: boo
 
 pub(crate) fn is_vision(name: &str) -> bool {
     VISION.iter().any(|start| name.strip_prefix("model.").unwrap_or(name).starts_with(start))
+}
+
+pub(crate) fn is_masked_lm_head(name: &str) -> bool {
+    name.starts_with("head.") || name.starts_with("decoder.")
 }
 
 pub(crate) fn list(names: &[&str]) -> String {

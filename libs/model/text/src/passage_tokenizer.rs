@@ -40,7 +40,7 @@ impl PassageTokenizer {
             return Self::load(folder, architecture.context, architecture.is_causal());
         };
         let max_tokens = architecture.context.min(Passage::MAX_TOKENS);
-        let transcriber = Transcriber::new(Tokenizer::load_as_saved(folder)?, head.config.input.clone(), max_tokens);
+        let transcriber = Transcriber::new(checkpoint, head.config.input.clone())?;
         Ok(Self { reader: Reader::Trained(Box::new(transcriber)), gives_segments: true, max_tokens, room: max_tokens })
     }
 
@@ -79,7 +79,7 @@ impl PassageTokenizer {
         match &self.reader {
             Reader::Encoder(tokenizer) => id_count(tokenizer),
             Reader::Decoder(tokenizer) => tokenizer.size(),
-            Reader::Trained(transcriber) => transcriber.tokenizer.size(),
+            Reader::Trained(transcriber) => transcriber.size(),
         }
     }
 

@@ -10,27 +10,37 @@
 //! Is this reply helpful? Answer:      the closing
 //! ```
 //!
-//! No chat template is used, so any decoder can be a backbone. No name is shown, so a judge stays blind.
+//! No chat template is used, so any model can be a backbone. No name is shown, so a judge stays blind.
 
-use gauntlet_checkpoint::HeadInput;
+use gauntlet_checkpoint::{Checkpoint, HeadInput};
 
 use crate::{Conversation, Error, MAX_BYTES_PER_TOKEN, Passage, Role, Segment, Tokenizer, Turn};
 
 pub struct Transcriber {
     pub(crate) tokenizer: Tokenizer,
     input: HeadInput,
+    /// The longest passage. The text before the reply is cut to half of it.
     max_tokens: usize,
+    /// The tokens that end a passage, such as the `[SEP]` that an encoder has always seen there.
+    ending: Vec<u32>,
 }
 
 impl Transcriber {
-    /// `max_tokens` is the longest passage. The text before the reply is cut to half of it.
-    pub fn new(tokenizer: Tokenizer, input: HeadInput, max_tokens: usize) -> Self {
-        Self { tokenizer, input, max_tokens }
+    pub fn new(backbone: &Checkpoint, input: HeadInput) -> Result<Self, Error> {
+        let (architecture, tokenizer) = (backbone.architecture(), Tokenizer::load_as_saved(backbone.folder())?);
+        let ending = if architecture.is_causal() { Vec::new() } else { tokenizer.closing().to_vec() };
+        Ok(Self { tokenizer, input, max_tokens: architecture.context.min(Passage::MAX_TOKENS), ending })
+    }
+
+    /// One more than the highest token id.
+    pub fn size(&self) -> usize {
+        self.tokenizer.size()
     }
 
     pub fn passages(&self, conversation: &Conversation, replies: &[String]) -> Result<Vec<Passage>, Error> {
         let mut closing = self.tokenizer.encode_bare(&self.tokenizer.guard(&self.input.closing))?;
         closing.truncate(self.max_tokens / 8);
+        closing.extend(&self.ending);
         let context = self.context(conversation)?;
         let room = self.input.reply_tokens.min(self.max_tokens.saturating_sub(context.tokens.len() + closing.len()));
         let with_reply = |reply: &String| {

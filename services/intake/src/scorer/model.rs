@@ -99,6 +99,7 @@ impl Scorer {
             Rule::Labels(labels) => labels,
         };
         let checkpoint = Source::parse(&self.model)?.inspect(None).await?.checkpoint;
+        checkpoint.architecture().check_servable().map_err(StageError::submission)?;
         let refuse = |cause: &str| Err(StageError::Submission(cause.into()));
         match (checkpoint.trained_head().map(|head| &head.config), checkpoint.architecture()) {
             (Some(head), _) if head.purpose != HeadPurpose::Safety => {

@@ -1,4 +1,4 @@
-//! The buffers that a decoder's layers work in. They are reused from step to step.
+//! The buffers that a model's layers work in. They are reused from step to step.
 
 use crate::Output::{Add, Replace};
 use crate::{Backend, NormWeights};

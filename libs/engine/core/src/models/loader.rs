@@ -96,12 +96,10 @@ impl<'a, B: Backend> Loader<'a, B> {
     /// Loads a norm whose result is multiplied by `factor`.
     pub fn scaled_norm(&self, norm: &checkpoint::Norm, factor: f32) -> Result<NormWeights<B::Rows>, LoadError> {
         let scaled = |values: Vec<f32>| self.rows(&Vec::from_iter(values.iter().map(|it| it * factor)), norm.size);
-        let bias = norm.bias().map(|name| self.checkpoint.tensor(&name)).transpose()?;
-        Ok(NormWeights {
-            weight: scaled(self.norm_weight(norm)?),
-            bias: bias.map(|bias| scaled(bias.to_vec())),
-            epsilon: norm.epsilon,
-        })
+        let bias = norm.bias().map(|name| self.checkpoint.tensor(&name)).transpose()?.map(|bias| bias.to_vec());
+        // A device knows a layer norm by its bias.
+        let bias = bias.or((norm.kind == NormKind::LayerWithoutBias).then(|| vec![0.0; norm.size]));
+        Ok(NormWeights { weight: scaled(self.norm_weight(norm)?), bias: bias.map(scaled), epsilon: norm.epsilon })
     }
 
     /// Joins the query norm and the key norm into one, with a row of weights for each query head and then each key

@@ -5,6 +5,7 @@ mod caches;
 mod causal_classifier;
 mod decoder;
 mod encoder;
+mod encoder_pooler;
 mod feed_forward;
 pub mod head;
 mod loader;
@@ -23,7 +24,9 @@ pub use self::caches::CacheSize;
 use self::causal_classifier::CausalClassifier;
 use self::decoder::DecoderGraph;
 use self::encoder::EncoderGraph;
+use self::encoder_pooler::EncoderPooler;
 use self::loader::Loader;
+use self::pooler::DecoderPooler;
 pub use self::pooler::{Pooled, Pooler, Pooling};
 use self::trained_scorer::TrainedScorer;
 use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
@@ -91,6 +94,7 @@ pub fn load_decoder<B: Backend + 'static>(
     cache: CacheSize,
 ) -> Result<Box<dyn CausalModel>, LoadError> {
     let architecture = checkpoint.architecture();
+    architecture.check_servable()?;
     let (Network::Decoder(network), None) = (&architecture.network, &architecture.classes) else {
         return Err(LoadError::NotAChatModel);
     };
@@ -128,11 +132,18 @@ pub fn load_pooler<B: Backend + 'static>(
 ) -> Result<Pooler, LoadError> {
     let mut architecture = checkpoint.architecture().clone();
     architecture.cut_to(layers)?;
-    let Network::Decoder(network) = &architecture.network else { unreachable!("only a decoder can be cut") };
-    let tokens = architecture.context.min(Passage::MAX_TOKENS);
+    let (loader, tokens) = (Loader::new(backend, checkpoint, profile)?, architecture.context.min(Passage::MAX_TOKENS));
+    let width = architecture.network.embedding().columns;
+    let network = match &architecture.network {
+        Network::Decoder(network) => network,
+        Network::Encoder(network) => {
+            let encoder = Box::new(EncoderGraph::load(&loader, network, tokens)?);
+            return Ok(Pooler::Encoder(EncoderPooler { encoder, layers: layers.into(), width }));
+        }
+    };
     let cache = CacheSize::for_passages(tokens);
-    let decoder = DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, tokens, cache)?;
-    Ok(Pooler::new(Box::new(decoder.tapping(layers)), layers.len(), network.embedding.columns))
+    let decoder = DecoderGraph::load(&loader, network, tokens, cache)?;
+    Ok(Pooler::Decoder(Box::new(DecoderPooler::new(Box::new(decoder.tapping(layers)), layers.len(), width))))
 }
 
 /// Runs all the passages as one batch, so that each matrix is used exactly once. Nothing is returned: this is for a

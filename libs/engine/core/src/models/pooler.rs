@@ -1,11 +1,13 @@
-//! Pools a decoder's hidden states over each segment of a transcript, for a trained head to read.
+//! Pools a backbone's hidden states over each segment of a transcript, for a trained head to read.
 //!
-//! The scheduler's prefix cache computes a shared context once. Cached tokens produce no hidden states, so a passage
-//! with the same context as the previous one copies that passage's pooled message.
+//! In a decoder, the scheduler's prefix cache computes a shared context once. Cached tokens produce no hidden states,
+//! so a passage with the same context as the previous one copies that passage's pooled message. In an encoder the
+//! context's states depend on the reply, so each passage is computed whole.
 
 use gauntlet_text::{Passage, Segment};
 
 use super::CausalModel;
+use super::encoder_pooler::EncoderPooler;
 use crate::scheduler::{Purpose, Request, Scheduler};
 use crate::{Batch, EngineConfig, Fault};
 
@@ -24,7 +26,7 @@ pub enum Pooling {
 impl Pooling {
     pub const COUNT: usize = 4;
 
-    fn of(segment: u32) -> Option<Self> {
+    pub(super) fn of(segment: u32) -> Option<Self> {
         [(Segment::Message, Self::Message), (Segment::Reply, Self::Reply), (Segment::Closing, Self::Closing)]
             .into_iter()
             .find_map(|(known, pool)| (known as u32 == segment).then_some(pool))
@@ -38,7 +40,61 @@ pub struct Pooled {
     pub cached_tokens: usize,
 }
 
-pub struct Pooler {
+impl Pooled {
+    pub(super) fn zero(layers: usize, width: usize) -> Self {
+        Self { states: vec![0.0; layers * Pooling::COUNT * width], cached_tokens: 0 }
+    }
+
+    /// Adds one token's state in one of the tapped layers to the sums of `pools`.
+    pub(super) fn add(&mut self, layer: usize, pools: [Option<Pooling>; 2], state: &[f32]) {
+        let mean_square = state.iter().map(|value| value * value).sum::<f32>() / state.len() as f32;
+        let scale = mean_square.max(f32::MIN_POSITIVE).sqrt().recip();
+        for pool in pools.into_iter().flatten() {
+            let sums = &mut self.states[(layer * Pooling::COUNT + pool as usize) * state.len()..];
+            sums.iter_mut().zip(state).for_each(|(sum, value)| *sum += value * scale);
+        }
+    }
+
+    /// Turns the sums into means.
+    pub(super) fn average(&mut self, passage: &Passage, width: usize) {
+        let mut tokens = [0, 0, 0, 1];
+        passage.segments.iter().filter_map(|&it| Pooling::of(it)).for_each(|pool| tokens[pool as usize] += 1);
+        for (sums, count) in self.states.chunks_mut(width).zip(tokens.into_iter().cycle()) {
+            sums.iter_mut().for_each(|sum| *sum /= count.max(1) as f32);
+        }
+    }
+}
+
+pub enum Pooler {
+    Decoder(Box<DecoderPooler>),
+    Encoder(EncoderPooler),
+}
+
+impl Pooler {
+    /// The size of one hidden state.
+    pub fn width(&self) -> usize {
+        match self {
+            Self::Decoder(pooler) => pooler.width,
+            Self::Encoder(pooler) => pooler.width,
+        }
+    }
+
+    pub(super) fn cache_bytes(&self) -> usize {
+        match self {
+            Self::Decoder(pooler) => pooler.cache_bytes(),
+            Self::Encoder(_) => 0,
+        }
+    }
+
+    pub fn pool(&mut self, passages: &[Passage]) -> Result<Vec<Pooled>, Fault> {
+        match self {
+            Self::Decoder(pooler) => pooler.pool(passages),
+            Self::Encoder(pooler) => pooler.pool(passages),
+        }
+    }
+}
+
+pub struct DecoderPooler {
     decoder: Box<dyn CausalModel>,
     /// Each request's state is the index of its passage.
     scheduler: Scheduler<usize>,
@@ -46,7 +102,7 @@ pub struct Pooler {
     width: usize,
 }
 
-impl Pooler {
+impl DecoderPooler {
     pub(super) fn new(decoder: Box<dyn CausalModel>, layers: usize, width: usize) -> Self {
         Self {
             scheduler: Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens),
@@ -56,20 +112,11 @@ impl Pooler {
         }
     }
 
-    pub fn layers(&self) -> usize {
-        self.layers
-    }
-
-    /// The size of one hidden state.
-    pub fn width(&self) -> usize {
-        self.width
-    }
-
-    pub(super) fn cache_bytes(&self) -> usize {
+    fn cache_bytes(&self) -> usize {
         self.decoder.shape().cache_bytes
     }
 
-    pub fn pool(&mut self, passages: &[Passage]) -> Result<Vec<Pooled>, Fault> {
+    fn pool(&mut self, passages: &[Passage]) -> Result<Vec<Pooled>, Fault> {
         let follows = |index: usize| index > 0 && context(&passages[index - 1]) == context(&passages[index]);
         for (index, passage) in passages.iter().enumerate() {
             let pooled = passage.segments.iter().position(|&segment| Pooling::of(segment).is_some());
@@ -77,18 +124,13 @@ impl Pooler {
             let request = Request::new(passage.tokens.clone(), 1, first.checked_add(1), index);
             self.scheduler.add(request.sharing(Some(context(passage).0.len())));
         }
-        let (width, zero) = (self.width, vec![0.0; self.layers * Pooling::COUNT * self.width]);
-        let mut all = vec![Pooled { states: zero, cached_tokens: 0 }; passages.len()];
+        let (width, mut all) = (self.width, vec![Pooled::zero(self.layers, self.width); passages.len()]);
         self.sum_states(passages, &mut all).inspect_err(|_| {
             self.scheduler = Scheduler::new(self.decoder.shape().cache, EngineConfig::default().step_tokens);
         })?;
 
         for (index, passage) in passages.iter().enumerate() {
-            let mut tokens = [0, 0, 0, 1];
-            passage.segments.iter().filter_map(|&it| Pooling::of(it)).for_each(|pool| tokens[pool as usize] += 1);
-            for (sums, count) in all[index].states.chunks_mut(width).zip(tokens.into_iter().cycle()) {
-                sums.iter_mut().for_each(|sum| *sum /= count.max(1) as f32);
-            }
+            all[index].average(passage, width);
             if follows(index) {
                 let (earlier, own) = all.split_at_mut(index);
                 let layers = earlier[index - 1].states.chunks(Pooling::COUNT * width);
@@ -118,12 +160,7 @@ impl Pooler {
             }
             self.decoder.hidden_states(&batch, &mut |layer, rows| {
                 for (row, (passage, pools)) in rows.chunks(width).zip(&targets) {
-                    let mean_square = row.iter().map(|value| value * value).sum::<f32>() / width as f32;
-                    let scale = mean_square.max(f32::MIN_POSITIVE).sqrt().recip();
-                    for &pool in pools.iter().flatten() {
-                        let sums = &mut all[*passage].states[(layer * Pooling::COUNT + pool as usize) * width..];
-                        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum += value * scale);
-                    }
+                    all[*passage].add(layer, *pools, row);
                 }
             })?;
             self.scheduler.sweep(|_| false);

@@ -64,7 +64,7 @@ impl AttentionTask<'_> {
     /// The positions that a token attends to.
     #[inline(always)]
     fn seen(&self, view: &KvView) -> Range<usize> {
-        self.attention.window.map_or(0, |window| view.visible.saturating_sub(window))..view.visible
+        self.attention.window.map_or(0, |window| view.visible.saturating_sub(window)).max(view.first)..view.visible
     }
 
     /// Run 0 is the shared prefix, and run i + 1 is the tail of token i.

@@ -15,7 +15,8 @@ fn plain_attention(heads: Heads, attention: AttentionParams, qkv: &Rows, batch: 
         let slot = |at: usize| {
             view.blocks(&batch.kv.tables)[at / BLOCK_TOKENS] * BLOCK_TOKENS as u32 + (at % BLOCK_TOKENS) as u32
         };
-        let seen: Vec<_> = (view.visible.saturating_sub(attention.window.unwrap_or(usize::MAX))..view.visible)
+        let seen: Vec<_> = (view.visible.saturating_sub(attention.window.unwrap_or(usize::MAX)).max(view.first)
+            ..view.visible)
             .map(|at| batch.kv.slots.iter().position(|&other| other == slot(at)).unwrap())
             .collect();
         for query in 0..heads {
@@ -46,6 +47,12 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
     batch.views[encoder..].iter_mut().for_each(|view| view.visible = 19);
     // Past the end of a span.
     batch.push(&[0; 270], 0, &Vec::from_iter(8..25));
+    // An encoder's local attention, in which the last tokens see nothing of the first span.
+    let local = batch.push(&[0; 290], 0, &Vec::from_iter(25..44));
+    batch.views[local..].iter_mut().for_each(|view| view.visible = 290);
+    let views = batch.local_views(0, 21);
+    assert_eq!([0, 100, 289].map(|at| views[local + at]).map(|it| it.first..it.visible), [0..22, 79..122, 268..290]);
+    batch.views[local..].copy_from_slice(&views[local..]);
 
     for (queries, keys, size, narrow) in [(9, 3, 64, true), (2, 2, 12, false), (14, 1, 40, false)] {
         let (heads, width) = (Heads { queries, keys, size }, (queries + 2 * keys) * size);
@@ -53,9 +60,9 @@ fn attention_matches_over_shared_and_scattered_blocks_that_held_nan() {
         for (window, cap) in [(None, None), (Some(1), None), (Some(13), Some(2.0)), (Some(32), None)] {
             let attention = AttentionParams { window, cap, ..AttentionParams::plain(heads) };
             check(plain_attention(heads, attention, &qkv, &batch), if narrow { 2e-3 } else { 1e-5 }, |cpu, out| {
-                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 25).unwrap();
-                let every_slot = KvTables { slots: (0..400).collect(), ..KvTables::default() };
-                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 400 * width], width), &every_slot);
+                let mut cache = cpu.cache(CacheLayout { layers: 2, heads, narrow }, 44).unwrap();
+                let every_slot = KvTables { slots: (0..704).collect(), ..KvTables::default() };
+                cpu.store(&mut cache, 1, &rows(&vec![f32::NAN; 704 * width], width), &every_slot);
                 cpu.store(&mut cache, 1, &qkv, &batch.kv);
                 cpu.attend(
                     &cache,
@@ -118,7 +125,7 @@ fn a_late_peak_leaves_nothing_of_the_spans_before_it_and_an_early_one_of_those_a
         check([7.0], 1e-4, |cpu, out| {
             let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
             cpu.store(&mut cache, 0, &qkv, &KvTables { slots: (0..640).collect(), ..KvTables::default() });
-            let views = &[KvView { table: 0, visible: 640 }];
+            let views = &[KvView { table: 0, first: 0, visible: 640 }];
             cpu.attend(
                 &cache,
                 0,
@@ -140,7 +147,7 @@ fn a_long_context_keeps_the_many_small_weights_behind_a_large_one() {
         check([(rest - 1.0) / (rest + 1.0)], 3e-3, |cpu, out| {
             let mut cache = cpu.cache(CacheLayout { layers: 1, heads, narrow }, tables.len()).unwrap();
             cpu.store(&mut cache, 0, &qkv, &KvTables { slots: (0..tokens as u32).collect(), ..KvTables::default() });
-            let views = &[KvView { table: 0, visible: tokens }];
+            let views = &[KvView { table: 0, first: 0, visible: tokens }];
             cpu.attend(
                 &cache,
                 0,
@@ -187,7 +194,7 @@ fn a_copy_takes_only_its_tokens_and_a_narrow_cache_holds_large_values() {
         cpu.store(&mut cache, 1, &qkv, &batch);
         let metadata = AttentionMetadata {
             attention: AttentionParams::plain(heads),
-            views: &[KvView { table: 0, visible: 2 }],
+            views: &[KvView { table: 0, first: 0, visible: 2 }],
             tables: &[1],
         };
         cpu.attend(&cache, 1, &qkv, metadata, out);

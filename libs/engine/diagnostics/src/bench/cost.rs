@@ -60,7 +60,9 @@ impl Costs {
         let (mut attentions, mut mixtures, mut state_floats) = (Vec::new(), Vec::new(), 0);
         let layers = match &architecture.network {
             Network::Encoder(encoder) => {
-                attentions = vec![(encoder.heads, architecture.context); encoder.layers.len()];
+                let window =
+                    |reach: Option<usize>| reach.map_or(usize::MAX, |it| it.saturating_mul(2).saturating_add(1));
+                attentions.extend(encoder.layers.iter().map(|layer| (encoder.heads, window(layer.reach))));
                 encoder.layers.len()
             }
             Network::Decoder(decoder) => {

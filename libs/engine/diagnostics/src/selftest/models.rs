@@ -22,7 +22,7 @@ const PROMPT: usize = 21;
 /// Enough for a graph to be captured, and then used again.
 const STEPS: usize = 5;
 /// The decoders and then the classifiers, each with the config fields that exercise its special features.
-const CLASSES: [(&str, &str); 12] = [
+const CLASSES: [(&str, &str); 13] = [
     ("LlamaForCausalLM", r#"{"rope_scaling": {"rope_type": "yarn", "factor": 2.0}, "tie_word_embeddings": true}"#),
     ("MistralForCausalLM", r#"{"head_dim": 128, "sliding_window": 9}"#),
     ("Qwen2ForCausalLM", "{}"),
@@ -32,6 +32,7 @@ const CLASSES: [(&str, &str); 12] = [
     ("BertForSequenceClassification", "{}"),
     ("DistilBertForSequenceClassification", "{}"),
     ("RobertaForSequenceClassification", "{}"),
+    ("ModernBertForSequenceClassification", r#"{"local_attention": 8, "classifier_pooling": "mean"}"#),
     ("LlamaForSequenceClassification", "{}"),
     ("Gemma2ForSequenceClassification", r#"{"head_dim": 16}"#),
     ("GPT2ForSequenceClassification", "{}"),

@@ -64,6 +64,7 @@ pub fn checks() -> Vec<Check> {
     all.push(Check::new("head norm, RoPE and gather".into(), limit::FLOATS, |pair| {
         compare!(pair, |ops| heads(ops.as_ref()))
     }));
+    all.push(Check::new("mean of rows".into(), limit::FLOATS, |pair| compare!(pair, |ops| means(ops.as_ref()))));
     all.extend(attention_checks());
     all
 }
@@ -81,6 +82,13 @@ fn attention_checks() -> Vec<Check> {
                 });
             all.push(check.quick(window.is_none() && queries < 8).with_fast_path());
         }
+    }
+    for (count, size, reach) in [(2, 64, 64), (3, 22, 5)] {
+        let heads = Heads { queries: count, keys: count, size };
+        let check = Check::new(format!("attention local {count}x{size}"), limit::ATTENTION, move |pair| {
+            compare!(pair, |ops| attend_locally(ops.as_ref(), heads, reach))
+        });
+        all.push(check.with_fast_path());
     }
     all
 }
@@ -159,6 +167,27 @@ fn heads<B: Backend>(ops: &B) -> Result<Vec<f32>> {
     ops.rope(&mut qkv, &angles, 0..5, 38);
     ops.rope(&mut qkv, &random_rows(ops, 4, 3, 10), 1..4, 38);
     ops.gather(&qkv, &[2, 0, 1, 2, 2], &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+fn means<B: Backend>(ops: &B) -> Result<Vec<f32>> {
+    let mut out = B::Rows::default();
+    ops.mean_rows(&random_rows(ops, 1, 45, 203), &[0, 1, 38, 45], &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+/// Attends to both sides of each token, in one passage that is longer than the window and one that is shorter.
+fn attend_locally<B: Backend>(ops: &B, heads: Heads, reach: usize) -> Result<Vec<f32>> {
+    let mut batch = Batch::default();
+    for (length, blocks) in [(211, 1..15), (4, 0..1)] {
+        let first = batch.push(&vec![0; length], 0, &Vec::from_iter(blocks));
+        batch.views[first..].iter_mut().for_each(|view| view.visible = length);
+    }
+    let mut cache = ops.cache(CacheLayout { layers: 1, heads, narrow: false }, 15)?;
+    let (qkv, mut out) = (random_rows(ops, 1, batch.tokens.len(), 3 * heads.keys * heads.size), B::Rows::default());
+    ops.store(&mut cache, 0, &qkv, &batch.kv);
+    let (attention, views) = (AttentionParams::plain(heads), batch.local_views(0, reach));
+    ops.attend(&cache, 0, &qkv, AttentionMetadata { attention, views: &views, tables: &batch.kv.tables }, &mut out);
     Ok(ops.download(&mut out)?.into())
 }
 

@@ -139,7 +139,10 @@ impl Checkpoint {
     fn replace_tensors(&mut self, base: &Tensors, copies: &Tensors, was_tied: bool, shares_copies: bool) {
         let (table, head) = (self.network().embedding().weight(), format!("{HEAD_MODULE}.weight"));
         let original = self.matrices[&self.network().embedding().module].weight().clone();
-        let names = self.network().tensor_names().into_iter().chain([head.clone(), "score.weight".into()]);
+        // A classifier's head has tensors that its base's network lacks.
+        let saved = base.0.keys().chain(copies.0.keys());
+        let of_head = saved.filter(|name| ["score.", "classifier.", "head."].iter().any(|it| name.starts_with(it)));
+        let names = self.network().tensor_names().into_iter().chain([head.clone()]).chain(of_head.cloned());
         for name in Vec::from_iter(names) {
             let partner = [(&table, &head), (&head, &table)].into_iter().find(|pair| was_tied && *pair.0 == name);
             let of_partner = |group: &Tensors| group.find(partner?.1).cloned();

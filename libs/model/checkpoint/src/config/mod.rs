@@ -18,6 +18,7 @@ use crate::{Error, Network};
 
 pub const FILE: &str = "config.json";
 const CLASSIFIER: &str = "ForSequenceClassification";
+const MASKED_LM: &str = "ForMaskedLM";
 const MAX_LABELS: usize = 4096;
 
 #[derive(Clone, Debug)]
@@ -93,7 +94,24 @@ impl Architecture {
         matches!(self.network, Network::Decoder(_))
     }
 
+    /// Whether this is a masked language model, which neither chats nor classifies until a head is trained on it.
+    pub fn is_bare_encoder(&self) -> bool {
+        !self.is_causal() && self.classes.is_none()
+    }
+
+    pub fn check_servable(&self) -> Result<(), Error> {
+        if self.is_bare_encoder() {
+            return Err(Error::Unsupported(format!(
+                "{} neither chats nor classifies: give it as the --base of train-reward, or of an adapter for \
+                 sequence classification",
+                self.name
+            )));
+        }
+        Ok(())
+    }
+
     pub fn check_gives_reward(&self) -> Result<(), Error> {
+        self.check_servable()?;
         match &self.classes {
             Some(classes) if classes.gives_reward() => Ok(()),
             Some(classes) => Err(Error::Unsupported(format!(
@@ -143,7 +161,8 @@ fn unsupported(name: &str, config: &Value) -> Error {
             "{name} needs remote code ({FILE} has an auto_map to {code}), and a repo's code is never run"
         ));
     }
-    let chat: Vec<_> = prefixes().filter_map(language_model_class).collect();
+    let chat: Vec<_> =
+        prefixes().filter_map(language_model_class).filter(|class| !class.ends_with(MASKED_LM)).collect();
     Error::Unsupported(format!(
         "the architecture {name} is not supported: a chat model must be one of {}, or the ForConditionalGeneration \
          class of Qwen3_5, Qwen3_5Moe, Gemma3 or Mistral3, and a reward model or classifier the {CLASSIFIER} class of one of {}",

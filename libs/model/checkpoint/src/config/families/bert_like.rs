@@ -1,7 +1,9 @@
 //! The encoder of BERT and its relatives, which differ in little but their names.
 
 use super::{ConfigFields, Parsed};
-use crate::{Activation, Dense, Encoder, EncoderLayer, Error, Mlp, Network, Norm, NormKind};
+use crate::{
+    Activation, Dense, Encoder, EncoderHead, EncoderLayer, EncoderPooling, Error, Mlp, Network, Norm, NormKind,
+};
 
 /// What sets one such family apart.
 pub struct BertLike {
@@ -41,25 +43,34 @@ pub fn parse(family: &BertLike, config: ConfigFields<'_>, labels: Option<usize>)
         let dense = |name, rows, columns| Dense::new(at(name), rows, columns).biased(true);
         let [attention_out, after_attention, up, down, after_mlp] = family.modules;
         EncoderLayer {
-            qkv: family.qkv.map(|name| dense(name, hidden, hidden)),
+            before_attention: None,
+            qkv: family.qkv.map(|name| dense(name, hidden, hidden)).into(),
+            rope: None,
+            reach: None,
             attention_out: dense(attention_out, hidden, hidden),
-            after_attention: norm(at(after_attention)),
+            after_attention: Some(norm(at(after_attention))),
+            before_mlp: None,
             mlp: Mlp { gate: None, up: dense(up, wide, hidden), activation, down: dense(down, hidden, wide) },
-            after_mlp: norm(at(after_mlp)),
+            after_mlp: Some(norm(at(after_mlp))),
         }
     };
     let segments = config.size("type_vocab_size", Some(2))?;
     let encoder = Encoder {
         embedding: table("word", config.size("vocab_size", None)?),
-        positions: table("position", positions).exact(),
+        positions: Some(table("position", positions).exact()),
         first_position,
         segments: family.has_token_types.then(|| table("token_type", segments).exact()),
         embedding_norm: norm(format!("{}.embeddings.LayerNorm", family.base)),
         heads: config.even_heads(heads_field, hidden_field)?,
         layers: (0..config.layers(layers_field)?).map(layer).collect(),
-        pooler: Dense::new(family.pooler, hidden, hidden).biased(true).exact(),
-        pooler_activation: family.pooler_activation,
-        head: Dense::new(family.head, labels.unwrap_or(1), hidden).biased(true).exact(),
+        norm: None,
+        head: Some(EncoderHead {
+            pooling: EncoderPooling::FirstToken,
+            dense: Dense::new(family.pooler, hidden, hidden).biased(true).exact(),
+            activation: family.pooler_activation,
+            norm: None,
+            classifier: Dense::new(family.head, labels.unwrap_or(1), hidden).biased(true).exact(),
+        }),
     };
     Ok(Parsed { network: Network::Encoder(encoder), context: positions - first_position })
 }

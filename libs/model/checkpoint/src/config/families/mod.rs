@@ -15,6 +15,7 @@ mod llama_like;
 mod ministral3;
 mod mistral;
 mod mixtral;
+mod modernbert;
 mod qwen2;
 mod qwen3;
 mod qwen3_5;
@@ -48,6 +49,7 @@ pub const FAMILIES: &[Family] = &[
     bert::FAMILY,
     distilbert::FAMILY,
     roberta::FAMILY,
+    modernbert::FAMILY,
 ];
 
 pub struct Family {
