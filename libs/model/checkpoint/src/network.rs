@@ -145,7 +145,7 @@ pub struct Encoder {
     /// The norm after the last layer.
     pub norm: Option<Norm>,
     /// This is `None` for a backbone, of which only the hidden states are read.
-    pub head: Option<EncoderHead>,
+    pub head: Option<Box<EncoderHead>>,
 }
 
 /// Attention and then an MLP, each of which adds its result to the residual stream. A norm before a part changes only

@@ -109,7 +109,7 @@ impl<B: Backend> EncoderGraph<B> {
             heads: network.heads,
             layers: network.layers.iter().map(layer).collect::<Result<_, LoadError>>()?,
             norm: optional(&network.norm)?,
-            head: network.head.as_ref().map(head).transpose()?,
+            head: network.head.as_deref().map(head).transpose()?,
             ropes,
             cache: loader.backend.cache(loader.cache_layout(1, network.heads), blocks).map_err(LoadError::Cache)?,
             blocks,

@@ -64,13 +64,13 @@ pub fn parse(family: &BertLike, config: ConfigFields<'_>, labels: Option<usize>)
         heads: config.even_heads(heads_field, hidden_field)?,
         layers: (0..config.layers(layers_field)?).map(layer).collect(),
         norm: None,
-        head: Some(EncoderHead {
+        head: Some(Box::new(EncoderHead {
             pooling: EncoderPooling::FirstToken,
             dense: Dense::new(family.pooler, hidden, hidden).biased(true).exact(),
             activation: family.pooler_activation,
             norm: None,
             classifier: Dense::new(family.head, labels.unwrap_or(1), hidden).biased(true).exact(),
-        }),
+        })),
     };
     Ok(Parsed { network: Network::Encoder(encoder), context: positions - first_position })
 }

@@ -57,7 +57,7 @@ fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Erro
         }
     };
     let head = |labels| {
-        Ok(EncoderHead {
+        Ok::<_, Error>(EncoderHead {
             pooling: pooling(config)?,
             dense: Dense::new("head.dense", hidden, hidden).biased(config.flag("classifier_bias", false)?).exact(),
             activation: config.activation("classifier_activation", Activation::Gelu)?,
@@ -74,7 +74,7 @@ fn parse(config: ConfigFields<'_>, labels: Option<usize>) -> Result<Parsed, Erro
         heads,
         layers: local_layers(config)?.into_iter().enumerate().map(layer).collect(),
         norm: Some(norm("model.final_norm".into())),
-        head: labels.map::<Result<_, Error>, _>(head).transpose()?,
+        head: labels.map(head).transpose()?.map(Box::new),
     };
     Ok(Parsed { network: Network::Encoder(encoder), context })
 }
