@@ -26,6 +26,9 @@ def write_wide(folder, like, loader=AutoModelForCausalLM, wide=160, **changes):
     """A tiny model whose rows divide into groups."""
     config = AutoConfig.from_pretrained(TINY / like, hidden_size=128, intermediate_size=wide, **changes)
     config.head_dim = 64
+    for width in ["moe_intermediate_size", "shared_expert_intermediate_size"]:
+        if hasattr(config, width):
+            setattr(config, width, wide)
     torch.manual_seed(1)
     model = loader.from_config(config, dtype=torch.float32)
     for parameter in model.parameters():
@@ -64,6 +67,16 @@ def test_transformers_agrees_on_a_tiny_artifact(tmp_path, flags, tied):
     ids = tokens(source)
     apart = distance(artifact, ids, their_logprobs(artifact, ids))
     assert apart < 0.002 < distance(artifact, ids, their_logprobs(source, ids))
+
+
+@pytest.mark.parametrize(("like", "profile"), [("mixtral", "int8"), ("qwen3-moe", "int4"), ("qwen3.5-moe", "fp8")])
+def test_transformers_agrees_on_the_artifact_of_a_mixture(tmp_path, like, profile):
+    source, artifact = tmp_path / "source", tmp_path / "artifact"
+    write_wide(source, like, wide=128)
+    quantize(source, artifact, "--profile", profile, "--max-mean-kl", "1")
+    ids = tokens(source)
+    apart, from_source = (distance(artifact, ids, their_logprobs(model, ids)) for model in [artifact, source])
+    assert apart < min(0.01, from_source / 3)
 
 
 @pytest.mark.parametrize("profile", ["int8", "fp8", "int4"])

@@ -110,7 +110,7 @@ fn score_request(candidates: &[&str]) -> ScoreRequest {
 #[tokio::test]
 async fn a_decoder_reads_the_context_once_for_all_candidates() {
     let candidates = ["a", "b", "c", "d", "e", "f", "g", "h", "i", "j"];
-    for name in ["qwen3-reward", "gpt2-reward"] {
+    for name in ["qwen3-reward", "gpt2-reward", "qwen3.5-reward", "qwen3-moe-reward", "gemma3-reward"] {
         let all = serve_recorded(name)
             .await
             .channel

@@ -68,6 +68,36 @@ async fn a_training_learns_what_people_prefer_and_gives_the_same_head_after_a_ki
 }
 
 #[tokio::test]
+async fn a_hybrid_or_a_mixture_is_a_backbone_that_reads_the_context_once() {
+    // The layers that are read end before this model's only attention.
+    let no_attention = TinyModel::recorded("qwen3.5-moe");
+    let weights = no_attention.path().join("model.safetensors");
+    let mut bytes = fs::read(&weights).unwrap();
+    let header = 8 + usize::from_le_bytes(*bytes.first_chunk().unwrap());
+    let swapped = String::from_utf8(bytes[8..header].to_vec()).unwrap().replace("layers.1.", "layers.#.");
+    bytes[8..header]
+        .copy_from_slice(swapped.replace("layers.2.", "layers.1.").replace("layers.#.", "layers.2.").as_bytes());
+    fs::write(weights, bytes).unwrap();
+    no_attention.set("config.json", "layer_types", json!(["linear_attention", "linear_attention", "full_attention"]));
+
+    for backbone in [TinyModel::recorded("qwen3.5"), no_attention] {
+        let folder = trained(&backbone).await;
+        let head = folder.path().join("head").display().to_string();
+        let score = async |candidates: &[&str]| {
+            let request = ScoreRequest {
+                chat_history: vec![Turn { sender: "User".into(), message: "Hello there. ".repeat(9) }],
+                candidates: candidates.iter().map(|&text| text.into()).collect(),
+                ..Default::default()
+            };
+            Server::serve(&[&head]).await.channel.inference().score(request).await.unwrap().into_inner()
+        };
+        let (both, alone) = (score(&KINDS).await, score(&KINDS[1..]).await);
+        assert!(both.scores[0] > both.scores[1] && both.scores[1..] == alone.scores, "{both:?} {alone:?}");
+        assert!(both.usage.unwrap().cached_tokens >= 40, "{both:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_trained_model_picks_and_judges_until_its_backbone_changes() {
     let (backbone, models) = (TinyModel::llama(3), [1, 2].map(TinyModel::llama));
     let folder = trained(&backbone).await;

@@ -6,14 +6,15 @@ use std::io;
 use std::path::Path;
 
 use gauntlet_checkpoint::{
-    CONFIG_FILE, Checkpoint, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG, QUANTIZATION_METHOD, SUPPORT_FILES,
-    WEIGHTS_FIELD,
+    CONFIG_FILE, Checkpoint, Dense, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG, QUANTIZATION_METHOD,
+    SUPPORT_FILES, WEIGHTS_FIELD,
 };
 use serde_json::{Map, Value, json};
 
 use crate::Error;
+use crate::mixture::around_expert_number;
 use crate::plan::Plan;
-use crate::writer::tied_embedding;
+use crate::writer::{is_packed, tied_embedding};
 
 pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> Result<(), Error> {
     for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()) {
@@ -39,28 +40,54 @@ pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> R
     Ok(())
 }
 
-fn layout(format: Format) -> &'static str {
+fn layout(dense: &Dense, format: Format) -> &'static str {
     match format {
-        Format::Int4 => "pack-quantized",
-        Format::Int8 => "naive-quantized",
+        _ if is_packed(dense, format) => "pack-quantized",
         Format::Fp8 => "float-quantized",
+        _ => "naive-quantized",
     }
 }
 
+/// If `module` is an expert's, returns a target that matches it in every expert of its layer.
+fn expert_pattern(module: &str) -> Option<String> {
+    let (experts, matrix) = around_expert_number(module)?;
+    Some(format!(r"re:{}\.\d+\.{matrix}$", experts.replace('.', r"\.")))
+}
+
+/// A matrix's format, its group size unless that is a whole row, and its layout.
+type Scheme = (Format, Option<usize>, &'static str);
+
+fn scheme(plan: &Plan, dense: &Dense) -> Option<Scheme> {
+    let coding = plan.codings.get(&dense.module)?;
+    Some((coding.format, Some(coding.group).filter(|&group| group < dense.columns), layout(dense, coding.format)))
+}
+
+/// `transformers` decodes all experts by one scheme, and may not notice that it is the wrong one.
+pub fn note_of_unalike_experts(source: &Checkpoint, plan: &Plan) -> Option<String> {
+    let experts = source.network().matrices().filter(|dense| around_expert_number(&dense.module).is_some());
+    (BTreeSet::from_iter(experts.map(|dense| scheme(plan, dense))).len() > 1)
+        .then(|| "its experts differ in format or group size, so transformers would misread this artifact".into())
+}
+
 fn quantization_config(source: &Checkpoint, plan: &Plan) -> Value {
-    let (mut targets, mut ignore) = (BTreeMap::<_, Vec<&str>>::new(), Vec::new());
-    let own = source.network().matrices().map(|dense| (dense.module.as_str(), dense));
-    for (module, dense) in own.chain(tied_embedding(source).map(|dense| (HEAD_MODULE, dense))) {
-        match plan.codings.get(&dense.module) {
-            Some(coding) => {
-                let group = Some(coding.group).filter(|&group| group < dense.columns);
-                targets.entry((coding.format, group)).or_default().push(module);
-            }
-            None => ignore.push(module),
+    let scheme = |dense| scheme(plan, dense);
+    let mut named = Vec::new();
+    for (stack, _) in source.network().stacks() {
+        // A large mixture has tens of thousands of matrices, so a layer's experts share a pattern if they are alike.
+        let are_alike = stack.iter().all(|dense| scheme(dense) == scheme(stack[0]));
+        let mut seen = BTreeSet::new();
+        for dense in stack {
+            let target = expert_pattern(&dense.module).filter(|_| are_alike).unwrap_or_else(|| dense.module.clone());
+            named.extend(seen.insert(target.clone()).then(|| (target, scheme(dense))));
         }
     }
-    let layouts: BTreeSet<_> = targets.keys().map(|(format, _)| layout(*format)).collect();
-    let group = |(index, ((format, group), targets)): (usize, ((Format, Option<usize>), _))| {
+    named.extend(tied_embedding(source).map(|dense| (HEAD_MODULE.to_owned(), scheme(dense))));
+    let (mut targets, mut ignore) = (BTreeMap::<_, Vec<String>>::new(), Vec::new());
+    for (target, scheme) in named {
+        scheme.map_or(&mut ignore, |scheme| targets.entry(scheme).or_default()).push(target);
+    }
+    let layouts: BTreeSet<_> = targets.keys().map(|&(.., layout)| layout).collect();
+    let group = |(index, ((format, group, layout), targets)): (usize, (Scheme, _))| {
         let weights = json!({
             "type": if format == Format::Fp8 { "float" } else { "int" },
             "num_bits": format.bits(),
@@ -68,7 +95,7 @@ fn quantization_config(source: &Checkpoint, plan: &Plan) -> Value {
             "strategy": if group.is_some() { "group" } else { "channel" },
             "group_size": group,
         });
-        (format!("group_{index}"), json!({"format": layout(format), "weights": weights, "targets": targets}))
+        (format!("group_{index}"), json!({"format": layout, "weights": weights, "targets": targets}))
     };
     json!({
         "quant_method": QUANTIZATION_METHOD,

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use gauntlet_checkpoint::{Checkpoint, Divergence, LayerError};
-use gauntlet_cpu::Rows;
+use gauntlet_cpu::{Matrix, Rows};
 use gauntlet_engine::{Backend, Linear};
 use gauntlet_text::Passage;
 use rayon::prelude::*;
 
 use crate::Error;
 use crate::logits::{Distribution, Position};
-use crate::streamed::{Ending, LinearCall, Runner, relative_error};
+use crate::mixture::around_expert_number;
+use crate::streamed::{Call, Ending, Runner, relative_error};
 
 /// How many rows of the head are in memory at a time.
 const HEAD_SLICE: usize = 2048;
@@ -21,6 +22,7 @@ const WORST_LAYERS: usize = 5;
 pub struct Measured {
     pub divergence: Option<Divergence>,
     pub perplexity: Option<f64>,
+    pub notes: Vec<String>,
 }
 
 pub fn measure(
@@ -29,30 +31,10 @@ pub fn measure(
     source: Option<&Checkpoint>,
     text: &[Passage],
 ) -> Result<Measured, Error> {
-    let (cpu, shared_source, mut layers) = (runner.cpu, source.cloned().map(Arc::new), Vec::new());
-    let theirs = source.map(|source| {
-        runner.run("measuring the source", source, text, |LinearCall { linear, input: [input], mode, out: [out] }| {
-            cpu.linear(input, &cpu.pack(linear.weights()?), mode, out);
-            Ok(())
-        })
-    });
-    let theirs = theirs.transpose()?;
-    let ours = runner.run(
-        "measuring the artifact",
-        artifact,
-        text,
-        |LinearCall { linear, input: [input], mode, out: [out] }| {
-            let (matrix, sample, mut found) = (cpu.pack(linear.weights()?), sample(runner, input), Rows::default());
-            cpu.linear(input, &matrix, mode, out);
-            if let (Some(source), Some(_)) = (&shared_source, &linear.codings) {
-                cpu.linear(&sample, &matrix, gauntlet_engine::Output::Replace, &mut found);
-                drop(matrix);
-                let exact = Linear { checkpoint: source.clone(), codings: None, ..linear.clone() };
-                layers.push(layer_error(linear, &found, &runner.apply(exact.weights()?, &sample)));
-            }
-            Ok(())
-        },
-    )?;
+    let theirs = source.map(|source| run(runner, "measuring the source", source, None, text)).transpose()?;
+    let theirs = theirs.map(|pass| pass.ending);
+    let Pass { ending: ours, mut layers, experts, unchosen } =
+        run(runner, "measuring the artifact", artifact, source, text)?;
 
     let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
     layers.extend(compare_heads(runner, theirs.as_ref().unwrap_or(&ours), &ours, &mut positions)?);
@@ -67,7 +49,72 @@ pub fn measure(
     Ok(Measured {
         perplexity: log_perplexity(&positions, |at| at.artifact).map(|log| rounded(log.exp())),
         divergence: source.map(|_| summarise(&positions, layers)),
+        notes: Vec::from_iter((unchosen > 0 && source.is_some()).then(|| {
+            format!("the gate's text never chose {unchosen} of the {experts} experts, so it did not measure them")
+        })),
     })
+}
+
+/// What one pass over a model found.
+struct Pass {
+    ending: Ending,
+    layers: Vec<LayerError>,
+    experts: usize,
+    /// How many of the experts no token chose.
+    unchosen: usize,
+}
+
+/// Runs `model`, and compares each of its quantized layers with that of `source`.
+fn run(
+    runner: Runner<'_>,
+    activity: &str,
+    model: &Checkpoint,
+    source: Option<&Checkpoint>,
+    text: &[Passage],
+) -> Result<Pass, Error> {
+    let (cpu, source) = (runner.cpu, source.cloned().map(Arc::new));
+    let squared_error = |linear: &Linear, matrix: Matrix, input: &Rows| {
+        let (Some(source), Some(_)) = (&source, &linear.codings) else { return Ok(None) };
+        let sample = sample(runner, input);
+        let found = runner.multiply(&matrix, &sample);
+        drop(matrix);
+        let exact = Linear { checkpoint: source.clone(), codings: None, ..linear.clone() };
+        let exact = runner.apply(exact.weights()?, &sample);
+        Ok::<_, Error>(Some(relative_error(&found, &exact, &exact)))
+    };
+    let (mut layers, mut experts, mut unchosen) = (Vec::new(), 0, 0);
+    let ending = runner.run(activity, model, text, |call| {
+        match call {
+            Call::Linear { linear, input: [input], mode, out: [out] } => {
+                let matrix = cpu.pack(linear.weights()?);
+                cpu.linear(input, &matrix, mode, out);
+                layers.extend(squared_error(linear, matrix, input)?.map(|error| layer_error(linear, error)));
+            }
+            Call::Mixture { mixture, input, out: [out] } => {
+                // Each projection has one error for all the experts, in which an expert counts by its tokens.
+                let (mut errors, assignments) = ([None; 2], mixture.assignments.tokens.len() as f64);
+                let mut apply = |side: usize, linear: &Linear, input: &Rows| {
+                    let matrix = cpu.pack(linear.weights()?);
+                    let result = runner.multiply(&matrix, input);
+                    if let Some(error) = squared_error(linear, matrix, input)? {
+                        *errors[side].get_or_insert(0.0) += error * input.count() as f64 / assignments;
+                    }
+                    Ok::<_, Error>(result)
+                };
+                let [update] = mixture.mix(input, |[up, down], input| {
+                    let activated = apply(0, up, input)?;
+                    Ok([apply(1, down, &activated)?])
+                })?;
+                mixture.add(&update, out);
+                let first = [&mixture.experts.up[0], &mixture.experts.down[0]];
+                layers.extend(first.into_iter().zip(errors).filter_map(|(it, error)| Some(layer_error(it, error?))));
+                experts += mixture.loads().count();
+                unchosen += mixture.loads().filter(|(_, tokens)| *tokens == 0).count();
+            }
+        }
+        Ok(())
+    })?;
+    Ok(Pass { ending, layers, experts, unchosen })
 }
 
 /// For each row that the head reads, the token that follows.
@@ -87,11 +134,13 @@ fn sample(runner: Runner<'_>, input: &Rows) -> Rows {
     sample
 }
 
-/// A stack is named as `model.layers.0.mlp.gate_proj+up_proj`.
-fn layer_error(linear: &Linear, found: &Rows, exact: &Rows) -> LayerError {
+/// A stack is named as `model.layers.0.mlp.gate_proj+up_proj`, with `*` in place of an expert's number.
+fn layer_error(linear: &Linear, squared_error: f64) -> LayerError {
+    let first = &linear.stack[0].module;
+    let first = around_expert_number(first).map_or(first.clone(), |(experts, matrix)| format!("{experts}.*.{matrix}"));
     let others = linear.stack[1..].iter().filter_map(|dense| dense.module.rsplit('.').next());
-    let name = [linear.stack[0].module.as_str()].into_iter().chain(others).collect::<Vec<_>>().join("+");
-    LayerError { name, error: rounded(relative_error(found, exact, exact).sqrt()) }
+    let name = [first.as_str()].into_iter().chain(others).collect::<Vec<_>>().join("+");
+    LayerError { name, error: rounded(squared_error.sqrt()) }
 }
 
 /// Fills `positions`. If the head is quantized, returns its error in the worst slice.
@@ -118,7 +167,9 @@ fn compare_heads(
             .par_iter_mut()
             .enumerate()
             .for_each(|(row, at)| at.add(slice[0] as usize, source.row(row), artifact.row(row)));
-        errors.extend(ours.head.codings.as_ref().map(|_| layer_error(&ours.head, &found, &exact)));
+        errors.extend(
+            ours.head.codings.as_ref().map(|_| layer_error(&ours.head, relative_error(&found, &exact, &exact))),
+        );
     }
     if ids.len() == 1 {
         // A single logit is the log-odds against a second of zero.

@@ -4,7 +4,7 @@
 //! Σⱼ Uⱼⱼ² (eⱼ + Σᵢ eᵢ Uⱼᵢ / Uⱼⱼ)² over i > j. So going from the last column to the first, each weight can be aimed
 //! to cancel the errors made before it. This is GPTQ's result, with one factorisation and no inverse.
 
-use gauntlet_cpu::{Gemm, Kernels, Rows, Strided};
+use gauntlet_cpu::{Gemm, Kernels, Strided};
 use rayon::prelude::*;
 
 /// Each of these is tried in turn, added to the diagonal as a share of its mean, until the matrix can be factored.
@@ -23,12 +23,56 @@ pub struct Factor {
     pub costs: Vec<f32>,
 }
 
+/// The upper triangle of H.
+pub struct Hessian {
+    sums: Vec<f32>,
+    size: usize,
+}
+
+impl Hessian {
+    /// Each input is scaled to length 1 first, or the few tokens with huge activations would drown out the rest.
+    pub fn of_inputs(kernels: Kernels, inputs: &[f32], size: usize) -> Self {
+        let (mut sums, mut scaled) = (vec![0.0; size * size], Vec::new());
+        for chunk in inputs.chunks(TOKENS_AT_ONCE * size) {
+            scaled.resize(chunk.len(), 0.0);
+            scaled.par_chunks_mut(size).zip(chunk.par_chunks(size)).for_each(|(out, input)| {
+                let length = input.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
+                out.iter_mut().zip(input).for_each(|(out, value)| *out = value / length);
+            });
+            add_upper_products(kernels, 1.0, &scaled, &mut sums, size, 0);
+        }
+        Self { sums, size }
+    }
+
+    /// Shrinks an expert's H towards a prior that counts for as many tokens as H has columns.
+    ///
+    /// With fewer tokens than that, H calls most directions free, and compensation would push its errors into them. The
+    /// prior is that all directions cost the same. If the expert reads the layer's inputs, half of it is the `layer`'s H.
+    pub fn shrunk(mut self, layer: Option<&Self>) -> Self {
+        let mut uniform = 1.0;
+        if let Some(layer) = layer {
+            uniform /= 2.0;
+            let share = uniform / layer.mean_diagonal().max(f32::MIN_POSITIVE);
+            self.sums.iter_mut().zip(&layer.sums).for_each(|(sum, prior)| *sum += share * prior);
+        }
+        self.sums.iter_mut().step_by(self.size + 1).for_each(|sum| *sum += uniform);
+        self
+    }
+
+    fn diagonal(&self) -> impl Iterator<Item = f32> {
+        self.sums.iter().copied().step_by(self.size + 1)
+    }
+
+    fn mean_diagonal(&self) -> f32 {
+        self.diagonal().sum::<f32>() / self.size as f32
+    }
+}
+
 impl Factor {
-    /// Returns `None` if the inputs are all zero or not finite.
-    pub fn of_inputs(kernels: Kernels, inputs: &Rows, group: usize) -> Option<Self> {
-        let (size, hessian) = (inputs.width(), second_moments(kernels, inputs));
-        let diagonal: Vec<_> = hessian.iter().copied().step_by(size + 1).collect();
-        let (order, mean) = (order(&diagonal, group), diagonal.iter().sum::<f32>() / size as f32);
+    /// Returns `None` if H is zero or not finite.
+    pub fn of(kernels: Kernels, hessian: &Hessian, group: usize) -> Option<Self> {
+        let (order, mean) = (order(&Vec::from_iter(hessian.diagonal()), group), hessian.mean_diagonal());
+        let (size, hessian) = (hessian.size, &hessian.sums);
         let mut feedback = vec![0.0; size * size];
         DAMPINGS.into_iter().find(|damping| {
             feedback.par_chunks_mut(size).enumerate().for_each(|(place, row)| {
@@ -47,22 +91,6 @@ impl Factor {
         let costs = feedback.chunks_mut(size).enumerate().map(normalise).collect();
         Some(Self { order, feedback, costs })
     }
-}
-
-/// The upper triangle of H. Each input is scaled to length 1 first, or the few tokens with huge activations would
-/// drown out the rest.
-fn second_moments(kernels: Kernels, inputs: &Rows) -> Vec<f32> {
-    let (size, mut scaled) = (inputs.width(), Vec::new());
-    let mut hessian = vec![0.0; size * size];
-    for chunk in inputs.values().chunks(TOKENS_AT_ONCE * size) {
-        scaled.resize(chunk.len(), 0.0);
-        scaled.par_chunks_mut(size).zip(chunk.par_chunks(size)).for_each(|(out, input)| {
-            let length = input.iter().map(|value| value * value).sum::<f32>().sqrt().max(f32::MIN_POSITIVE);
-            out.iter_mut().zip(input).for_each(|(out, value)| *out = value / length);
-        });
-        add_upper_products(kernels, 1.0, &scaled, &mut hessian, size, 0);
-    }
-    hessian
 }
 
 /// Adds factor × termsᵀ × terms to the upper triangle of a square matrix. `rows` holds that matrix from row `first` on.

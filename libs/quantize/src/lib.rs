@@ -10,6 +10,7 @@ mod gate;
 mod hessian;
 mod job;
 mod logits;
+mod mixture;
 mod options;
 mod plan;
 mod recipe;

@@ -7,6 +7,8 @@ use gauntlet_checkpoint::{Checkpoint, Coding, Dense, Format, Stack, Storage};
 
 use crate::Options;
 
+const STORED_UNALIKE: &str = "it is multiplied together with a matrix in another format, so it was rounded to int8";
+
 pub struct Plan {
     /// Each module's coding. Matrices that are not listed stay in floats.
     pub codings: BTreeMap<String, Coding>,
@@ -31,8 +33,13 @@ impl Plan {
                 } else {
                     let whole_groups = columns.is_multiple_of(usual.group);
                     let planned = if whole_groups { usual } else { coding(usual.format, columns, columns) };
-                    let changed = !matches!(stored, Storage::Float(_)) && stored != Storage::Codes(planned);
-                    (planned, changed.then(|| "no kernel takes it as it is stored, so it was rounded to int8".into()))
+                    let why = match stored {
+                        _ if source.format().is_none() || stored == Storage::Codes(planned) => None,
+                        Storage::Codes(own) if own.format != planned.format => Some(STORED_UNALIKE),
+                        Storage::Float(_) => Some(STORED_UNALIKE),
+                        _ => Some("no kernel takes it as it is stored, so it was rounded to int8"),
+                    };
+                    (planned, why.map(String::from))
                 };
                 codings.insert(dense.module.clone(), planned);
                 exception.into_iter().for_each(|why| exceptions.entry(why).or_default().push(dense.module.clone()));

@@ -11,7 +11,7 @@ use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{Checkpoint, MANIFEST_FILE, Manifest, QualityReport, WEIGHTS_FILE};
 
 use crate::calibrate::calibrate;
-use crate::config::write_support_files;
+use crate::config::{note_of_unalike_experts, write_support_files};
 use crate::gate::{self, Measured};
 use crate::plan::Plan;
 use crate::streamed::Runner;
@@ -172,6 +172,7 @@ impl Recipe<'_> {
             }
             write_support_files(folder, source, &plan)
         })?;
+        plan.notes.extend(note_of_unalike_experts(source, &plan));
         Ok(plan.notes)
     }
 
@@ -199,7 +200,9 @@ impl Recipe<'_> {
                 text.tokens()
             ));
         }
-        let Measured { divergence, perplexity } = gate::measure(self.runner, artifact, unquantized, &gate.passages)?;
+        let Measured { divergence, perplexity, notes: of_gate } =
+            gate::measure(self.runner, artifact, unquantized, &gate.passages)?;
+        notes.extend(of_gate);
         Ok(QualityReport {
             divergence,
             perplexity,

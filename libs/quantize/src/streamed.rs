@@ -1,15 +1,16 @@
 //! Runs a model of any size on some text, one layer at a time.
 //!
 //! This is a back end under the engine's own graphs, so it needs no knowledge of architectures. All the text is one
-//! batch, so each matrix is read once, used and dropped. The caller decides what a linear layer does, and may follow
-//! `N` streams of activations side by side.
+//! batch, so each matrix is read once, used and dropped. The caller decides what a linear layer or a mixture of
+//! experts does, and may follow `N` streams of activations side by side.
 
 use std::io;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gauntlet_checkpoint::{Checkpoint, StateGroup};
-use gauntlet_cpu::{Cache, Cpu, Rows, States};
+use gauntlet_cpu::{Cache, Cpu, Matrix, Rows, States};
 use gauntlet_engine::models::run_once;
 use gauntlet_engine::{
     Assignments, AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault,
@@ -17,14 +18,40 @@ use gauntlet_engine::{
 };
 use gauntlet_text::Passage;
 
+use crate::mixture::Mixture;
 use crate::{Error, OnProgress};
 
-/// The arguments of one linear layer, as the caller's callback receives them.
-pub struct LinearCall<'a, const N: usize> {
-    pub linear: &'a Linear,
-    pub input: &'a [Rows; N],
-    pub mode: Output,
-    pub out: &'a mut [Rows; N],
+/// An operation with weights, as the caller's callback receives it.
+pub enum Call<'a, const N: usize> {
+    Linear {
+        linear: &'a Linear,
+        input: &'a [Rows; N],
+        mode: Output,
+        out: &'a mut [Rows; N],
+    },
+    /// The experts' result is to be added to `out`, which is the residual stream. The streams have the same input here,
+    /// since a mixture begins a block.
+    Mixture {
+        mixture: Mixture<'a>,
+        input: &'a Rows,
+        out: &'a mut [Rows; N],
+    },
+}
+
+/// Counts the blocks' matrices as a pass reaches them.
+pub struct Progress<'a> {
+    report: OnProgress<'a>,
+    activity: &'a str,
+    done: AtomicUsize,
+    total: usize,
+}
+
+impl Progress<'_> {
+    pub fn begin(&self, linear: &Linear) -> Result<(), Error> {
+        // The matrices that are never quantized, such as routers, are in no block.
+        let matrices = linear.stack.iter().filter(|dense| dense.quantizable).count();
+        (self.report)(self.activity, self.done.fetch_add(matrices, Ordering::Relaxed).min(self.total), self.total)
+    }
 }
 
 /// The head and the first stream's input to it. The caller applies the head in slices, because all the logits would not
@@ -40,7 +67,7 @@ pub struct Runner<'a> {
     pub progress: OnProgress<'a>,
 }
 
-type OnLinear<'a, const N: usize> = &'a mut (dyn FnMut(LinearCall<'_, N>) -> Result<(), Error> + Send);
+type OnCall<'a, const N: usize> = &'a mut (dyn FnMut(Call<'_, N>) -> Result<(), Error> + Send);
 
 impl Runner<'_> {
     pub fn run<const N: usize>(
@@ -48,17 +75,13 @@ impl Runner<'_> {
         activity: &str,
         checkpoint: &Checkpoint,
         passages: &[Passage],
-        mut on_linear: impl FnMut(LinearCall<'_, N>) -> Result<(), Error> + Send,
+        mut on_call: impl FnMut(Call<'_, N>) -> Result<(), Error> + Send,
     ) -> Result<Ending, Error> {
-        let (mut done, total) = (0, 2 * checkpoint.network().blocks().len());
-        let mut counted = |step: LinearCall<'_, N>| {
-            (self.progress)(activity, done.min(total), total)?;
-            done += 1;
-            on_linear(step)
-        };
+        let total = checkpoint.network().blocks().iter().flatten().map(Vec::len).sum();
+        let progress = &Progress { report: self.progress, activity, done: AtomicUsize::new(0), total };
         let state =
-            Mutex::new(StreamedState { on_linear: &mut counted, head: None, head_input: Vec::new(), failure: None });
-        let streamed = Arc::new(Streamed { cpu: self.cpu, head: &checkpoint.network().head().module, state });
+            Mutex::new(StreamedState { on_call: &mut on_call, head: None, head_input: Vec::new(), failure: None });
+        let streamed = Arc::new(Streamed { cpu: self.cpu, progress, head: &checkpoint.network().head().module, state });
         run_once(&streamed, checkpoint, passages)?;
 
         let mut state = streamed.state();
@@ -70,20 +93,25 @@ impl Runner<'_> {
 
     /// input × weights, as new rows.
     pub fn apply(self, weights: LinearWeights, input: &Rows) -> Rows {
+        self.multiply(&self.cpu.pack(weights), input)
+    }
+
+    pub fn multiply(self, matrix: &Matrix, input: &Rows) -> Rows {
         let mut out = Rows::default();
-        self.cpu.linear(input, &self.cpu.pack(weights), Output::Replace, &mut out);
+        self.cpu.linear(input, matrix, Output::Replace, &mut out);
         out
     }
 }
 
 struct Streamed<'a, const N: usize> {
     cpu: &'a Cpu,
+    progress: &'a Progress<'a>,
     head: &'a str,
     state: Mutex<StreamedState<'a, N>>,
 }
 
 struct StreamedState<'a, const N: usize> {
-    on_linear: OnLinear<'a, N>,
+    on_call: OnCall<'a, N>,
     head: Option<Linear>,
     head_input: Vec<f32>,
     /// The first error. `Backend` operations cannot return one, so after it the remaining operations do nothing.
@@ -171,7 +199,8 @@ impl<const N: usize> Backend for Streamed<'_, N> {
     fn linear(&self, input: &Streams<N>, linear: &Linear, mode: Output, out: &mut Streams<N>) {
         self.attempt(|state| {
             if linear.stack[0].module != self.head {
-                return (state.on_linear)(LinearCall { linear, input: &input.0, mode, out: &mut out.0 });
+                self.progress.begin(linear)?;
+                return (state.on_call)(Call::Linear { linear, input: &input.0, mode, out: &mut out.0 });
             }
             state.head = Some(linear.clone());
             state.head_input.extend(input.0[0].values());
@@ -199,26 +228,11 @@ impl<const N: usize> Backend for Streamed<'_, N> {
         Ok(linears)
     }
 
-    /// Every stream follows the first one's routing.
     fn mix_experts(&self, input: &Streams<N>, scores: &Streams<N>, experts: &ExpertLinears, out: &mut Streams<N>) {
         self.attempt(|state| {
             let assignments = Assignments::route(scores.0[0].values(), experts.up.len(), experts.routing);
-            let mut results: [Vec<f32>; N] = std::array::from_fn(|_| Vec::new());
-            for (expert, own) in assignments.of_expert.iter().enumerate().filter(|(_, own)| !own.is_empty()) {
-                let mut rows = Streams::<N>::default().0;
-                (0..N).for_each(|at| self.cpu.gather(&input.0[at], &assignments.tokens[own.clone()], &mut rows[at]));
-                for linear in [&experts.up[expert], &experts.down[expert]] {
-                    let input = std::mem::replace(&mut rows, Streams::default().0);
-                    (state.on_linear)(LinearCall { linear, input: &input, mode: Output::Replace, out: &mut rows })?;
-                }
-                results.iter_mut().zip(&rows).for_each(|(results, rows)| results.extend(rows.values()));
-            }
-            for (results, out) in results.iter().zip(&mut out.0) {
-                let mut rows = Rows::default();
-                self.cpu.upload(results, out.width(), &mut rows);
-                self.cpu.add_weighted(&rows, &assignments, out);
-            }
-            Ok(())
+            let mixture = Mixture { cpu: self.cpu, progress: self.progress, experts, assignments };
+            (state.on_call)(Call::Mixture { mixture, input: &input.0[0], out: &mut out.0 })
         });
     }
 

@@ -2,18 +2,18 @@
 //!
 //! Errors of different matrices are compared where they meet: in the residual stream, as a share of its length. The
 //! first stream of activations is the source's. The second enters each block through rounded weights, and is reset to
-//! the first after the block.
+//! the first after the block. A layer's experts are one block, whose update is their weighted sum.
 
 use std::collections::BTreeMap;
 
 use gauntlet_checkpoint::Checkpoint;
-use gauntlet_cpu::Rows;
-use gauntlet_engine::{Backend, Linear, Output};
+use gauntlet_cpu::{Matrix, Rows};
+use gauntlet_engine::{Backend, Linear};
 use gauntlet_text::Passage;
 
 use crate::Error;
 use crate::plan::Plan;
-use crate::streamed::{LinearCall, Runner, relative_error};
+use crate::streamed::{Call, Runner, relative_error};
 
 const PASSAGES: usize = 4;
 const PASSAGE_TOKENS: usize = 256;
@@ -34,29 +34,39 @@ pub fn survey(
     };
     let (cpu, mut harm) = (runner.cpu, BTreeMap::new());
     let passages: Vec<_> = text.iter().take(PASSAGES).map(start).collect();
-    runner.run(
-        "surveying",
-        source,
-        &passages,
-        |LinearCall { linear, input: [clean, rough], mode, out: [out, rough_out] }| {
-            let (exact, module) = (cpu.pack(linear.weights()?), &linear.stack[0].module);
-            let rounded = cpu.pack(Linear { codings: plan.of(&linear.stack), ..linear.clone() }.weights()?);
-            cpu.linear(clean, &exact, mode, out);
-            let Some(&first) = way_in.get(module) else {
-                cpu.linear(rough, &rounded, mode, rough_out);
-                return Ok(());
-            };
-            let [update, by_first, by_second] =
-                [(clean, &exact), (rough, &exact), (clean, &rounded)].map(|(input, matrix)| {
-                    let mut update = Rows::default();
-                    cpu.linear(input, matrix, Output::Replace, &mut update);
-                    update
-                });
-            harm.insert(first.clone(), relative_error(&by_first, &update, out));
-            harm.insert(module.clone(), relative_error(&by_second, &update, out));
-            cpu.upload(out.values(), out.width(), rough_out);
-            Ok(())
-        },
-    )?;
+    let both_ways = |linear: &Linear| {
+        let rounded = Linear { codings: plan.of(&linear.stack), ..linear.clone() };
+        Ok::<_, Error>([cpu.pack(linear.weights()?), cpu.pack(rounded.weights()?)])
+    };
+    // These are a block's exact update, and its updates with the first stack rounded and with the second.
+    let updates = |[exact, rounded]: &[Matrix; 2], clean: &Rows, rough: &Rows| {
+        [(exact, clean), (exact, rough), (rounded, clean)].map(|(matrix, input)| runner.multiply(matrix, input))
+    };
+    runner.run("surveying", source, &passages, |call| {
+        let (second, [update, by_first, by_second], [out, rough_out]) = match call {
+            Call::Linear { linear, input: [clean, rough], mode, out } => {
+                let matrices = both_ways(linear)?;
+                cpu.linear(clean, &matrices[0], mode, &mut out[0]);
+                if !way_in.contains_key(&linear.stack[0].module) {
+                    cpu.linear(rough, &matrices[1], mode, &mut out[1]);
+                    return Ok(());
+                }
+                (linear, updates(&matrices, clean, rough), out)
+            }
+            Call::Mixture { mixture, input, out } => {
+                let mixed = mixture.mix(input, |[up, down], input| {
+                    let [clean, rough] = both_ways(up)?.map(|matrix| runner.multiply(&matrix, input));
+                    Ok(updates(&both_ways(down)?, &clean, &rough))
+                })?;
+                mixture.add(&mixed[0], &mut out[0]);
+                (&mixture.experts.down[0], mixed, out)
+            }
+        };
+        let second = &second.stack[0].module;
+        harm.insert(way_in[second].clone(), relative_error(&by_first, &update, out));
+        harm.insert(second.clone(), relative_error(&by_second, &update, out));
+        cpu.upload(out.values(), out.width(), rough_out);
+        Ok(())
+    })?;
     Ok(harm)
 }

@@ -15,6 +15,7 @@ use rayon::prelude::*;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::Error;
+use crate::mixture::around_expert_number;
 use crate::plan::Plan;
 
 /// How many weights one task takes: few enough to stay in the cache between being read and being written.
@@ -35,6 +36,11 @@ pub fn tied_embedding(checkpoint: &Checkpoint) -> Option<&Dense> {
     }
 }
 
+/// Whether a matrix's codes are packed into 32-bit words. `transformers` reads an expert's int8 codes in no other form.
+pub fn is_packed(dense: &Dense, format: Format) -> bool {
+    format == Format::Int4 || (format == Format::Int8 && around_expert_number(&dense.module).is_some())
+}
+
 fn name(module: &str, part: &str) -> String {
     format!("{module}.{part}")
 }
@@ -51,12 +57,12 @@ impl ArtifactWriter {
                 continue;
             };
             match format {
-                Format::Int8 => tensors.push((dense.weight(), Dtype::I8, vec![*rows, *columns])),
-                Format::Fp8 => tensors.push((dense.weight(), Dtype::F8_E4M3, vec![*rows, *columns])),
-                Format::Int4 => tensors.extend([
-                    (name(module, part::PACKED), Dtype::I32, vec![*rows, columns.div_ceil(8)]),
+                _ if is_packed(dense, format) => tensors.extend([
+                    (name(module, part::PACKED), Dtype::I32, vec![*rows, (columns * format.bits()).div_ceil(32)]),
                     (name(module, part::SHAPE), Dtype::I64, vec![2]),
                 ]),
+                Format::Fp8 => tensors.push((dense.weight(), Dtype::F8_E4M3, vec![*rows, *columns])),
+                _ => tensors.push((dense.weight(), Dtype::I8, vec![*rows, *columns])),
             }
             let owners = [Some(module.as_str()), (tied_embedding.as_ref() == Some(module)).then_some(HEAD_MODULE)];
             tensors.extend(
@@ -93,11 +99,15 @@ impl ArtifactWriter {
     /// Writes some rows of a matrix.
     pub fn put(&self, dense: &Dense, first_row: usize, rows: &Quantized) -> Result<(), Error> {
         let (module, columns) = (&dense.module, dense.columns);
-        if rows.coding.format == Format::Int4 {
-            let word =
-                |codes: &[i8]| codes.iter().rev().fold(0, |word, &code| word << 4 | (code + 8) as u32).to_le_bytes();
-            let packed: Vec<_> = rows.codes.chunks(columns).flat_map(|row| row.chunks(8)).flat_map(word).collect();
-            self.write(&name(module, part::PACKED), first_row * columns.div_ceil(8) * 4, &packed)?;
+        if is_packed(dense, rows.coding.format) {
+            let bits = rows.coding.format.bits();
+            let (offset, per_word) = (1 << (bits - 1), 32 / bits);
+            let word = |codes: &[i8]| {
+                codes.iter().rev().fold(0, |word, &code| word << bits | (i32::from(code) + offset) as u32).to_le_bytes()
+            };
+            let words = rows.codes.chunks(columns).flat_map(|row| row.chunks(per_word));
+            let packed: Vec<_> = words.flat_map(word).collect();
+            self.write(&name(module, part::PACKED), first_row * columns.div_ceil(per_word) * 4, &packed)?;
             self.write(
                 &name(module, part::SHAPE),
                 0,

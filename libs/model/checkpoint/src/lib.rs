@@ -120,7 +120,22 @@ impl Checkpoint {
             let warnings = unused::check(checkpoint.unused_tensors(), checkpoint.architecture().classes.is_some())?;
             checkpoint.listing.warnings.extend(warnings);
         }
+        let warning = checkpoint.warn_of_partly_float_stacks();
+        checkpoint.listing.warnings.extend(warning);
         Ok(checkpoint)
+    }
+
+    /// A stack has one format, so a matrix that another tool left in floats cannot stay so beside quantized ones.
+    fn warn_of_partly_float_stacks(&self) -> Option<String> {
+        let is_float = |dense: &&Dense| matches!(self.storage(dense), Storage::Float(_));
+        let stacks = self.network().blocks().into_iter().flatten().filter(|stack| !stack.iter().all(is_float));
+        let floats = Vec::from_iter(stacks.flatten().filter(is_float).map(|dense| dense.module.as_str()));
+        (!floats.is_empty()).then(|| {
+            format!(
+                "these are rounded to int8, with the quantized matrices that they are multiplied together with: {}",
+                unused::list(&floats)
+            )
+        })
     }
 
     /// Decides whether the head is really tied, as `transformers` does. Tied weights may be stored under either

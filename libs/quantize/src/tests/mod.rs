@@ -1,3 +1,5 @@
+mod families;
+
 use std::fs;
 use std::num::NonZeroUsize;
 use std::path::Path;
@@ -5,8 +7,7 @@ use std::path::Path;
 use gauntlet_artifacts::Store;
 use gauntlet_checkpoint::quantization::{Error as WeightsError, Quantized, coding};
 use gauntlet_checkpoint::{Checkpoint, Dtype, Format, MANIFEST_FILE, Storage, WEIGHTS_FILE};
-use gauntlet_cpu::{Cpu, Kernels, Rows};
-use gauntlet_engine::Backend;
+use gauntlet_cpu::{Cpu, Kernels};
 use gauntlet_proto::v1::{ChatRequest, ChatSettings, Formatter, QuantizationSettings, Turn};
 use gauntlet_testkit::{TinyModel, recorded_model, scale_tensor};
 use proptest::prelude::*;
@@ -17,7 +18,7 @@ use tempfile::TempDir;
 
 use super::*;
 use crate::compensate::compensate;
-use crate::hessian::Factor;
+use crate::hessian::{Factor, Hessian};
 use crate::texts::Texts;
 
 const DOWN: &str = "model.layers.1.mlp.down_proj";
@@ -83,10 +84,12 @@ fn correlated(rng: &mut impl RngExt, tokens: usize, size: usize) -> Vec<f32> {
     (0..tokens).flat_map(token).collect()
 }
 
+fn hessian(inputs: &[f32], size: usize) -> Hessian {
+    Hessian::of_inputs(cpu().kernels(), inputs, size)
+}
+
 fn factor(inputs: &[f32], size: usize, group: usize) -> Option<Factor> {
-    let mut rows = Rows::default();
-    cpu().upload(inputs, size, &mut rows);
-    Factor::of_inputs(cpu().kernels(), &rows, group)
+    Factor::of(cpu().kernels(), &hessian(inputs, size), group)
 }
 
 /// The compensated matrix, and the rounded one.
