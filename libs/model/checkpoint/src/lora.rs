@@ -15,26 +15,54 @@ pub(crate) struct LoraUpdate {
 /// The matrix gains `scale × left × right`.
 #[derive(Clone, Debug)]
 pub(crate) struct LowRank {
-    pub left: Location,
-    pub right: Location,
+    pub left: Factor,
+    pub right: Factor,
     pub rank: usize,
     pub scale: f32,
     /// DoRA's magnitudes: each updated row is rescaled to this length.
     pub lengths: Option<Location>,
 }
 
+/// A matrix within a tensor, which may also hold the factors of other experts.
+#[derive(Clone, Debug)]
+pub(crate) struct Factor {
+    pub tensor: Location,
+    /// The index of its first element in the tensor.
+    pub start: usize,
+    /// The distance between its rows, and between its columns.
+    pub strides: [usize; 2],
+}
+
+impl Factor {
+    pub fn whole(tensor: Location) -> Self {
+        let strides = if tensor.transposed { [1, tensor.shape[1]] } else { [tensor.shape[1], 1] };
+        Self { tensor, start: 0, strides }
+    }
+
+    pub fn transposed(self) -> Self {
+        Self { strides: [self.strides[1], self.strides[0]], ..self }
+    }
+
+    pub fn skip_rows(self, rows: usize) -> Self {
+        Self { start: self.start + rows * self.strides[0], ..self }
+    }
+
+    fn read_row(&self, mapped: &Tensor, row: usize, out: &mut [f32]) {
+        mapped.read(self.start + row * self.strides[0], self.strides[1], out);
+    }
+}
+
 impl LoraUpdate {
-    pub fn map(&self, folder: &Path) -> Result<Merger, Error> {
+    pub fn map(&self, folder: &Path, columns: usize) -> Result<Merger, Error> {
         let map = |location: &Location| Tensor::map(folder, location);
         let low_rank = self.low_rank.as_ref().map(|LowRank { left, right, rank, scale, lengths }| {
-            let right = map(right)?;
-            let mut scaled = vec![vec![0.0; right.size().1]; *rank];
+            let (mapped, mut scaled) = (map(&right.tensor)?, vec![vec![0.0; columns]; *rank]);
             for (index, row) in scaled.iter_mut().enumerate() {
-                right.read_row(index, row);
+                right.read_row(&mapped, index, row);
                 row.iter_mut().for_each(|value| *value *= scale);
             }
             Ok::<_, Error>(LoraFactors {
-                left: map(left)?,
+                left: (left.clone(), map(&left.tensor)?),
                 right: scaled,
                 lengths: lengths.as_ref().map(map).transpose()?,
             })
@@ -53,7 +81,7 @@ pub(crate) struct Merger {
 }
 
 struct LoraFactors {
-    left: Tensor,
+    left: (Factor, Tensor),
     /// Already multiplied by the scale.
     right: Vec<Vec<f32>>,
     lengths: Option<Tensor>,
@@ -67,9 +95,9 @@ impl Merger {
         {
             rows.read_row(place, weights);
         }
-        let Some(LoraFactors { left, right, lengths }) = &self.low_rank else { return };
+        let Some(LoraFactors { left: (left, mapped), right, lengths }) = &self.low_rank else { return };
         let mut shares = vec![0.0; right.len()];
-        left.read_row(row, &mut shares);
+        left.read_row(mapped, row, &mut shares);
         for (share, direction) in shares.iter().zip(right) {
             weights.iter_mut().zip(direction).for_each(|(weight, value)| *weight += share * value);
         }

@@ -42,7 +42,7 @@ impl MappedMatrix {
             scaling =
                 Some(GroupScales { scheme, groups, scales, zero_points: map(part::ZERO_POINT)?, group_of_column });
         }
-        let merger = stored.update.as_ref().map(|update| update.map(folder)).transpose()?;
+        let merger = stored.update.as_ref().map(|update| update.map(folder, dense.columns)).transpose()?;
         Ok(Self {
             name: dense.weight(),
             rows,

@@ -62,7 +62,7 @@ impl Tensor {
     }
 
     /// A matrix's rows and columns, however it is stored.
-    pub(crate) fn size(&self) -> (usize, usize) {
+    fn size(&self) -> (usize, usize) {
         if self.transposed { (self.shape[1], self.shape[0]) } else { (self.shape[0], self.shape[1]) }
     }
 

@@ -48,14 +48,21 @@ impl Tensors {
     }
 }
 
-fn unwrapped(name: &str) -> String {
+/// The name that a tensor or a module has in a checkpoint of the text model alone.
+pub(crate) fn unwrapped(name: &str) -> String {
+    let name = name_in_training(name);
+    let of_text_model = TEXT_MODELS.iter().find_map(|(from, to)| Some(format!("{to}{}", name.strip_prefix(from)?)));
+    of_text_model.unwrap_or(name)
+}
+
+/// The name that a tensor had in the model that was trained, which may be a multimodal one.
+pub(crate) fn name_in_training(name: &str) -> String {
     let name = Vec::from_iter(name.split('.').filter(|part| !WRAPPERS.contains(part))).join(".");
     let mut rest = name.as_str();
     while let Some(inner) = PREFIXES.iter().find_map(|prefix| rest.strip_prefix(prefix)) {
         rest = inner;
     }
-    let of_text_model = TEXT_MODELS.iter().find_map(|(from, to)| Some(format!("{to}{}", rest.strip_prefix(from)?)));
-    of_text_model.unwrap_or_else(|| rest.to_owned())
+    rest.to_owned()
 }
 
 /// The names that a tensor or a module may have in a file, the usual one first. Early BERT checkpoints spell a norm's

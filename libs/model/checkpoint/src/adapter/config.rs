@@ -6,10 +6,11 @@ use regex::Regex;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
+use crate::tensors::unwrapped;
 use crate::{ADAPTER_CONFIG, Error};
 
 /// With any of these options, the adapter cannot be merged by adding it to the base's weights.
-const UNSUPPORTED: [&str; 4] = ["alora_invocation_tokens", "layer_replication", "lora_bias", "target_parameters"];
+const UNSUPPORTED: [&str; 3] = ["alora_invocation_tokens", "layer_replication", "lora_bias"];
 /// `peft` turns each variant of LoRA on with a field named `use_…` or `…_config`. These configs affect only training,
 /// so they are accepted.
 const TRAINING_ONLY: [&str; 8] = ["astra", "corda", "eva", "loftq", "lora_ga", "megatron", "runtime", "velora"];
@@ -21,6 +22,8 @@ pub(super) struct AdapterConfig {
     pub base_model_name_or_path: Option<String>,
     pub revision: Option<String>,
     pub task_type: Option<String>,
+    pub peft_version: Option<String>,
+    target_parameters: Option<Vec<String>>,
     r: Option<usize>,
     lora_alpha: Option<f64>,
     rank_pattern: Option<Map<String, Value>>,
@@ -79,6 +82,26 @@ impl AdapterConfig {
         Ok(())
     }
 
+    /// Unsloth once packed the experts' `lora_B` in another order than `peft`, with the same shape. Since it stopped, it
+    /// states the order.
+    pub fn check_order_of_experts(&self) -> Result<(), Error> {
+        let is_unsloths = self.others.get("auto_mapping").is_some_and(|mapping| mapping["unsloth_fixed"] == true);
+        let cause = match self.others.get("lora_B_layout").filter(|order| !order.is_null()) {
+            Some(order) if order != "rank_major" => format!("lora_B_layout is {order}"),
+            None if is_unsloths => "Unsloth wrote it, and it has no lora_B_layout".into(),
+            _ => return Ok(()),
+        };
+        Err(Error::Unsupported(format!(
+            "{ADAPTER_CONFIG}: {cause}, so its experts may not be in peft's order, which is rank_major: merge the \
+             adapter with the tool that trained it, and submit the result"
+        )))
+    }
+
+    /// Whether `target_parameters` names this parameter of the model that was trained.
+    pub fn targets_parameter(&self, name: &str) -> bool {
+        self.target_parameters.iter().flatten().any(|target| format!(".{name}").ends_with(&format!(".{target}")))
+    }
+
     pub fn scaling(&self) -> Result<LoraScaling, Error> {
         Ok(LoraScaling {
             ranks: Patterns::new("rank_pattern", &self.rank_pattern, self.r.unwrap_or(8) as f64)?,
@@ -89,7 +112,7 @@ impl AdapterConfig {
 
     /// Whether `tensor` belongs to one of `modules_to_save`, which were trained and saved in full.
     pub fn is_saved_whole(&self, tensor: &str) -> bool {
-        self.modules_to_save.iter().flatten().any(|module| tensor.contains(&format!("{module}.")))
+        self.modules_to_save.iter().flatten().any(|module| tensor.contains(&unwrapped(&format!("{module}."))))
     }
 
     /// The rows of `module` that `trainable_token_indices` names.
@@ -97,7 +120,8 @@ impl AdapterConfig {
         match &self.trainable_token_indices {
             Some(TokenIndices::OfEmbedding(tokens)) => tokens,
             Some(TokenIndices::ByModule(modules)) => {
-                modules.iter().find(|(name, _)| module.ends_with(*name)).map_or(&[], |(_, tokens)| tokens)
+                let is_named = |name: &str| format!("{module}.").ends_with(&unwrapped(&format!("{name}.")));
+                modules.iter().find(|(name, _)| is_named(name)).map_or(&[], |(_, tokens)| tokens)
             }
             None => &[],
         }

@@ -1,10 +1,11 @@
 //! Reads a PEFT adapter, and applies it to its base checkpoint.
 
 mod config;
+mod experts;
 mod saved;
 mod update;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -62,9 +63,16 @@ impl Checkpoint {
         if self.format().is_some() {
             return Err(Error::Unsupported("its base is quantized: name the unquantized model with --base".into()));
         }
-        let stored = Tensors::of(&[header], None)?;
+        let (vision, text): (BTreeMap<_, _>, _) =
+            Tensors::of(&[header], None)?.0.into_iter().partition(|(name, _)| unused::is_vision(name));
+        let stored = Tensors(text);
         if stored.0.is_empty() {
-            return Err(Error::malformed(ADAPTER_WEIGHTS, "it holds no tensor, so the adapter would change nothing"));
+            let problem = "it holds no tensor of the text model, so the adapter would change nothing";
+            return Err(Error::malformed(ADAPTER_WEIGHTS, problem));
+        }
+        if !vision.is_empty() {
+            let names = unused::list(&Vec::from_iter(vision.keys().map(String::as_str)));
+            self.listing.warnings.push(format!("the adapter's changes to the vision tower are left out: {names}"));
         }
         let Saved { base, copies, mut updates, repeated } = Saved::sort(stored, &adapter.config);
         let own_files =
@@ -113,8 +121,12 @@ impl Checkpoint {
         self.locate_all()?;
 
         let scaling = adapter.config.scaling()?;
+        let mut fused = experts::take_fused(self.network(), &mut updates, &adapter.config, &scaling)?;
         for stored in self.matrices.values_mut() {
-            if let Some((module, parts)) = spellings(&stored.dense.module).find_map(|name| updates.remove_entry(&name))
+            if let Some(update) = fused.remove(&stored.dense.module) {
+                stored.update = Some(update);
+            } else if let Some((module, parts)) =
+                spellings(&stored.dense.module).find_map(|name| updates.remove_entry(&name))
             {
                 stored.update = Some(LoraUpdate::new(&stored.dense, &module, parts, &adapter.config, &scaling)?);
             }

@@ -7,11 +7,12 @@ use std::collections::BTreeMap;
 
 use super::config::AdapterConfig;
 use crate::Location;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, name_in_training};
 
 const DEFAULT_ADAPTER: &str = "default";
 const TRAINED_COPY: &str = "modules_to_save";
-const WRAPPED_LAYERS: [&str; 2] = ["base_layer", "original_module"];
+pub(super) const BASE_LAYER: &str = "base_layer";
+const WRAPPED_LAYERS: [&str; 2] = [BASE_LAYER, "original_module"];
 const TOKEN_WRAPPER: &str = "token_adapter";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,6 +44,13 @@ pub(super) struct Saved {
     pub updates: BTreeMap<String, BTreeMap<AdapterPart, Location>>,
     /// The names of duplicates: tensors that play the same part in a module as another does.
     pub repeated: Vec<String>,
+}
+
+/// The module that a LoRA tensor belongs to, by the name that the config's patterns were matched against.
+pub(super) fn module_in_training(tensor: &Location) -> String {
+    let name = name_in_training(&tensor.name);
+    let words = name.split('.').take_while(|word| PARTS.iter().all(|part| part.0 != *word));
+    Vec::from_iter(words.filter(|word| *word != BASE_LAYER)).join(".")
 }
 
 impl Saved {

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::config::{AdapterConfig, LoraScaling};
-use super::saved::AdapterPart;
+use super::saved::{AdapterPart, module_in_training};
 use crate::location::FLOATS;
-use crate::lora::{LoraUpdate, LowRank};
+use crate::lora::{Factor, LoraUpdate, LowRank};
 use crate::{ADAPTER_CONFIG, Dense, Error, Location};
 
 impl LoraUpdate {
@@ -27,11 +27,16 @@ impl LoraUpdate {
             }
             update.token_rows = Some((tokens.to_vec(), checked(rows, &[tokens.len(), dense.columns])?));
         }
-        if parts.is_empty() {
-            return Ok(update);
+        let Some(trained) = parts.values().next().map(module_in_training) else { return Ok(update) };
+        let parameter = Some(format!("{trained}.weight")).filter(|name| config.targets_parameter(name));
+        if parameter.is_some() && dense.transposed {
+            return Err(Error::Unsupported(format!(
+                "{ADAPTER_CONFIG}: target_parameters is not supported on the Conv1D layer {module}"
+            )));
         }
 
-        let ((rank, scale), is_embedding) = (scaling.of(module), parts.contains_key(&AdapterPart::EmbeddingA));
+        let ((rank, scale), is_embedding) =
+            (scaling.of(&parameter.unwrap_or(trained)), parts.contains_key(&AdapterPart::EmbeddingA));
         let mut take = |part, name: &str, shape: &[usize]| {
             let missing = || Error::tensor(&format!("{module}.{name}"), "is missing from the adapter");
             checked(Location { transposed: is_embedding, ..parts.remove(&part).ok_or_else(missing)? }, shape)
@@ -58,11 +63,12 @@ impl LoraUpdate {
                 format!("is not part of the adapter that {ADAPTER_CONFIG} describes"),
             ));
         }
+        let (left, right) = (Factor::whole(left), Factor::whole(right));
         Ok(Self { low_rank: Some(LowRank { left, right, rank, scale, lengths }), ..update })
     }
 }
 
-fn checked(location: Location, shape: &[usize]) -> Result<Location, Error> {
+pub(super) fn checked(location: Location, shape: &[usize]) -> Result<Location, Error> {
     if location.bytes == 0 {
         let problem = "is empty, as when DeepSpeed's ZeRO-3 saves without gathering the weights";
         return Err(Error::tensor(&location.name, problem));
