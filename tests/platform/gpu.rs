@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 use gauntlet_proto::v1::*;
-use gauntlet_testkit::TinyModel;
+use gauntlet_testkit::{TinyModel, recorded_model};
 use serde_json::{Value, json};
 use tempfile::NamedTempFile;
 use tokio::process::Command;
@@ -51,7 +51,7 @@ async fn replica(server: &Server) -> Replica {
 
 #[tokio::test]
 async fn every_operation_and_architecture_agrees_with_the_cpu() {
-    for (capability, only, least) in [("90", "", 180), ("80", "fp8", 30)] {
+    for (capability, only, least) in [("90", "", 230), ("80", "fp8", 30)] {
         let (passed, failed) = selftest(only, &[("CAPABILITY", capability)]).await;
         assert!(failed.is_empty() && passed.len() >= least, "{} passed, and not {failed:?}", passed.len());
     }
@@ -76,6 +76,8 @@ async fn each_planted_bug_is_caught_and_the_checks_after_it_still_run() {
             "p.input_scales[this_row()] :",
             "1.08f * p.input_scales[this_row()] :",
         ),
+        ("a router that is ignored", "MoeForCausalLM none", "= id_of(chosen)", "= rank"),
+        ("a fork with the wrong history", "delta net 2x6", "state_in(p, run.from)", "state_in(p, run.to)"),
         ("a split left out", "linear int8", "split < p.splits", "split < 1"),
         (
             "a read past the end",
@@ -150,6 +152,38 @@ async fn a_replica_draws_what_its_logits_say_replays_graphs_and_scores() {
 }
 
 #[tokio::test]
+async fn a_hybrid_with_experts_and_a_windowed_model_replay_graphs_and_agree_with_the_cpu() {
+    for name in ["qwen3.5-moe", "gemma3"] {
+        let (model, replays) = (recorded_model(name), NamedTempFile::new().unwrap());
+        let args = [model.to_str().unwrap(), "--profile", "none", "--kv-cache-mib", "16"];
+        let mut command = emulated(&["serve"], &[("REPLAYS", replays.path().to_str().unwrap())]);
+        let (server, on_cpu) = (Server::start(command.args(args)).await, Server::serve(&args).await);
+        std::fs::write(&replays, "").unwrap();
+
+        // The candidates fork within a block, and go on until a block has left Gemma's window of 21.
+        let prompt = Vec::from_iter(20..49);
+        let mut request = json!({"prompt": prompt, "n": 3, "max_tokens": 14, "seed": 5, "ignore_eos": true, "return_tokens_as_token_ids": true});
+        let sampled_on_device = server.complete(request.clone()).await;
+        let launches = std::fs::read_to_string(&replays).unwrap();
+        assert!(launches.lines().count() >= 9, "{name}: {launches}");
+
+        request["logprobs"] = 0.into();
+        let (reply, mut errors) = (server.complete(request).await, Vec::new());
+        assert_ne!(reply["choices"][0]["text"], reply["choices"][1]["text"]);
+        for (index, choice) in reply["choices"].as_array().unwrap().iter().enumerate() {
+            assert_eq!(choice["text"], sampled_on_device["choices"][index]["text"], "{name}");
+            let id = |token: &Value| token.as_str().unwrap()["token_id:".len()..].parse::<u32>().unwrap();
+            let ids = prompt.iter().copied().chain(choice["logprobs"]["tokens"].as_array().unwrap().iter().map(id));
+            let echo = json!({"prompt": Vec::from_iter(ids), "max_tokens": 0, "echo": true, "logprobs": 0});
+            let expected = on_cpu.complete(echo).await["choices"][0]["logprobs"].take();
+            let at = |logprobs: &Value, at: usize| logprobs["token_logprobs"][at].as_f64().unwrap();
+            errors.extend((0..14).map(|new| (at(&choice["logprobs"], new) - at(&expected, prompt.len() + new)).abs()));
+        }
+        assert!(errors.iter().all(|&error| error < 0.08), "{name}: {errors:?}");
+    }
+}
+
+#[tokio::test]
 async fn a_replica_leaves_out_a_fast_path_that_fails_its_test_and_does_not_start_if_all_do() {
     let model = TinyModel::llama(1);
     for (settings, left_out) in [
@@ -178,6 +212,11 @@ async fn the_cache_takes_its_share_and_a_model_that_does_not_fit_is_refused_with
     let said =
         fail(&mut emulated(&["bench", "--synthetic", "mistral-24b", "--profile", "fp8"], &[("GPUS", "24000")])).await;
     assert!(said.contains("it needs 27") && said.contains("has 239") && said.contains("weights take 225"), "{said}");
+
+    let args = ["bench", "--synthetic", "qwen3.5-35b-a3b", "--profile", "int8"];
+    let said = fail(&mut emulated(&args, &[("GPUS", "24000")])).await;
+    // Ten states of 63 MiB are three quarters of the cache.
+    assert!(said.contains("weights take 341") && said.contains("space 55") && said.contains("cache 838"), "{said}");
 }
 
 #[tokio::test]

@@ -25,7 +25,7 @@ pub struct ReplicaMemory {
     /// Weights and working space.
     pub model_bytes: usize,
     pub classifier_cache_bytes: usize,
-    /// The KV cache of one full-length chat.
+    /// The KV cache and the recurrent states of one full-length chat.
     pub chat_cache_bytes: usize,
 }
 

@@ -18,20 +18,25 @@ pub struct CacheArgs {
     pub kv_cache_percent: u8,
 }
 
-pub fn blocks_of(chat: &Settings) -> usize {
+fn blocks_of(chat: &Settings) -> usize {
     blocks_for_any_prompt(chat.max_input_tokens, chat.best_of, chat.reserved_output_tokens())
 }
 
 /// The one more is for a snapshot that the chat's next turn starts from.
-pub fn states_of(chat: &Settings) -> usize {
+fn states_of(chat: &Settings) -> usize {
     states_needed(chat.best_of) + 1
+}
+
+/// The GPU memory that the cache needs for one full-length chat.
+pub fn bytes_of(chat: &Settings, footprint: &Footprint) -> usize {
+    CacheSize::bytes_to_hold(blocks_of(chat) * footprint.block_bytes, states_of(chat) * footprint.state_bytes)
 }
 
 impl CacheArgs {
     /// Returns the default bytes for all the KV caches on a GPU. It fails before anything is loaded if the models do
     /// not fit.
     pub fn on_gpu(&self, cuda: &Cuda, footprint: Footprint, chat: &Settings) -> anyhow::Result<usize> {
-        let least_cache = footprint.classifier_cache + blocks_of(chat) * footprint.block_bytes;
+        let least_cache = footprint.classifier_cache + bytes_of(chat, &footprint);
         let (cache, free) = (self.kv_cache_mib.map_or(least_cache, |mib| (mib as usize) << 20), cuda.free_bytes()?);
         let [needed, weights, working, cache, available] =
             [footprint.fixed() + cache, footprint.weights, footprint.working, cache, free]

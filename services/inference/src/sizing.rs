@@ -17,7 +17,7 @@ use gauntlet_cuda::{DeviceChoice, Footprint, Gpu};
 use gauntlet_requests::Settings;
 use serde_json::{Value, json};
 
-use crate::cache_size::blocks_of;
+use crate::cache_size::bytes_of;
 
 /// A program that serves replicas calls this first. It returns `None` unless the arguments are one of the questions.
 pub fn answer_if_asked() -> Option<ExitCode> {
@@ -53,6 +53,6 @@ fn memory(settings: &Path, artifacts: &[OsString]) -> anyhow::Result<Value> {
     Ok(json!({
         "model_bytes": footprint.fixed(),
         "classifier_cache_bytes": footprint.classifier_cache,
-        "chat_cache_bytes": footprint.block_bytes * blocks_of(&chat),
+        "chat_cache_bytes": bytes_of(&chat, &footprint),
     }))
 }

@@ -149,12 +149,11 @@ template <int SIZE> struct WarpRows {
 template <int SIZE> DEVICE void attend(const Attend& p, SharedKv<SIZE>& stage) {
     const QueryTile tile = p.tiles[blockIdx.x];
     if (tile.rows == 0) return;
-    const int start = max(tile.start, tile.least_visible - p.window);
     const bool has_rows = 16 * warp() < tile.rows;
-    if (start < tile.end) fetch(p, tile, stage, start, 0);
+    fetch(p, tile, stage, tile.start, 0);
     WarpRows<SIZE> rows;
     rows.begin(p, tile);
-    for (int first = start; first < tile.end; first += SharedKv<SIZE>::POSITIONS) {
+    for (int first = tile.start; first < tile.end; first += SharedKv<SIZE>::POSITIONS) {
         await_copies();
         __syncthreads();
         fetch(p, tile, stage, first, 1);

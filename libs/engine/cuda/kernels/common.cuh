@@ -5,6 +5,8 @@ using Offset = long long;
 DEVICE int lane() { return threadIdx.x % WARP; }
 DEVICE int warp() { return threadIdx.x / WARP; }
 DEVICE int warps() { return blockDim.x / WARP; }
+DEVICE int this_row() { return blockIdx.x; }
+DEVICE float sigmoid(float x) { return __fdividef(1, 1 + __expf(x < -80 ? 80.0f : -x)); }
 DEVICE float minus_infinity() { return __uint_as_float(0xff800000); }
 DEVICE float low_half(unsigned pair) { return __uint_as_float(pair << 16); }
 DEVICE float high_half(unsigned pair) { return __uint_as_float(pair & 0xffff0000); }

@@ -3,8 +3,6 @@
 // Each operation is optional, and reads what the previous one wrote while that is still in the cache. For example, one
 // launch can add up a product's sums, add the residual, normalise, and round the row for the next product.
 
-DEVICE int this_row() { return blockIdx.x; }
-
 DEVICE void embed(const Embed& p) {
     unsigned id = p.ids[this_row()];
     if (id >= PLACEHOLDER) id = p.sampled[id - PLACEHOLDER];
@@ -90,6 +88,12 @@ DEVICE void merge(const Merge& p) {
     }
 }
 
+DEVICE void gather_heads(const GatherHeads& p) {
+    for (int column = threadIdx.x; column < p.out.width; column += blockDim.x) {
+        row_of(p.out, this_row())[column] = row_of(p.input, this_row())[p.heads[column / p.size] * p.size + column % p.size];
+    }
+}
+
 DEVICE void normalize(const Normalize& p) {
     const int width = p.input.width;
     float mean = 0, squares = 0;
@@ -132,6 +136,18 @@ DEVICE void rope(const ApplyRope& p) {
         const float a = values[0], b = values[half], cosine = angles[pair % half], sine = angles[half + pair % half];
         values[0] = a * cosine - b * sine;
         values[half] = b * cosine + a * sine;
+    }
+}
+
+DEVICE void gate(const Gate& p) {
+    const float* gates = row_of(p.gates, this_row()) + p.first;
+    EACH_COLUMN(column, p.out.width) {
+        Four four = read(p.out, this_row(), column);
+        EACH_OF_FOUR(i) {
+            const float by = gates[p.for_whole_row ? 0 : min(column + i, p.out.width - 1)];
+            four.at[i] *= sigmoid(by) * (p.silu ? by : 1.0f);
+        }
+        write(p.out, this_row(), column, four, false);
     }
 }
 
@@ -183,10 +199,14 @@ KERNEL(each_row, EachRow, MOST_THREADS, 1) {
     ROW_OP(embed, out)
     ROW_OP(epilogue, out)
     ROW_OP(merge, out)
+    ROW_OP(combine, out)
+    ROW_OP(gather_heads, out)
     ROW_OP(normalize, out)
     ROW_OP(normalize_heads, out)
     ROW_OP(rope, out)
+    ROW_OP(gate, out)
     ROW_OP(store, input)
+    ROW_OP(route, scores)
     ROW_OP(encode, input)
 }
 

@@ -1,5 +1,6 @@
 //! Attention is one launch that writes partial results, and a row operation that merges them.
 
+use gauntlet_checkpoint::Heads;
 use gauntlet_engine::{AttentionMetadata, BlockId, Fault, KvView};
 
 use crate::driver::DeviceBuffer;
@@ -17,13 +18,13 @@ pub struct PagedAttention {
     sums: DeviceBuffer,
     peaks: DeviceBuffer,
     totals: DeviceBuffer,
-    /// Layers in a row mostly have the same views, so the last tiling is kept here.
-    last: Option<Tiled>,
+    /// A step has few distinct tables and windows, so each one's tiling is computed once.
+    tilings: Vec<Tiled>,
 }
 
 struct Tiled {
-    /// The step's number, and the query heads, key heads and head size.
-    key: [usize; 4],
+    step: u64,
+    key: (Heads, Option<usize>),
     views: Vec<KvView>,
     tables: Vec<BlockId>,
     tile_count: usize,
@@ -40,13 +41,15 @@ impl PagedAttention {
         metadata: AttentionMetadata<'_>,
         out: &mut Rows,
     ) -> Result<(), Fault> {
-        let key = [step.number as usize, cache.heads.queries, cache.heads.keys, cache.heads.size];
-        let last = self
-            .last
-            .take()
-            .filter(|last| last.key == key && last.views == metadata.views && last.tables == metadata.tables);
-        let tiled = last.map_or_else(|| self.tile(step, key, cache, qkv.padded(), metadata), Ok)?;
-        let Tiled { tile_count, params, .. } = *self.last.insert(tiled);
+        self.tilings.retain(|tiled| tiled.step == step.number);
+        let key = (cache.heads, metadata.attention.window);
+        let fits = |tiled: &Tiled| tiled.key == key && tiled.tables == metadata.tables && tiled.views == metadata.views;
+        let index = self.tilings.iter().position(fits).unwrap_or(self.tilings.len());
+        if index == self.tilings.len() {
+            let tiled = self.tile(step, key, cache, qkv.padded(), metadata)?;
+            self.tilings.push(tiled);
+        }
+        let Tiled { tile_count, params, .. } = self.tilings[index];
 
         let (cache, attention) = (cache.layer(layer), metadata.attention);
         let (cap, window) = (attention.cap.unwrap_or_default(), attention.window.unwrap_or(usize::MAX));
@@ -68,7 +71,7 @@ impl PagedAttention {
     fn tile(
         &mut self,
         step: &mut Step,
-        key: [usize; 4],
+        key: (Heads, Option<usize>),
         cache: &Cache,
         rows: usize,
         metadata: AttentionMetadata<'_>,
@@ -90,6 +93,13 @@ impl PagedAttention {
             parts,
             ..Attend::default()
         };
-        Ok(Tiled { key, views: metadata.views.into(), tables: metadata.tables.into(), tile_count, params })
+        Ok(Tiled {
+            step: step.number,
+            key,
+            views: metadata.views.into(),
+            tables: metadata.tables.into(),
+            tile_count,
+            params,
+        })
     }
 }

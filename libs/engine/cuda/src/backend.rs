@@ -9,31 +9,39 @@ use gauntlet_engine::{
     KvTables, Linear, LoadError, NormWeights, Output, Sampler,
 };
 
+use crate::experts::MOST_EXPERTS;
 use crate::fusion::RowOp;
-use crate::matrix::layout_of;
-use crate::params::{ApplyRope, Embed, Gather, MeanRows, Normalize, NormalizeHeads, WARP};
-use crate::{Cache, Cuda, DeviceState, Matrix, Rows, cache};
+use crate::params::{
+    ApplyRope, Embed, Gate, Gather, GatherHeads, LARGEST_DELTA_HEAD, MeanRows, Normalize, NormalizeHeads, WARP,
+};
+use crate::{Cache, Cuda, DeviceState, Experts, Matrix, Rows, States, cache, delta_net};
 
 const GATHER_THREADS: usize = 256;
 
-fn no_kernel() -> Fault {
-    Fault::Lost("the GPU has no kernels for experts or recurrent layers".into())
+impl Cuda {
+    /// Loads linear layers of one layout, end to end. The host holds only one of them at a time.
+    fn matrices(&self, linears: &[Linear]) -> Result<Matrix, LoadError> {
+        if self.random_weights {
+            return Ok(self.now(|state| Matrix::random(&mut state.step, &linears[0], linears.len()))?);
+        }
+        let matrix = self.now(|state| Matrix::allocate(&state.step, &linears[0], linears.len()))?;
+        for (index, linear) in linears.iter().enumerate() {
+            let weights = linear.weights()?;
+            self.now(|state| matrix.upload(&mut state.step, index, &weights))?;
+        }
+        Ok(matrix)
+    }
 }
 
 impl Backend for Cuda {
     type Matrix = Matrix;
     type Rows = Rows;
     type Cache = Cache;
-    type States = ();
-    type Experts = ();
+    type States = States;
+    type Experts = Experts;
 
     fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
-        let layout = layout_of(&linear);
-        if self.random_weights {
-            return Ok(self.now(|state| Matrix::random(&mut state.step, layout, linear.activation))?);
-        }
-        let weights = linear.weights()?;
-        Ok(self.now(|state| Matrix::upload(&mut state.step, layout, &weights))?)
+        self.matrices(&[linear])
     }
 
     fn upload(&self, values: &[f32], width: usize, out: &mut Rows) {
@@ -106,32 +114,49 @@ impl Backend for Cuda {
         self.state().step.row_op(rows.padded(), RowOp::ApplyRope(rope));
     }
 
-    fn gather_heads(&self, _: &Rows, _: &[u32], _: usize, _: &mut Rows) {
-        self.record(|_| Err(no_kernel()));
+    fn gather_heads(&self, input: &Rows, heads: &[u32], size: usize, out: &mut Rows) {
+        self.record(|DeviceState { step, .. }| {
+            let (out, heads) =
+                (out.reshape(step, input.count(), heads.len() * size)?, step.list(heads, heads.len(), 0)?);
+            step.row_op(input.padded(), RowOp::GatherHeads(GatherHeads { input: input.values(), heads, size, out }));
+            Ok(())
+        });
     }
 
-    fn gate(&self, _: &mut Rows, _: &Rows, _: Range<usize>) {
-        self.record(|_| Err(no_kernel()));
+    fn gate(&self, rows: &mut Rows, gates: &Rows, columns: Range<usize>) {
+        let (first, for_whole_row) = (columns.start, columns.len() == 1);
+        let gate = Gate { gates: gates.values(), first, for_whole_row, silu: false, out: rows.values() };
+        self.state().step.row_op(rows.padded(), RowOp::Gate(gate));
     }
 
-    fn experts(&self, _: ExpertLinears) -> Result<(), LoadError> {
-        Err(no_kernel().into())
+    fn experts(&self, ExpertLinears { routing, up, down }: ExpertLinears) -> Result<Experts, LoadError> {
+        assert!(up.len() <= MOST_EXPERTS, "a config with more experts is refused");
+        Ok(Experts { routing, count: up.len(), up: self.matrices(&up)?, down: self.matrices(&down)? })
     }
 
-    fn mix_experts(&self, _: &Rows, _: &Rows, _: &(), _: &mut Rows) {
-        self.record(|_| Err(no_kernel()));
+    fn mix_experts(&self, input: &Rows, scores: &Rows, experts: &Experts, out: &mut Rows) {
+        self.record(|state| state.mixtures.apply(&mut state.step, [input, scores], experts, out));
     }
 
-    fn state_bytes(&self, _: StateGroup) -> usize {
-        1
+    fn state_bytes(&self, group: StateGroup) -> usize {
+        delta_net::slot_bytes(group)
     }
 
-    fn states(&self, _: StateGroup, _: usize) -> io::Result<()> {
-        Err(io::Error::other(no_kernel()))
+    fn states(&self, group: StateGroup, slots: usize) -> io::Result<States> {
+        let size = group.shape.key_size.max(group.shape.value_size);
+        assert!(size <= LARGEST_DELTA_HEAD, "a config with larger heads is refused");
+        self.now(|state| States::new(&state.step, group, slots)).map_err(io::Error::other)
     }
 
-    fn delta_net(&self, _: &mut (), _: usize, _: &DeltaNetWeights<Rows>, _: DeltaNetInputs<'_, Rows>, _: &mut Rows) {
-        self.record(|_| Err(no_kernel()));
+    fn delta_net(
+        &self,
+        states: &mut States,
+        layer: usize,
+        weights: &DeltaNetWeights<Rows>,
+        inputs: DeltaNetInputs<'_, Rows>,
+        out: &mut Rows,
+    ) {
+        self.record(|state| state.delta_nets.apply(&mut state.step, (states, layer), weights, inputs, out));
     }
 
     fn block_bytes(&self, layout: CacheLayout) -> usize {

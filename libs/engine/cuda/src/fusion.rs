@@ -7,7 +7,8 @@
 use crate::encoding::encode_all;
 use crate::launcher::Launch;
 use crate::params::{
-    ApplyRope, EachRow, Embed, Encode, Epilogue, MOST_THREADS, Merge, Normalize, NormalizeHeads, Store, Values, WARP,
+    ApplyRope, Combine, EachRow, Embed, Encode, Epilogue, Gate, GatherHeads, MOST_THREADS, Merge, Normalize,
+    NormalizeHeads, Route, Store, Values, WARP,
 };
 
 /// With more rows than multiprocessors, blocks are made smaller, so that one runs while another waits at a barrier.
@@ -17,10 +18,15 @@ pub enum RowOp {
     Embed(Embed),
     Epilogue(Epilogue),
     Merge(Merge),
+    Combine(Combine),
+    GatherHeads(GatherHeads),
     Normalize(Normalize),
     NormalizeHeads(NormalizeHeads),
     ApplyRope(ApplyRope),
+    Gate(Gate),
     Store(Store),
+    /// The rows are the experts' inputs, which are rounded next.
+    Route(Route, Values),
     Encode(Encode),
 }
 
@@ -29,20 +35,26 @@ impl RowOp {
     /// read.
     fn flow(&self) -> (usize, Option<Values>, Values) {
         match self {
-            Self::Embed(Embed { out, .. }) | Self::Epilogue(Epilogue { out, .. }) | Self::Merge(Merge { out, .. }) => {
-                (0, None, *out)
-            }
-            Self::Normalize(Normalize { input, out, .. }) => (1, Some(*input), *out),
-            Self::NormalizeHeads(NormalizeHeads { out, .. }) => (2, Some(*out), *out),
-            Self::ApplyRope(ApplyRope { out, .. }) => (3, Some(*out), *out),
-            Self::Store(Store { input, .. }) => (4, Some(*input), *input),
-            Self::Encode(Encode { input, .. }) => (5, Some(*input), *input),
+            Self::Embed(Embed { out, .. })
+            | Self::Epilogue(Epilogue { out, .. })
+            | Self::Merge(Merge { out, .. })
+            | Self::Combine(Combine { out, .. }) => (0, None, *out),
+            Self::GatherHeads(GatherHeads { input, out, .. }) => (1, Some(*input), *out),
+            Self::Normalize(Normalize { input, out, .. }) => (2, Some(*input), *out),
+            Self::NormalizeHeads(NormalizeHeads { out, .. }) => (3, Some(*out), *out),
+            Self::ApplyRope(ApplyRope { out, .. }) => (4, Some(*out), *out),
+            // A gate for the whole row has a product of its own, which comes after that of the rows.
+            Self::Gate(Gate { for_whole_row: true, gates, out, .. }) => (5, Some(*gates), *out),
+            Self::Gate(Gate { out, .. }) => (5, Some(*out), *out),
+            Self::Store(Store { input, .. }) => (6, Some(*input), *input),
+            Self::Route(Route { scores, .. }, inputs) => (7, Some(*scores), *inputs),
+            Self::Encode(Encode { input, .. }) => (8, Some(*input), *input),
         }
     }
 
     /// Whether columns are independent of each other, so that several blocks can share a row.
     fn is_by_column(&self) -> bool {
-        matches!(self, Self::Embed(_) | Self::Epilogue(_))
+        matches!(self, Self::Embed(_) | Self::Epilogue(_) | Self::Combine(_))
             || matches!(self, Self::Encode(encode) if encode.scales.is_null())
     }
 }
@@ -84,10 +96,14 @@ impl RowLaunch {
             RowOp::Embed(embed) => self.params.embed = embed,
             RowOp::Epilogue(epilogue) => self.params.epilogue = epilogue,
             RowOp::Merge(merge) => self.params.merge = merge,
+            RowOp::Combine(combine) => self.params.combine = combine,
+            RowOp::GatherHeads(gather) => self.params.gather_heads = gather,
             RowOp::Normalize(normalize) => self.params.normalize = normalize,
             RowOp::NormalizeHeads(normalize) => self.params.normalize_heads = normalize,
             RowOp::ApplyRope(rope) => self.params.rope = rope,
+            RowOp::Gate(gate) => self.params.gate = gate,
             RowOp::Store(store) => self.params.store = store,
+            RowOp::Route(route, _) => self.params.route = route,
             RowOp::Encode(encode) => self.params.encode = encode,
         }
     }

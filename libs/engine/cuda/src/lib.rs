@@ -8,8 +8,10 @@ mod attention;
 mod backend;
 mod cache;
 mod choice;
+mod delta_net;
 mod driver;
 mod encoding;
+mod experts;
 mod footprint;
 mod fusion;
 mod launcher;
@@ -32,8 +34,10 @@ use gauntlet_engine::Fault;
 
 pub use cache::Cache;
 pub use choice::DeviceChoice;
+pub use delta_net::States;
 pub use driver::Gpu;
 use driver::{Blas, Context, Module};
+pub use experts::Experts;
 pub use footprint::{Footprint, STEP_TOKENS};
 use launcher::Launcher;
 pub use matrix::Matrix;
@@ -75,6 +79,8 @@ pub struct Cuda {
 struct DeviceState {
     products: linear::Products,
     attention: attention::PagedAttention,
+    mixtures: experts::Mixtures,
+    delta_nets: delta_net::DeltaNets,
     sampler: sampler::GpuSampler,
     step: Step,
     /// The first fault that occurred while this step was being recorded.
@@ -94,8 +100,8 @@ impl Cuda {
         };
         let available: FastPaths = FastPath::ALL.into_iter().filter(has).collect();
         let step = Step::new(&gpu, context.clone(), Launcher::new(&context, module, blas), available.clone())?;
-        let (products, attention, sampler) = Default::default();
-        let state = Mutex::new(DeviceState { products, attention, sampler, step, fault: None });
+        let (products, attention, mixtures, delta_nets, sampler) = Default::default();
+        let state = Mutex::new(DeviceState { products, attention, mixtures, delta_nets, sampler, step, fault: None });
         Ok(Self { gpu, available, random_weights: false, state })
     }
 

@@ -29,7 +29,7 @@ const PRODUCTS: [[&str; 3]; 4] = [
     ["product_int8_8", "product_int8_16", "product_int8_32"],
     ["product_int4_8", "product_int4_16", "product_int4_32"],
 ];
-const PRODUCT_WARPS: usize = PRODUCT_THREADS / WARP;
+pub const PRODUCT_WARPS: usize = PRODUCT_THREADS / WARP;
 /// Columns are split until there are this many blocks for each multiprocessor, or a warp has only two steps.
 const BLOCKS_WANTED: usize = 4;
 const EXPAND_THREADS: usize = 256;
@@ -131,7 +131,7 @@ fn blas_shape(step: &mut Step, Matrix { layout, .. }: &Matrix, tokens: usize) ->
 }
 
 /// Returns the kernel's code for an activation, and its cap.
-fn activation_number(activation: Activation) -> (usize, f32) {
+pub fn activation_number(activation: Activation) -> (usize, f32) {
     match activation {
         Activation::Silu => (params::SILU, 0.0),
         Activation::Gelu => (params::GELU, 0.0),

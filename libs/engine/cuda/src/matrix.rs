@@ -2,7 +2,7 @@
 
 use bytemuck::Pod;
 use gauntlet_checkpoint::{Activation, Format};
-use gauntlet_engine::{Fault, Linear};
+use gauntlet_engine::{Fault, Linear, LinearWeights};
 use half::bf16;
 
 use crate::driver::DeviceBuffer;
@@ -10,6 +10,7 @@ use crate::layout::MatrixLayout;
 use crate::params::{FillRandomly, MOST_THREADS, PackedWeights};
 use crate::step::Step;
 
+/// It may hold several matrices of one layout end to end, as it does for a layer's experts.
 pub struct Matrix {
     pub(crate) layout: MatrixLayout,
     pub(crate) activation: Option<Activation>,
@@ -19,30 +20,40 @@ pub struct Matrix {
     row_scales: DeviceBuffer,
 }
 
-pub fn layout_of(linear: &Linear) -> MatrixLayout {
+fn layout_of(linear: &Linear) -> MatrixLayout {
     MatrixLayout::of(&Vec::from_iter(&linear.stack), linear.codings.as_deref(), linear.gated)
 }
 
 impl Matrix {
-    pub(crate) fn upload(
-        step: &mut Step,
-        layout: MatrixLayout,
-        weights: &gauntlet_engine::LinearWeights,
-    ) -> Result<Self, Fault> {
-        let packed = layout.pack(&weights.parts);
-        let bias = layout.arrange(weights.bias.as_deref().unwrap_or_default()).map(Option::unwrap_or_default);
+    /// Makes room for `count` matrices like `linear`, which [`Self::upload`] fills.
+    pub(crate) fn allocate(step: &Step, linear: &Linear, count: usize) -> Result<Self, Fault> {
+        let (layout, has_bias) = (layout_of(linear), linear.stack.iter().any(|dense| dense.bias));
+        let room = |bytes: usize| {
+            let mut buffer = DeviceBuffer::default();
+            buffer.take::<u8>(&step.context, count * bytes).map(|_| buffer)
+        };
         Ok(Self {
             layout,
-            activation: weights.activation,
-            bias: sent(step, &Vec::from_iter(bias))?,
-            codes: sent(step, &packed.codes)?,
-            group_scales: sent(step, &packed.group_scales)?,
-            row_scales: sent(step, &packed.row_scales)?,
+            activation: linear.activation,
+            bias: room(if has_bias { size_of::<f32>() * layout.rows() } else { 0 })?,
+            codes: room(size_of::<u32>() * layout.words())?,
+            group_scales: room(size_of::<bf16>() * layout.group_scales())?,
+            row_scales: room(size_of::<f32>() * layout.row_scales())?,
         })
     }
 
+    pub(crate) fn upload(&self, step: &mut Step, index: usize, weights: &LinearWeights) -> Result<(), Fault> {
+        let packed = self.layout.pack(&weights.parts);
+        let bias = self.layout.arrange(weights.bias.as_deref().unwrap_or_default()).map(Option::unwrap_or_default);
+        send(step, &Vec::from_iter(bias), &self.bias, index)?;
+        send(step, &packed.codes, &self.codes, index)?;
+        send(step, &packed.group_scales, &self.group_scales, index)?;
+        send(step, &packed.row_scales, &self.row_scales, index)
+    }
+
     /// Generates random weights on the device, scaled so that outputs are about as large as inputs.
-    pub(crate) fn random(step: &mut Step, layout: MatrixLayout, activation: Option<Activation>) -> Result<Self, Fault> {
+    pub(crate) fn random(step: &mut Step, linear: &Linear, count: usize) -> Result<Self, Fault> {
+        let (layout, activation) = (layout_of(linear), linear.activation);
         let size = |usual_code: f32| 1.0 / (usual_code * (layout.inputs as f32).sqrt());
         let twice = |value: f32| u32::from(bf16::from_f32(value).to_bits()) * 0x1_0001;
         let (random_bits, set_bits, scale) = match layout.format {
@@ -57,9 +68,9 @@ impl Matrix {
             layout,
             activation,
             bias: DeviceBuffer::default(),
-            codes: filled(step, layout.words(), random_bits, set_bits)?,
-            group_scales: filled(step, layout.group_scales() / 2, 0, twice(scale))?,
-            row_scales: filled(step, layout.row_scales(), 0, scale.to_bits())?,
+            codes: filled(step, count * layout.words(), random_bits, set_bits)?,
+            group_scales: filled(step, count * layout.group_scales() / 2, 0, twice(scale))?,
+            row_scales: filled(step, count * layout.row_scales(), 0, scale.to_bits())?,
         };
         step.start().map(|()| matrix)
     }
@@ -76,10 +87,9 @@ impl Matrix {
     }
 }
 
-fn sent<T: Pod>(step: &mut Step, items: &[T]) -> Result<DeviceBuffer, Fault> {
-    let mut buffer = DeviceBuffer::default();
-    let place = buffer.take::<T>(&step.context, items.len())?;
-    step.transfers.send(bytemuck::cast_slice(items), place.cast()).map(|()| buffer)
+/// Sends `items` to the `index`-th place of that size in `buffer`.
+fn send<T: Pod>(step: &mut Step, items: &[T], buffer: &DeviceBuffer, index: usize) -> Result<(), Fault> {
+    step.transfers.send(bytemuck::cast_slice(items), buffer.start::<T>().plus(index * items.len()).cast())
 }
 
 pub fn filled(step: &mut Step, count: usize, random_bits: u32, set_bits: u32) -> Result<DeviceBuffer, Fault> {

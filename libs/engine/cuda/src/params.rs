@@ -35,7 +35,13 @@ constants! {
     PRODUCT_ROWS: usize = WARP;
     /// Each warp takes 16 query rows.
     ATTENTION_THREADS: usize = 128;
-    /// The slot of a padding row, whose keys and values are not stored.
+    DELTA_THREADS: usize = 128;
+    /// The columns of a recurrent state that one block takes.
+    STRIP_COLUMNS: usize = WARP;
+    LARGEST_DELTA_HEAD: usize = 256;
+    KEY_NORM_EPSILON: f32 = gauntlet_engine::KEY_NORM_EPSILON;
+    LEAST_LOG_DECAY: f32 = gauntlet_engine::LEAST_LOG_DECAY;
+    /// The slot of a padding row, whose keys and values are not stored, and of a state that is still zero.
     NO_SLOT: u32 = u32::MAX;
     NO_TOKEN: u32 = u32::MAX;
 
@@ -102,7 +108,6 @@ structs! {
         end: usize,
         /// The index, among each token's partial results, of the one that this tile writes.
         part: usize,
-        least_visible: usize,
     }
 
     /// Attention's partial results, by part and head.
@@ -141,6 +146,92 @@ structs! {
         count: usize,
     }
 
+    /// Up to a tile's size of one expert's choices, as a range of the sorted list. A tile with none is padding.
+    struct ExpertTile {
+        expert: usize,
+        first: usize,
+        count: usize,
+    }
+
+    struct SortChoices {
+        experts: Ptr<usize>,
+        /// This points to the number of rows that are not padding. Only their choices are sorted.
+        tokens: Ptr<usize>,
+        top_k: usize,
+        tile_size: usize,
+        tile_count: usize,
+        sorted: Ptr<usize>,
+        tiles: Ptr<ExpertTile>,
+    }
+
+    struct ExpertProduct {
+        /// These are the first expert's. The next two fields are the distances to the next expert's.
+        weights: PackedWeights,
+        expert_words: u64,
+        expert_group_scales: u64,
+        tiles: Ptr<ExpertTile>,
+        sorted: Ptr<usize>,
+        inputs: Ptr<bf16>,
+        choices_per_input: usize,
+        /// How many warps share a band.
+        splits: usize,
+        activation: usize,
+        cap: f32,
+        gated: bool,
+        outputs: usize,
+        /// Exactly one of `out` and `narrow_out` is set. It has a row for each choice.
+        out: Ptr<f32>,
+        narrow_out: Ptr<bf16>,
+        stride: usize,
+    }
+
+    struct DeltaLayout {
+        key_heads: usize,
+        value_heads: usize,
+        key_size: usize,
+        value_size: usize,
+        taps: usize,
+        /// The sizes of a key and of a value, padded with zeros.
+        key_stride: usize,
+        value_stride: usize,
+        /// A convolved row has the queries and the keys, then the values, then four floats of rates for each value head.
+        values_at: usize,
+        rates_at: usize,
+        /// Where a state's matrices begin.
+        matrices_at: usize,
+    }
+
+    struct StateRun {
+        start: usize,
+        end: usize,
+        from: u32,
+        to: u32,
+    }
+
+    /// The first row of a chain of runs, and the slot that it continues from.
+    struct ChainStart {
+        row: usize,
+        slot: u32,
+    }
+
+    struct DeltaNet {
+        layout: DeltaLayout,
+        projected: Values,
+        rates: Values,
+        convolution: Values,
+        decay: Values,
+        /// This layer's state in the first slot.
+        states: Ptr<f32>,
+        slot_floats: u64,
+        /// One for each row.
+        starts: Ptr<ChainStart>,
+        /// The index of each chain's first run, followed by the total number of runs.
+        chains: Ptr<usize>,
+        runs: Ptr<StateRun>,
+        convolved: Values,
+        out: Values,
+    }
+
     struct Embed {
         table: PackedWeights,
         ids: Ptr<u32>,
@@ -177,6 +268,20 @@ structs! {
         out: Values,
     }
 
+    struct Combine {
+        results: Values,
+        weights: Ptr<f32>,
+        top_k: usize,
+        out: Values,
+    }
+
+    struct GatherHeads {
+        input: Values,
+        heads: Ptr<u32>,
+        size: usize,
+        out: Values,
+    }
+
     struct Normalize {
         input: Values,
         weight: Values,
@@ -202,6 +307,25 @@ structs! {
         out: Values,
     }
 
+    struct Gate {
+        gates: Values,
+        /// The column of the first gate.
+        first: usize,
+        for_whole_row: bool,
+        /// Whether the factor is the gate's SiLU, rather than its sigmoid.
+        silu: bool,
+        out: Values,
+    }
+
+    struct Route {
+        scores: Values,
+        top_k: usize,
+        renormalised: bool,
+        /// Each choice's expert and weight.
+        experts: Ptr<usize>,
+        weights: Ptr<f32>,
+    }
+
     struct Store {
         input: Values,
         slots: Ptr<u32>,
@@ -221,10 +345,14 @@ structs! {
         embed: Embed,
         epilogue: Epilogue,
         merge: Merge,
+        combine: Combine,
+        gather_heads: GatherHeads,
         normalize: Normalize,
         normalize_heads: NormalizeHeads,
         rope: ApplyRope,
+        gate: Gate,
         store: Store,
+        route: Route,
         encode: Encode,
     }
 

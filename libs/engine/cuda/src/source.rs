@@ -17,8 +17,11 @@ pub fn source() -> String {
             "formats.cuh",
             "product.cu",
             "attention.cu",
-            "rows.cu",
             "sampler.cu",
+            "routing.cu",
+            "rows.cu",
+            "experts.cu",
+            "delta_net.cu",
             "measure.cu"
         )
 }
@@ -36,7 +39,7 @@ mod tests {
             println!("{log}");
             assert!(!log.contains("warning"), "{log}");
             let kernels: Vec<_> = log.split("Function properties for ").skip(1).collect();
-            assert_eq!(kernels.len(), 24, "{log}");
+            assert_eq!(kernels.len(), 43, "{log}");
             for kernel in kernels {
                 let uses_no_stack = kernel.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
                 assert!(uses_no_stack, "sm_{capability}: {kernel}");

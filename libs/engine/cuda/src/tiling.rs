@@ -44,12 +44,11 @@ impl Tiling {
         let (mut tiles, mut parts) = (Vec::new(), vec![0; metadata.views.len()]);
         for PositionRun { tokens, positions } in position_runs {
             let views = &metadata.views[tokens.clone()];
-            let least_visible = views.iter().map(|view| view.visible).min().unwrap_or_default();
             for start in positions.clone().step_by(longest) {
                 let (end, part) = (positions.end.min(start + longest), parts[tokens.start]);
                 tiles.extend((tokens.start * group..tokens.end * group).step_by(TILE_ROWS).map(|first_row| {
                     let rows = TILE_ROWS.min(tokens.end * group - first_row);
-                    QueryTile { first_row, rows, table: views[0].table, start, end, part, least_visible }
+                    QueryTile { first_row, rows, table: views[0].table, start, end, part }
                 }));
                 parts[tokens.clone()].fill(part + 1);
             }
@@ -63,15 +62,16 @@ impl Tiling {
 
 fn position_runs(metadata: AttentionMetadata<'_>, max_tokens: usize) -> Vec<PositionRun> {
     let most_visible = |views: &[KvView]| views.iter().map(|view| view.visible).max().unwrap_or_default();
+    let least_visible = |views: &[KvView]| views.iter().map(|view| view.visible).min().unwrap_or_default();
     let mut all = Vec::new();
     for prefix_group in metadata.shared_prefix_groups(max_tokens) {
         let views = &metadata.views[prefix_group.tokens.clone()];
         let is_one_sequence = views.iter().all(|view| view.table == views[0].table);
-        let shared = most_visible(views).min(if is_one_sequence {
-            usize::MAX
-        } else {
-            prefix_group.shared_blocks * BLOCK_TOKENS
-        });
+        // A stale entry of a windowed table may name a block that another sequence has only partly filled.
+        let shared = match is_one_sequence {
+            true => most_visible(views),
+            false => least_visible(views).min(prefix_group.shared_blocks * BLOCK_TOKENS),
+        };
         let mut first = prefix_group.tokens.start;
         let start = views.iter().map(|view| view.first).min().unwrap_or_default();
         all.push(PositionRun { tokens: prefix_group.tokens, positions: start.min(shared)..shared });
@@ -79,6 +79,11 @@ fn position_runs(metadata: AttentionMetadata<'_>, max_tokens: usize) -> Vec<Posi
             all.push(PositionRun { tokens: first..first + sequence.len(), positions: shared..most_visible(sequence) });
             first += sequence.len();
         }
+    }
+    // What is before every token's window is left out, since it may hold anything.
+    let window = metadata.attention.window.unwrap_or(usize::MAX);
+    for PositionRun { tokens, positions } in &mut all {
+        positions.start = positions.start.max(least_visible(&metadata.views[tokens.clone()]).saturating_sub(window));
     }
     all
 }

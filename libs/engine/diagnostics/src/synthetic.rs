@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use gauntlet_checkpoint::{Architecture, CONFIG_FILE, Checkpoint, WEIGHTS_FILE};
+use gauntlet_checkpoint::{Architecture, CONFIG_FILE, Checkpoint, Network, WEIGHTS_FILE};
 use half::bf16;
 use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
@@ -30,6 +30,15 @@ pub fn random(seed: u64, count: usize, size: f32) -> Vec<f32> {
 
 impl Synthetic {
     pub(crate) fn new(config: &Value, matrices: Matrices) -> anyhow::Result<Self> {
+        Self::edited(config, matrices, |_, _, _| {})
+    }
+
+    /// `edit` gets each tensor's name and its random values, before they are written.
+    pub(crate) fn edited(
+        config: &Value,
+        matrices: Matrices,
+        edit: fn(&Network, &str, &mut [f32]),
+    ) -> anyhow::Result<Self> {
         let (architecture, folder) = (Architecture::parse(config)?, TempDir::new()?);
         let network = &architecture.network;
         // Each tensor gets a name, a shape, and its values' centre and spread. The spread keeps a product's outputs as
@@ -48,8 +57,10 @@ impl Synthetic {
             let (start, count) = (end, shape.iter().product::<usize>());
             end += 2 * count as u64;
             if shape.len() != 2 || matrices == Matrices::Random {
-                let values = random(start, count, spread).into_iter().map(|value| bf16::from_f32(centre + value));
-                contents.push((start, values.flat_map(bf16::to_le_bytes).collect::<Vec<_>>()));
+                let mut values = Vec::from_iter(random(start, count, spread).into_iter().map(|value| centre + value));
+                edit(network, &name, &mut values);
+                let bytes = values.into_iter().flat_map(|value| bf16::from_f32(value).to_le_bytes());
+                contents.push((start, Vec::from_iter(bytes)));
             }
             header.insert(name, json!({"dtype": "BF16", "shape": shape, "data_offsets": [start, end]}));
         }

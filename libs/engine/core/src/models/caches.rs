@@ -30,6 +30,14 @@ impl CacheSize {
         Self { bytes: 0, blocks: tokens.div_ceil(BLOCK_TOKENS), states: PASSAGES_AT_ONCE * states_needed(1) }
     }
 
+    /// The least `bytes` whose two shares hold this much of keys and values, and this much of states.
+    pub fn bytes_to_hold(kv_bytes: usize, state_bytes: usize) -> usize {
+        match state_bytes {
+            0 => kv_bytes,
+            _ => 4 * kv_bytes.div_ceil(4 - STATE_QUARTERS).max(state_bytes.div_ceil(STATE_QUARTERS)),
+        }
+    }
+
     fn shape(self, plan: &CachePlan, block_bytes: usize, state_bytes: usize) -> CacheShape {
         let mut shape = CacheShape { windowed: plan.windowed, ..CacheShape::default() };
         if let Some(fitting) = (self.bytes / 4 * STATE_QUARTERS).checked_div(state_bytes) {

@@ -1,7 +1,7 @@
 //! Synthetic models, which can be timed with no download.
 
 use gauntlet_checkpoint::quantization::Profile;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::synthetic::{Matrices, Synthetic};
 
@@ -12,6 +12,9 @@ pub enum Shape {
     Mistral24b,
     /// One small layer, to try the command out
     MistralTiny,
+    /// 40 layers, 30 of them recurrent, hidden 2048, 8 of 256 experts of width 512, vocabulary 248320
+    #[value(name = "qwen3.5-35b-a3b")]
+    HybridMoe35b,
 }
 
 impl Shape {
@@ -21,15 +24,23 @@ impl Shape {
             profile != Profile::Auto,
             "--profile: auto chooses by quality, which random weights do not have"
         );
-        let [layers, hidden, wide, heads, key_heads, head_size, vocabulary, context] = match self {
-            Self::Mistral24b => [40, 5120, 32_768, 32, 8, 128, 131_072, 32_768],
-            Self::MistralTiny => [1, 64, 128, 2, 1, 32, 256, 256],
+        let config = match self {
+            Self::Mistral24b => mistral([40, 5120, 32_768, 32, 8, 128, 131_072, 32_768]),
+            Self::MistralTiny => mistral([1, 64, 128, 2, 1, 32, 256, 256]),
+            // Its other sizes are the family's defaults.
+            Self::HybridMoe35b => json!({
+                "architectures": ["Qwen3_5MoeForCausalLM"], "num_hidden_layers": 40, "hidden_size": 2048,
+                "intermediate_size": 512, "num_attention_heads": 16, "vocab_size": 248_320,
+            }),
         };
-        let config = json!({
-            "architectures": ["MistralForCausalLM"], "num_hidden_layers": layers, "hidden_size": hidden,
-            "intermediate_size": wide, "num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": head_size,
-            "vocab_size": vocabulary, "max_position_embeddings": context, "sliding_window": null, "rope_theta": 1e8,
-        });
         Synthetic::new(&config, Matrices::LeftOut)
     }
+}
+
+fn mistral([layers, hidden, wide, heads, key_heads, head_size, vocabulary, context]: [usize; 8]) -> Value {
+    json!({
+        "architectures": ["MistralForCausalLM"], "num_hidden_layers": layers, "hidden_size": hidden,
+        "intermediate_size": wide, "num_attention_heads": heads, "num_key_value_heads": key_heads, "head_dim": head_size,
+        "vocab_size": vocabulary, "max_position_embeddings": context, "sliding_window": null, "rope_theta": 1e8,
+    })
 }

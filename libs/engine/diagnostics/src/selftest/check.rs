@@ -16,6 +16,8 @@ pub mod limit {
     pub const FLOATS: f64 = 1e-4;
     /// For operands rounded to bf16, which moves each by up to 0.4%.
     pub const BF16: f64 = 0.02;
+    /// For two products in a row, and the gate between them.
+    pub const EXPERTS: f64 = 0.04;
     pub const ATTENTION: f64 = 0.05;
     pub const MODEL: f64 = 0.1;
     /// For inputs rounded to E4M3, which moves each by up to 6%.

@@ -1,10 +1,13 @@
 //! A device's results against the CPU's: each operation at odd shapes, and a tiny model of each architecture.
 
 mod check;
+mod delta_net;
+mod experts;
 mod models;
 mod operations;
 mod runner;
 mod sampler;
+mod steady_routing;
 
 use std::sync::Arc;
 
@@ -18,7 +21,10 @@ use self::check::{Backends, Check};
 pub use self::runner::{SelftestArgs, SelftestReport, selftest};
 
 fn checks() -> Vec<Check> {
-    [operations::checks(), sampler::checks(), models::checks()].into_iter().flatten().collect()
+    [operations::checks(), experts::checks(), delta_net::checks(), sampler::checks(), models::checks()]
+        .into_iter()
+        .flatten()
+        .collect()
 }
 
 fn warn_if_without_cublas(cuda: &Cuda) {

@@ -7,11 +7,12 @@ use gauntlet_checkpoint::Checkpoint;
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_device::on_device;
 use gauntlet_engine::models::{CacheSize, CausalModel, load_classifier, load_decoder};
-use gauntlet_engine::{Backend, Batch, BlockCopy, PLACEHOLDER, Sampler, SamplingParams};
+use gauntlet_engine::{Backend, Batch, BlockCopy, PLACEHOLDER, Sampler, SamplingParams, StateRun};
 use gauntlet_text::Passage;
 use serde_json::{Value, json};
 
 use super::check::{Check, compare, difference, limit};
+use super::steady_routing::route_by_token;
 use crate::synthetic::{Matrices, Synthetic};
 
 pub const BATCH_CHECK: &str = "batch of";
@@ -38,16 +39,36 @@ const CLASSES: [(&str, &str); 13] = [
     ("GPT2ForSequenceClassification", "{}"),
 ];
 
+/// These are made of parts that have checks of their own in each format, so each runs in floats and in one profile.
+const LATER_CLASSES: [(&str, Profile, &str); 9] = [
+    ("Qwen3_5ForCausalLM", Profile::Int8, HYBRID),
+    ("Qwen3_5MoeForCausalLM", Profile::Int4, HYBRID),
+    ("Qwen3_5MoeForSequenceClassification", Profile::Int8, HYBRID),
+    ("MixtralForCausalLM", Profile::Fp8, "{}"),
+    ("Qwen3MoeForCausalLM", Profile::Int8, r#"{"head_dim": 24}"#),
+    ("GraniteMoeSharedForCausalLM", Profile::Int4, r#"{"shared_intermediate_size": 40, "attention_multiplier": 0.2}"#),
+    (
+        "Gemma3ForCausalLM",
+        Profile::Int8,
+        r#"{"head_dim": 24, "sliding_window": 9, "num_hidden_layers": 3, "sliding_window_pattern": 2}"#,
+    ),
+    (
+        "Ministral3ForCausalLM",
+        Profile::Int8,
+        r#"{"head_dim": 24, "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 16.0,
+            "llama_4_scaling_beta": 0.3, "original_max_position_embeddings": 8}}"#,
+    ),
+    ("SmolLM3ForCausalLM", Profile::Int4, r#"{"no_rope_layer_interval": 2}"#),
+];
+const HYBRID: &str = r#"{"head_dim": 24, "full_attention_interval": 2, "shared_expert_intermediate_size": 40,
+    "linear_num_key_heads": 1, "linear_num_value_heads": 2, "linear_key_head_dim": 24, "linear_value_head_dim": 20}"#;
+
 pub fn checks() -> Vec<Check> {
     let mut all = Vec::new();
     for profile in PROFILES {
         for (class, own) in CLASSES {
-            let check = Check::new(format!("{class} {profile}"), limit::MODEL, move |pair| {
-                let model = tiny(class, own)?;
-                compare!(pair, |ops| outputs(ops, &model.checkpoint, profile))
-            });
             let is_usual = class == CLASSES[0].0;
-            let check = check.quick(is_usual && profile == Profile::Int8).in_fp8(profile == Profile::Fp8);
+            let check = whole_model(class, own, profile).quick(is_usual && profile == Profile::Int8);
             all.push(if is_usual { check.with_fast_path() } else { check });
         }
         for others in [7, 140] {
@@ -65,6 +86,9 @@ pub fn checks() -> Vec<Check> {
             all.push(check.in_fp8(profile == Profile::Fp8));
         }
     }
+    for (class, profile, own) in LATER_CLASSES {
+        all.extend([Profile::None, profile].map(|profile| whole_model(class, own, profile)));
+    }
     let async_scheduling = Check::new("decoding a step ahead".into(), 0.0, |pair| {
         let model = tiny(CLASSES[0].0, "{}")?;
         on_device!(&pair.device, |ops| async_decoding(decoder(ops, &model.checkpoint, Profile::Int8)?.as_mut()))
@@ -73,17 +97,26 @@ pub fn checks() -> Vec<Check> {
     all
 }
 
+fn whole_model(class: &'static str, own: &'static str, profile: Profile) -> Check {
+    let check = Check::new(format!("{class} {profile}"), limit::MODEL, move |pair| {
+        let model = tiny(class, own)?;
+        compare!(pair, |ops| outputs(ops, &model.checkpoint, profile))
+    });
+    check.in_fp8(profile == Profile::Fp8)
+}
+
 /// The config states each size under every family's name for it, so that it suits any class.
 fn tiny(class: &str, own: &str) -> Result<Synthetic> {
     let mut config = json!({
         "architectures": [class], "vocab_size": VOCABULARY, "max_position_embeddings": 128, "num_key_value_heads": 2,
         "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
         "n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128, "dim": 64, "hidden_dim": 96, "n_layers": 2, "n_heads": 4,
+        "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40,
         "id2label": {"0": "a", "1": "b", "2": "c", "3": "d", "4": "e"},
     });
     let own: serde_json::Map<String, Value> = serde_json::from_str(own)?;
     own.into_iter().for_each(|(field, value)| config[field] = value);
-    Synthetic::new(&config, Matrices::Random)
+    Synthetic::edited(&config, Matrices::Random, route_by_token)
 }
 
 fn tokens(seed: usize, count: usize) -> Vec<u32> {
@@ -105,14 +138,16 @@ fn logits(decoder: &mut dyn CausalModel, batch: &Batch) -> Result<Vec<f32>> {
 fn prefill() -> Batch {
     let mut batch = Batch { outputs: vec![PROMPT as u32 - 1], ..Batch::default() };
     batch.push(&tokens(0, PROMPT), 0, &[4, 5]);
+    batch.state_runs.push(StateRun { rows: 0..PROMPT, from: None, to: 5 });
     batch
 }
 
-/// A decoding step. Each candidate continues the prompt in its own copy of the last block.
+/// A decoding step. Each candidate continues the prompt in its own copy of the last block and the state.
 fn decode(step: usize, tokens: &[u32]) -> Batch {
     let mut batch = Batch::default();
     for (own, &token) in (0..).zip(tokens) {
-        batch.push(&[token], PROMPT + step, &[4, own]);
+        let row = batch.push(&[token], PROMPT + step, &[4, own]);
+        batch.state_runs.push(StateRun { rows: row..row + 1, from: Some(if step == 0 { 5 } else { own }), to: own });
         batch.outputs.push(own);
         batch.kv.copies.extend((step == 0).then_some(BlockCopy { from: 5, to: own, tokens: PROMPT % 16 }));
     }

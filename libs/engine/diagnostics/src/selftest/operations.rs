@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use gauntlet_checkpoint::{Activation, AttentionParams, Coding, Dtype, Format, Heads};
+use gauntlet_checkpoint::{Activation, AttentionParams, Coding, Dense, Dtype, Format, Heads};
 use gauntlet_engine::Output::{Add, Replace};
 use gauntlet_engine::{AttentionMetadata, Backend, Batch, BlockCopy, CacheLayout, KvTables, Linear, NormWeights};
 use serde_json::json;
@@ -11,7 +11,7 @@ use serde_json::json;
 use super::check::{Check, compare, limit};
 use crate::synthetic::{Matrices, Synthetic, random};
 
-const FORMATS: [(&str, Option<Format>); 4] =
+pub const FORMATS: [(&str, Option<Format>); 4] =
     [("bf16", None), ("fp8", Some(Format::Fp8)), ("int8", Some(Format::Int8)), ("int4", Some(Format::Int4))];
 /// Each case is tokens, outputs and columns, and whether it is a quick check. Together they reach every kernel, and the
 /// splitting of long rows.
@@ -61,6 +61,9 @@ pub fn checks() -> Vec<Check> {
         });
         all.push(check);
     }
+    all.push(Check::new("gather heads and gate".into(), limit::FLOATS, |pair| {
+        compare!(pair, |ops| gates(ops.as_ref()))
+    }));
     all.push(Check::new("head norm, RoPE and gather".into(), limit::FLOATS, |pair| {
         compare!(pair, |ops| heads(ops.as_ref()))
     }));
@@ -70,7 +73,10 @@ pub fn checks() -> Vec<Check> {
 }
 
 fn attention_checks() -> Vec<Check> {
-    let mut all = Vec::new();
+    let stale = Check::new("attention with stale blocks".into(), limit::ATTENTION, |pair| {
+        compare!(pair, |ops| attend_in_windows(ops.as_ref()))
+    });
+    let mut all = vec![stale.with_fast_path()];
     let variants = [("causal", None, None), ("windowed", Some(13), Some(2.0))];
     for (queries, keys, size) in [(4, 1, 128), (6, 2, 22), (1, 1, 256), (70, 1, 8)] {
         for (variant, window, cap) in variants {
@@ -108,11 +114,15 @@ impl TestLinear {
         let (files, gated) = (Synthetic::new(&config, Matrices::Random)?, activation.is_some());
         let [gate_and_up, _] = &files.checkpoint.network().blocks()[1];
         let stack: Vec<_> = gate_and_up.iter().take(1 + usize::from(gated)).map(|&dense| dense.clone()).collect();
-        let coding = |format: Format| Coding { format, group: format.least_group().min(columns), scales: Dtype::BF16 };
-        let codings = format.map(|format| vec![coding(format); stack.len()]);
+        let codings = codings(format, &stack);
         let linear = Linear { checkpoint: Arc::new(files.checkpoint.clone()), stack, codings, activation, gated };
         Ok(Self { linear, _files: files })
     }
+}
+
+pub fn codings(format: Option<Format>, stack: &[Dense]) -> Option<Vec<Coding>> {
+    let group = format?.least_group().min(stack[0].columns);
+    Some(vec![Coding { format: format?, group, scales: Dtype::BF16 }; stack.len()])
 }
 
 pub fn rows<B: Backend>(ops: &B, values: &[f32], width: usize) -> B::Rows {
@@ -121,7 +131,7 @@ pub fn rows<B: Backend>(ops: &B, values: &[f32], width: usize) -> B::Rows {
     rows
 }
 
-fn random_rows<B: Backend>(ops: &B, seed: u64, count: usize, width: usize) -> B::Rows {
+pub fn random_rows<B: Backend>(ops: &B, seed: u64, count: usize, width: usize) -> B::Rows {
     rows(ops, &random(seed, count * width, 2.0), width)
 }
 
@@ -156,6 +166,19 @@ fn norm<B: Backend>(ops: &B, tokens: usize, width: usize, centred: bool) -> Resu
     let off_centre = Vec::from_iter(random(3, tokens * width, 2.0).iter().map(|value| value + 1.0));
     let (input, mut out) = (rows(ops, &off_centre, width), random_rows(ops, 4, tokens, width));
     ops.normalize(&input, &norm, if centred { Add } else { Replace }, &mut out);
+    Ok(ops.download(&mut out)?.into())
+}
+
+/// Picks heads, normalises and rotates the first two, and gates the rows by each value and then as a whole.
+fn gates<B: Backend>(ops: &B) -> Result<Vec<f32>> {
+    let norm = NormWeights { weight: random_rows(ops, 1, 2, 38), bias: None, epsilon: 0.5 };
+    let [input, angles, gates] = [4 * 38, 10, 201].map(|width| random_rows(ops, width as u64, 3, width));
+    let mut out = B::Rows::default();
+    ops.gather_heads(&input, &[2, 0, 3, 0, 1], 38, &mut out);
+    ops.normalize_heads(&mut out, &norm);
+    ops.rope(&mut out, &angles, 0..2, 38);
+    ops.gate(&mut out, &gates, 11..201);
+    ops.gate(&mut out, &gates, 3..4);
     Ok(ops.download(&mut out)?.into())
 }
 
@@ -222,4 +245,34 @@ fn attend<B: Backend>(ops: &B, heads: Heads, attention: AttentionParams) -> Resu
         &mut out,
     );
     Ok(ops.download(&mut out)?.into())
+}
+
+/// One step attends through a windowed table, a full one, and both again, with columns after the values. The entries
+/// from before the long sequence's window name a block of NaN, and the block that the short sequence has partly filled.
+fn attend_in_windows<B: Backend>(ops: &B) -> Result<Vec<f32>> {
+    const BLOCKS: u32 = 11;
+    let heads = Heads { queries: 4, keys: 2, size: 22 };
+    let (width, mut all) = ((2 * heads.queries + 2 * heads.keys) * heads.size, Vec::new());
+    let mut cache = ops.cache(CacheLayout { layers: 1, heads, narrow: false }, BLOCKS as usize)?;
+    let every_slot = KvTables { slots: (0..16 * BLOCKS).collect(), ..KvTables::default() };
+    ops.store(&mut cache, 0, &rows(ops, &vec![f32::NAN; every_slot.slots.len() * width], width), &every_slot);
+
+    let (qkv, mut batches) = (random_rows(ops, 1, 8, width), Vec::new());
+    for (window, start, short, long) in [(Some(13), 48, [0], [0, 1, 1, 2, 3]), (None, 0, [4], [5, 6, 7, 8, 9])] {
+        let (mut earlier, mut batch) = (Batch::default(), Batch::default());
+        earlier.push(&vec![0; 66 - start], start, &long);
+        ops.store(&mut cache, 0, &random_rows(ops, 2, earlier.tokens.len(), width), &earlier.kv);
+        batch.push(&[0; 5], 0, &short);
+        batch.push(&[0; 3], 66, &long);
+        batches.push((AttentionParams { window, ..AttentionParams::plain(heads) }, batch));
+    }
+    let mut outs: [B::Rows; 4] = Default::default();
+    for (out, (attention, Batch { views, kv, .. })) in outs.iter_mut().zip(batches.iter().cycle()) {
+        ops.store(&mut cache, 0, &qkv, kv);
+        ops.attend(&cache, 0, &qkv, AttentionMetadata { attention: *attention, views, tables: &kv.tables }, out);
+    }
+    for out in &mut outs {
+        all.extend(ops.download(out)?);
+    }
+    Ok(all)
 }
