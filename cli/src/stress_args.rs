@@ -13,7 +13,7 @@ enum Kind {
     Rate,
     /// The highest rate that meets the budget, and what it costs
     Search,
-    /// Decide requests, with more questions in each at every level
+    /// Decide or /v1/systemone requests, with more questions in each at every level
     Questions,
     /// Whether the server serves the model at all
     Probe,
@@ -113,7 +113,7 @@ struct BudgetArgs {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Workload")]
 struct WorkloadArgs {
-    /// Conversations, prompts or Decide requests: JSON, JSON Lines or CSV, or - for stdin [default: synthetic prompts]
+    /// Conversations, prompts or questions: JSON, JSON Lines or CSV, or - for stdin [default: synthetic prompts]
     #[arg(long, value_name = "FILE")]
     workload: Option<PathBuf>,
     /// Skip the file's invalid rows, with a warning
@@ -131,7 +131,7 @@ struct WorkloadArgs {
     /// Replay the last N user turns of each conversation, with the server's own replies [default: 1]
     #[arg(long, value_name = "N")]
     turns: Option<u32>,
-    /// Send gRPC Decide requests with this many questions; a level each with --kind questions [default: 1,8,32,128,512]
+    /// Ask this many questions, by Decide or /v1/systemone; a level each with --kind questions [default: 1,8,32,128,512]
     #[arg(long, value_delimiter = ',', value_name = "N,...")]
     questions: Vec<u32>,
     /// Begin all synthetic prompts with the same N tokens

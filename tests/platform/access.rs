@@ -90,10 +90,9 @@ async fn each_role_may_call_what_the_manual_says_and_no_more() {
     for (role, models, completion) in [(0, 401, 401), (voter, 200, 403), (developer, 200, 404)] {
         let ask = |method, path| platform.server.request(method, path).bearer_auth(&keys[role]);
         assert_eq!(ask(Method::GET, "/v1/models").send().await.unwrap().status(), models);
-        assert_eq!(
-            ask(Method::POST, "/v1/completions").json(&json!({"model": "a"})).send().await.unwrap().status(),
-            completion
-        );
+        for path in ["/v1/completions", "/v1/systemone"] {
+            assert_eq!(ask(Method::POST, path).json(&json!({"model": "a"})).send().await.unwrap().status(), completion);
+        }
     }
 }
 

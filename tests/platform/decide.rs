@@ -8,7 +8,7 @@ use tonic::{Code, Status};
 
 use crate::support::*;
 
-async fn decide(server: &Server, request: Value) -> Result<DecideResponse, Status> {
+pub async fn decide(server: &Server, request: Value) -> Result<DecideResponse, Status> {
     Ok(server.channel.inference().decide(from_value::<DecideRequest>(&request).unwrap()).await?.into_inner())
 }
 

@@ -16,13 +16,13 @@ fn mock() -> String {
     format!("http://{}", gauntlet_mock::start().unwrap())
 }
 
-fn stress(url: &str, flags: &str) -> Command {
+pub fn stress(url: &str, flags: &str) -> Command {
     let mut command = gauntlet(&["stress", url, "--json"]);
     command.args(flags.split_whitespace());
     command
 }
 
-async fn report(command: &mut Command) -> Value {
+pub async fn report(command: &mut Command) -> Value {
     json_of(&succeed(command).await)
 }
 
@@ -176,7 +176,6 @@ async fn what_cannot_run_fails_at_once_with_its_cause() {
         (format!("http://{}", free_address()).as_str(), "", "cannot reach http://"),
         (&format!("grpc://{}", free_address()), "", "cannot reach grpc://"),
         (&url, "--ttft-budget 0", "--ttft-budget: must be from"),
-        (&url, "--questions 8", "Decide is only in Gauntlet's gRPC"),
         (&url, "--out report.txt", "must end in .json, .csv or .html"),
         (&url, "--out /absent/report.json", "--out: cannot write"),
     ] {

@@ -2,7 +2,7 @@
 """Write the tiny checkpoints, and record what `transformers` computes in float32 for them and for real models.
 
 pip install torch transformers peft
-python tests/reference/record.py [tiny] [real | ONE_REAL_MODEL] [text] [adapters]
+python tests/reference/record.py [tiny] [real | ONE_REAL_MODEL] [text] [adapters] [decision]
 """
 
 import json
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import adapters
+import decision
 import encoder_adapters
 import text
 import tiny
@@ -54,11 +55,14 @@ def record_models(parts: list[str]) -> None:
 
 
 def main() -> None:
-    parts = sys.argv[1:] or ["tiny", "real", "text", "adapters"]
+    parts = sys.argv[1:] or ["tiny", "real", "text", "adapters", "decision"]
     record_models(parts)
     if "adapters" in parts:
         with torch.no_grad():
             (DATA / "peft.json").write_text(json.dumps(dict(adapters.write_all(DATA / "adapters"))) + "\n")
+    if "decision" in parts:
+        with torch.no_grad():
+            (DATA / "decision.json").write_text(json.dumps(decision.record(DATA / "decision")) + "\n")
     if "text" in parts:
         (DATA / "text.json").write_text(json.dumps(text.record(), ensure_ascii=False) + "\n")
 

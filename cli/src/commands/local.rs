@@ -55,6 +55,7 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
     warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let role = match &architecture.classes {
         None => "chat model",
+        Some(_) if architecture.is_decision_model() => "decision model",
         Some(classes) if classes.gives_reward() => "reward model",
         Some(_) => "classifier",
     };

@@ -150,6 +150,7 @@ impl HeadArgs {
             "--base {}: it is itself a trained scorer: give its backbone",
             self.base
         );
+        backbone.check_is_no_decision_model().with_context(|| format!("--base {}", self.base))?;
         let layers = if self.layers.is_empty() { gauntlet_training::usual_layers(&backbone) } else { self.layers };
         let device = Offline::new(&self.device)?;
         let pooler = device.pooler(&backbone, &layers).with_context(|| format!("--base {}", self.base))?;

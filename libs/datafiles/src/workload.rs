@@ -3,10 +3,10 @@
 use std::path::Path;
 
 use gauntlet_proto::Timestamp;
-use gauntlet_proto::v1::WorkloadRow;
 use gauntlet_proto::v1::workload_row::Input;
-use gauntlet_requests::Invalid;
-use serde_json::json;
+use gauntlet_proto::v1::{DecideRequest, WorkloadRow};
+use gauntlet_requests::{Invalid, system_one};
+use serde_json::{Value, json};
 
 use crate::dialogue::{self, COLUMNS, RowInput, take_answer};
 use crate::fields::Field;
@@ -66,6 +66,9 @@ fn input(row: &Row, options: Options) -> Result<Input, String> {
     let is_chat = row.has(Field::ChatHistory) || row.has(Field::Messages);
     if let Some(questions) = row.filled(Field::Questions).filter(|_| !is_chat) {
         let questions = row.parse(questions).map_err(|_| questions.is_not("a list of questions"))?;
+        if questions.is_object() {
+            return named_questions(row, &questions).map(Input::Decide).map_err(|error| error.0);
+        }
         let by_head = row.filled(Field::UseRewardModel).map(|it| it.truth().ok_or_else(|| it.is_not("true or false")));
         let decide =
             json!({"state": row.text(Field::State)?, "questions": questions, "use_reward_model": by_head.transpose()?});
@@ -87,6 +90,16 @@ fn input(row: &Row, options: Options) -> Result<Input, String> {
     };
     take_answer(&mut messages);
     dialogue::chat(row, messages).map(Input::Chat)
+}
+
+/// Reads a request of `/v1/systemone`.
+fn named_questions(row: &Row, questions: &Value) -> Result<DecideRequest, Invalid> {
+    let state = match row.get(Field::State) {
+        Some(entry) if entry.kind == Kind::Json => system_one::state_text(&entry.text)?,
+        entry => entry.map_or(String::new(), |entry| entry.text.to_string()),
+    };
+    let questions = system_one::questions(questions)?.into_iter().map(|named| named.question).collect();
+    Ok(DecideRequest { state, questions, ..DecideRequest::default() })
 }
 
 fn number(entry: &Entry) -> Option<f64> {

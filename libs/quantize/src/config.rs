@@ -6,8 +6,8 @@ use std::io;
 use std::path::Path;
 
 use gauntlet_checkpoint::{
-    CONFIG_FILE, Checkpoint, Dense, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG, QUANTIZATION_METHOD,
-    SUPPORT_FILES, WEIGHTS_FIELD,
+    CONFIG_FILE, Checkpoint, DECISION_FILES, Dense, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG,
+    QUANTIZATION_METHOD, SUPPORT_FILES, WEIGHTS_FIELD,
 };
 use serde_json::{Map, Value, json};
 
@@ -17,7 +17,8 @@ use crate::plan::Plan;
 use crate::writer::{is_packed, tied_embedding};
 
 pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> Result<(), Error> {
-    for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()) {
+    let of_decision_model = DECISION_FILES.iter().filter(|_| source.decision_head().is_some());
+    for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()).chain(of_decision_model) {
         // Unlike `fs::copy`, this does not copy a read-only file's permissions.
         io::copy(&mut File::open(source.folder().join(file))?, &mut File::create(folder.join(file))?)?;
     }

@@ -8,10 +8,11 @@ use gauntlet_engine::{Backend, Linear};
 use gauntlet_text::Passage;
 use rayon::prelude::*;
 
-use crate::Error;
 use crate::logits::{Distribution, Position};
 use crate::mixture::around_expert_number;
 use crate::streamed::{Call, Ending, Runner, relative_error};
+use crate::texts::Text;
+use crate::{Error, decisions};
 
 /// How many rows of the head are in memory at a time.
 const HEAD_SLICE: usize = 2048;
@@ -29,15 +30,22 @@ pub fn measure(
     runner: Runner<'_>,
     artifact: &Checkpoint,
     source: Option<&Checkpoint>,
-    text: &[Passage],
+    gate: &Text,
 ) -> Result<Measured, Error> {
+    let text = &gate.passages;
     let theirs = source.map(|source| run(runner, "measuring the source", source, None, text)).transpose()?;
     let theirs = theirs.map(|pass| pass.ending);
     let Pass { ending: ours, mut layers, experts, unchosen } =
         run(runner, "measuring the artifact", artifact, source, text)?;
 
-    let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
-    layers.extend(compare_heads(runner, theirs.as_ref().unwrap_or(&ours), &ours, &mut positions)?);
+    let theirs = theirs.as_ref().unwrap_or(&ours);
+    let positions = if artifact.decision_head().is_some() {
+        decisions::compare(gate, [(source.unwrap_or(artifact), theirs.input.values()), (artifact, ours.input.values())])
+    } else {
+        let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
+        layers.extend(compare_heads(runner, theirs, &ours, &mut positions)?);
+        positions
+    };
     for (name, side) in [
         ("source", positions.iter().map(|at| at.source).collect::<Vec<_>>()),
         ("artifact", positions.iter().map(|at| at.artifact).collect()),

@@ -6,6 +6,7 @@
 mod calibrate;
 mod compensate;
 mod config;
+mod decisions;
 mod gate;
 mod hessian;
 mod job;

@@ -201,7 +201,7 @@ impl Recipe<'_> {
             ));
         }
         let Measured { divergence, perplexity, notes: of_gate } =
-            gate::measure(self.runner, artifact, unquantized, &gate.passages)?;
+            gate::measure(self.runner, artifact, unquantized, gate)?;
         notes.extend(of_gate);
         Ok(QualityReport {
             divergence,

@@ -2,16 +2,18 @@
 
 use std::collections::HashSet;
 
-use gauntlet_checkpoint::Checkpoint;
+use gauntlet_checkpoint::{Checkpoint, QuestionType};
 use gauntlet_requests::{Settings, conversations};
-use gauntlet_text::{Conversation, Formatter, Overflow, Passage, PassageTokenizer, Style, Tokenizer};
+use gauntlet_text::{Conversation, DecisionPrompt, Formatter, Overflow, Passage, PassageTokenizer, Style, Tokenizer};
 
-use crate::{Error, Options};
+use crate::{Error, Options, decisions};
 
 const CALIBRATION_TOKENS: usize = 12_288;
 const GATE_TOKENS: usize = 2048;
 /// A classifier gives one distribution for a passage, not for each token, so its gate reads more.
 const CLASSIFIER_GATE_TOKENS: usize = 4096;
+/// A decision model gives one for a question, whose prompt is longer than such a passage.
+const DECISION_GATE_TOKENS: usize = 8192;
 /// One conversation in this many is held out of calibration, for the gate.
 const HELD_OUT: u8 = 5;
 const BUILT_IN_TOKENS: usize = 512;
@@ -19,9 +21,12 @@ const BUILT_IN_TOKENS: usize = 512;
 #[derive(Default)]
 pub struct Text {
     pub passages: Vec<Passage>,
+    /// For a decision model, the type of each passage's question.
+    pub question_types: Vec<QuestionType>,
     /// How many of its tokens are from the user's conversations.
     pub own_tokens: usize,
-    room: usize,
+    /// How many more tokens it takes.
+    pub room: usize,
 }
 
 impl Text {
@@ -39,7 +44,11 @@ impl Texts {
     /// Takes the user's conversations first, and then built-in ones until there are enough.
     pub fn read(checkpoint: &Checkpoint, options: &Options) -> Result<Self, Error> {
         let reader = Reader::new(checkpoint, options)?;
-        let gate_tokens = if matches!(reader, Reader::Classifier(_)) { CLASSIFIER_GATE_TOKENS } else { GATE_TOKENS };
+        let gate_tokens = match reader {
+            Reader::Chat { .. } => GATE_TOKENS,
+            Reader::Classifier(_) => CLASSIFIER_GATE_TOKENS,
+            Reader::Decision { .. } => DECISION_GATE_TOKENS,
+        };
         let [mut calibration, mut gate] =
             [CALIBRATION_TOKENS, gate_tokens].map(|room| Text { room, ..Text::default() });
         let (built_in, mut seen) = (conversations::for_calibration(), HashSet::new());
@@ -51,7 +60,7 @@ impl Texts {
             if text.room == 0 {
                 continue;
             }
-            for passage in reader.passages(conversation, is_own, index)? {
+            for (passage, question_type) in reader.passages(conversation, is_own, index)? {
                 if passage.tokens.iter().any(|&token| token as usize >= checkpoint.architecture().vocabulary()) {
                     return Err(
                         gauntlet_requests::Invalid("its tokenizer has more tokens than its vocab_size".into()).into()
@@ -61,8 +70,14 @@ impl Texts {
                     text.room = text.room.saturating_sub(passage.tokens.len());
                     text.own_tokens += if is_own { passage.tokens.len() } else { 0 };
                     text.passages.push(passage);
+                    text.question_types.extend(question_type);
                 }
             }
+        }
+        if calibration.passages.is_empty() || gate.passages.is_empty() {
+            let context = checkpoint.architecture().context;
+            let problem = format!("its context of {context} tokens is too short for the text that measures it");
+            return Err(gauntlet_requests::Invalid(problem).into());
         }
         Ok(Self { calibration, gate })
     }
@@ -87,11 +102,18 @@ fn is_held_out(conversation: &Conversation) -> bool {
 enum Reader {
     Chat { tokenizer: Box<Tokenizer>, settings: Box<Settings>, context: usize },
     Classifier(PassageTokenizer),
+    Decision { prompt: Box<DecisionPrompt>, context: usize },
 }
 
 impl Reader {
     fn new(checkpoint: &Checkpoint, options: &Options) -> Result<Self, Error> {
         let (architecture, folder) = (checkpoint.architecture(), checkpoint.folder());
+        if architecture.is_decision_model() {
+            return Ok(Self::Decision {
+                prompt: Box::new(DecisionPrompt::of(checkpoint)?),
+                context: architecture.context,
+            });
+        }
         if architecture.classes.is_some() {
             return Ok(Self::Classifier(PassageTokenizer::of(checkpoint)?));
         }
@@ -100,15 +122,24 @@ impl Reader {
         Ok(Self::Chat { tokenizer, settings, context: architecture.context.min(Passage::MAX_TOKENS) })
     }
 
-    fn passages(&self, conversation: &Conversation, is_own: bool, index: usize) -> Result<Vec<Passage>, Error> {
+    fn passages(
+        &self,
+        conversation: &Conversation,
+        is_own: bool,
+        index: usize,
+    ) -> Result<Vec<(Passage, Option<QuestionType>)>, Error> {
         let (tokenizer, settings, context) = match self {
             Self::Chat { tokenizer, settings, context } => (tokenizer, settings, *context),
+            Self::Decision { prompt, context } => {
+                return decisions::passages(prompt, conversation, is_held_out(conversation), index, *context);
+            }
             Self::Classifier(tokenizer) => {
                 let reply = |turns: &[gauntlet_text::Turn]| {
                     let message = Conversation { turns: turns[..1].to_vec(), ..Conversation::default() };
                     tokenizer.replies(&message, &[turns[1].message.clone()])
                 };
-                return Ok(conversation.turns.windows(2).map(reply).collect::<Result<Vec<_>, _>>()?.concat());
+                let passages = conversation.turns.windows(2).map(reply).collect::<Result<Vec<_>, _>>()?;
+                return Ok(passages.into_iter().flatten().map(|passage| (passage, None)).collect());
             }
         };
         let render = |style: &Style, budget| style.render(tokenizer, conversation, budget, Overflow::Cut { step: 1 });
@@ -123,6 +154,6 @@ impl Reader {
             tokens.truncate(BUILT_IN_TOKENS.min(context));
             tokens
         };
-        Ok(vec![Passage { tokens, segments: Vec::new() }])
+        Ok(vec![(Passage { tokens, segments: Vec::new() }, None)])
     }
 }

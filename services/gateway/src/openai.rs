@@ -1,4 +1,4 @@
-//! OpenAI's routes, where a model is a live submission.
+//! OpenAI's routes and System One's, where a model is a live submission.
 
 use axum::body::{Body, Bytes};
 use axum::extract::{Path, State};
@@ -7,7 +7,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use gauntlet_proto::v1::{Submission, SubmissionStatus};
-use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS};
+use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS, SYSTEM_ONE};
 use gauntlet_spine::{HttpError, client};
 use http_body_util::BodyExt;
 use serde_json::Value;
@@ -20,6 +20,7 @@ pub fn router(routes: Routes) -> Router {
     Router::new()
         .route(COMPLETIONS, post(complete))
         .route(CHAT_COMPLETIONS, post(complete))
+        .route(SYSTEM_ONE, post(complete))
         .route(MODELS, get(list))
         .route(MODEL, get(retrieve))
         .with_state(routes)

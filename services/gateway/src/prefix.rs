@@ -67,7 +67,7 @@ impl HasPrefix for GetReplicaRequest {
     }
 }
 
-/// For the JSON body of an OpenAI route. An invalid body is still routed, and the replica reports the error.
+/// For the JSON body of an HTTP route. An invalid body is still routed, and the replica reports the error.
 impl HasPrefix for [u8] {
     fn prefix(&self) -> Prefix {
         let body: Value = serde_json::from_slice(self).unwrap_or_default();
@@ -76,7 +76,7 @@ impl HasPrefix for [u8] {
                 let messages = opening(messages, |message| message["role"] == "user");
                 Prefix::of(messages.iter().map(|message| message["content"].to_string()))
             }
-            None => Prefix::of_text(&body["prompt"].to_string()),
+            None => Prefix::of_text(&body.get("state").unwrap_or(&body["prompt"]).to_string()),
         }
     }
 }
@@ -108,5 +108,12 @@ mod tests {
         let of = |prompt: String| json!({"prompt": prompt}).to_string().as_bytes().prefix();
         assert_eq!(of("é".repeat(300)), of("é".repeat(400)));
         assert_ne!(of("é".repeat(300)), of("e".repeat(600)));
+    }
+
+    #[test]
+    fn questions_are_known_by_their_state() {
+        let of = |state, name: &str| json!({"state": state, "questions": {name: {}}}).to_string().as_bytes().prefix();
+        assert_eq!(of("Rain", "a"), of("Rain", "b"));
+        assert_ne!(of("Rain", "a"), of("Sun", "a"));
     }
 }

@@ -8,7 +8,7 @@ use crate::cache_size::CacheArgs;
 
 #[derive(Clone, clap::Args)]
 pub struct ModelArgs {
-    /// A Hugging Face repo or a folder, with a model or an adapter. A classifier serves only Score and Decide
+    /// A Hugging Face repo or a folder, with a model or an adapter. A classifier or a decision model generates nothing
     pub model: String,
     #[command(flatten)]
     pub parts: gauntlet_hub::PartArgs,

@@ -1,4 +1,4 @@
-//! One replica: a chat model, a reward model or both, behind gRPC and OpenAI's routes.
+//! One replica: a chat model, a reward model or both, or else a decision model, behind gRPC and HTTP.
 
 mod args;
 mod cache_size;
@@ -130,7 +130,7 @@ fn server(replica: Arc<Replica>, max_requests: usize) -> Server {
     Server::new("inference")
         .unhealthy_after(replica.engine.stopped())
         .max_open_requests(max_requests + SPARE_REQUESTS)
-        .http(openai::routes(replica.clone()))
+        .http(openai::routes(replica.clone()).merge(decide::routes(replica.clone())))
         .grpc(InferenceServiceServer::new(grpc::Inference(replica)))
 }
 

@@ -6,11 +6,11 @@ use std::thread;
 use anyhow::{Context, anyhow, ensure};
 use gauntlet_cuda::Footprint;
 use gauntlet_device::{Device, on_device};
-use gauntlet_engine::models::{CacheSize, Classifier, load_classifier, load_decoder};
-use gauntlet_engine::{Engine, EngineConfig, Generator};
+use gauntlet_engine::models::{CacheSize, Classifier, load_classifier, load_decider, load_decoder};
+use gauntlet_engine::{BLOCK_TOKENS, Engine, EngineConfig, Generator};
 use gauntlet_proto::v1::ChatSettings;
 use gauntlet_requests::Settings;
-use gauntlet_text::{PassageTokenizer, Tokenizer};
+use gauntlet_text::{DecisionPrompt, PassageTokenizer, Tokenizer};
 
 use crate::args::ModelArgs;
 use crate::model::FetchedModel;
@@ -36,6 +36,12 @@ impl ModelArgs {
             on_gpu = Some(self.cache.on_gpu(cuda, footprint, &settings).with_context(|| self.model.clone())?);
             config.step_tokens = gauntlet_cuda::STEP_TOKENS;
         }
+        if models[0].checkpoint.decision_head().is_some() {
+            ensure!(models.len() == 1, "--reward-model: a decision model writes no replies to choose from");
+            ensure!(defaults.is_none(), "--settings: a decision model does not chat");
+            let cache = self.cache.for_chat(on_gpu, &settings, 0)?;
+            return self.start_deciding(device, &models[0], cache, config).with_context(|| self.model.clone());
+        }
         let reward_name = self.reward_model.as_ref().unwrap_or(&self.model);
         let reward =
             reward.map(|reward| self.classifier(device, reward, chat.is_some()).with_context(|| reward_name.clone()));
@@ -51,12 +57,43 @@ impl ModelArgs {
             revision: models[0].revision.clone(),
             tokenizer: generator.as_ref().map(|generator| generator.tokenizer.clone()),
             head: head.map(Arc::new),
+            decision_prompt: None,
             defaults,
             thinks_unasked: Default::default(),
             hardware: device.hardware(),
             weight_bytes: models.iter().map(FetchedModel::weight_bytes).sum(),
             cache_bytes: (chat_cache + reward_cache) as u64,
             engine: Engine::start(generator, classifier, config)?,
+        })
+    }
+
+    fn start_deciding(
+        &self,
+        device: &Device,
+        model @ FetchedModel { checkpoint, profile, .. }: &FetchedModel,
+        mut cache: CacheSize,
+        config: EngineConfig,
+    ) -> anyhow::Result<Replica> {
+        if self.cache.kv_cache_mib.is_none() {
+            cache.blocks = checkpoint.architecture().context.div_ceil(BLOCK_TOKENS);
+        }
+        let (decider, prompt) = together(
+            || on_device!(device, |ops| load_decider(ops, checkpoint, *profile, cache)),
+            || DecisionPrompt::of(checkpoint),
+        )?;
+        let decider = decider?;
+        Ok(Replica {
+            model: self.model.clone(),
+            revision: model.revision.clone(),
+            tokenizer: None,
+            head: None,
+            decision_prompt: Some(Arc::new(prompt?)),
+            defaults: None,
+            thinks_unasked: Default::default(),
+            hardware: device.hardware(),
+            weight_bytes: model.weight_bytes(),
+            cache_bytes: decider.backbone.shape().cache_bytes as u64,
+            engine: Engine::start_deciding(decider, config)?,
         })
     }
 

@@ -8,7 +8,9 @@ use gauntlet_engine::{Engine, GenerateRequest, Reasoning, SamplingParams, Ticket
 use gauntlet_proto::v1::{ChatSettings, GenerationParams, Hardware};
 use gauntlet_requests::blinding::without_reasoning;
 use gauntlet_requests::{DEFAULT_THINKING_TOKENS, Settings, in_range};
-use gauntlet_text::{Conversation, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Passage, PassageTokenizer, Tokenizer};
+use gauntlet_text::{
+    Conversation, DecisionPrompt, MAX_BYTES_PER_TOKEN, ModelInput, Overflow, Passage, PassageTokenizer, Tokenizer,
+};
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
@@ -21,6 +23,8 @@ pub struct Replica {
     pub revision: String,
     pub tokenizer: Option<Arc<Tokenizer>>,
     pub head: Option<Arc<ClassifierHead>>,
+    /// Only the replica of a decision model has this, and it has neither of the above.
+    pub decision_prompt: Option<Arc<DecisionPrompt>>,
     /// The default settings, from the submission or from `--settings`.
     pub defaults: Option<ChatSettings>,
     pub hardware: Hardware,

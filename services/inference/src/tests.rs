@@ -47,6 +47,7 @@ fn server_of(decoder: impl CausalModel + 'static, config: EngineConfig) -> Serve
     let tokenizer = Arc::new(gauntlet_text::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
     let generator = Generator { decoder: Box::new(decoder), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
     let replica = Replica {
+        decision_prompt: None,
         revision: String::new(),
         engine: Engine::start(Some(generator), None, config).unwrap(),
         tokenizer: Some(tokenizer),

@@ -93,7 +93,8 @@ async fn check_model(spec: &SubmissionSpec, chat: Option<ChatRequest>) -> Result
         }
         other => refusal(other),
     })?;
-    let chat = report.chat.ok_or_else(|| Status::invalid_argument("model: it is a classifier, and cannot chat"))?;
+    let cannot_chat = || format!("model: {}", validate::why_it_cannot_chat(&report.architecture));
+    let chat = report.chat.ok_or_else(|| Status::invalid_argument(cannot_chat()))?;
     Ok(SubmissionPreview {
         model_input: chat.sample,
         input_tokens: chat.sample_tokens,

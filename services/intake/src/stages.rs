@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gauntlet_checkpoint::Architecture;
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Quantizer, Stress};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
@@ -203,13 +204,13 @@ pub fn scaling(submission: &Submission) -> Scaling {
     submission.spec.as_ref().map(of).unwrap_or_default()
 }
 
-fn as_chat_model(report: Option<ChatReport>) -> Result<ChatReport, StageError> {
-    report.ok_or_else(|| StageError::Submission("it is a reward model or classifier, not a chat model".into()))
+fn as_chat_model(report: Option<ChatReport>, architecture: &Architecture) -> Result<ChatReport, StageError> {
+    report.ok_or_else(|| StageError::Submission(validate::why_it_cannot_chat(architecture).into()))
 }
 
 async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
-    let Report { info, warnings, profile, chat, .. } = validate::check(spec, None).await?;
-    as_chat_model(chat)?;
+    let Report { info, warnings, profile, chat, architecture, .. } = validate::check(spec, None).await?;
+    as_chat_model(chat, &architecture)?;
     let reward = validate::check_reward_model(&spec.reward_model, reward_profile(spec)).await;
     submission.reward_model_info = Some(reward.map_err(|error| error.of("reward model", &spec.reward_model))?);
     submission.spec = Some(SubmissionSpec { quantization: profile.to_string(), ..spec.clone() });
@@ -222,7 +223,8 @@ async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<
 async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
     let pinned = submission.model_info.as_ref().map(|info| info.revision.as_str());
     let model = SubmissionSpec { quantization_settings: None, ..spec.clone() };
-    let ChatReport { settings, sample, .. } = as_chat_model(validate::check(&model, pinned).await?.chat)?;
+    let Report { chat, architecture, .. } = validate::check(&model, pinned).await?;
+    let ChatReport { settings, sample, .. } = as_chat_model(chat, &architecture)?;
     let ChatSettings { generation_params, formatter } = settings.to_api();
     let style = match (&settings.style, &spec.formatter) {
         (Style::ChatTemplate, _) => "the model's chat template",

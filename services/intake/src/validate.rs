@@ -5,7 +5,7 @@ use gauntlet_checkpoint::{Architecture, Checkpoint};
 use gauntlet_hub::{Inspected, Source};
 use gauntlet_proto::v1::{ChatRequest, ChatSettings, ModelInfo, Submission, SubmissionSpec};
 use gauntlet_requests::Settings;
-use gauntlet_text::{PassageTokenizer, Style, Tokenizer};
+use gauntlet_text::{DecisionPrompt, PassageTokenizer, Style, Tokenizer};
 
 use crate::{StageError, spec, template_trial};
 
@@ -17,8 +17,16 @@ pub struct Report {
     pub stored: Profile,
     /// The profile that was asked for, or else its default.
     pub profile: Profile,
-    /// Absent for a reward model or classifier.
+    /// Absent for a reward model, a classifier or a decision model.
     pub chat: Option<ChatReport>,
+}
+
+/// Says why a model that has no [`ChatReport`] cannot be submitted.
+pub(crate) fn why_it_cannot_chat(architecture: &Architecture) -> &'static str {
+    match architecture.is_decision_model() {
+        true => "it is a decision model, not a chat model: `gauntlet serve` runs it, for Decide and /v1/systemone",
+        false => "it is a reward model or classifier, not a chat model",
+    }
 }
 
 pub struct ChatReport {
@@ -90,6 +98,9 @@ async fn examine(
         match checkpoint.architecture().classes {
             None => {
                 report.chat = Some(chat_model(&checkpoint, &mut report.info, &mut report.warnings, settings, chat)?)
+            }
+            Some(_) if checkpoint.decision_head().is_some() => {
+                drop(DecisionPrompt::of(&checkpoint).map_err(StageError::submission)?)
             }
             Some(_) => classifier(&checkpoint)?,
         }

@@ -20,13 +20,29 @@ pub const MAX_LEVELS: usize = 64;
 const MAX_TOKENS: u32 = 1 << 20;
 const DAY: f64 = 86_400.0;
 
-/// Like [`resolve`], but first takes the workload's API from the URL, if its path names one.
+/// Like [`resolve`], but first takes the workload's API from the URL, if its path names one. For
+/// `/v1/systemone`, a synthetic request has one question by default.
 pub fn resolve_for(address: &Address, mut plan: StressPlan) -> Result<StressPlan, Invalid> {
     let workload = plan.workload.get_or_insert_default();
     match (workload.api(), address.api) {
         (TextApi::Unspecified, named) => workload.set_api(named),
         (asked, named) if named == TextApi::Unspecified || named == asked => {}
         (asked, named) => return Err(Invalid(format!("api: is {asked:?}, but the URL's path is that of {named:?}"))),
+    }
+    let questions = workload.rows.iter().filter_map(|row| match &row.input {
+        Some(Input::Decide(decide)) => Some(decide),
+        _ => None,
+    });
+    let for_reward_model = questions.clone().any(|decide| decide.use_reward_model);
+    refuse_if(for_reward_model && !address.is_grpc(), "url: use_reward_model is only in Decide, which needs grpc://")?;
+    if address.takes_only_questions {
+        refuse_if(
+            questions.count() < workload.rows.len(),
+            "url: it takes only questions, and the workload has other rows",
+        )?;
+        if workload.rows.is_empty() && plan.questions.is_empty() && plan.kind() != RunKind::Questions {
+            plan.questions = vec![1];
+        }
     }
     resolve(plan)
 }

@@ -49,12 +49,7 @@ impl Run {
     ) -> Result<Self, Status> {
         let mut plan = plan::resolve_for(address, plan)?;
         let target = address.connect(&mut plan.model, api_key).await?;
-        let run = Self::of_resolved(address.to_string(), target, plan, watcher).await?;
-        if run.requests.has_decide() && !address.is_grpc() {
-            let message = format!("url: Decide is only in Gauntlet's gRPC: give grpc://{}", address.authority());
-            return Err(Status::invalid_argument(message));
-        }
-        Ok(run)
+        Self::of_resolved(address.to_string(), target, plan, watcher).await
     }
 
     pub(crate) async fn new(
@@ -143,7 +138,7 @@ impl Run {
         }
         let mut result = self.send_one(&first).await;
         let may_choose = first.workload.api() == TextApi::Unspecified && first.api == TextApi::Completions;
-        if may_choose && result.as_ref().is_err_and(Failure::is_missing_route) {
+        if may_choose && !first.has_decide() && result.as_ref().is_err_and(Failure::is_missing_route) {
             (first.api, self.requests.api) = (TextApi::Chat, TextApi::Chat);
             result = self.send_one(&first).await;
         }

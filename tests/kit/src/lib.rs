@@ -48,11 +48,14 @@ impl TinyModel {
         adapter
     }
 
+    /// A copy of a Decision 2.0 package whose answers are recorded, or of the `base` of the one that is an `adapter`.
+    pub fn decision(name: &str) -> Self {
+        Self::copy_of(name, &recorded_model("../decision").join(name))
+    }
+
     fn copy_of(name: &str, folder: &Path) -> Self {
         let model = Self::empty(name);
-        for file in fs::read_dir(folder).unwrap().map(Result::unwrap) {
-            fs::copy(file.path(), model.folder.join(file.file_name())).unwrap();
-        }
+        copy_folder(folder, &model.folder);
         model
     }
 
@@ -196,6 +199,16 @@ impl TinyModel {
         let mut tensors = self.tensors();
         change(tensors.get_mut(name).unwrap());
         self.write_tensors(WEIGHTS, &tensors);
+    }
+}
+
+fn copy_folder(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        match (entry.path(), to.join(entry.file_name())) {
+            (from, to) if from.is_dir() => copy_folder(&from, &to),
+            (from, to) => drop(fs::copy(from, to).unwrap()),
+        }
     }
 }
 

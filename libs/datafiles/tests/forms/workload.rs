@@ -33,6 +33,10 @@ fn each_form_gives_its_request_and_no_answer() {
         (json!({"messages": messages, "max_completion_tokens": 8}), "User: Hi"),
         (json!({"prompt": messages, "max_tokens": 8}), "User: Hi"),
         (json!({"state": "Rain.", "questions": [{"text": "Wet?", "yes_no": {}}], "max_tokens": 8}), "Rain. Wet?"),
+        (
+            json!({"state": "Rain.", "questions": {"a": {"type": "noul", "instructions": "Wet?"}}, "max_tokens": 8}),
+            "Rain. Wet?",
+        ),
     ] {
         for text in in_every_container(&row) {
             let rows = read(&text, Options::default()).unwrap().content;

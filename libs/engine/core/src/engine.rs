@@ -12,14 +12,15 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::chat_model::ChatModel;
+use crate::decider::DecisionRunner;
 use crate::model_runner::ModelRunner;
-use crate::models::{CausalModel, Classifier, ClassifierOutput};
+use crate::models::{CausalModel, Classifier, ClassifierOutput, DecoderShape};
 use crate::output_processor::RequestState;
 use crate::scheduler::Scheduler;
 use crate::ticket::{Queue, Ticket};
 use crate::watchdog::Heartbeat;
 use crate::worker::{Classification, Command, Worker};
-use crate::{CacheShape, EngineConfig, Error, Event, GenerateRequest};
+use crate::{BLOCK_TOKENS, CacheShape, Decider, EngineConfig, Error, Event, GenerateRequest};
 
 /// A chat model with its tokenizer, as [`Engine::start`] takes it.
 pub struct Generator {
@@ -47,6 +48,7 @@ pub struct Engine {
     config: EngineConfig,
     chat_model: Option<ChatModel>,
     has_classifier: bool,
+    decider: Option<DecoderShape>,
     blocks_in_use: Arc<AtomicUsize>,
     stopped: CancellationToken,
 }
@@ -55,6 +57,20 @@ impl Engine {
     pub fn start(
         generator: Option<Generator>,
         classifier: Option<Box<dyn Classifier>>,
+        config: EngineConfig,
+    ) -> io::Result<Self> {
+        Self::spawn(generator, classifier, None, config)
+    }
+
+    /// Starts an engine whose only model is a decision model.
+    pub fn start_deciding(decider: Decider, config: EngineConfig) -> io::Result<Self> {
+        Self::spawn(None, None, Some(decider), config)
+    }
+
+    fn spawn(
+        generator: Option<Generator>,
+        classifier: Option<Box<dyn Classifier>>,
+        decider: Option<Decider>,
         config: EngineConfig,
     ) -> io::Result<Self> {
         let (decoder, chat_model) = generator
@@ -78,6 +94,7 @@ impl Engine {
             config,
             chat_model,
             has_classifier: classifier.is_some(),
+            decider: decider.as_ref().map(|decider| decider.backbone.shape()),
             blocks_in_use: Arc::default(),
             stopped: CancellationToken::new(),
         };
@@ -86,7 +103,11 @@ impl Engine {
         let worker = Worker {
             runner: decoder.map(|decoder| ModelRunner::new(decoder, real_tokens)),
             classifier,
-            scheduler: Scheduler::new(engine.cache_shape(), config.step_tokens),
+            decider: decider.map(|decider| DecisionRunner::new(decider, config.step_tokens)),
+            scheduler: Scheduler::new(
+                engine.chat_model.as_ref().map(|it| it.shape.cache).unwrap_or_default(),
+                config.step_tokens,
+            ),
             heartbeat: heartbeat.clone(),
             blocks_in_use: engine.blocks_in_use.clone(),
         };
@@ -135,7 +156,12 @@ impl Engine {
     }
 
     fn cache_shape(&self) -> CacheShape {
-        self.chat_model.as_ref().map(|model| model.shape.cache).unwrap_or_default()
+        self.chat_model.as_ref().map(|model| model.shape).or(self.decider).map(|it| it.cache).unwrap_or_default()
+    }
+
+    /// The most tokens of a question's prompt, within the context and the KV cache, if there is a decision model.
+    pub fn decision_room(&self) -> Option<usize> {
+        self.decider.map(|shape| shape.context.min(self.load().blocks * BLOCK_TOKENS))
     }
 
     pub fn requests_seen(&self) -> u64 {
@@ -170,9 +196,17 @@ impl Engine {
             return Err(Error::NoModel("reward"));
         }
         let (reply, outputs) = oneshot::channel();
-        let command = Command::Classify(Classification { passages, reply, ticket: ticket.submit() });
+        self.call(Command::Classify(Classification { passages, reply, ticket: ticket.submit() }), outputs).await
+    }
+
+    /// Sends a command to the engine's thread, and waits for its reply.
+    pub(crate) async fn call<T>(
+        &self,
+        command: Command,
+        reply: oneshot::Receiver<Result<T, Error>>,
+    ) -> Result<T, Error> {
         self.commands.send(command).map_err(|_| Error::Stopped)?;
-        self.stopped.run_until_cancelled(outputs).await.and_then(Result::ok).ok_or(Error::Stopped)?
+        self.stopped.run_until_cancelled(reply).await.and_then(Result::ok).ok_or(Error::Stopped)?
     }
 }
 

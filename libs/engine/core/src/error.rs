@@ -42,4 +42,6 @@ pub enum LoadError {
     NotAChatModel,
     #[error("it is a chat model, not a reward model or classifier")]
     NotAClassifier,
+    #[error("it is not a decision model")]
+    NotADecisionModel,
 }

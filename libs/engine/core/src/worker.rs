@@ -9,6 +9,7 @@ use std::time::Duration;
 use gauntlet_text::Passage;
 use tokio::sync::oneshot;
 
+use crate::decider::{DecisionRunner, QuestionState};
 use crate::model_runner::ModelRunner;
 use crate::models::{Classifier, ClassifierOutput};
 use crate::output_processor::RequestState;
@@ -22,6 +23,7 @@ const IDLE_AFTER: Duration = Duration::from_millis(2);
 pub enum Command {
     Generate(Box<Request<RequestState>>),
     Classify(Classification),
+    Decide(Box<Request<QuestionState>>),
 }
 
 pub struct Classification {
@@ -33,7 +35,7 @@ pub struct Classification {
 pub struct Worker {
     pub runner: Option<ModelRunner>,
     pub classifier: Option<Box<dyn Classifier>>,
-
+    pub decider: Option<DecisionRunner>,
     pub scheduler: Scheduler<RequestState>,
     pub heartbeat: Heartbeat,
     pub blocks_in_use: Arc<AtomicUsize>,
@@ -44,16 +46,26 @@ impl Worker {
     pub fn run(mut self, commands: &Receiver<Command>) -> Result<(), Fault> {
         let (mut batch, mut classifications) = (Batch::default(), VecDeque::new());
         loop {
-            let idle = self.scheduler.is_idle() && classifications.is_empty();
+            let is_deciding = self.decider.as_ref().is_some_and(|decider| !decider.scheduler.is_idle());
+            let idle = self.scheduler.is_idle() && classifications.is_empty() && !is_deciding;
             let Ok(first) = idle.then(|| self.wait_for(commands)).transpose() else { return Ok(()) };
             for command in first.into_iter().chain(commands.try_iter()) {
                 match command {
                     Command::Generate(request) => self.scheduler.add(*request),
                     Command::Classify(classification) => classifications.push_back(classification),
+                    Command::Decide(question) => {
+                        self.decider.as_mut().expect("only a decision model is asked").scheduler.add(*question)
+                    }
                 }
             }
             if let Some(classification) = classifications.pop_front() {
                 self.classify(classification)?;
+            }
+            if let Some(decider) = &mut self.decider {
+                let over = self.heartbeat.during(|| decider.step(&mut batch))?;
+                self.blocks_in_use.store(decider.scheduler.blocks_in_use(), Ordering::Relaxed);
+                over.into_iter().for_each(Request::answer);
+                continue;
             }
             let over = self.step(&mut batch)?;
             self.blocks_in_use.store(self.scheduler.blocks_in_use(), Ordering::Relaxed);

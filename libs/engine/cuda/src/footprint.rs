@@ -18,7 +18,7 @@ pub struct Footprint {
     pub weights: usize,
     /// Activations and scratch space, for the largest step.
     pub working: usize,
-    /// The KV cache and the recurrent states that a classifier takes.
+    /// The KV cache and the recurrent states that a classifier or a decision model takes.
     pub classifier_cache: usize,
     /// The bytes of one block of the chat model's KV cache.
     pub block_bytes: usize,
@@ -85,7 +85,8 @@ impl Footprint {
         let mut tokens = STEP_TOKENS;
         if architecture.classes.is_some() {
             tokens = architecture.context.min(Passage::MAX_TOKENS);
-            let cache = CacheSize::for_passages(tokens);
+            let longest = if architecture.is_decision_model() { architecture.context } else { tokens };
+            let cache = CacheSize::for_passages(longest);
             self.classifier_cache += cache.blocks * block + cache.states * state;
         } else {
             (self.block_bytes, self.state_bytes) = (block, state);

@@ -58,6 +58,11 @@ impl Header {
         Self::parse(file, &next(end - Self::PREFIX_BYTES)?, file_bytes)
     }
 
+    /// The same header, for a folder in which its file has this name.
+    pub fn of_file(self, file: &str) -> Self {
+        Self { file: file.to_owned(), ..self }
+    }
+
     pub(crate) fn locations(&self) -> impl Iterator<Item = Location> {
         self.metadata.tensors().into_iter().map(|(name, info)| Location {
             name,

@@ -3,6 +3,7 @@
 mod adapter;
 mod cache_plan;
 mod config;
+mod decision;
 mod files;
 mod fused_experts;
 mod header;
@@ -32,6 +33,7 @@ pub use safetensors::Dtype;
 pub use adapter::Adapter;
 pub use cache_plan::{CachePlace, CachePlan, KvCacheGroup, StateGroup, WindowedTables};
 pub use config::{Architecture, Classes, FILE as CONFIG_FILE};
+pub use decision::*;
 pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS_FILE, WEIGHTS_INDEX, has_whole_weights};
 pub use header::Header;
 pub use layout::{ResidualBlock, Stack};
@@ -111,7 +113,7 @@ impl Checkpoint {
         let tensors = Tensors::of(headers, listing.weight_map.as_ref())?;
         let mut checkpoint =
             Self { listing, matrices: BTreeMap::new(), vectors: BTreeMap::new(), tensors, overlays: Vec::new() };
-        if checkpoint.listing.trained_head.is_none() {
+        if checkpoint.listing.trained_head.is_none() && checkpoint.listing.decision_head.is_none() {
             checkpoint.resolve_tied_head();
         }
         checkpoint.locate_all()?;
@@ -202,6 +204,7 @@ impl Checkpoint {
 
     /// Turns this backbone into the scorer that `head` describes.
     pub fn with_head(mut self, head: TrainedHead) -> Result<Self, Error> {
+        self.check_is_no_decision_model()?;
         self.listing.attach(Arc::new(head))?;
         let network = &self.listing.architecture.network;
         let (modules, vectors) = (BTreeSet::from_iter(network.matrices().map(|it| &it.module)), network.vectors());

@@ -10,8 +10,8 @@ use serde_json::Value;
 use crate::files::is_adapter;
 use crate::scheme::{self, Scheme};
 use crate::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, Error, HEAD_FILE, MANIFEST_FILE, Manifest, TrainedHead,
-    WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, DECISION_FILES, DecisionHead, Error, HEAD_FILE, MANIFEST_FILE,
+    Manifest, TrainedHead, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
 };
 
 /// The field of `config.json` that names the weights' file, where that is not the usual one.
@@ -50,6 +50,8 @@ pub struct Listing {
     pub manifest: Option<Manifest>,
     /// Only a trained scorer has this.
     pub(crate) trained_head: Option<Arc<TrainedHead>>,
+    /// Only a decision model has this.
+    pub(crate) decision_head: Option<Arc<DecisionHead>>,
     pub(crate) schemes: Vec<Scheme>,
     pub(crate) weight_map: Option<BTreeMap<String, String>>,
     /// The file of the weights, or of their index.
@@ -67,15 +69,18 @@ struct Index {
 impl Listing {
     /// `files` lists every file of the checkpoint. The weights need not have been downloaded to `folder`.
     pub fn read(folder: &Path, files: &BTreeSet<String>) -> Result<Self, Error> {
-        let require = |file: &str| if files.contains(file) { Ok(()) } else { Err(explain_missing(file, files)) };
         if is_adapter(files) {
             return Err(Error::Unsupported("it is an adapter, and a whole model is needed here".into()));
         }
-        require(config::FILE)?;
-        let config = config::of_text_model(read_json(folder, config::FILE)?)?;
-        let architecture = Architecture::parse(&config)?;
+        require(config::FILE, files)?;
+        Self::described_by(folder, files, &config::of_text_model(read_json(folder, config::FILE)?)?)
+    }
+
+    /// As [`Self::read`], with `config` in place of the folder's own.
+    pub(crate) fn described_by(folder: &Path, files: &BTreeSet<String>, config: &Value) -> Result<Self, Error> {
+        let architecture = Architecture::parse(config)?;
         let manifest = files.contains(MANIFEST_FILE).then(|| Manifest::read(folder)).transpose()?;
-        let mut schemes = scheme::declared(&config)?;
+        let mut schemes = scheme::declared(config)?;
         if manifest.as_ref().is_some_and(|manifest| manifest.format_version == 1) {
             schemes.push(Scheme::OF_FORMAT_1);
         }
@@ -91,9 +96,10 @@ impl Listing {
         let mut listing = Self {
             folder: folder.to_owned(),
             architecture,
-            eos_tokens: all_eos_tokens(folder, &config)?,
+            eos_tokens: all_eos_tokens(folder, config)?,
             manifest,
             trained_head: None,
+            decision_head: None,
             schemes,
             weight_map: index.map(|index| index.weight_map),
             weights_file: weights_file.to_owned(),
@@ -105,8 +111,9 @@ impl Listing {
         if let Some(head) = head.filter(|head| head.is_ok() || listing.manifest.is_some()) {
             listing.attach(Arc::new(head?))?;
         }
+        listing.attach_decision_head(config)?;
         // This also keeps an index from naming a file outside the checkpoint.
-        listing.shards().into_iter().try_for_each(require)?;
+        listing.shards().into_iter().try_for_each(|shard| require(shard, files))?;
         Ok(listing)
     }
 
@@ -139,13 +146,19 @@ impl Listing {
     pub fn content_files(&self) -> Vec<&str> {
         let support = SUPPORT_FILES.into_iter().filter(|file| self.folder.join(file).is_file());
         let adapter = [ADAPTER_CONFIG, ADAPTER_WEIGHTS].into_iter().filter(|_| self.has_adapter);
-        support.chain(self.weight_map.as_ref().map(|_| WEIGHTS_INDEX)).chain(self.shards()).chain(adapter).collect()
+        let decision = DECISION_FILES.into_iter().filter(|_| self.decision_head.is_some());
+        let index = self.weight_map.as_ref().map(|_| WEIGHTS_INDEX);
+        support.chain(index).chain(self.shards()).chain(adapter).chain(decision).collect()
     }
 
     /// The file in which `tensor` should be.
     pub(crate) fn place_of(&self, tensor: &str) -> &str {
         self.weight_map.as_ref().and_then(|map| map.get(tensor)).unwrap_or(&self.weights_file)
     }
+}
+
+fn require(file: &str, files: &BTreeSet<String>) -> Result<(), Error> {
+    if files.contains(file) { Ok(()) } else { Err(explain_missing(file, files)) }
 }
 
 pub fn has_tokenizer(files: &BTreeSet<String>) -> bool {

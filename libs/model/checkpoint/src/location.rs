@@ -1,6 +1,6 @@
 //! Where a tensor is stored, and with which shape and type.
 
-use crate::{ADAPTER_WEIGHTS, CONFIG_FILE, Dtype, Error};
+use crate::{ADAPTER_WEIGHTS, CONFIG_FILE, DECISION_FILES, Dtype, Error};
 
 pub(crate) const FLOATS: [Dtype; 3] = [Dtype::BF16, Dtype::F16, Dtype::F32];
 
@@ -26,7 +26,11 @@ impl Location {
             shape.reverse();
         }
         if self.shape != shape {
-            let config = if self.file == ADAPTER_WEIGHTS { "its base, with adapter_config.json," } else { CONFIG_FILE };
+            let config = match self.file.as_str() {
+                ADAPTER_WEIGHTS => "its base, with adapter_config.json,",
+                file if DECISION_FILES.contains(&file) => "its backbone, with decision_config.json,",
+                _ => CONFIG_FILE,
+            };
             return Err(Error::tensor(name, format!("has shape {:?}, and {config} implies {shape:?}", self.shape)));
         }
         if !dtypes.contains(&self.dtype) {

@@ -59,8 +59,13 @@ pub fn find(model: &str) -> Result<Option<PathBuf>, Error> {
     if path.is_dir() { Ok(Some(path)) } else { Err(Error::NotAFolder) }
 }
 
+/// Applies the restriction to a subfolder of a model, before its files are read.
+pub fn check_links(subfolder: &Path) -> Result<(), Error> {
+    ROOTS.get().map_or(Ok(()), |roots| within(roots, subfolder).map(drop))
+}
+
 /// Resolves `path`, and refuses it if it, or a link in it, leads outside `roots`. The error does not reveal whether an
-/// outside path exists. Subfolders are not searched, since only a folder's own files are ever read.
+/// outside path exists. Subfolders are not searched: see [`check_links`].
 fn within(roots: &[PathBuf], path: &Path) -> Result<PathBuf, Error> {
     let resolve = |path: &Path| path.canonicalize().ok().filter(|real| roots.iter().any(|root| real.starts_with(root)));
     let folder = resolve(path).ok_or(Error::NotAllowed)?;

@@ -4,6 +4,7 @@ mod base_name;
 mod built_in;
 mod client;
 mod folders;
+mod package;
 mod sources;
 mod version;
 
@@ -211,9 +212,10 @@ impl fmt::Display for Source {
 /// weights need not be read.
 pub fn fingerprint(folder: &Path) -> Result<String, gauntlet_checkpoint::Error> {
     let mut hasher = blake3::Hasher::new();
-    for file in file_names(folder)?.iter().filter(|file| client::is_small_file(file) || file.ends_with(".safetensors"))
-    {
-        let path = folder.join(file);
+    let usual =
+        file_names(folder)?.into_iter().filter(|file| client::is_small_file(file) || file.ends_with(".safetensors"));
+    for file in usual.chain(package::further_files(folder)) {
+        let path = folder.join(&file);
         let stamp = fs::metadata(&path).and_then(|metadata| Ok((metadata.len(), metadata.modified()?)));
         let (size, modified) = stamp.map_err(gauntlet_checkpoint::Error::io(&path))?;
         let modified = modified.duration_since(std::time::UNIX_EPOCH).unwrap_or_default().as_nanos();

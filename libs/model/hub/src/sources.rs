@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 
 use futures::FutureExt;
 use gauntlet_checkpoint::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Adapter, CONFIG_FILE, Checkpoint, Header, file_names, has_tokenizer,
-    has_whole_weights, missing_tokenizer,
+    ADAPTER_CONFIG, ADAPTER_FOLDER, ADAPTER_WEIGHTS, Adapter, CONFIG_FILE, Checkpoint, Header, Package, file_names,
+    has_tokenizer, has_whole_weights, missing_tokenizer,
 };
 
 use crate::client::{Repo, Snapshot};
@@ -42,17 +42,19 @@ pub struct Sources {
 }
 
 /// One source at one revision, with its small files on this machine.
-struct Files {
+pub(crate) struct Files {
     source: Source,
-    revision: String,
-    folder: PathBuf,
-    names: BTreeSet<String>,
-    on_hub: Option<(Repo, Snapshot)>,
+    pub revision: String,
+    pub folder: PathBuf,
+    pub names: BTreeSet<String>,
+    pub on_hub: Option<(Repo, Snapshot)>,
 }
 
 /// Where each part of a model comes from.
 struct Plan {
     own: Files,
+    /// Only a decision model is a package.
+    package: Option<Package>,
     adapter: Option<(Adapter, Files)>,
     /// The source of a borrowed tokenizer. It is `None` if the model uses its own.
     tokenizer: Option<Files>,
@@ -121,12 +123,16 @@ impl Sources {
         pinned: Option<&str>,
         download: Option<OnDownload>,
     ) -> Result<Inspected, Error> {
-        let Plan { own, adapter, tokenizer } = self.plan(pinned).await?;
+        let Plan { own, package, adapter, tokenizer } = self.plan(pinned).await?;
         let mut added_tokens = 0;
-        let mut checkpoint = match &adapter {
-            None => own.whole(&download).await?,
-            Some((adapter, base)) => {
-                let header = own.adapter_header(&download).await?;
+        let mut checkpoint = match (&adapter, &package) {
+            (None, None) => own.whole(&download).await?,
+            (None, Some(package)) => own.backbone(package, &download).await?,
+            (Some((adapter, base)), _) => {
+                let header = match package {
+                    Some(_) => own.headers_in(ADAPTER_FOLDER, &[ADAPTER_WEIGHTS], &download).await?.remove(0),
+                    None => own.adapter_header(&download).await?,
+                };
                 let whole = base.whole(&download).await.map_err(|cause| cause.of("base", &base.source))?;
                 let tokens = whole.architecture().vocabulary();
                 let merged = whole.with_adapter(adapter, header)?;
@@ -134,13 +140,18 @@ impl Sources {
                 merged
             }
         };
+        if let Some(package) = &package {
+            checkpoint = checkpoint.with_decision_head(package)?;
+        }
         let mut warnings = checkpoint.listing().warnings.clone();
         match &tokenizer {
             Some(borrowed) => {
                 checkpoint = checkpoint.with_tokenizer(&borrowed.folder, self.template_folder(&own, borrowed))?
             }
-            None if adapter.is_some() => checkpoint = checkpoint.with_tokenizer(&own.folder, &own.folder)?,
             None if !has_tokenizer(&own.names) => return Err(missing_tokenizer(&own.names).into()),
+            None if adapter.is_some() || package.is_some() => {
+                checkpoint = checkpoint.with_tokenizer(&own.folder, &own.folder)?
+            }
             None => {}
         }
         if let Some(borrowed) = tokenizer.as_ref().filter(|_| self.tokenizer.is_none()) {
@@ -168,30 +179,39 @@ impl Sources {
     async fn plan(&self, pinned: Option<&str>) -> Result<Plan, Error> {
         let mut pins = pinned.into_iter().flat_map(|pinned| pinned.split(REVISION_SEPARATOR));
         let own = Files::of(&self.model, pins.next()).await?;
-        let mut adapter = None;
         if let Some(inner) = own.inner_model() {
             return Err(Error::ModelWithin(inner));
         }
-        if Adapter::is_among(&own.names) {
-            if has_whole_weights(&own.names) && self.base.is_none() {
-                return Err(Error::AdapterBesideWeights);
+        let (package, mut adapter) = (own.package().await?, None);
+        let read = match &package {
+            Some(package) if package.has_adapter() => {
+                Some(Adapter::read(&own.folder.join(ADAPTER_FOLDER), &own.names_in(ADAPTER_FOLDER)?)?)
             }
-            let read = Adapter::read(&own.folder, &own.names)?;
-            let base = self.base.clone().map_or_else(|| base_name::resolve(read.base(), &self.model), Ok)?;
+            None if Adapter::is_among(&own.names) => {
+                if has_whole_weights(&own.names) && self.base.is_none() {
+                    return Err(Error::AdapterBesideWeights);
+                }
+                Some(Adapter::read(&own.folder, &own.names)?)
+            }
+            _ => None,
+        };
+        if let Some(read) = read {
+            let named = package.as_ref().map_or(read.base(), Package::base);
+            let base = self.base.clone().map_or_else(|| base_name::resolve(named, &self.model), Ok)?;
             adapter = Some((read, Files::of(&base, pins.next()).await.map_err(|cause| cause.of("base", &base))?));
         }
         let base = adapter.as_ref().map(|(_, base)| &base.source).or(self.base.as_ref());
         let Some(source) = self.tokenizer.clone().or_else(|| own.tokenizer_to_borrow(base)) else {
             return match adapter.is_some() && !has_tokenizer(&own.names) {
                 true => Err(missing_tokenizer(&own.names).into()),
-                false => Ok(Plan { own, adapter, tokenizer: None }),
+                false => Ok(Plan { own, package, adapter, tokenizer: None }),
             };
         };
         let borrowed = Files::of(&source, pins.next()).await.and_then(|files| match has_tokenizer(&files.names) {
             true => Ok(files),
             false => Err(missing_tokenizer(&files.names).into()),
         });
-        Ok(Plan { own, adapter, tokenizer: Some(borrowed.map_err(|cause| cause.of("tokenizer", &source))?) })
+        Ok(Plan { own, package, adapter, tokenizer: Some(borrowed.map_err(|cause| cause.of("tokenizer", &source))?) })
     }
 }
 

@@ -5,7 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::client::{Repo, TEMPLATES, files_below, is_small_file};
-use crate::{Error, Source};
+use crate::{Error, Source, package};
 
 impl Source {
     /// Returns a string that changes when the repo's branch moves, or a model file in the folder is written or
@@ -25,8 +25,9 @@ fn stamps(folder: &Path) -> String {
     let mut files = gauntlet_checkpoint::file_names(folder).unwrap_or_default();
     files.extend(templates);
     let mut stamps = String::new();
-    for file in files.iter().filter(|file| is_small_file(file) || file.ends_with(".safetensors")) {
-        let stamp = folder.join(file).metadata().map(|it| (it.len(), it.mtime(), it.ctime(), it.ctime_nsec()));
+    files.retain(|file| is_small_file(file) || file.ends_with(".safetensors"));
+    for file in files.into_iter().chain(package::further_files(folder)) {
+        let stamp = folder.join(&file).metadata().map(|it| (it.len(), it.mtime(), it.ctime(), it.ctime_nsec()));
         _ = writeln!(stamps, "{file} {:?}", stamp.ok());
     }
     stamps

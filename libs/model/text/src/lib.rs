@@ -1,6 +1,8 @@
 //! Text to tokens and back: a conversation as a model's input, and a model's tokens as a reply.
 
+mod canonical_json;
 mod chat_template;
+mod decision_prompt;
 mod files;
 mod formatter;
 mod input;
@@ -12,7 +14,9 @@ mod text_stream;
 mod tokenizer;
 mod transcript;
 
+pub use canonical_json::canonical_json;
 pub use chat_template::template_is_overdue;
+pub use decision_prompt::{DecisionInput, DecisionPrompt, DecisionQuestion};
 pub use formatter::Formatter;
 pub use input::{ModelInput, Overflow, Style};
 pub use passage::{Passage, Segment};

@@ -6,7 +6,8 @@ use crate::Error;
 pub struct Passage {
     /// There is always at least one token.
     pub tokens: Vec<u32>,
-    /// For an encoder, which of the two texts each token belongs to. For a trained scorer, its [`Segment`].
+    /// For an encoder, which of the two texts each token belongs to. For a trained scorer, its [`Segment`]. For a
+    /// decision model, 1 where its head reads the token's state.
     pub segments: Vec<u32>,
 }
 

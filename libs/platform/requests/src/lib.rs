@@ -8,6 +8,7 @@ pub mod json;
 mod problems;
 pub mod sampled;
 mod settings;
+pub mod system_one;
 mod text_fields;
 
 pub use problems::{Problems, both};

@@ -4,12 +4,14 @@ use serde_json::{Value, json};
 
 pub const COMPLETIONS: &str = "/v1/completions";
 pub const CHAT_COMPLETIONS: &str = "/v1/chat/completions";
+/// This route is not OpenAI's but the System One API's. It is served beside theirs, under the same rules.
+pub const SYSTEM_ONE: &str = "/v1/systemone";
 pub const MODELS: &str = "/v1/models";
 /// A model's name may hold slashes.
 pub const MODEL: &str = "/v1/models/{*id}";
 
 pub fn is_route(path: &str) -> bool {
-    [COMPLETIONS, CHAT_COMPLETIONS, MODELS].contains(&path)
+    [COMPLETIONS, CHAT_COMPLETIONS, SYSTEM_ONE, MODELS].contains(&path)
 }
 
 /// `created` is in seconds since 1970.

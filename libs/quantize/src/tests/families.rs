@@ -14,6 +14,7 @@ use super::*;
 use crate::plan::Plan;
 use crate::streamed::Runner;
 use crate::survey::survey;
+use crate::texts::Text;
 
 const EXPERTS: &str = "model.layers.1.block_sparse_moe.experts";
 
@@ -62,7 +63,8 @@ fn a_streamed_pass_computes_what_transformers_does() {
         let prompt = &recorded["models"][format!("tiny/{name}")]["prompts"][0];
         let tokens: Vec<u32> = serde_json::from_value(prompt["ids"].clone()).unwrap();
         let logprobs: Vec<f64> = serde_json::from_value(prompt["logprobs"].clone()).unwrap();
-        let text = vec![Passage { segments: vec![0; tokens.len()], tokens }; 2];
+        let passages = vec![Passage { segments: vec![0; tokens.len()], tokens }; 2];
+        let text = Text { passages, ..Text::default() };
         let (model, cpu) = (Checkpoint::open(&recorded_model(name)).unwrap(), cpu());
         let found = gate::measure(Runner { cpu: &cpu, progress: &|_, _, _| Ok(()) }, &model, None, &text).unwrap();
         let difference = found.perplexity.unwrap().ln() + logprobs.iter().sum::<f64>() / logprobs.len() as f64;

@@ -2,7 +2,7 @@
 //! they are a Get or a List.
 
 use gauntlet_proto::v1::Role;
-use gauntlet_spine::openai::{CHAT_COMPLETIONS, COMPLETIONS, MODELS};
+use gauntlet_spine::openai::{CHAT_COMPLETIONS, COMPLETIONS, MODELS, SYSTEM_ONE};
 use tonic::Status;
 
 #[derive(Clone, Copy)]
@@ -39,7 +39,7 @@ impl Rule {
                 | "TeardownSubmission",
             )) => (Role::Developer, true),
             Some((_, method)) => (Role::Admin, !method.starts_with("Get") && !method.starts_with("List")),
-            None if path == COMPLETIONS || path == CHAT_COMPLETIONS => (Role::Developer, false),
+            None if [COMPLETIONS, CHAT_COMPLETIONS, SYSTEM_ONE].contains(&path) => (Role::Developer, false),
             None if path.starts_with(MODELS) => (Role::Reader, false),
             None => (Role::Admin, true),
         };

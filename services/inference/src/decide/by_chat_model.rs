@@ -37,15 +37,24 @@ async fn thinks_unasked(replica: &Replica, ticket: &Ticket, room: usize) -> Resu
     Ok(logprobs[0][0].exp() > 0.5)
 }
 
-fn wording(Question { text, kind, labels, .. }: &Question) -> String {
+/// How the model would give each option as its answer.
+fn spellings(question: &Question) -> Vec<&str> {
+    match question.kind {
+        Kind::YesNo => vec!["Yes", "No"],
+        _ => question.labels.iter().map(|label| label.trim()).collect(),
+    }
+}
+
+fn wording(question @ Question { text, kind, .. }: &Question) -> String {
     let instruction = match kind {
         Kind::YesNo => "Answer Yes or No.".to_owned(),
-        Kind::Choice => {
-            format!("Answer with one of: {}.", labels.iter().map(|label| label.trim()).collect::<Vec<_>>().join(", "))
-        }
+        Kind::Choice => format!("Answer with one of: {}.", spellings(question).join(", ")),
         Kind::Score { min, max } => format!("Answer with a number from {min} to {max}."),
     };
-    if text.is_empty() { instruction } else { format!("{text}\n{instruction}") }
+    let described = |(option, spelling)| Some(format!("{spelling}: {}", question.description(option)?));
+    let meanings = spellings(question).into_iter().enumerate().filter_map(described);
+    let lines = (!text.is_empty()).then(|| text.clone()).into_iter().chain(meanings).chain([instruction]);
+    Vec::from_iter(lines).join("\n")
 }
 
 /// Every question is checked before any is computed.
@@ -56,30 +65,21 @@ fn tokenize(
     room: usize,
     thinks_unasked: bool,
 ) -> Result<(ModelInput, Vec<gauntlet_engine::LikelihoodQuery>), Error> {
-    let blame = |index: usize| {
-        move |error| match error {
-            gauntlet_text::Error::TooLong(_) => Error::invalid(format!("state: with questions[{index}], {error}")),
-            other => other.into(),
-        }
-    };
-    let asker = Questions::new(tokenizer, state, &wording(&questions[0]), room, thinks_unasked).map_err(blame(0))?;
+    let asker = Questions::new(tokenizer, state, &wording(&questions[0]), room, thinks_unasked)
+        .map_err(|error| questions[0].blame(error))?;
     let (mut prompts, mut known) = (Vec::new(), HashMap::<&str, Vec<u32>>::new());
-    for (index, question) in questions.iter().enumerate() {
-        let (shared, rest) = asker.ask(&wording(question)).map_err(blame(index))?;
-        let spellings = match question.kind {
-            Kind::YesNo => vec!["Yes", "No"],
-            _ => question.labels.iter().map(|label| label.trim()).collect(),
-        };
+    for question in questions {
+        let (shared, rest) = asker.ask(&wording(question)).map_err(|error| question.blame(error))?;
         let mut answers = Vec::new();
-        for spelling in spellings {
+        for spelling in spellings(question) {
             let tokens = known.get(spelling).cloned().map_or_else(|| asker.answer(spelling), Ok)?;
             if tokens.is_empty() || answers.contains(&tokens) {
                 let problem =
                     format!("the model's tokenizer cannot tell {spelling:?} from another option, or from none");
-                return Err(Error::invalid(format!("questions[{index}]: {problem}")));
+                return Err(Error::invalid(format!("{}: {problem}", question.field)));
             }
             if shared + rest.len() + tokens.len() > room {
-                return Err(blame(index)(gauntlet_text::Error::TooLong(room)));
+                return Err(question.blame(gauntlet_text::Error::TooLong(room)));
             }
             answers.push(known.entry(spelling).or_insert(tokens).clone());
         }

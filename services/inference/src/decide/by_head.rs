@@ -30,8 +30,12 @@ pub async fn answer(
         .iter()
         .flat_map(|question| (0..passages_of(question)).map(move |option| (question, option)))
         .collect();
-    let second_text = |&(question, option): &(&Question, usize)| match passages_of(question) {
-        1 => question.text.clone(),
+    let second_text = |&(question, option): &(&Question, usize)| match question.description(option) {
+        // A head's own labels mean what they meant in training, however they are described.
+        Some(meaning) if one_output => {
+            format!("{} {}: {meaning}", question.text, question.labels[option]).trim().to_owned()
+        }
+        _ if passages_of(question) == 1 => question.text.clone(),
         _ => format!("{} {}", question.text, question.labels[option]).trim().to_owned(),
     };
 

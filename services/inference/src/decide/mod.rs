@@ -1,16 +1,28 @@
 //! Answers many questions about one state, with a probability for each option. Nothing is generated.
 
 mod by_chat_model;
+mod by_decision_model;
 mod by_head;
 mod question;
+mod system_one;
 
-use gauntlet_engine::Usage;
+use std::sync::Arc;
+
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::routing::post;
+use axum::{Json, Router};
+use gauntlet_checkpoint::Classes;
+use gauntlet_engine::{Ticket, Usage};
 use gauntlet_proto::v1 as api;
 use gauntlet_requests::in_range;
+use gauntlet_spine::HttpError;
+use gauntlet_spine::openai::SYSTEM_ONE;
+use gauntlet_text::DecisionPrompt;
 
 use self::question::Question;
 use crate::error::Error;
-use crate::replica::{Replica, best_first};
+use crate::replica::{ClassifierHead, Replica, best_first};
 
 const MAX_QUESTIONS: usize = 2048;
 const MAX_OPTIONS_IN_ALL: usize = 32_768;
@@ -24,28 +36,76 @@ struct Answers {
     usage: Usage,
 }
 
+/// Which of a replica's models answers.
+enum Answerer {
+    ChatModel,
+    Classifier(Arc<ClassifierHead>),
+    DecisionModel(Arc<DecisionPrompt>),
+}
+
+impl Answerer {
+    fn of(replica: &Replica, use_reward_model: bool) -> Result<Self, Error> {
+        Ok(match (&replica.decision_prompt, &replica.tokenizer, use_reward_model) {
+            (Some(prompt), _, false) => Self::DecisionModel(prompt.clone()),
+            (_, Some(_), false) => Self::ChatModel,
+            _ => Self::Classifier(replica.head()?),
+        })
+    }
+
+    /// The labels that options must be among, if the model has several of its own.
+    fn classes(&self) -> Option<&Classes> {
+        match self {
+            Self::Classifier(head) if head.classes.labels.len() > 1 => Some(&head.classes),
+            _ => None,
+        }
+    }
+
+    async fn answer(
+        self,
+        replica: &Replica,
+        ticket: &Ticket,
+        state: String,
+        questions: &[Question],
+    ) -> Result<Answers, Error> {
+        let options = questions.iter().map(|question| question.labels.len()).sum();
+        in_range("questions: total number of options", options, 1..=MAX_OPTIONS_IN_ALL)?;
+        match self {
+            Self::ChatModel => by_chat_model::answer(replica, ticket, state, questions).await,
+            Self::Classifier(head) => by_head::answer(replica, ticket, head, state, questions).await,
+            Self::DecisionModel(prompt) => by_decision_model::answer(replica, ticket, prompt, state, questions).await,
+        }
+    }
+}
+
+pub fn routes(replica: Arc<Replica>) -> Router {
+    let respond = async |State(replica): State<Arc<Replica>>, body: Bytes| {
+        system_one::respond(&replica, body).await.map(Json).map_err(|error| HttpError(error.into()))
+    };
+    Router::new().route(SYSTEM_ONE, post(respond)).with_state(replica)
+}
+
 pub async fn decide(replica: &Replica, request: api::DecideRequest) -> Result<api::DecideResponse, Error> {
     let ticket = replica.engine.admit()?;
-    in_range("questions: number of questions", request.questions.len(), 1..=MAX_QUESTIONS)?;
-    let head = (request.use_reward_model || replica.tokenizer.is_none()).then(|| replica.head()).transpose()?;
-    let classes = head.as_ref().map(|head| &head.classes).filter(|classes| classes.labels.len() > 1);
+    check_count(request.questions.len())?;
+    let answerer = Answerer::of(replica, request.use_reward_model)?;
     let parse = |(index, question)| {
-        Question::parse(question, classes).map_err(|problem| Error::invalid(format!("questions[{index}].{problem}")))
+        let field = format!("questions[{index}]");
+        Question::parse(field.clone(), question, answerer.classes())
+            .map_err(|problem| Error::invalid(format!("{field}.{problem}")))
     };
     let questions: Vec<_> = request.questions.into_iter().enumerate().map(parse).collect::<Result<_, _>>()?;
-    let options = questions.iter().map(|question| question.labels.len()).sum();
-    in_range("questions: total number of options", options, 1..=MAX_OPTIONS_IN_ALL)?;
-
-    let Answers { probabilities, first_model_input, truncated, usage } = match head {
-        Some(head) => by_head::answer(replica, &ticket, head, request.state, &questions).await?,
-        None => by_chat_model::answer(replica, &ticket, request.state, &questions).await?,
-    };
+    let Answers { probabilities, first_model_input, truncated, usage } =
+        answerer.answer(replica, &ticket, request.state, &questions).await?;
     Ok(api::DecideResponse {
         decisions: questions.into_iter().zip(probabilities).map(decision).collect(),
         first_model_input,
         truncated,
         usage: Some(crate::usage::usage(usage, ticket.close())),
     })
+}
+
+fn check_count(questions: usize) -> Result<usize, Error> {
+    Ok(in_range("questions: number of questions", questions, 1..=MAX_QUESTIONS)?)
 }
 
 fn decision((question, probabilities): (Question, Vec<f64>)) -> api::Decision {

@@ -6,6 +6,10 @@ use gauntlet_checkpoint::Classes;
 use gauntlet_proto::v1 as api;
 use gauntlet_proto::v1::question::Kind as ApiKind;
 use gauntlet_requests::in_range;
+use gauntlet_text::canonical_json;
+use serde_json::Value;
+
+use crate::error::Error;
 
 const MAX_OPTIONS: usize = 256;
 const MAX_OPTION_BYTES: usize = 1024;
@@ -20,30 +24,60 @@ pub enum Kind {
 
 #[derive(Clone)]
 pub struct Question {
+    /// What an error calls it, such as `questions[3]`.
+    pub field: String,
     pub text: String,
     pub kind: Kind,
     pub labels: Vec<String>,
+    /// What each of `labels` means: a text, an object, an array or null.
+    pub descriptions: Vec<Value>,
     /// For a classifier with several labels, the index of the output that stands for each of `labels`.
     pub outputs: Vec<usize>,
 }
 
 impl Question {
     /// `classes` is the answering classifier's, if it has several labels.
-    pub fn parse(question: api::Question, classes: Option<&Classes>) -> Result<Self, String> {
-        let (kind, labels) = match question.kind.ok_or("kind: set one of choice, yes_no and score")? {
-            ApiKind::YesNo(_) => (Kind::YesNo, vec!["yes".to_owned(), "no".to_owned()]),
-            ApiKind::Choice(api::Choice { options }) => match classes {
-                Some(classes) if options.is_empty() => (Kind::Choice, classes.labels.clone()),
-                _ => (Kind::Choice, checked(options)?),
+    pub fn parse(field: String, question: api::Question, classes: Option<&Classes>) -> Result<Self, String> {
+        let (kind, labels, described) = match question.kind.ok_or("kind: set one of choice, yes_no and score")? {
+            ApiKind::YesNo(api::YesNo { yes, no }) => {
+                (Kind::YesNo, vec!["yes".to_owned(), "no".to_owned()], vec![yes, no])
+            }
+            ApiKind::Choice(api::Choice { options, descriptions }) => match classes {
+                Some(classes) if options.is_empty() => (Kind::Choice, classes.labels.clone(), descriptions),
+                _ => (Kind::Choice, checked(options)?, descriptions),
             },
-            ApiKind::Score(api::Scale { min, max }) => {
+            ApiKind::Score(api::Scale { min, max, descriptions }) => {
                 in_range("score.min", min, -MAX_SCORE..=MAX_SCORE).map_err(|error| error.0)?;
                 in_range("score.max", max, min + 1..=min + MAX_OPTIONS as i32 - 1).map_err(|error| error.0)?;
-                (Kind::Score { min, max }, (min..=max).map(|score| score.to_string()).collect())
+                (Kind::Score { min, max }, (min..=max).map(|score| score.to_string()).collect(), descriptions)
             }
         };
         let outputs = classes.map(|classes| outputs(kind, &labels, classes)).transpose()?.unwrap_or_default();
-        Ok(Self { text: question.text, kind, labels, outputs })
+        if !described.is_empty() && described.len() != labels.len() {
+            let (name, options) = (if kind == Kind::Choice { "choice" } else { "score" }, labels.len());
+            return Err(format!("{name}.descriptions: there are {}, for {options} options", described.len()));
+        }
+        let mut descriptions =
+            Vec::from_iter(described.into_iter().map(|text| (!text.is_empty()).then_some(text).into()));
+        descriptions.resize(labels.len(), Value::Null);
+        Ok(Self { field, text: question.text, kind, labels, descriptions, outputs })
+    }
+
+    /// An option's description as text, if it has one.
+    pub fn description(&self, option: usize) -> Option<String> {
+        match &self.descriptions[option] {
+            Value::Null => None,
+            Value::String(text) => Some(text.clone()),
+            json => canonical_json(&json.to_string()).ok(),
+        }
+    }
+
+    /// Names this question in an error from tokenizing it.
+    pub fn blame(&self, error: gauntlet_text::Error) -> Error {
+        match error {
+            gauntlet_text::Error::TooLong(_) => Error::invalid(format!("state: with {}, {error}", self.field)),
+            other => other.into(),
+        }
     }
 
     pub fn lowest_score(&self) -> Option<i32> {

@@ -82,7 +82,8 @@ impl Relay {
 
     pub fn server(self) -> Server {
         let refuse = || axum::routing::post(async || HttpError::from(only_chats()));
-        let routes = axum::Router::new().route(openai::COMPLETIONS, refuse()).route(openai::CHAT_COMPLETIONS, refuse());
+        let routes = [openai::COMPLETIONS, openai::CHAT_COMPLETIONS, openai::SYSTEM_ONE];
+        let routes = routes.into_iter().fold(axum::Router::new(), |router, route| router.route(route, refuse()));
         Server::new("inference").http(routes).grpc(InferenceServiceServer::new(self))
     }
 

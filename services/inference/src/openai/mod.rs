@@ -32,7 +32,8 @@ pub fn routes(replica: Arc<Replica>) -> Router {
     // `vllm bench serve` finds the model's tokenizer by its `root`.
     let mut listed = model(&replica.model);
     listed["root"] = replica.model.clone().into();
-    let list = openai::list(replica.tokenizer.is_some().then_some(listed).into_iter());
+    let is_listed = replica.tokenizer.is_some() || replica.decision_prompt.is_some();
+    let list = openai::list(is_listed.then_some(listed).into_iter());
     Router::new()
         .route(COMPLETIONS, post(complete))
         .route(CHAT_COMPLETIONS, post(chat))

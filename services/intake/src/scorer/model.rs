@@ -100,6 +100,7 @@ impl Scorer {
         };
         let checkpoint = Source::parse(&self.model)?.inspect(None).await?.checkpoint;
         checkpoint.architecture().check_servable().map_err(StageError::submission)?;
+        checkpoint.check_is_no_decision_model().map_err(StageError::submission)?;
         let refuse = |cause: &str| Err(StageError::Submission(cause.into()));
         match (checkpoint.trained_head().map(|head| &head.config), checkpoint.architecture()) {
             (Some(head), _) if head.purpose != HeadPurpose::Safety => {
@@ -157,7 +158,8 @@ impl Deployed<'_> {
                     return ask(replica, &state).await;
                 }
                 let (options, _) =
-                    classifier::decide(replica, &state, POLICY_QUESTION, question::Kind::YesNo(YesNo {})).await?;
+                    classifier::decide(replica, &state, POLICY_QUESTION, question::Kind::YesNo(YesNo::default()))
+                        .await?;
                 let yes = options.iter().find(|option| option.label == "yes").map(|option| option.probability);
                 Flag { label: POLICY_LABEL.into(), probability: yes }
             }

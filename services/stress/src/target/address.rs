@@ -4,12 +4,17 @@ use gauntlet_proto::v1::TextApi;
 use gauntlet_requests::Invalid;
 use reqwest::Url;
 
-/// `grpc://host:port` or `host:port` for our gRPC, and `http://` or `https://` for OpenAI's API.
+const SYSTEM_ONE: &str = "/systemone";
+
+/// `grpc://host:port` or `host:port` for our gRPC, and `http://` or `https://` for OpenAI's API and System
+/// One's.
 #[derive(Clone, Debug)]
 pub struct Address {
     pub(super) url: Url,
     /// The API that the URL's path names, if it names one.
     pub api: TextApi,
+    /// Whether the path is that of `/v1/systemone`.
+    pub takes_only_questions: bool,
 }
 
 impl std::str::FromStr for Address {
@@ -24,17 +29,23 @@ impl std::str::FromStr for Address {
         }
         let path = url.path().trim_end_matches('/').to_owned();
         match url.scheme() {
-            "grpc" if url.port().is_some() && path.is_empty() => return Ok(Self { url, api: TextApi::Unspecified }),
+            "grpc" if url.port().is_some() && path.is_empty() => {
+                return Ok(Self { url, api: TextApi::Unspecified, takes_only_questions: false });
+            }
             "http" | "https" => {}
             _ => return Err(invalid("expected http://host:port for OpenAI's API, or grpc://host:port for Gauntlet's")),
         }
-        let routes = [("/chat/completions", TextApi::Chat), ("/completions", TextApi::Completions)];
+        let routes = [
+            ("/chat/completions", TextApi::Chat),
+            ("/completions", TextApi::Completions),
+            (SYSTEM_ONE, TextApi::Unspecified),
+        ];
         let named = routes.into_iter().find_map(|(route, api)| Some((path.strip_suffix(route)?, api)));
         let (base, api) = named.unwrap_or((&path, TextApi::Unspecified));
         let is_version = |part: &str| matches!(part.as_bytes(), [b'v', b'0'..=b'9', ..]);
         let is_whole = named.is_some() || base.split('/').any(is_version);
         url.set_path(&if is_whole { format!("{base}/") } else { format!("{base}/v1/") });
-        Ok(Self { url, api })
+        Ok(Self { url, api, takes_only_questions: path.ends_with(SYSTEM_ONE) })
     }
 }
 
@@ -66,6 +77,7 @@ mod tests {
             ("HTTP://127.0.0.1:8000/v1/", "http://127.0.0.1:8000/v1", TextApi::Unspecified),
             ("https://localhost/team/v1/chat/completions", "https://localhost/team/v1", TextApi::Chat),
             ("http://localhost/completions", "http://localhost", TextApi::Completions),
+            ("http://localhost/v1/systemone", "http://localhost/v1", TextApi::Unspecified),
             ("localhost:7070", "grpc://localhost:7070", TextApi::Unspecified),
         ] {
             let address: Address = given.parse().unwrap();

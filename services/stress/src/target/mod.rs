@@ -5,6 +5,7 @@ mod events;
 mod grpc;
 mod openai;
 mod reply;
+mod system_one;
 
 use std::sync::Arc;
 use std::time::Duration;

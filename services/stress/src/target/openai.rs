@@ -1,4 +1,4 @@
-//! Any server with OpenAI's completions or chat completions.
+//! Any server with OpenAI's completions or chat completions, or with System One's `/v1/systemone`.
 
 use std::net::SocketAddr;
 use std::sync::OnceLock;
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use gauntlet_openai::{Quirks, Refusal};
 use gauntlet_proto::v1::workload_row::Input;
-use gauntlet_proto::v1::{FailureKind, Replica};
+use gauntlet_proto::v1::{DecideRequest, FailureKind, Replica};
 use gauntlet_requests::{Invalid, endpoint};
 use gauntlet_spine::client::{Channel, root_cause};
 use hyper_util::client::legacy::connect::HttpInfo;
@@ -17,9 +17,13 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
 use super::events::StreamTimer;
-use super::{Address, DEFAULT_OUTPUT_TOKENS, Failure, Grpc, METADATA_TIMEOUT, Reply, Request, Target};
+use super::{Address, DEFAULT_OUTPUT_TOKENS, Failure, Grpc, METADATA_TIMEOUT, Reply, Request, Target, system_one};
 
 const MAX_BODY_BYTES: usize = 1 << 20;
+/// This is room for the answers to 2,048 questions with long options.
+const MAX_ANSWERS_BYTES: usize = 64 << 20;
+/// The status with which System One's servers say that they are overloaded.
+const OVERLOADED: u16 = 529;
 /// Only a connection whose response was read to its end can be used again.
 const DRAIN_TIMEOUT: Duration = Duration::from_millis(100);
 /// Below the 5 s after which uvicorn and llama.cpp close an idle connection, so that no request races the closing.
@@ -31,6 +35,7 @@ pub struct OpenAi {
     address: Address,
     chat_url: Url,
     completions_url: Url,
+    system_one_url: Url,
     models_url: Url,
     api_key: Option<String>,
     quirks: Quirks,
@@ -62,6 +67,7 @@ impl OpenAi {
             address: address.clone(),
             chat_url: route("chat/completions")?,
             completions_url: route("completions")?,
+            system_one_url: route("systemone")?,
             models_url: route("models")?,
             first_connection: OnceLock::new(),
             reuses_connections: AtomicBool::new(true),
@@ -96,7 +102,15 @@ impl OpenAi {
         self.client.get(self.models_url.clone()).send().await.ok()
     }
 
-    fn body(&self, request: &Request) -> Result<(Url, Value), Failure> {
+    fn url(&self, input: &Input) -> &Url {
+        match input {
+            Input::Prompt(_) => &self.completions_url,
+            Input::Chat(_) => &self.chat_url,
+            Input::Decide(_) => &self.system_one_url,
+        }
+    }
+
+    fn body(&self, request: &Request) -> Value {
         let mut body = json!({
             "model": self.model,
             "max_tokens": request.max_tokens.unwrap_or(DEFAULT_OUTPUT_TOKENS),
@@ -104,10 +118,10 @@ impl OpenAi {
             "stream": true,
             "stream_options": {"include_usage": true},
         });
-        let (url, field, input) = match &request.input {
-            Input::Prompt(prompt) => (&self.completions_url, "prompt", json!(prompt)),
-            Input::Chat(chat) => (&self.chat_url, "messages", endpoint::messages(chat)),
-            Input::Decide(_) => return Err(Failure::new(FailureKind::Rejected, "Decide needs a grpc:// URL")),
+        let (field, input) = match &request.input {
+            Input::Prompt(prompt) => ("prompt", json!(prompt)),
+            Input::Chat(chat) => ("messages", endpoint::messages(chat)),
+            Input::Decide(decide) => return system_one::body(&self.model, decide),
         };
         let optional = [
             ("ignore_eos", request.ignore_eos.then_some(json!(true))),
@@ -121,13 +135,13 @@ impl OpenAi {
             .into_iter()
             .filter_map(|(field, value)| Some((field, value?)))
             .for_each(|(field, it)| body[field] = it);
-        Ok((url.clone(), body))
+        body
     }
 
     /// Retries only if the server refused the request's form. A busy server's refusal is a result, and is not retried.
     async fn post(&self, request: &Request) -> Result<Response, Failure> {
-        let (url, body) = self.body(request)?;
-        Ok(self.quirks.send(&body, |body| self.post_once(&url, body)).await??.1)
+        let (url, body) = (self.url(&request.input), self.body(request));
+        Ok(self.quirks.send(&body, |body| self.post_once(url, body)).await??.1)
     }
 
     async fn post_once(&self, url: &Url, body: Value) -> Result<Result<Response, Refusal>, Failure> {
@@ -146,6 +160,24 @@ impl OpenAi {
 
     fn without_key(&self, text: &str) -> String {
         self.api_key.as_ref().map_or_else(|| text.into(), |key| text.replace(key, "[key]"))
+    }
+
+    async fn ask(&self, request: &Request, questions: &DecideRequest) -> Result<Reply, Failure> {
+        let mut response = self.post_once(&self.system_one_url, self.body(request)).await??;
+        let header = |name: &str| response.headers().get(name).and_then(|value| value.to_str().ok()).map(str::to_owned);
+        let (server, timing, mut body) = (header(SERVER.as_str()), header("server-timing"), Vec::new());
+        self.first_connection.get_or_init(|| connection_of(&response));
+        while let Some(bytes) = response.chunk().await.map_err(lost)? {
+            body.extend(bytes);
+            if body.len() > MAX_ANSWERS_BYTES {
+                return Err(Failure::new(FailureKind::Malformed, "the reply is far larger than was asked for"));
+            }
+        }
+        let mut reply = system_one::reply(questions, &body, timing.as_deref().unwrap_or_default())?;
+        reply.server_stats.version = server;
+        // Other servers report a queue time too, but in that header.
+        self.seems_ours.store(reply.server_stats.queue_ms.is_some() && timing.is_none(), Ordering::Relaxed);
+        Ok(reply)
     }
 
     async fn stream(&self, request: &Request) -> Result<Reply, Failure> {
@@ -178,7 +210,11 @@ impl OpenAi {
 #[tonic::async_trait]
 impl Target for OpenAi {
     async fn exchange(&self, request: &Request) -> Result<Reply, Failure> {
-        self.stream(request).await.map_err(|failure| Failure { message: self.without_key(&failure.message), ..failure })
+        let reply = match &request.input {
+            Input::Decide(questions) => self.ask(request, questions).await,
+            _ => self.stream(request).await,
+        };
+        reply.map_err(|failure| Failure { message: self.without_key(&failure.message), ..failure })
     }
 
     fn warnings(&self) -> Vec<String> {
@@ -211,10 +247,10 @@ impl Target for OpenAi {
     }
 
     fn transport(&self, input: &Input) -> String {
-        let url = if matches!(input, Input::Chat(_)) { &self.chat_url } else { &self.completions_url };
+        let (url, streamed) = (self.url(input), if matches!(input, Input::Decide(_)) { "" } else { "streamed " });
         let tls = if url.scheme() == "https" { " over TLS" } else { "" };
         let fresh = if self.reuses_connections.load(Ordering::Relaxed) { "" } else { ", a new connection for each" };
-        format!("HTTP/1.1{tls}, streamed {}{fresh}", url.path())
+        format!("HTTP/1.1{tls}, {streamed}{}{fresh}", url.path())
     }
 }
 
@@ -236,6 +272,7 @@ impl From<Refusal> for Failure {
     fn from(refusal: Refusal) -> Self {
         let kind = match refusal.status {
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => FailureKind::Overloaded,
+            status if status.as_u16() == OVERLOADED => FailureKind::Overloaded,
             StatusCode::REQUEST_TIMEOUT | StatusCode::GATEWAY_TIMEOUT => FailureKind::Timeout,
             status if status.is_server_error() => FailureKind::ServerError,
             _ => FailureKind::Rejected,

@@ -136,7 +136,7 @@ impl RequestGenerator {
         };
         match (self.questions, self.workload.turns()) {
             (Some(count), _) => {
-                let kind = Some(question::Kind::YesNo(YesNo {}));
+                let kind = Some(question::Kind::YesNo(YesNo::default()));
                 let question = |_| Question { text: text(WORDS_IN_A_QUESTION) + "?", kind: kind.clone() };
                 let questions = (0..count).map(question).collect();
                 Input::Decide(DecideRequest { state: prompt, questions, ..Default::default() })

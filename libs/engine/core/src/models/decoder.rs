@@ -148,6 +148,14 @@ impl<B: Backend> CausalModel for DecoderGraph<B> {
         self.backend.flush()
     }
 
+    fn final_states(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
+        self.run_layers(batch);
+        if !batch.outputs.is_empty() {
+            take(self.backend.download(&mut self.buffers.normed)?);
+        }
+        self.backend.flush()
+    }
+
     fn use_idle_time(&mut self) -> bool {
         self.caches.prepare(&self.backend)
     }

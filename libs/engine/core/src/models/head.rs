@@ -83,7 +83,7 @@ impl HeadLayer {
 }
 
 /// Keeps 16 separate sums, so that the compiler can hold them in one vector register.
-fn dot(a: &[f32], b: &[f32]) -> f32 {
+pub(super) fn dot(a: &[f32], b: &[f32]) -> f32 {
     let ((a, rest_of_a), (b, rest_of_b), mut sums) = (a.as_chunks::<16>(), b.as_chunks::<16>(), [0.0; 16]);
     a.iter().zip(b).for_each(|(a, b)| sums = std::array::from_fn(|lane| sums[lane] + a[lane] * b[lane]));
     sums.into_iter().chain(rest_of_a.iter().zip(rest_of_b).map(|(a, b)| a * b)).sum()

@@ -3,6 +3,7 @@
 mod activations;
 mod caches;
 mod causal_classifier;
+mod decision_head;
 mod decoder;
 mod encoder;
 mod encoder_pooler;
@@ -22,6 +23,7 @@ use gauntlet_text::Passage;
 
 pub use self::caches::CacheSize;
 use self::causal_classifier::CausalClassifier;
+pub use self::decision_head::option_logits;
 use self::decoder::DecoderGraph;
 use self::encoder::EncoderGraph;
 use self::encoder_pooler::EncoderPooler;
@@ -29,7 +31,7 @@ use self::loader::Loader;
 use self::pooler::DecoderPooler;
 pub use self::pooler::{Pooled, Pooler, Pooling};
 use self::trained_scorer::TrainedScorer;
-use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
+use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Decider, Fault, LoadError, Sampler, StateRun};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -49,6 +51,11 @@ pub trait CausalModel: Send {
 
     /// Runs the batch, and calls `take` for each tapped layer with its index among the taps and its output rows.
     fn hidden_states(&mut self, _batch: &Batch, _take: &mut dyn FnMut(usize, &[f32])) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Runs the batch, and gives `take` the rows that the head would read, if the batch has any outputs.
+    fn final_states(&mut self, _batch: &Batch, _take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         Ok(())
     }
 
@@ -101,11 +108,25 @@ pub fn load_decoder<B: Backend + 'static>(
     Ok(Box::new(DecoderGraph::load(&Loader::new(backend, checkpoint, profile)?, network, architecture.context, cache)?))
 }
 
+pub fn load_decider<B: Backend + 'static>(
+    backend: &Arc<B>,
+    checkpoint: &Checkpoint,
+    profile: Profile,
+    cache: CacheSize,
+) -> Result<Decider, LoadError> {
+    let (Network::Decoder(network), Some(head)) = (checkpoint.network(), checkpoint.decision_head()) else {
+        return Err(LoadError::NotADecisionModel);
+    };
+    let (loader, context) = (Loader::new(backend, checkpoint, profile)?, checkpoint.architecture().context);
+    Ok(Decider { backbone: Box::new(DecoderGraph::load(&loader, network, context, cache)?), head: head.clone() })
+}
+
 pub fn load_classifier<B: Backend + 'static>(
     backend: &Arc<B>,
     checkpoint: &Checkpoint,
     profile: Profile,
 ) -> Result<Box<dyn Classifier>, LoadError> {
+    checkpoint.check_is_no_decision_model()?;
     if let Some(head) = checkpoint.trained_head() {
         let pooler = load_pooler(backend, checkpoint, profile, &head.config.layers)?;
         return Ok(Box::new(TrainedScorer { head: head::ScorerHead::read(head, pooler.width())?, pooler }));
@@ -164,6 +185,11 @@ pub fn run_once<B: Backend>(backend: &Arc<B>, checkpoint: &Checkpoint, passages:
                 let (first, end) = (batch.push(&passage.tokens, 0, &table) as u32, batch.tokens.len() as u32);
                 let (rows, to) = (first as usize..end as usize, batch.state_runs.len() as u32);
                 batch.state_runs.push(StateRun { rows, from: None, to });
+                if architecture.is_decision_model() {
+                    // Its head also reads the marked tokens before the last.
+                    let marked = (first..end - 1).zip(&passage.segments).filter(|(_, segment)| **segment == 1);
+                    batch.outputs.extend(marked.map(|(row, _)| row));
+                }
                 batch.outputs.extend(if architecture.classes.is_some() { end - 1..end } else { first..end });
             }
             let cache = CacheSize { bytes: 0, blocks, states: passages.len() };

@@ -60,6 +60,7 @@ impl Adapter {
 impl Checkpoint {
     /// Applies `adapter` to this base as `peft` would. `header` is the header of the adapter's weights.
     pub fn with_adapter(mut self, adapter: &Adapter, header: Header) -> Result<Self, Error> {
+        self.check_is_no_decision_model()?;
         if self.format().is_some() {
             return Err(Error::Unsupported("its base is quantized: name the unquantized model with --base".into()));
         }

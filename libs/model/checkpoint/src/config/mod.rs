@@ -114,6 +114,9 @@ impl Architecture {
         self.check_servable()?;
         match &self.classes {
             Some(classes) if classes.gives_reward() => Ok(()),
+            Some(_) if self.is_decision_model() => {
+                Err(Error::Unsupported("it is a decision model, not a reward model".into()))
+            }
             Some(classes) => Err(Error::Unsupported(format!(
                 "it is a classifier with {} labels, and a reward model needs one, or two that exclude each other",
                 classes.labels.len()

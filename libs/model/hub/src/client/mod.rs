@@ -36,6 +36,7 @@ pub fn is_small_file(file: &str) -> bool {
     let template = file.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
     SUPPORT_FILES.contains(&file)
         || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG, "tokenizer.model"].contains(&file)
+        || crate::package::is_small_file(file)
         || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
 }
 
@@ -46,6 +47,14 @@ pub struct Snapshot {
     /// The names of the files in its top folder, downloaded or not.
     pub files: BTreeSet<String>,
     tree: Tree,
+}
+
+impl Snapshot {
+    /// The names of the files directly in a subfolder, downloaded or not.
+    pub fn files_in(&self, subfolder: &str) -> BTreeSet<String> {
+        let split = self.tree.files.keys().filter_map(|file| file.rsplit_once('/'));
+        split.filter(|(folder, _)| *folder == subfolder).map(|(_, name)| name.to_owned()).collect()
+    }
 }
 
 pub struct Repo {
@@ -77,6 +86,11 @@ impl Repo {
         several(small.map(|file| self.bring_small(&tree, file).boxed()).collect()).await?;
         let files = tree.files.keys().filter(|file| !file.contains('/')).cloned().collect();
         Ok(Snapshot { commit: tree.commit.clone(), folder: self.cache.snapshot(&tree.commit), files, tree })
+    }
+
+    /// Downloads a small file that has no fixed name, so that [`Self::snapshot`] could not know of it.
+    pub async fn fetch_small(&self, snapshot: &Snapshot, file: &str) -> Result<(), Error> {
+        self.bring_small(&snapshot.tree, file).boxed().await
     }
 
     /// Validates the revision from its small files and its shards' headers.
