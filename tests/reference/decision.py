@@ -20,7 +20,7 @@ Model = transformers.PreTrainedModel
 
 # Rows of 32 can be quantized to int4.
 WIDTH, HEAD_SIZE, VOCABULARY, LIMIT = 32, 12, 420, 1024
-SIZES = {
+SIZES: Json = {
     "vocab_size": VOCABULARY,
     "hidden_size": WIDTH,
     "intermediate_size": 64,
@@ -29,7 +29,7 @@ SIZES = {
     "head_dim": 16,
     "max_position_embeddings": 4096,
 }
-HYBRID = {
+HYBRID: Json = {
     **SIZES,
     "num_hidden_layers": 3,
     "layer_types": ["linear_attention", "full_attention", "linear_attention"],
@@ -40,7 +40,7 @@ HYBRID = {
     "rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5}
     | {"mrope_section": [2, 1, 1]},
 }
-VISION = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "out_hidden_size": WIDTH}
+VISION: Json = {"depth": 1, "hidden_size": 4, "intermediate_size": 4, "num_heads": 1, "out_hidden_size": WIDTH}
 VISION |= {"patch_size": 2, "num_position_embeddings": 4}
 QWEN_SPLIT = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -49,7 +49,7 @@ CLOSING = "\n\nSelect the single option best supported by the context and instru
 TEMPERATURES = {"choice": 1.7, "noul": 0.6, "score": 2.5}
 OFFSETS = {"3": [0.4, -0.3, 0.1]}
 
-QUESTIONS = {
+QUESTIONS: dict[str, Json] = {
     "late": {"type": "noul", "instructions": "Was it late?"},
     "angry": {"type": "noul", "criteria": {"true": "The customer is angry"}},
     "team": {
@@ -152,12 +152,12 @@ def randomised(model: Model) -> Model:
     """The usual start has zero biases and unit norms, which would hide a fault in either."""
     for parameter in model.parameters():
         parameter.normal_(float(bool((parameter == 1).all())), 0.25)
-    return model.eval()
+    return model
 
 
 def saved(model: Model, folder: Path, shard_size: str = "1GB") -> Model:
     """Saves the weights in bfloat16, and returns the model as it is read back in float32."""
-    model.to(torch.bfloat16).save_pretrained(folder, max_shard_size=shard_size)
+    model.bfloat16().save_pretrained(folder, max_shard_size=shard_size)
     return type(model).from_pretrained(folder, dtype=torch.float32)
 
 
@@ -176,7 +176,7 @@ def backbones(root: Path) -> Iterator[tuple[str, str, torch.nn.Module]]:
         if parameter.requires_grad:
             parameter.normal_(0, 0.2)
     tuned.peft_config["default"].base_model_name_or_path = None
-    tuned.save_pretrained(root / "adapter/adapter", save_embedding_layers=False)
+    tuned.save_pretrained(str(root / "adapter/adapter"), save_embedding_layers=False)
     (root / "adapter/adapter/README.md").unlink()
     yield "adapter", "qwen3.5", tuned
 
