@@ -7,7 +7,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Context, bail};
 use gauntlet_artifacts::Store;
 use gauntlet_image::{Images, Layer};
-use gauntlet_patch::{Repository, Shelf};
+use gauntlet_patch::{PatchStore, Repository};
 use gauntlet_proto::v1::{Build, BuildRequest, EngineSpec, Progress};
 use gauntlet_spine::streams::Reporter;
 use prost::Message;
@@ -26,7 +26,7 @@ const LOG: &str = "log";
 pub struct Builder {
     folder: PathBuf,
     repositories: PathBuf,
-    patches: Shelf,
+    patches: PatchStore,
     images: Images,
     turn: tokio::sync::Mutex<()>,
 }
@@ -34,7 +34,7 @@ pub struct Builder {
 impl Builder {
     pub fn new(data: &Path, artifacts: &Store, images: Images) -> Self {
         let (folder, repositories) = (data.join("builds"), data.join("repositories"));
-        Self { folder, repositories, patches: Shelf::new(artifacts), images, turn: Default::default() }
+        Self { folder, repositories, patches: PatchStore::new(artifacts), images, turn: Default::default() }
     }
 
     pub async fn build(

@@ -1,7 +1,7 @@
 //! What every part of the service works with: its records, and its calls to the builder and the racer.
 
 use gauntlet_db::Lock;
-use gauntlet_patch::{Repository, Shelf};
+use gauntlet_patch::{PatchStore, Repository};
 use gauntlet_proto::v1::*;
 use gauntlet_spine::streams::Reporter;
 use gauntlet_workflow::{StageError, Store};
@@ -40,8 +40,8 @@ impl Track {
         }
     }
 
-    pub fn patches(&self) -> Shelf {
-        Shelf::new(&self.config.artifacts)
+    pub fn patches(&self) -> PatchStore {
+        PatchStore::new(&self.config.artifacts)
     }
 
     pub async fn round_under_way(&self, campaign: &str) -> Result<Option<Round>, Error> {

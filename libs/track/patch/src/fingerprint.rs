@@ -1,4 +1,4 @@
-//! A hash of the code that a patch changes. It ignores comments, white space and line numbers.
+//! A hash of the code that a patch changes. It ignores comments, line numbers, and white space outside strings.
 
 use std::collections::BTreeMap;
 
@@ -86,17 +86,20 @@ impl Reader<'_> {
 }
 
 fn code_of(line: &str, hash_comments: bool, in_comment: &mut bool) -> String {
-    let (mut code, mut letters, mut in_string) = (String::new(), line.chars().peekable(), false);
+    let (mut code, mut letters, mut quote) = (String::new(), line.chars().peekable(), None);
     while let Some(letter) = letters.next() {
+        let in_string = quote.is_some();
         match letter {
             _ if *in_comment => *in_comment = letter != '*' || letters.next_if_eq(&'/').is_none(),
             '#' if hash_comments && !in_string => break,
             '/' if !hash_comments && !in_string && letters.next_if_eq(&'/').is_some() => break,
             '/' if !hash_comments && !in_string && letters.next_if_eq(&'*').is_some() => *in_comment = true,
             '\\' if in_string => code.extend([letter].into_iter().chain(letters.next())),
-            _ if letter.is_whitespace() => {}
+            _ if letter.is_whitespace() && !in_string => {}
             _ => {
-                in_string ^= letter == '"';
+                // In the other languages, an apostrophe may be a lifetime or a digit separator, and so opens nothing.
+                let is_quote = letter == '"' || (letter == '\'' && hash_comments);
+                quote = if in_string { quote.filter(|&open| open != letter) } else { is_quote.then_some(letter) };
                 code.push(letter);
             }
         }
@@ -142,6 +145,9 @@ mod tests {
             of("a.rs", &["+#[inline]"]),
             of("a.rs", &["+f(\"a//b\");"]),
             of("a.rs", &["+f(\"a//c\");"]),
+            of("a.rs", &["+f(\"a //c\");"]),
+            of("a.py", &["+f('#', 1)"]),
+            of("a.py", &["+f('#', 2)"]),
             of("a.rs", &["--- x;"]),
             of("a.rs", &["+// Nothing."]),
             of("a.py", &["+x = 4 // 2"]),

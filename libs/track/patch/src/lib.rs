@@ -2,12 +2,12 @@
 
 mod fingerprint;
 mod repository;
-mod shelf;
+mod store;
 mod surface;
 
 pub use fingerprint::fingerprint;
 pub use repository::{Change, Error, Repository, apply_to_tree};
-pub use shelf::{Shelf, sha256};
+pub use store::{PatchStore, sha256};
 pub use surface::Surface;
 
 pub const MAX_PATCH_BYTES: usize = 5 << 20;

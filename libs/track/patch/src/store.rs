@@ -13,9 +13,9 @@ pub fn sha256(patch: &[u8]) -> String {
 /// Stores patches by their SHA-256, in their own section of the artifact store, so that they are never garbage
 /// collected.
 #[derive(Clone)]
-pub struct Shelf(Store);
+pub struct PatchStore(Store);
 
-impl Shelf {
+impl PatchStore {
     pub fn new(artifacts: &Store) -> Self {
         Self(artifacts.section("patches"))
     }
