@@ -27,7 +27,8 @@ impl From<Error> for Status {
         match error {
             Error::Invalid(_) | Error::Prompt(_) | Error::Engine(Engine::Invalid(_)) => Self::invalid_argument(message),
             Error::Engine(Engine::NoModel(_)) | Error::NoReward(_) => Self::failed_precondition(message),
-            Error::Engine(Engine::QueueFull(_) | Engine::OutOfMemory) => Self::resource_exhausted(message),
+            Error::Engine(Engine::QueueFull(_)) => Self::resource_exhausted(message),
+            Error::Engine(Engine::OutOfMemory) => gauntlet_spine::out_of_memory::status(message),
             Error::Engine(Engine::Stopped) => Self::unavailable(message),
             Error::Engine(Engine::NotFinite | Engine::Decoding(_)) | Error::Task(_) => Self::internal(message),
         }

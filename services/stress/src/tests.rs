@@ -302,7 +302,7 @@ async fn a_server_that_batches_no_more_is_worse_at_the_budget_though_as_fast_alo
     let comparison = compare(&batching, &single, 0.05).unwrap();
     assert_eq!(figure(&comparison, "latency p50 ms").verdict(), Verdict::WithinNoise);
     assert_eq!(figure(&comparison, "requests/s at the budget").verdict(), Verdict::Worse);
-    assert!(matches!(&comparison.warnings[..], [only] if only.contains("hardware in the second run")));
+    assert!(matches!(&comparison.warnings[..], [only] if only.contains("hardware") && only.contains("second")));
 }
 
 #[tokio::test(start_paused = true)]

@@ -12,6 +12,7 @@ mod layers;
 pub mod memory;
 pub mod metrics;
 pub mod openai;
+pub mod out_of_memory;
 pub mod process;
 pub mod replicas;
 mod server;

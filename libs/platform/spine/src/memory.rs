@@ -1,4 +1,6 @@
 //! Makes glibc return freed memory to the system. Otherwise a service stays at its peak size.
+//!
+//! Of the allocators on crates.io, only jemalloc does this while a process is idle, and it is a large C library to build.
 
 /// Trims every few seconds, and unmaps large blocks as soon as they are freed. This suits a process that mostly waits.
 pub fn give_back_what_is_freed() {

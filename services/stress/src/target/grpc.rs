@@ -130,6 +130,7 @@ impl From<Status> for Failure {
             return Self::new(kind, root_cause(&status));
         }
         let kind = match status.code() {
+            _ if gauntlet_spine::out_of_memory::is_cause_of(&status) => FailureKind::OutOfMemory,
             Code::DeadlineExceeded => FailureKind::Timeout,
             Code::ResourceExhausted | Code::Unavailable => FailureKind::Overloaded,
             Code::Internal | Code::Unknown | Code::DataLoss | Code::Aborted | Code::Cancelled => {
@@ -138,6 +139,18 @@ impl From<Status> for Failure {
             _ => FailureKind::Rejected,
         };
         // The gateway's errors say `submission_id` for the field that a plan calls `model`.
-        Self::new(kind, status.message().replacen("submission_id: ", "model: ", 1))
+        Self::of_kind(kind, status.message().replacen("submission_id: ", "model: ", 1))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_lack_of_memory_is_known_by_its_trailer_and_not_by_its_words() {
+        let kind = |status: Status| Failure::from(status).kind;
+        assert_eq!(kind(gauntlet_spine::out_of_memory::status("full".into())), FailureKind::OutOfMemory);
+        assert_eq!(kind(Status::invalid_argument("\"out of memory\" is no option")), FailureKind::Rejected);
     }
 }

@@ -51,10 +51,15 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// Servers have no status code for running out of memory, so that is recognized from the message.
+    /// OpenAI's API has no status or code for running out of memory, so that is recognized from the message.
     pub fn new(kind: FailureKind, message: impl std::fmt::Display) -> Self {
-        let message: String = message.to_string().chars().take(MAX_MESSAGE_CHARS).collect();
-        Self { kind: if says_out_of_memory(&message) { FailureKind::OutOfMemory } else { kind }, message }
+        let failure = Self::of_kind(kind, message);
+        Self { kind: if says_out_of_memory(&failure.message) { FailureKind::OutOfMemory } else { kind }, ..failure }
+    }
+
+    /// For a failure whose kind the server has stated.
+    pub fn of_kind(kind: FailureKind, message: impl std::fmt::Display) -> Self {
+        Self { kind, message: message.to_string().chars().take(MAX_MESSAGE_CHARS).collect() }
     }
 
     pub fn is_missing_route(&self) -> bool {
