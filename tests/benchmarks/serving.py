@@ -262,13 +262,26 @@ def concurrency(bench: Bench) -> Iterator[Json]:
         yield {f"{name}_mib": size / MIB for name, size in sizes.items()}
 
 
-def decide(bench: Bench) -> Iterator[Json]:
-    """512 questions on one state of 512 tokens, and a sample of them alone, each on a state of its own."""
+def many_questions() -> list[Json]:
     topics = itertools.product(WORDS, WORDS, ["Is", "Was"])
-    questions = [
+    return [
         {"text": f"{verb} the text about the {first} of a {second}?", **kind}
         for (first, second, verb), kind in zip(topics, itertools.cycle(QUESTIONS), strict=False)
     ]
+
+
+def decide_memory(bench: Bench) -> Iterator[Json]:
+    """The peak memory of a new replica that has answered 32 questions on one state, or 512."""
+    for count in [32, 512]:
+        with bench.started("serve", bench.model) as address:
+            client = Client(address)
+            client.prepare("Decide", state=words(512), questions=many_questions()[:count])()
+            yield {"questions": count, "peak_mib": client.prepare("GetReplica")().peak_memory_bytes / MIB}
+
+
+def decide(bench: Bench) -> Iterator[Json]:
+    """512 questions on one state of 512 tokens, and a sample of them alone, each on a state of its own."""
+    questions = many_questions()
     with bench.replica() as client:
         state, sample = words(512), range(0, 512, 17)
         separate = [client.prepare("Decide", state=words(512), questions=[questions[at]]) for at in sample]
@@ -287,7 +300,9 @@ def decide(bench: Bench) -> Iterator[Json]:
 
 
 def main() -> None:
-    benchmarks = {run.__name__: run for run in [start_up, next_turn, reward, gateway, concurrency, decide]}
+    benchmarks = {
+        run.__name__: run for run in [start_up, next_turn, reward, gateway, concurrency, decide, decide_memory]
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--gauntlet", type=lambda path: Path(path).resolve(), required=True)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
