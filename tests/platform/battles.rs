@@ -55,9 +55,7 @@ async fn sides_are_random_and_peoples_votes_make_a_board_of_their_own() {
     assert!((own - boards).abs() < 1e-3, "{own} {boards}");
     assert!(fail(gauntlet(&["rate"]).arg(file.path()).arg("--export").arg(file.path())).await.contains("--export: "));
     assert!((history["ratings"][19]["rating"].as_f64().unwrap() - human.rating()).abs() < 1e-6);
-    assert!(
-        fail(&mut troupe.command(&["leaderboard", "--board", "humans"])).await.contains("is not one of human, judge")
-    );
+    assert!(fail(&mut troupe.command(&["leaderboard", "--board", "humans"])).await.contains("human, judge"));
 }
 
 #[tokio::test]

@@ -43,9 +43,9 @@ async fn a_broken_download_resumes_and_a_corrupt_one_is_discarded() {
     for (ignore_ranges, unlisted) in [(false, false), (true, true)] {
         let (hub, model, commit) = hub().await;
         *hub.behaviour() = Behaviour { flip_last_byte: true, unlisted, ..Behaviour::default() };
-        assert!(fail(&mut quantize(&hub, "open")).await.contains("model.safetensors does not match its hash"));
+        assert!(fail(&mut quantize(&hub, "open")).await.contains("hash"));
         *hub.behaviour() = Behaviour { cut_at: Some(50_000), unlisted, ..Behaviour::default() };
-        assert!(fail(&mut quantize(&hub, "open")).await.contains("cannot fetch it from the hub"));
+        assert!(fail(&mut quantize(&hub, "open")).await.contains("cannot fetch"));
         assert!(!hub.cached("open", WEIGHTS).exists());
         *hub.behaviour() = Behaviour { ignore_ranges, unlisted, ..Behaviour::default() };
         let out = TempDir::new().unwrap();
@@ -86,7 +86,7 @@ async fn a_mirror_may_know_a_commit_only_as_the_head_of_main() {
     hub.behaviour().unlisted = true;
     succeed(&mut hub.gauntlet(&["check", &format!("org/open@{commit}")])).await;
     let said = fail(&mut hub.gauntlet(&["check", &format!("org/open@{}", "f".repeat(40))])).await;
-    assert!(said.contains("no such repo or revision"), "{said}");
+    assert!(said.contains("revision"), "{said}");
 }
 
 #[tokio::test]

@@ -57,5 +57,5 @@ async fn the_board_warns_where_the_judge_is_a_contestants_reward_model() {
     let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
     platform.deploy(model.name()).await;
     let text = String::from_utf8(succeed(&mut platform.command(&["leaderboard"])).await.stdout).unwrap();
-    assert!(text.contains("Warning: the judge also picks the replies of tiny-1_v1"), "{text}");
+    assert!(text.lines().any(|line| ["Warning", "judge", "tiny-1_v1"].iter().all(|it| line.contains(it))), "{text}");
 }

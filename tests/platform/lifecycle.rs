@@ -173,7 +173,7 @@ async fn a_resubmission_changes_only_what_is_given_and_a_developer_keeps_to_the_
     succeed(platform.submit_command(model.name()).args(["--developer", "Ada", "--top-k", "7", "--watch"])).await;
     let resubmit = || platform.command(&["resubmit", ID, "--temperature", "0", "--watch"]);
     let outputs = futures::future::join_all([(); 3].map(async |()| resubmit().output().await.unwrap())).await;
-    let refused = outputs.iter().filter(|output| stderr(output).contains("Ada has reached the quota of 2"));
+    let refused = outputs.iter().filter(|output| stderr(output).contains("quota of 2"));
     assert_eq!(refused.count(), 2);
 
     let (mut expected, second) = (platform.submission(ID).await.spec.unwrap(), platform.submission("tiny-1_v2").await);

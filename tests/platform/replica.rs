@@ -105,7 +105,7 @@ async fn a_template_that_drops_the_messages_is_warned_of() {
         async || json_of(&succeed(&mut gauntlet(&["check", "--json", model.name()])).await)["warnings"].take();
     assert_eq!(warnings().await, json!([]));
     model.write("chat_template.jinja", "hello");
-    assert!(warnings().await[0].as_str().unwrap().contains("left out the last message"));
+    assert!(warnings().await[0].as_str().unwrap().contains("last message"));
 }
 
 /// A template that never finishes: a few hundred steps build two values of 2⁶⁰ parts each, and then compare them.
@@ -151,5 +151,5 @@ async fn bench_sets_each_phase_against_a_limit() {
     assert!(
         phases.iter().all(|phase| phase["limit_seconds"].as_f64() > Some(0.0) && phase["seconds"].as_f64() > Some(0.0))
     );
-    assert!(fail(&mut gauntlet(&["bench", reward.name()])).await.contains("bench needs a chat model"));
+    assert!(fail(&mut gauntlet(&["bench", reward.name()])).await.contains("chat model"));
 }

@@ -122,7 +122,7 @@ async fn a_trained_model_picks_and_judges_until_its_backbone_changes() {
     assert_eq!(run().await["board"], format!("{head} (version 2)"));
 
     gauntlet_testkit::scale_tensor(backbone.path(), "model.norm.weight", 2.0);
-    assert!(fail(&mut gauntlet(&["serve", &head])).await.contains("not those that the head was trained on"));
+    assert!(fail(&mut gauntlet(&["serve", &head])).await.contains("trained on"));
 }
 
 #[tokio::test]

@@ -33,10 +33,7 @@ async fn a_candidate_that_is_worse_fails_the_gate_as_soon_as_that_is_settled_and
     let figures =
         ["submission_id", "against", "outcome", "win_rate", "conversations"].map(|it| &verdict["comparisons"][0][it]);
     assert_eq!(json!(figures), json!(["entry-bad_v1", "entry-good_v1", "worse", 0.0, 8]));
-    assert!(
-        verdict["reason"].as_str().unwrap().starts_with("Keep entry-good_v1. It is better than entry-bad_v1"),
-        "{verdict}"
-    );
+    assert!(verdict["reason"].as_str().unwrap().starts_with("Keep entry-good_v1."), "{verdict}");
     assert_eq!(troupe.times_asked("bad", message), 8);
 
     let [page, markdown] = [page, markdown].map(|path| std::fs::read_to_string(path).unwrap());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gauntlet_proto::{person, v1 as api};
+use gauntlet_proto::{is_same_person, v1 as api};
 use gauntlet_text::{Conversation, Role, Turn};
 
 use crate::{Invalid, both, in_range};
@@ -32,7 +32,7 @@ pub fn from_request(request: api::ChatRequest) -> Result<Conversation, Invalid> 
         name("user_name: length in bytes", request.user_name, DEFAULT_USER_NAME),
     )?;
     // A turn's role comes from its sender, so the user's turns would silently count as the bot's.
-    if person(&bot_name) == person(&user_name) {
+    if is_same_person(&bot_name, &user_name) {
         return Err(Invalid(format!(
             "{same_name}: the bot and the user need different names, and both are {bot_name:?}"
         )));

@@ -37,7 +37,9 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
         let beaten = others.iter().filter(|&&rival| contest.finding([chosen, rival]) == Finding::Better).count();
         sentences.push(format!("It is shown to beat {beaten} of the remaining {}.", others.len()));
     }
-    sentences.extend(entrant.ineligible.iter().map(|why| format!("It stays only for want of another, since {why}.")));
+    sentences.extend(
+        entrant.ineligible.iter().map(|why| format!("It stays because no candidate can replace it, although {why}.")),
+    );
     sentences.push(cost::describe(&entrant.submission));
     sentences
 }
