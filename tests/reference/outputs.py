@@ -40,7 +40,7 @@ def options(question: Json) -> list[str]:
 
 
 class Reader:
-    def __init__(self, name: str, loader: Any) -> None:
+    def __init__(self, name: str, loader: type[transformers.PreTrainedModel]) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         # Only this attention applies Gemma 2's cap on scores.
         self.model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
