@@ -102,7 +102,7 @@ async fn a_pad_token_with_no_embedding_is_served_and_each_rewrite_of_roles_is_sh
     let reply = Server::serve(&[model.name()]).await.complete(json!({"prompt": "[PAD]", "max_tokens": 1})).await;
     assert_eq!(reply["usage"]["prompt_tokens"], 6);
 
-    for (name, rewrites) in [("mistral", 5), ("qwen3", 0)] {
+    for (name, rewrites) in [("mistral", 6), ("qwen3", 0)] {
         let report = check(&[recorded_model(name).to_str().unwrap(), "--max-input-tokens", "900"]).await;
         assert_eq!(report["warnings"].as_array().unwrap().len(), rewrites, "{report}");
     }
