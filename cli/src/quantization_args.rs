@@ -14,7 +14,7 @@ pub struct QuantizationArgs {
     #[arg(long, visible_alias = "quantization", value_parser = Profile::names(), ignore_case = true)]
     #[arg(hide_possible_values = true)]
     profile: Option<String>,
-    /// The highest mean KL divergence from the source that passes [default: int8 0.01, fp8 0.05, int4 0.2, auto 0.05]
+    /// The highest mean KL divergence from the source that passes [default: int8 0.01, fp8 0.05, int4 0.2, auto 0.05; with experts 0.04, 0.1, 0.25, 0.05]
     #[arg(long, value_name = "X")]
     max_mean_kl: Option<f64>,
     /// For int4, the layers' mean bits per weight, up to 8.25. Extra bits keep the most sensitive matrices in int8 [default: the least, 4.5 for groups of 32]

@@ -8,12 +8,13 @@ python tests/benchmarks/random_qwen3_5.py FOLDER
 import json
 import sys
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
 
 VOCABULARY = 248_320
-SHAPE = {
+SHAPE: dict[str, Any] = {
     "vocab_size": VOCABULARY,
     "hidden_size": 1024,
     "intermediate_size": 3584,

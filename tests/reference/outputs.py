@@ -43,7 +43,7 @@ class Reader:
     def __init__(self, name: str, loader: type[transformers.PreTrainedModel]) -> None:
         self.tokenizer = AutoTokenizer.from_pretrained(name)
         # Only this attention applies Gemma 2's cap on scores.
-        self.model = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
+        self.model: Any = loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
 
     def run(self, **batch_of_one: list[list[int]]) -> torch.Tensor:
         logits: torch.Tensor = self.model(**{name: torch.tensor(rows) for name, rows in batch_of_one.items()}).logits

@@ -28,7 +28,8 @@ impl Job {
         self.source.architecture().check_servable()?;
         let profile = Profile::resolve(self.options.profile, &self.source)?;
         self.reference.iter().try_for_each(|reference| check_reference(&self.source, reference))?;
-        let (clock, limit) = (Clock::default(), self.options.limit(self.options.profile.unwrap_or(profile)));
+        let (clock, limit) =
+            (Clock::default(), self.options.limit(self.options.profile.unwrap_or(profile), self.source.network()));
         progress("hashing", 0, 0)?;
         let source_digest = clock.time("hash", || self.source.hashes().map(digest))?;
         let reference_digest =

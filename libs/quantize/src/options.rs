@@ -1,7 +1,7 @@
 //! A request's quantization settings: their defaults and their limits.
 
 use gauntlet_checkpoint::quantization::Profile;
-use gauntlet_checkpoint::{Checkpoint, Dense};
+use gauntlet_checkpoint::{Checkpoint, Dense, Network};
 use gauntlet_proto::v1::{ChatSettings, QuantizationSettings};
 use gauntlet_requests::{Invalid, conversations, in_range};
 use gauntlet_text::Conversation;
@@ -60,12 +60,17 @@ impl Options {
     }
 
     /// The gate's limit. Each default is a few times what a small model loses, and larger models lose less.
-    pub(crate) fn limit(&self, profile: Profile) -> f64 {
-        self.max_mean_kl.unwrap_or(match profile {
-            Profile::None | Profile::Int8 => 0.01,
-            Profile::Fp8 | Profile::Auto => 0.05,
-            Profile::Int4 => 0.2,
-        })
+    ///
+    /// Any rounding sends a few tokens of a mixture to other experts that scored nearly the same. That adds to its
+    /// divergence at every profile, so its limits are higher.
+    pub(crate) fn limit(&self, profile: Profile, network: &Network) -> f64 {
+        let [dense, mixture] = match profile {
+            Profile::None | Profile::Int8 => [0.01, 0.04],
+            Profile::Fp8 => [0.05, 0.1],
+            Profile::Auto => [0.05, 0.05],
+            Profile::Int4 => [0.2, 0.25],
+        };
+        self.max_mean_kl.unwrap_or(if network.has_experts() { mixture } else { dense })
     }
 }
 

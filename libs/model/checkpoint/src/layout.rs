@@ -102,6 +102,11 @@ impl Network {
         }
     }
 
+    pub fn has_experts(&self) -> bool {
+        let is_mixture = |layer: &DecoderLayer| matches!(layer.feed_forward, FeedForward::Experts(_));
+        matches!(self, Self::Decoder(decoder) if decoder.layers.iter().any(is_mixture))
+    }
+
     pub fn embedding(&self) -> &Dense {
         match self {
             Self::Decoder(decoder) => &decoder.embedding,

@@ -57,6 +57,12 @@ fn formats(folder: &Path) -> BTreeMap<String, Format> {
 }
 
 #[test]
+fn a_mixture_has_a_higher_default_limit_than_a_dense_model() {
+    let limit = |name| run(&job(&recorded_model(name), "int8", QuantizationSettings::default())).unwrap().0.limit;
+    assert_eq!(["granite", "granite-moe"].map(limit), [0.01, 0.04]);
+}
+
+#[test]
 fn a_streamed_pass_computes_what_transformers_does() {
     let recorded: Value = serde_json::from_slice(&fs::read(recorded_model("../transformers.json")).unwrap()).unwrap();
     for name in ["qwen3.5-moe", "granite-moe-shared", "mixtral"] {
