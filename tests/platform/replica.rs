@@ -153,3 +153,14 @@ async fn bench_sets_each_phase_against_a_limit() {
     );
     assert!(fail(&mut gauntlet(&["bench", reward.name()])).await.contains("chat model"));
 }
+
+#[tokio::test]
+async fn a_hybrid_refuses_more_candidates_than_it_has_states_for() {
+    let model = gauntlet_testkit::recorded_model("qwen3.5");
+    let server = Server::serve(&[model.to_str().unwrap(), "--kv-cache-mib", "1"]).await;
+    let request = |n: usize| json!({"model": "any", "prompt": "a", "max_tokens": 2, "n": n});
+    let refused = server.post_completion(&request(64)).await;
+    assert_eq!(refused.status(), 400);
+    assert_eq!(refused.json::<serde_json::Value>().await.unwrap()["error"]["param"], "best_of");
+    assert_eq!(server.complete(request(8)).await["choices"].as_array().unwrap().len(), 8);
+}

@@ -10,6 +10,8 @@ pub enum Error {
     Engine(#[from] gauntlet_engine::Error),
     #[error("this replica's classifier has {0} labels, which do not reduce to a single reward: use Decide")]
     NoReward(usize),
+    #[error("this replica has no chat model, but a decision model: use Decide or /v1/systemone")]
+    OnlyDecides,
     #[error("the request's task failed: {0}")]
     Task(#[from] tokio::task::JoinError),
 }
@@ -26,7 +28,9 @@ impl From<Error> for Status {
         let message = error.to_string();
         match error {
             Error::Invalid(_) | Error::Prompt(_) | Error::Engine(Engine::Invalid(_)) => Self::invalid_argument(message),
-            Error::Engine(Engine::NoModel(_)) | Error::NoReward(_) => Self::failed_precondition(message),
+            Error::Engine(Engine::NoModel(_)) | Error::NoReward(_) | Error::OnlyDecides => {
+                Self::failed_precondition(message)
+            }
             Error::Engine(Engine::QueueFull(_)) => Self::resource_exhausted(message),
             Error::Engine(Engine::OutOfMemory) => gauntlet_spine::out_of_memory::status(message),
             Error::Engine(Engine::Stopped) => Self::unavailable(message),

@@ -63,6 +63,9 @@ impl ThoughtRoom {
 
 impl Replica {
     pub fn tokenizer(&self) -> Result<Arc<Tokenizer>, Error> {
+        if self.decision_prompt.is_some() {
+            return Err(Error::OnlyDecides);
+        }
         Ok(self.tokenizer.clone().ok_or(NoModel("chat"))?)
     }
 

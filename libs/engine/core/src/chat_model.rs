@@ -62,11 +62,14 @@ impl ChatModel {
                 cache.blocks / tables * BLOCK_TOKENS
             ));
         }
-        if cache.states > 0 && states_needed(request.candidates) > cache.states {
+        let missing = states_needed(request.candidates).saturating_sub(cache.states);
+        if cache.states > 0 && missing > 0 {
             return Err(format!(
-                "candidates: the replica has recurrent states for {}, not {} (see GAUNTLET_KV_CACHE_MIB)",
+                "best_of: the replica has recurrent states for {} candidates, not {}: ask for fewer (also in n), or give it \
+                 about {} MiB more in GAUNTLET_KV_CACHE_MIB",
                 cache.states - states_needed(0),
-                request.candidates
+                request.candidates,
+                (missing * self.shape.cache_bytes / cache.states).div_ceil(1 << 20)
             ));
         }
         Ok(())

@@ -89,7 +89,7 @@ fn checked(options: Vec<String>) -> Result<Vec<String>, String> {
     in_range("choice.options: number of options", options.len(), 2..=MAX_OPTIONS).map_err(|error| error.0)?;
     let mut seen = BTreeSet::new();
     for option in options.iter().map(|option| option.trim()) {
-        in_range("choice.options: the length of each in bytes", option.len(), 1..=MAX_OPTION_BYTES)
+        in_range("choice.options: an option's length in bytes", option.len(), 1..=MAX_OPTION_BYTES)
             .map_err(|error| error.0)?;
         if !seen.insert(option) {
             return Err(format!("choice.options: {option:?} is there twice"));

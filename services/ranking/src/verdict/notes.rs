@@ -101,9 +101,13 @@ fn odd_perplexity(entrant: &Entrant, all: &[&Entrant]) -> Option<String> {
         Vec::from_iter(all.iter().filter(|other| other.id() != entrant.id()).filter_map(|it| perplexity(it)));
     others.sort_by(f64::total_cmp);
     let (own, usual) = (perplexity(entrant)?, *others.get(others.len().checked_sub(1)? / 2)?);
+    // Some families are trained only on replies, so even a sound model of theirs predicts the user's turns badly.
+    let family = |it: &Entrant| it.submission.model_info.as_ref().map(|info| info.architecture.clone());
+    let has_relative = all.iter().any(|other| other.id() != entrant.id() && family(other) == family(entrant));
+    let cause = if has_relative { "" } else { "that may come only from its being of another family, or " };
     (own > FAR_PERPLEXITY * usual).then(|| {
         format!(
-            "{} has a perplexity of {own:.1}, far above the others' {usual:.1}: its weights may be damaged, or it may be no chat model.",
+            "{} has a perplexity of {own:.1}, far above the others' {usual:.1}: {cause}its weights may be damaged, or it may be no chat model.",
             entrant.id()
         )
     })

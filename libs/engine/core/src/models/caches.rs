@@ -65,6 +65,12 @@ impl<B: Backend> Caches<B> {
         let block_bytes = layouts.clone().map(|layout| ops.block_bytes(layout)).sum();
         let state_bytes = plan.state_groups.iter().map(|&group| ops.state_bytes(group)).sum();
         let shape = size.shape(plan, block_bytes, state_bytes);
+        let least = CacheSize::bytes_to_hold(0, states_needed(1) * state_bytes);
+        if size.states == 0 && (1..least).contains(&size.bytes) {
+            let [least, given] = [least.div_ceil(1 << 20), size.bytes >> 20];
+            let problem = format!("one request's recurrent states need {least} MiB, and --kv-cache-mib leaves {given}");
+            return Err(LoadError::Cache(std::io::Error::other(problem)));
+        }
         let kv = layouts.map(|layout| ops.cache(layout, shape.blocks));
         let states = plan.state_groups.iter().map(|&group| ops.states(group, shape.states));
         Ok(Self {

@@ -49,7 +49,11 @@ impl<'a> ConfigFields<'a> {
     }
 
     pub fn size(self, field: &str, default: Option<usize>) -> Result<usize, Error> {
-        self.within(field, self.required(field, default)?, MAX_SIZE)
+        self.count(field, default, MAX_SIZE)
+    }
+
+    pub fn count(self, field: &str, default: Option<usize>, max: usize) -> Result<usize, Error> {
+        self.within(field, self.required(field, default)?, max)
     }
 
     pub fn layers(self, field: &str) -> Result<usize, Error> {

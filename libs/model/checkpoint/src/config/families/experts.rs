@@ -30,8 +30,8 @@ impl<'a> Experts<'a> {
         let config = model.config;
         let field = if config.has("num_local_experts") { "num_local_experts" } else { "num_experts" };
         let most = MAX_EXPERTS.min(MAX_EXPERTS_IN_ALL / model.depth()?);
-        let count = config.within(field, config.size(field, None)?, most)?;
-        let top_k = config.within("num_experts_per_tok", config.size("num_experts_per_tok", None)?, count)?;
+        let count = config.count(field, None, most)?;
+        let top_k = config.count("num_experts_per_tok", None, count)?;
         Ok(Self {
             model,
             names,

@@ -76,7 +76,7 @@ fn gated_attention(model: &LlamaLike<'_>, layer: usize, biases: Biases) -> Mixer
 }
 
 fn delta_net_shape(config: ConfigFields<'_>) -> Result<DeltaNetShape, Error> {
-    let size = |field, default, most| config.within(field, config.size(field, Some(default))?, most);
+    let size = |field, default, most| config.count(field, Some(default), most);
     let shape = DeltaNetShape {
         key_heads: size("linear_num_key_heads", 16, MAX_HEADS)?,
         value_heads: size("linear_num_value_heads", 32, MAX_HEADS)?,
