@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Mutex, mpsc};
 
 use futures::executor::block_on;
 use gauntlet_checkpoint::Checkpoint;
@@ -128,6 +128,9 @@ fn so_do_recurrent_states() {
 
 /// At least `least_preempted` of the cases must have had a preemption.
 fn holds_for(models: &[&'static str], least_preempted: usize) {
+    // Compute threads spin while they wait, so these tests are several times slower side by side than in turn.
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock();
     let conditions = (prop::sample::select(Kernels::available()), 1..5usize, 1..200usize, 0..12usize).prop_map(
         |(kernels, threads, step_tokens, spare_blocks)| Conditions { kernels, threads, step_tokens, spare_blocks },
     );
