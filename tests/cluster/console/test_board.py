@@ -1,4 +1,5 @@
 import csv
+import re
 from itertools import combinations, pairwise
 
 import pytest
@@ -22,7 +23,8 @@ def test_the_search_finds_a_display_name_and_a_model(console):
     console.open()
     for text, found in [("GRÖß", "lost_v1"), ("qwen3", "b_v1"), ("tiny/absent", "lost_v1")]:
         console.field("Search").fill(text)
-        expect(names(console)).to_have_text([found])
+        # Other tests may have left entries of the same model on the shared platform.
+        expect(names(console).filter(has_text=re.compile("^(a|b|lost)_v1$"))).to_have_text([found])
 
 
 def test_choosing_an_order_puts_the_highest_first(console):
