@@ -7,7 +7,6 @@ use serde_json::Value;
 
 use crate::Error;
 use crate::logits::Position;
-use crate::texts::Text;
 
 /// The most bytes of a state, so that the gate's tokens make many questions.
 const STATE_BYTES: usize = 512;
@@ -94,9 +93,9 @@ pub fn passages(
 }
 
 /// Compares two models' answers to each question. Each comes with its final states at the tokens that its head reads.
-pub fn compare(text: &Text, models: [(&Checkpoint, &[f32]); 2]) -> Vec<Position> {
+pub fn compare(passages: &[Passage], types: &[QuestionType], models: [(&Checkpoint, &[f32]); 2]) -> Vec<Position> {
     let [source, artifact] = models.map(|(model, states)| {
-        logits(model.decision_head().expect("a reference has the model's architecture"), text, states)
+        logits(model.decision_head().expect("a reference has the model's architecture"), passages, types, states)
     });
     let position = |(source, artifact): (Vec<f32>, Vec<f32>)| {
         let mut position = Position::new(None);
@@ -106,10 +105,10 @@ pub fn compare(text: &Text, models: [(&Checkpoint, &[f32]); 2]) -> Vec<Position>
     source.into_iter().zip(artifact).map(position).collect()
 }
 
-fn logits(head: &DecisionHead, text: &Text, mut states: &[f32]) -> Vec<Vec<f32>> {
+fn logits(head: &DecisionHead, passages: &[Passage], types: &[QuestionType], mut states: &[f32]) -> Vec<Vec<f32>> {
     let of_question = |(passage, &kind): (&Passage, &QuestionType)| {
         let rows = passage.segments.iter().filter(|&&segment| segment == 1).count();
         option_logits(head, kind, states.split_off(..rows * head.width).expect("a state for each marked token"))
     };
-    text.passages.iter().zip(&text.question_types).map(of_question).collect()
+    passages.iter().zip(types).map(of_question).collect()
 }

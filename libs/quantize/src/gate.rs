@@ -40,7 +40,11 @@ pub fn measure(
 
     let theirs = theirs.as_ref().unwrap_or(&ours);
     let positions = if artifact.decision_head().is_some() {
-        decisions::compare(gate, [(source.unwrap_or(artifact), theirs.input.values()), (artifact, ours.input.values())])
+        decisions::compare(
+            &gate.passages,
+            &gate.question_types,
+            [(source.unwrap_or(artifact), theirs.input.values()), (artifact, ours.input.values())],
+        )
     } else {
         let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
         layers.extend(compare_heads(runner, theirs, &ours, &mut positions)?);

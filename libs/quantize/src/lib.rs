@@ -14,6 +14,7 @@ mod logits;
 mod mixture;
 mod options;
 mod plan;
+mod progress;
 mod recipe;
 mod streamed;
 mod survey;

@@ -4,7 +4,7 @@ use gauntlet_cpu::{Cpu, Rows};
 use gauntlet_engine::{Assignments, Backend, ExpertLinears, Linear};
 
 use crate::Error;
-use crate::streamed::Progress;
+use crate::progress::Progress;
 
 /// A layer's experts, and the tokens that the router has sent to each.
 pub struct Mixture<'a> {

@@ -6,7 +6,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gauntlet_checkpoint::{Checkpoint, StateGroup};
@@ -19,6 +19,7 @@ use gauntlet_engine::{
 use gauntlet_text::Passage;
 
 use crate::mixture::Mixture;
+use crate::progress::Progress;
 use crate::{Error, OnProgress};
 
 /// An operation with weights, as the caller's callback receives it.
@@ -36,22 +37,6 @@ pub enum Call<'a, const N: usize> {
         input: &'a Rows,
         out: &'a mut [Rows; N],
     },
-}
-
-/// Counts the blocks' matrices as a pass reaches them.
-pub struct Progress<'a> {
-    report: OnProgress<'a>,
-    activity: &'a str,
-    done: AtomicUsize,
-    total: usize,
-}
-
-impl Progress<'_> {
-    pub fn begin(&self, linear: &Linear) -> Result<(), Error> {
-        // The matrices that are never quantized, such as routers, are in no block.
-        let matrices = linear.stack.iter().filter(|dense| dense.quantizable).count();
-        (self.report)(self.activity, self.done.fetch_add(matrices, Ordering::Relaxed).min(self.total), self.total)
-    }
 }
 
 /// The head and the first stream's input to it. The caller applies the head in slices, because all the logits would not

@@ -11,15 +11,9 @@ use std::ops::Range;
 use gauntlet_checkpoint::{Heads, StateGroup};
 
 use crate::{
-    AttentionMetadata, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear, LoadError, Sampler,
+    AttentionMetadata, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear, LoadError, NormWeights,
+    Sampler,
 };
-
-/// A layer norm if it has a bias, and an RMS norm otherwise.
-pub struct NormWeights<Rows> {
-    pub weight: Rows,
-    pub bias: Option<Rows>,
-    pub epsilon: f32,
-}
 
 /// Whether an operation overwrites its output, or adds to it as a residual connection does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,27 +2,14 @@
 //! and the prefix cache computes a state once.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
-use gauntlet_checkpoint::{DecisionHead, QuestionType};
+use gauntlet_checkpoint::QuestionType;
 use gauntlet_text::DecisionInput;
 use tokio::sync::oneshot;
 
-use crate::models::{CausalModel, ClassifierOutput, option_logits};
+use crate::models::{ClassifierOutput, Decider, option_logits};
 use crate::scheduler::{Purpose, Request, Scheduler};
-use crate::worker::Command;
-use crate::{Batch, Engine, Error, Fault, Ticket, Usage};
-
-/// How many of a request's questions are in the engine at once: enough to fill its steps, and few enough that other
-/// clients get a turn and that memory does not grow with their number.
-const WINDOW: usize = 32;
-
-/// A decision model, as [`Engine::start_deciding`] takes it.
-pub struct Decider {
-    pub backbone: Box<dyn CausalModel>,
-    pub head: Arc<DecisionHead>,
-}
+use crate::{Batch, Error, Fault, Ticket};
 
 /// What the engine keeps for a question, besides the scheduler's record.
 pub struct QuestionState {
@@ -35,35 +22,18 @@ pub struct QuestionState {
     ticket: Ticket,
 }
 
-impl Engine {
-    /// Returns the calibrated logits of each question's options. Every question's prompt begins with `opening`.
-    pub async fn decide(
-        &self,
-        ticket: &Ticket,
-        opening: &[u32],
-        questions: &[DecisionInput],
-    ) -> Result<(Vec<Vec<f32>>, Usage), Error> {
-        let room = self.decision_room().ok_or(Error::NoModel("decision"))?;
-        let lengths = || questions.iter().map(|question| opening.len() + question.tokens.len());
-        if let Some(tokens) = lengths().find(|&tokens| tokens > room) {
-            return Err(Error::Invalid(format!("a question has {tokens} tokens, and there is room for {room}")));
-        }
-        let ask = async |index: usize| self.ask(ticket, opening, &questions[index]).await;
-        let outputs: Vec<_> = futures::stream::iter(0..questions.len()).map(ask).buffered(WINDOW).try_collect().await?;
-        let cached_tokens = outputs.iter().map(|output| output.cached_tokens).sum();
-        let usage = Usage { prompt_tokens: lengths().sum(), cached_tokens, ..Usage::default() };
-        Ok((outputs.into_iter().map(|output| output.logits).collect(), usage))
-    }
+/// Receives the logits of a question's options.
+type Answer = oneshot::Receiver<Result<ClassifierOutput, Error>>;
 
-    async fn ask(&self, ticket: &Ticket, opening: &[u32], question: &DecisionInput) -> Result<ClassifierOutput, Error> {
+impl QuestionState {
+    pub fn start(opening: &[u32], question: &DecisionInput, ticket: Ticket) -> (Request<Self>, Answer) {
         let (reply, output) = oneshot::channel();
         let wanted = VecDeque::from_iter(question.read_at.iter().map(|at| opening.len() + at));
         // The scheduler counts by the token that a state predicts, which is the next one.
         let first_output = wanted.front().map(|position| position + 1);
-        let (kind, ticket) = (question.kind, ticket.submit());
-        let state = QuestionState { kind, wanted, states: Vec::new(), outcome: None, reply, ticket };
+        let state = Self { kind: question.kind, wanted, states: Vec::new(), outcome: None, reply, ticket };
         let request = Request::new([opening, &question.tokens].concat(), 1, first_output, state);
-        self.call(Command::Decide(Box::new(request.sharing(Some(opening.len())))), output).await
+        (request.sharing(Some(opening.len())), output)
     }
 }
 

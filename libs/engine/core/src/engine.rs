@@ -12,7 +12,7 @@ use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
 
 use crate::chat_model::ChatModel;
-use crate::decider::DecisionRunner;
+use crate::decision_runner::DecisionRunner;
 use crate::model_runner::ModelRunner;
 use crate::models::{CausalModel, Classifier, ClassifierOutput, DecoderShape};
 use crate::output_processor::RequestState;

@@ -9,7 +9,7 @@ use std::time::Duration;
 use gauntlet_text::Passage;
 use tokio::sync::oneshot;
 
-use crate::decider::{DecisionRunner, QuestionState};
+use crate::decision_runner::{DecisionRunner, QuestionState};
 use crate::model_runner::ModelRunner;
 use crate::models::{Classifier, ClassifierOutput};
 use crate::output_processor::RequestState;

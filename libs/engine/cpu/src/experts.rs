@@ -39,7 +39,7 @@ impl Experts {
 
 impl Cpu {
     /// Adds each token's experts' results to its row of `out`. `results` has one row for each assignment.
-    pub fn add_weighted(&self, results: &Rows, assignments: &Assignments, out: &mut Rows) {
+    fn add_weighted(&self, results: &Rows, assignments: &Assignments, out: &mut Rows) {
         let top_k = assignments.of_tokens.len() / out.count();
         self.each_row(out, |token, row| {
             let own = &assignments.of_tokens[token * top_k..][..top_k];

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeSet;
 
+pub const CONFIG_FILE: &str = "config.json";
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 pub const WEIGHTS_FILE: &str = "model.safetensors";
 pub const WEIGHTS_INDEX: &str = "model.safetensors.index.json";
+/// The field of `config.json` that names the weights' file, where that is not the usual one.
+pub const WEIGHTS_FIELD: &str = "transformers_weights";
 
 pub fn has_whole_weights(files: &BTreeSet<String>) -> bool {
     files.contains(WEIGHTS_FILE) || files.contains(WEIGHTS_INDEX)

@@ -32,12 +32,14 @@ pub use safetensors::Dtype;
 
 pub use adapter::Adapter;
 pub use cache_plan::{CachePlace, CachePlan, KvCacheGroup, StateGroup, WindowedTables};
-pub use config::{Architecture, Classes, FILE as CONFIG_FILE};
+pub use config::{Architecture, Classes};
 pub use decision::*;
-pub use files::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, WEIGHTS_FILE, WEIGHTS_INDEX, has_whole_weights};
+pub use files::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG_FILE, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, has_whole_weights,
+};
 pub use header::Header;
 pub use layout::{ResidualBlock, Stack};
-pub use listing::{Listing, SUPPORT_FILES, WEIGHTS_FIELD, has_tokenizer, missing_tokenizer};
+pub use listing::{Listing, SUPPORT_FILES, has_tokenizer, missing_tokenizer};
 use location::{FLOATS, Location};
 pub use manifest::*;
 pub use matrix::MappedMatrix;

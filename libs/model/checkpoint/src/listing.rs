@@ -11,11 +11,9 @@ use crate::files::is_adapter;
 use crate::scheme::{self, Scheme};
 use crate::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, DECISION_FILES, DecisionHead, Error, HEAD_FILE, MANIFEST_FILE,
-    Manifest, TrainedHead, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
+    Manifest, TrainedHead, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
 };
 
-/// The field of `config.json` that names the weights' file, where that is not the usual one.
-pub const WEIGHTS_FIELD: &str = "transformers_weights";
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const TOKENIZER: &str = "tokenizer.json";

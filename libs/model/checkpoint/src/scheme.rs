@@ -4,7 +4,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use crate::Error;
-use crate::config::FILE;
+use crate::files::CONFIG_FILE;
 
 pub const QUANTIZATION_CONFIG: &str = "quantization_config";
 pub const QUANTIZATION_METHOD: &str = "compressed-tensors";
@@ -92,7 +92,8 @@ pub(crate) fn declared(config: &Value) -> Result<Vec<Scheme>, Error> {
     }
     let groups = config["config_groups"].as_object().into_iter().flatten();
     let scheme = |(name, group): (&String, &Value)| {
-        let invalid = |problem: String| Error::malformed(FILE, format!("{QUANTIZATION_CONFIG}: {name}: {problem}"));
+        let invalid =
+            |problem: String| Error::malformed(CONFIG_FILE, format!("{QUANTIZATION_CONFIG}: {name}: {problem}"));
         let weights = WeightsConfig::deserialize(&group["weights"]).map_err(|error| invalid(error.to_string()))?;
         let format = match (weights.kind.as_deref().unwrap_or("int"), weights.num_bits.unwrap_or(8)) {
             ("int", 4) => Format::Int4,

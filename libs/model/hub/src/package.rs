@@ -3,22 +3,10 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use gauntlet_checkpoint::{
-    ADAPTER_CONFIG, ADAPTER_FOLDER, BACKBONE_FOLDER, CONFIG_FILE, Checkpoint, DECISION_FILES, Header, PACKAGE_MANIFEST,
-    Package, WEIGHTS_INDEX, file_names,
-};
+use gauntlet_checkpoint::{ADAPTER_FOLDER, BACKBONE_FOLDER, Checkpoint, Header, Package, file_names};
 
 use crate::sources::Files;
 use crate::{Error, OnDownload, folders};
-
-/// Whether this is one of a package's files that validation reads.
-pub fn is_small_file(file: &str) -> bool {
-    match file.split_once('/') {
-        Some((BACKBONE_FOLDER, CONFIG_FILE | WEIGHTS_INDEX) | (ADAPTER_FOLDER, ADAPTER_CONFIG)) => true,
-        Some(_) => false,
-        None => file == PACKAGE_MANIFEST || DECISION_FILES.contains(&file),
-    }
-}
 
 /// If `folder` is a package, lists its files that another model does not have: its calibration and its subfolders'.
 pub fn further_files(folder: &Path) -> Vec<String> {

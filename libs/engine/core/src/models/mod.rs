@@ -12,6 +12,7 @@ pub mod head;
 mod loader;
 mod mixer;
 mod pooler;
+mod pooling;
 mod rope;
 mod trained_scorer;
 
@@ -29,9 +30,10 @@ use self::encoder::EncoderGraph;
 use self::encoder_pooler::EncoderPooler;
 use self::loader::Loader;
 use self::pooler::DecoderPooler;
-pub use self::pooler::{Pooled, Pooler, Pooling};
+pub use self::pooler::Pooler;
+pub use self::pooling::{Pooled, Pooling};
 use self::trained_scorer::TrainedScorer;
-use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Decider, Fault, LoadError, Sampler, StateRun};
+use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -77,6 +79,12 @@ pub trait AsyncScheduling {
     /// row of logits.
     fn start(&mut self, batch: &Batch, vocabulary: usize, samplers: &[Sampler]) -> Result<(), Fault>;
     fn finish(&mut self) -> Result<Vec<Option<u32>>, Fault>;
+}
+
+/// A decision model, as [`crate::Engine::start_deciding`] takes it.
+pub struct Decider {
+    pub backbone: Box<dyn CausalModel>,
+    pub head: Arc<gauntlet_checkpoint::DecisionHead>,
 }
 
 /// A classification head's logits for one passage.

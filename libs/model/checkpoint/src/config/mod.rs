@@ -14,9 +14,9 @@ use serde_json::Value;
 use self::families::{FAMILIES, Family, Parsed};
 use self::fields::ConfigFields;
 pub(crate) use self::multimodal::of_text_model;
+pub(crate) use crate::files::CONFIG_FILE as FILE;
 use crate::{Error, Network};
 
-pub const FILE: &str = "config.json";
 const CLASSIFIER: &str = "ForSequenceClassification";
 const MASKED_LM: &str = "ForMaskedLM";
 const MAX_LABELS: usize = 4096;

@@ -14,7 +14,10 @@ use std::path::PathBuf;
 
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
-use gauntlet_checkpoint::{ADAPTER_CONFIG, Checkpoint, Header, Listing, MANIFEST_FILE, SUPPORT_FILES, WEIGHTS_INDEX};
+use gauntlet_checkpoint::{
+    ADAPTER_CONFIG, ADAPTER_FOLDER, BACKBONE_FOLDER, CONFIG_FILE, Checkpoint, DECISION_FILES, Header, Listing,
+    MANIFEST_FILE, PACKAGE_MANIFEST, SUPPORT_FILES, WEIGHTS_INDEX,
+};
 
 use self::cache::Cache;
 pub use self::cache::files_below;
@@ -36,8 +39,17 @@ pub fn is_small_file(file: &str) -> bool {
     let template = file.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
     SUPPORT_FILES.contains(&file)
         || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG, "tokenizer.model"].contains(&file)
-        || crate::package::is_small_file(file)
+        || is_small_file_of_package(file)
         || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
+}
+
+/// Whether this is one of a Decision 2.0 package's files that validation reads.
+fn is_small_file_of_package(file: &str) -> bool {
+    match file.split_once('/') {
+        Some((BACKBONE_FOLDER, CONFIG_FILE | WEIGHTS_INDEX) | (ADAPTER_FOLDER, ADAPTER_CONFIG)) => true,
+        Some(_) => false,
+        None => file == PACKAGE_MANIFEST || DECISION_FILES.contains(&file),
+    }
 }
 
 /// One commit of a repo, with its small files in the cache.

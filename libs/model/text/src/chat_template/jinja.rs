@@ -9,7 +9,7 @@ use minijinja::value::{Serde, Value};
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use regex::Regex;
 
-use super::rewrites::{probe, probe_text};
+use super::probes::{probe, probe_text};
 use super::{Message, filters, python};
 use crate::{Role, TemplateKwargs};
 

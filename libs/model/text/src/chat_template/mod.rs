@@ -4,6 +4,7 @@ mod deadline;
 mod filters;
 mod jinja;
 mod json;
+mod probes;
 mod python;
 mod rewrites;
 
@@ -14,7 +15,8 @@ use serde::Serialize;
 
 use self::deadline::within_limit;
 use self::jinja::Jinja;
-use self::rewrites::{Rewrite, probe_text};
+use self::probes::probe_text;
+use self::rewrites::Rewrite;
 use crate::{Error, Role, TemplateKwargs, Window};
 
 /// The shortest plain text that may serve as an end-of-turn marker. A shorter one, such as a bracket, would also cut
@@ -100,7 +102,7 @@ impl Format {
         use Role::{Bot, User};
         let rewrites = rewrites::needed_by(jinja);
         let after_reply = [&[User, Bot][..], &[User, Bot, User]].map(|roles| {
-            let text = jinja.render(&rewrites::probe(roles), false, &TemplateKwargs::new()).unwrap_or_default();
+            let text = jinja.render(&probes::probe(roles), false, &TemplateKwargs::new()).unwrap_or_default();
             let after = text.split_once(&probe_text(1)).map_or("", |(_, after)| after);
             after.split(&probe_text(2)).next().unwrap_or_default().to_owned()
         });

@@ -5,6 +5,7 @@
 
 use super::Message;
 use super::jinja::Jinja;
+use super::probes::{probe, probe_text};
 use crate::Role::{self, Bot, System, User};
 use crate::TemplateKwargs;
 
@@ -80,15 +81,6 @@ pub fn needed_by(jinja: &Jinja) -> Vec<&'static Rewrite> {
 pub fn apply(rewrites: &[&Rewrite], mut messages: Vec<Message>, asks_for_reply: bool) -> Vec<Message> {
     rewrites.iter().for_each(|rewrite| (rewrite.apply)(&mut messages, asks_for_reply));
     messages
-}
-
-pub fn probe(roles: &[Role]) -> Vec<Message> {
-    roles.iter().enumerate().map(|(index, &role)| Message { role, content: probe_text(index) }).collect()
-}
-
-/// A marker to search for in the output. It is all digits, so it survives trimming and changes of case.
-pub fn probe_text(index: usize) -> String {
-    format!("80417{index}52963")
 }
 
 fn empty_user_turn() -> Message {
