@@ -1,8 +1,9 @@
 //! Whether an engine serves a model at all, and if not, why.
 
+use gauntlet_openai::says_out_of_memory;
 use gauntlet_proto::v1::{FailureKind, Probe, ProbeOutcome};
 
-use crate::target::{Failure, Reply, says_out_of_memory};
+use crate::target::{Failure, Reply};
 
 /// `other_models` holds the models that the server lists, if `model` is not among them.
 pub fn from_reply(model: &str, other_models: Option<String>, result: Result<Reply, Failure>) -> Probe {

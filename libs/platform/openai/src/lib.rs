@@ -11,7 +11,7 @@ mod stream;
 
 pub use chunk::{Choice, Chunk, Timings, Usage};
 pub use quirks::Quirks;
-pub use refusal::Refusal;
+pub use refusal::{Refusal, says_out_of_memory};
 pub use stream::EventStream;
 
 /// The response had a successful status, but did not deliver a complete reply.

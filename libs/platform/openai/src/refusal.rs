@@ -43,6 +43,12 @@ impl Refusal {
     }
 }
 
+/// OpenAI's API has no status or code for running out of memory, so only a server's words tell.
+pub fn says_out_of_memory(message: &str) -> bool {
+    let message = message.to_lowercase();
+    ["out of memory", "outofmemory", "failed to allocate"].iter().any(|words| message.contains(words))
+}
+
 impl fmt::Display for Refusal {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "HTTP {}: {}", self.status.as_u16(), self.message)

@@ -6,8 +6,7 @@ use tonic::metadata::MetadataValue;
 const REASON: &str = "gauntlet-reason";
 const OUT_OF_MEMORY: &str = "out-of-memory";
 
-pub fn status(message: String) -> Status {
-    let mut status = Status::resource_exhausted(message);
+pub fn mark(mut status: Status) -> Status {
     status.metadata_mut().insert(REASON, MetadataValue::from_static(OUT_OF_MEMORY));
     status
 }

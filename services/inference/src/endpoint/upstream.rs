@@ -6,9 +6,9 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, anyhow, ensure};
-use gauntlet_openai::{Choice, Chunk, EventStream, Quirks, Refusal, Usage};
+use gauntlet_openai::{Choice, Chunk, EventStream, Quirks, Refusal, Usage, says_out_of_memory};
 use gauntlet_requests::endpoint::Address;
-use gauntlet_spine::back_off;
+use gauntlet_spine::{back_off, out_of_memory};
 use reqwest::header::CONTENT_TYPE;
 use serde_json::Value;
 use tokio::time::{Instant, sleep_until};
@@ -72,7 +72,7 @@ impl Upstream {
                     body["max_tokens"] = body["max_tokens"].as_u64().map(|all| all - given_up as u64).into();
                     for_thoughts -= given_up;
                 }
-                Err(refusal) => return Err(Status::failed_precondition(self.about(refusal.to_string()))),
+                Err(refusal) => return Err(self.failure(refusal.to_string())),
             }
         }
     }
@@ -105,9 +105,15 @@ impl Upstream {
                     *pause = (*pause).max(Instant::now() + wait.clamp(LEAST_WAIT, LONGEST_WAIT));
                 }
                 Err(Ok(refusal)) => return Ok(Err(refusal)),
-                Err(Err(error)) => return Err(Status::failed_precondition(self.about(format!("{error:#}")))),
+                Err(Err(error)) => return Err(self.failure(format!("{error:#}"))),
             }
         }
+    }
+
+    /// A lack of memory is marked, so that a stress check tries again rather than fail the submission.
+    fn failure(&self, cause: String) -> Status {
+        let (lacks_memory, status) = (says_out_of_memory(&cause), Status::failed_precondition(self.about(cause)));
+        if lacks_memory { out_of_memory::mark(status) } else { status }
     }
 
     fn about(&self, cause: String) -> String {

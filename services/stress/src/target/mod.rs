@@ -11,6 +11,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use address::Address;
+use gauntlet_openai::says_out_of_memory;
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{FailureKind, Replica};
 use gauntlet_requests::Invalid;
@@ -51,7 +52,6 @@ pub struct Failure {
 }
 
 impl Failure {
-    /// OpenAI's API has no status or code for running out of memory, so that is recognized from the message.
     pub fn new(kind: FailureKind, message: impl std::fmt::Display) -> Self {
         let failure = Self::of_kind(kind, message);
         Self { kind: if says_out_of_memory(&failure.message) { FailureKind::OutOfMemory } else { kind }, ..failure }
@@ -73,11 +73,6 @@ impl Failure {
             || self.is_missing_route() && !self.message.to_lowercase().contains("model")
             || self.message.starts_with("grpc-status header missing")
     }
-}
-
-pub fn says_out_of_memory(message: &str) -> bool {
-    let message = message.to_lowercase();
-    ["out of memory", "outofmemory", "failed to allocate"].iter().any(|words| message.contains(words))
 }
 
 #[tonic::async_trait]
