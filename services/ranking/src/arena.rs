@@ -109,7 +109,8 @@ impl Arena {
 
     /// Returns the pairs that have battles due, starting with those that have had the fewest.
     async fn due_pairs(&self) -> Result<Vec<Pair>, Status> {
-        let mut pairs = if self.schedule.battles == 0 { Vec::new() } else { self.matchmaker.pairs().await? };
+        let mut pairs =
+            if self.schedule.battles == 0 { Vec::new() } else { self.matchmaker.pairs(self.schedule).await? };
         self.read(|head_to_head| {
             pairs.retain(|pair| self.schedule.due(pair, head_to_head).next().is_some());
             pairs.sort_by_cached_key(|pair| head_to_head.between(pair.ids()).met.count_ones(..));

@@ -8,16 +8,17 @@ use fixedbitset::FixedBitSet;
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::{ListAnswersRequest, StageName, StageState, Submission, SubmissionStatus};
 use gauntlet_requests::sampled::Sampled;
-use gauntlet_stats::PairedTest;
+use gauntlet_stats::{Finding, PairedTest};
 use tokio::sync::Mutex;
 use tonic::Status;
 
 use crate::Shared;
 use crate::fits::{Coverage, RatingMethod};
+use crate::head_to_head::HeadToHead;
 use crate::judge::Judge;
 use crate::ledger::Board;
 use crate::roster::Entries;
-use crate::schedule::{Contestant, Pair, ReplySource};
+use crate::schedule::{Contestant, Pair, ReplySource, Schedule};
 use crate::store::unavailable;
 
 /// Each entry meets this many of the entries submitted just before it, and as many submitted just after. A chat judge
@@ -49,8 +50,9 @@ impl Matchmaker {
         Self { shared, judge, conversations, stored: Mutex::default() }
     }
 
-    /// Returns every pair to compare, without duplicates.
-    pub async fn pairs(&self) -> Result<Vec<Pair>, Status> {
+    /// Returns every pair to compare, without duplicates. If the schedule stops early, an entry that is clearly behind
+    /// meets others only on the conversations that it has answered, unless a caller asks for more.
+    pub async fn pairs(&self, schedule: Schedule) -> Result<Vec<Pair>, Status> {
         let (Shared { store, ledger, roster, fits, .. }, name) = (&*self.shared, &self.judge.name);
         let fit = fits.get(&RatingMethod::plain(name), Coverage::Most).await?;
         let members = ledger.read(name, |board| {
@@ -62,6 +64,14 @@ impl Matchmaker {
             contestants.push(self.contestant(&member.id, false).await?);
         }
         let family = PairedTest::of_all_pairs(members.iter().filter(|it| it.is_live).count().max(2), 0.0).family;
+        if schedule.stops_early {
+            ledger.read(name, |Board { head_to_head, .. }| {
+                for index in clearly_behind(&members, head_to_head, PairedTest { family, margin: schedule.margin }) {
+                    let answered = head_to_head.replies(&members[index].id).judged.clone();
+                    contestants[index].source = ReplySource::Stored(Arc::new(answered));
+                }
+            });
+        }
         let mut pairs = BTreeMap::new();
         for indices in pairs_to_meet(&members, self.judge.scores_replies()) {
             let pair = Pair { sides: indices.map(|index| contestants[index].clone()), family };
@@ -156,6 +166,16 @@ fn members(entries: &Entries, board: &Board, rating: impl Fn(&str) -> Option<f64
         members.push(Member { id: Arc::from(&**id), is_live, is_leader: is_leader(id), is_from_an_earlier_release });
     }
     members
+}
+
+/// Returns the indices of the live members that are shown to be worse than a live leader.
+fn clearly_behind(members: &[Member], head_to_head: &HeadToHead, test: PairedTest) -> Vec<usize> {
+    let is_worse = |own: &Member, leader: &Member| {
+        test.finding(&head_to_head.between([&own.id, &leader.id]).result.record) == Finding::Worse
+    };
+    let leaders = Vec::from_iter(members.iter().filter(|it| it.is_live && it.is_leader));
+    let is_behind = |own: &Member| own.is_live && leaders.iter().any(|leader| is_worse(own, leader));
+    (0..members.len()).filter(|&index| is_behind(&members[index])).collect()
 }
 
 /// Returns the pairs of members that meet, as indices. Their number grows linearly with the number of members.

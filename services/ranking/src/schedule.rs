@@ -16,7 +16,7 @@ pub enum ReplySource {
     Generated,
     /// The entry will generate replies once it is live and has been timed.
     NotReady,
-    /// The entry is retired, and has stored answers for only these conversations.
+    /// The entry is retired or clearly behind, and has stored answers for only these conversations.
     Stored(Arc<FixedBitSet>),
 }
 

@@ -39,8 +39,8 @@ impl Ruling {
 }
 
 enum Kind {
-    Reward(RewardJudge),
-    Chat(ChatJudge),
+    Reward(Box<RewardJudge>),
+    Chat(Box<ChatJudge>),
 }
 
 pub struct Judge {
@@ -57,7 +57,7 @@ impl Judge {
         let JudgeSpec { model, chat } = spec;
         if let Some((endpoint, rubric)) = chat {
             let name = format!("{model} with rubric {:.8}", blake3::hash(rubric.as_bytes()).to_hex().as_str());
-            let kind = Kind::Chat(ChatJudge::new(model.clone(), endpoint, rubric, replicas));
+            let kind = Kind::Chat(Box::new(ChatJudge::new(model.clone(), endpoint, rubric, replicas)));
             return Ok(Self { name, model, held_out: None, kind });
         }
         // A model that cannot be read is reported when it is first needed, like any other.
@@ -70,7 +70,7 @@ impl Judge {
         };
         let figures = source.and_then(|source| json::from_own_value(source.trained_head().ok()??.config.held_out).ok());
         let held_out = figures.map(|figures| JudgeCheck { judge: name.clone(), ..figures });
-        let kind = Kind::Reward(RewardJudge::new(model.clone(), revision, quantizer, replicas));
+        let kind = Kind::Reward(Box::new(RewardJudge::new(model.clone(), revision, quantizer, replicas)));
         Ok(Self { name, model, held_out, kind })
     }
 

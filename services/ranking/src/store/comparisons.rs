@@ -1,5 +1,7 @@
 //! The pairs that callers have asked to compare. They are stored so that whichever copy holds the lease sees them.
 
+use std::collections::HashSet;
+
 use sea_orm::entity::prelude::*;
 use sea_orm::sea_query::OnConflict;
 use sea_orm::{IntoActiveModel, QueryOrder, QueryTrait};
@@ -40,6 +42,18 @@ impl Store {
             let mut insert = Entity::insert_many(pairs.iter().map(row).map(Model::into_active_model)).into_query();
             let mut renew = OnConflict::columns([Column::FirstId, Column::SecondId, Column::Family]);
             self.database.execute(insert.on_conflict(renew.update_column(Column::RequestedAt).to_owned())).await?;
+        }
+        Ok(())
+    }
+
+    /// Removes requests, whichever side they name first. Another caller who still wants one renews it.
+    pub async fn withdraw_comparisons(&self, pairs: &[([&str; 2], usize)]) -> Result<(), DbErr> {
+        let unwanted =
+            HashSet::<_>::from_iter(pairs.iter().flat_map(|&([a, b], family)| [(a, b, family), (b, a, family)]));
+        for ([first, second], family) in self.requested_comparisons().await? {
+            if unwanted.contains(&(&*first, &*second, family)) {
+                Entity::delete_by_id((first, second, family as i32)).exec(&self.database).await?;
+            }
         }
         Ok(())
     }

@@ -59,7 +59,21 @@ impl Contest {
         }
     }
 
-    /// Returns the pairs that the verdict depends on, each with the size of its test's family.
+    /// Whether more battles between these two cannot change the verdict, because one of them is already out of the
+    /// running. A comparison with the baseline always matters.
+    pub fn is_moot(&self, pair: [usize; 2], behind: &[usize]) -> bool {
+        !pair.iter().any(|&it| Some(it) == self.baseline) && pair.iter().any(|it| behind.contains(it))
+    }
+
+    /// Returns the entrants that are shown to be worse than a finalist which no other has beaten.
+    pub fn clearly_behind(&self) -> Vec<usize> {
+        let (finalists, is_worse) = (self.finalists(), |own, other| self.finding([own, other]) == Finding::Worse);
+        let is_unbeaten = |own: &&usize| !finalists.iter().any(|&other| is_worse(**own, other));
+        let leaders = Vec::from_iter(finalists.iter().filter(is_unbeaten));
+        (0..self.entrants.len()).filter(|&own| leaders.iter().any(|&&leader| is_worse(own, leader))).collect()
+    }
+
+    /// Returns the pairs that the verdict may depend on, each with the size of its test's family.
     pub fn deciding_pairs(&self) -> Vec<([usize; 2], usize)> {
         let mut pairs = self.shown_pairs();
         if let Some(baseline) = self.baseline {

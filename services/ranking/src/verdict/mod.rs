@@ -115,9 +115,13 @@ impl VerdictQuery {
     /// Returns how many battles the verdict still needs. Battles stored since `contest` was read count as remaining,
     /// because a verdict that reports none must be final.
     async fn remaining(&self, shared: &Shared, arena: &Arena, contest: &Contest) -> Result<u32, Status> {
-        let (mut remaining, mut open) = (0, Vec::new());
+        let (mut remaining, mut open, mut moot, behind) = (0, Vec::new(), Vec::new(), contest.clearly_behind());
         for ([own, other], family) in contest.deciding_pairs() {
             let ids = [own, other].map(|index| contest.entrants[index].id());
+            if contest.is_moot([own, other], &behind) {
+                moot.push((ids, family));
+                continue;
+            }
             let pair = arena.matchmaker.requested(ids, family).await?;
             let battles = shared.ledger.read(&self.board, |Board { head_to_head, .. }| {
                 let since = head_to_head.between(ids).result.record.battles()
@@ -129,6 +133,7 @@ impl VerdictQuery {
         }
         if self.requests_battles {
             shared.store.request_comparisons(&open, now_millis()).await.map_err(unavailable)?;
+            shared.store.withdraw_comparisons(&moot).await.map_err(unavailable)?;
         }
         Ok(remaining)
     }

@@ -166,3 +166,22 @@ fn two_entries_of_one_model_are_told_apart_by_their_settings() {
         "{notes:?}"
     );
 }
+
+#[test]
+fn a_candidate_that_is_clearly_behind_battles_on_only_against_the_baseline() {
+    let open_pairs = |throughput_of_a, baseline, results: &[_]| {
+        let entries = vec![entry("a", throughput_of_a), entry("b", 1.0), entry("c", 1.0), entry("d", 1.0)];
+        let contest = contest(entries, baseline, results);
+        let pairs = contest.deciding_pairs().into_iter().map(|([own, other], _)| [own.min(other), own.max(other)]);
+        let mut open = Vec::from_iter(pairs.filter(|&pair| !contest.is_moot(pair, &contest.clearly_behind())));
+        open.sort();
+        open
+    };
+    let a_beats_c = [(0, 1, SLIGHT_LEAD), (0, 2, CLEAR_WIN), (0, 3, SLIGHT_LEAD)];
+    assert_eq!(open_pairs(1.0, None, &a_beats_c), [[0, 1], [0, 3], [1, 3]]);
+    // Losing to a model that is too slow to ship rules nobody out, and neither does a cycle.
+    assert_eq!(open_pairs(0.1, None, &a_beats_c).len(), 6);
+    assert_eq!(open_pairs(1.0, None, &[(0, 1, CLEAR_WIN), (1, 2, CLEAR_WIN), (2, 0, CLEAR_WIN)]).len(), 6);
+    let both_beat_d = [(0, 3, CLEAR_WIN), (2, 3, CLEAR_WIN), (0, 2, CLEAR_WIN), (0, 1, CLEAR_WIN)];
+    assert_eq!(open_pairs(1.0, Some(3), &both_beat_d), [[0, 3], [1, 3], [2, 3]]);
+}
