@@ -146,6 +146,7 @@ impl Platform {
             }
             Audience::OneJob { rescores_safety } => {
                 (pipeline.max_faults, pipeline.rescores_safety) = (MAX_FAULTS_IN_ONE_JOB, rescores_safety);
+                pipeline.quota = args.intake.quota.unwrap_or(u32::MAX);
                 let own =
                     gauntlet_gateway::Args { admin_key: credentials::token()?, rate_limit: u32::MAX, trace_url: None };
                 (ANY_PORT, Access::open(&own, &database, &bus, || {}).await?)

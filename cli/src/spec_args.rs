@@ -163,9 +163,12 @@ pub struct SpecArgs {
     /// The most replicas to scale up to under load [default: 1]
     #[arg(long, value_name = "N")]
     max_replicas: Option<u32>,
-    /// Stop the last replica while the submission is inactive and unused. A request starts it again
+    /// Stop the last replica while nobody uses it. A request starts it again [default: true]
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     scale_to_zero: Option<bool>,
+    /// Merge an adapter into its base, on a replica of its own, in place of sharing the base with other submissions
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    merge_adapter: Option<bool>,
     /// Vary the seed of each judged reply, which otherwise depends only on the conversation [default: 0]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -220,6 +223,7 @@ impl SpecArgs {
             quantization_settings: Some(settings).filter(|settings| *settings != Default::default()),
             max_replicas: self.max_replicas.or(file.max_replicas),
             scale_to_zero: self.scale_to_zero.or(file.scale_to_zero),
+            merge_adapter: self.merge_adapter.or(file.merge_adapter),
             seed: self.seed.or(file.seed),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
             endpoint: Some(endpoint).filter(|endpoint| *endpoint != Endpoint::default()),

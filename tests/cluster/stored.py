@@ -41,10 +41,12 @@ def read(cluster: Cluster, commands: list[list[str]]) -> list[Any]:
 
 def fill(folder: Path, **settings: str) -> None:
     models = copytree(TINY, folder / "models")
+    copytree(TINY.parent / "adapters/lora", models / "lora")
     judge = {"GAUNTLET_JUDGE": str(models / "bert-reward"), "GAUNTLET_BATTLES": "4"}
     with platform(folder, **judge, **settings) as cluster:
-        for made, model in zip(IDS, ["llama-3", "qwen3", "absent"], strict=True):
+        for made, model in zip(IDS, ["llama-3", "lora", "absent"], strict=True):
             spec = tiny.spec(made.removesuffix("_v1"), str(models / model), reward_model=judge["GAUNTLET_JUDGE"])
+            spec |= {"base": str(models / "llama-3")} if model == "lora" else {}
             cluster.call("IntakeService/CreateSubmission", spec=spec)
             cluster.call("IntakeService/WatchSubmission", id=made)
         for _ in range(3):

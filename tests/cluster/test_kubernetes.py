@@ -67,9 +67,8 @@ def platform(installed, endpoint):
 
 
 def submit(platform, name, spec):
-    return platform.call("IntakeService/CreateSubmission", spec=spec | {"name": name, "latency_budget_seconds": 0.001})[
-        "id"
-    ]
+    spec = {"name": name, "latency_budget_seconds": 0.001, "scale_to_zero": False} | spec
+    return platform.call("IntakeService/CreateSubmission", spec=spec)["id"]
 
 
 def once_live(platform, id):
@@ -82,6 +81,10 @@ def relay(platform, endpoint, name, **spec):
     return once_live(platform, submit(platform, name, {"model": "parrot", "endpoint": {"url": endpoint.url}} | spec))[
         "id"
     ]
+
+
+def pool_of(platform, id):
+    return "pool+" + deployment(platform, id)["spec"]["pool"]
 
 
 def chat(platform, id, *messages, gateway=None, method="Chat"):
@@ -152,10 +155,10 @@ def test_a_submission_goes_through_jobs_and_a_deployment_to_a_chat(platform):
     assert [job["metadata"]["ownerReferences"][0]["kind"] for job in jobs] == ["Job", "Job"]
     assert sum(".profile-" in deployment_of(pod) for pod in platform.node.pods.values()) == 1
 
-    [pod], [service] = (platform.objects(kind, submission["id"]) for kind in ["pods", "services"])
+    [pod], [service] = (platform.objects(kind, pool_of(platform, submission["id"])) for kind in ["pods", "services"])
     assert service["spec"]["selector"].items() <= pod["metadata"]["labels"].items()
     resources = pod["spec"]["containers"][0]["resources"]
-    assert resources["requests"]["memory"] == resources["limits"]["memory"] == "1025Mi"
+    assert (resources["requests"]["memory"], resources["limits"]["memory"]) == ("1025Mi", "5121Mi")
     assert not [it for it in platform.secret.values() if len(it) > 20 and it in json.dumps(platform.node.pods)]
     assert "GAUNTLET_DATABASE_URL" not in json.dumps([pod, *jobs])
 
@@ -164,6 +167,29 @@ def test_a_submission_goes_through_jobs_and_a_deployment_to_a_chat(platform):
     artifact = once_live(platform, again["id"])["artifact"]
     assert (artifact["key"], artifact["reused"]) == (submission["artifact"]["key"], True)
     assert len(jobs_so_far(platform)) == 2
+    assert deployment(platform, again["id"])["addresses"] == [f"{pod['status']['podIP']}:8000"]
+
+
+def test_adapters_join_and_leave_a_running_pod_and_outlive_it(platform):
+    names = ["lora", "patterns"]
+    specs = [MODEL | {"model": str(TINY.parent / "adapters" / name), "base": MODEL["model"]} for name in names]
+
+    def reply(id):
+        request = {"model": id, "prompt": "Hello", "max_tokens": 8, "temperature": 0, "logprobs": 0}
+        return platform.post(platform.gateways()[0], "/v1/completions", **request)["choices"][0]["logprobs"]
+
+    first = once_live(platform, submit(platform, names[0], specs[0]))["id"]
+    [pod] = platform.objects("pods", pool := pool_of(platform, first))
+    second = once_live(platform, submit(platform, names[1], specs[1]))["id"]
+    before = reply(second)
+    assert before != reply(first)
+    platform.call("IntakeService/TeardownSubmission", id=first)
+    assert [it["metadata"]["uid"] for it in platform.objects("pods", pool)] == [pod["metadata"]["uid"]]
+
+    platform.plane.request("DELETE", f"pods/{pod['metadata']['name']}")
+    old = [f"{pod['status']['podIP']}:8000"]
+    eventually("another served it", lambda: deployment(platform, second)["addresses"] not in [old, []])
+    assert reply(second) == before
 
 
 def test_the_gates_refusal_comes_back_from_the_job(platform):
@@ -268,11 +294,9 @@ def test_replicas_follow_the_queue_and_gateways_spare_one_that_is_overloaded(pla
     eventually("one ended", lambda: len(platform.objects("pods", id)) == 1)
 
 
-def test_an_inactive_submission_sleeps_and_a_request_wakes_it(platform, endpoint):
-    live, id = (relay(platform, endpoint, name, scale_to_zero=True) for name in ["live", "sleepy"])
+def test_an_idle_submission_sleeps_if_it_may_and_a_request_wakes_it(platform, endpoint):
+    live, id = (relay(platform, endpoint, name, scale_to_zero=name == "sleepy") for name in ["live", "sleepy"])
     chat(platform, id, "The gateway now has a route, which must not keep it awake")
-    platform.call("IntakeService/PinSubmission", id=id)
-    platform.call("IntakeService/DeactivateSubmission", id=id)
     eventually("it slept", lambda: not platform.objects("pods", id))
     assert [deployment(platform, it)["state"] for it in [live, id]] == ["REPLICA_STATE_READY", "REPLICA_STATE_ASLEEP"]
     assert chat(platform, id, "Wake up")["reply"] == "Wake up"
@@ -351,7 +375,7 @@ def test_with_gpus_a_replica_asks_for_one_that_its_model_fits(platform):
     platform.apply("tls", "gpu")
     id = submit(platform, "hungry", MODEL)
     stated_cause(platform, id, "STAGE_NAME_DEPLOY", "Insufficient nvidia.com/gpu")
-    [pod] = platform.objects("pods", id)
+    [pod] = platform.objects("pods", pool_of(platform, id))
     [container] = pod["spec"]["containers"]
     assert container["resources"]["limits"]["nvidia.com/gpu"] == "1" and "--device=cuda" in container["args"]
     [term] = pod["spec"]["affinity"]["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"][

@@ -41,9 +41,15 @@ def test_it_opens_whole_and_its_submissions_serve(path, tmp_path, request):
         subprocess.run(["psql", "-qX", "-v", "ON_ERROR_STOP=1", "-f", dump, database], check=True)
     with platform(tmp_path, **expected["settings"]) as cluster:
         assert_kept(expected["answers"], read(cluster, expected["commands"]), "")
-        assert len(tiny.reply(cluster, IDS[0])) == 2
+        replies = [tiny.reply(cluster, id) for id in IDS[:2]]
+        assert [len(candidates) for candidates in replies] == [2, 2] and replies[0] != replies[1]
         tiny.vote(cluster)
         assert cluster.gauntlet("leaderboard", "--board", "human")["leaderboard"][0]["num_battles"] == 4
+
+        for command in ["teardown", "redeploy", "watch"]:
+            cluster.gauntlet(command, IDS[0])
+        assert cluster.call("DeployerService/GetDeployment", id=IDS[0])["spec"]["pool"]
+        assert tiny.reply(cluster, IDS[0]) == replies[0]
 
 
 def test_the_present_format_is_on_record(tmp_path):

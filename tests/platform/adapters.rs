@@ -7,7 +7,7 @@ use gauntlet_testkit::{TinyModel, Weights, recorded_model};
 use serde_json::{Value, json};
 
 use crate::mock_hub::Hub;
-use crate::references::output_errors;
+use crate::references::{output_errors, output_errors_of};
 use crate::support::*;
 
 const WEIGHTS: &str = "adapter_model.safetensors";
@@ -45,6 +45,48 @@ async fn every_kind_of_adapter_gives_what_peft_does_when_served_and_as_an_artifa
             let error = worst_error(&Server::serve(&[artifact.to_str().unwrap()]).await, name).await;
             assert!(error < tolerance, "{name} as {profile}: {error}");
         }
+    }
+}
+
+#[tokio::test]
+async fn plain_lora_gives_what_peft_does_beside_its_base_and_any_other_kind_is_refused() {
+    let mut shared = Vec::new();
+    for (name, recorded) in RECORDED.as_object().unwrap().iter().filter(|(name, _)| !name.ends_with("reward")) {
+        let config: Value =
+            serde_json::from_slice(&std::fs::read(format!("{}/{CONFIG}", adapter(name))).unwrap()).unwrap();
+        let base = recorded_model(config["base_model_name_or_path"].as_str().unwrap().rsplit('/').next().unwrap());
+        let args = [base.to_str().unwrap(), "--adapter", &format!("it={}", adapter(name))];
+        if !["gpt2", "lora", "patterns"].contains(&name.as_str()) {
+            let output = gauntlet(&["serve", "--listen", "127.0.0.1:0"]).args(args).output().await.unwrap();
+            assert!(stderr(&output).contains("cannot share"), "{name}: {}", stderr(&output));
+            continue;
+        }
+        let server = Server::serve(&args).await;
+        let worst = async |model| output_errors_of(model, &server, recorded).await.into_iter().fold(0.0, f64::max);
+        assert!(worst("it").await < 1e-4 && worst("").await > 0.01, "{name}");
+        assert_eq!(server.post_completion(&json!({"model": "typo", "prompt": "a"})).await.status(), 404);
+        shared.push(name);
+    }
+    assert_eq!(shared.len(), 3);
+}
+
+#[tokio::test]
+async fn an_adapter_beside_any_family_scores_a_prompt_as_its_merged_form_does() {
+    for family in ["gemma3", "granite-moe", "qwen3-moe", "qwen3.5", "qwen3.5-moe", "smollm3"] {
+        let base = recorded_model(family);
+        let adapter = TinyModel::lora(&base, 1, 4);
+        let merged = Server::serve(&[adapter.name()]).await;
+        let shared = Server::serve(&[base.to_str().unwrap(), "--adapter", &format!("it={}", adapter.name())]).await;
+        let logprobs = async |server: &Server, model: &str| {
+            let body =
+                json!({"model": model, "prompt": "Hello there, you", "max_tokens": 0, "echo": true, "logprobs": 0});
+            let all = server.complete(body).await["choices"][0]["logprobs"]["token_logprobs"].take();
+            Vec::from_iter(all.as_array().unwrap().iter().filter_map(Value::as_f64))
+        };
+        let expected = logprobs(&merged, "").await;
+        let worst = |found: Vec<f64>| found.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+        let (with, without) = (worst(logprobs(&shared, "it").await), worst(logprobs(&shared, "").await));
+        assert!(with < 1e-3 && without > 0.01, "{family}: {with} {without}");
     }
 }
 

@@ -15,7 +15,7 @@ const KEY: &str = "sk-never-to-be-seen-0123456789abcdef";
 
 /// A scripted endpoint whose behaviour depends on the model's name. `parrot` repeats the last message. `censor` says
 /// whether the third line from that message's end has "darn". `guard` answers as Qwen3Guard does, and treats "hello" as
-/// unsafe. Any other model is refused with an error that echoes the caller's key.
+/// unsafe. `cramped` runs out of memory once. Any other model is refused with an error that echoes the caller's key.
 #[derive(Default)]
 pub struct Scripted {
     pub host: String,
@@ -55,6 +55,10 @@ async fn answer(
         "censor" if hangs => std::future::pending().await,
         "censor" if message.lines().rev().nth(2).unwrap().contains("darn") => "Yes.",
         "censor" => "**No**",
+        "cramped" if server.times_asked("cramped") == 2 => {
+            return (StatusCode::INTERNAL_SERVER_ERROR, Json(json!({"error": {"message": "CUDA out of memory"}})));
+        }
+        "cramped" => "Hi",
         _ => return (StatusCode::UNAUTHORIZED, Json(json!({"error": {"message": body["authorization"]}}))),
     };
     (StatusCode::OK, Json(json!({"choices": [{"message": {"content": content}, "finish_reason": "stop"}]})))
@@ -81,6 +85,16 @@ async fn an_endpoint_is_measured_and_battles_like_any_other() {
         Some(page.into_inner().battles).filter(|battles| battles.len() >= 4)
     };
     assert!(eventually("they battled", has_battled).await.iter().all(|battle| battle.outcome() != Outcome::Void));
+}
+
+#[tokio::test]
+async fn an_endpoint_that_runs_out_of_memory_is_checked_again() {
+    let server = Scripted::start().await;
+    let platform = Platform::start(&[("GAUNTLET_ENDPOINT_HOSTS", &server.host)]).await;
+    succeed(submit(&platform, "cramped", &server.url()).arg("--watch")).await;
+    let submission = platform.submission("cramped_v1").await;
+    let check = submission.timeline.iter().find(|stage| stage.name() == StageName::StressCheck).unwrap();
+    assert_eq!((submission.status(), check.faults), (SubmissionStatus::Deployed, 1));
 }
 
 #[tokio::test]

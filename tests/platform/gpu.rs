@@ -184,6 +184,30 @@ async fn a_hybrid_with_experts_and_a_windowed_model_replay_graphs_and_agree_with
 }
 
 #[tokio::test]
+async fn a_batch_that_mixes_adapters_agrees_with_the_cpu() {
+    let base = TinyModel::llama(1);
+    let adapters = [(1, 3), (2, 16)].map(|(seed, rank)| TinyModel::lora(base.path(), seed, rank));
+    let [a, b] = [("a", 0), ("b", 1)].map(|(name, index)| format!("--adapter={name}={}", adapters[index].name()));
+    let args = [base.name(), "--kv-cache-mib", "16", &a, &b];
+    let (server, on_cpu) = (Server::start(emulated(&["serve"], &[]).args(args)).await, Server::serve(&args).await);
+    let logprobs = async |server: &Server, model: &str| {
+        let echo =
+            json!({"model": model, "prompt": Vec::from_iter(20..31), "max_tokens": 0, "echo": true, "logprobs": 0});
+        let all = server.complete(echo).await["choices"][0]["logprobs"]["token_logprobs"].take();
+        Vec::from_iter(all.as_array().unwrap().iter().filter_map(Value::as_f64))
+    };
+    let names = ["a", "", "b"];
+    let mixed = futures::future::join_all(names.map(|name| logprobs(&server, name))).await;
+    for (own, found) in names.iter().zip(mixed) {
+        for name in names {
+            let worst =
+                logprobs(&on_cpu, name).await.iter().zip(&found).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max);
+            assert_eq!(worst < 0.1, *own == name, "{own} against {name}: {worst}");
+        }
+    }
+}
+
+#[tokio::test]
 async fn a_replica_leaves_out_a_fast_path_that_fails_its_test_and_does_not_start_if_all_do() {
     let model = TinyModel::llama(1);
     for (settings, left_out) in [

@@ -33,6 +33,7 @@ mod replica;
 mod retirement;
 mod run;
 mod safety;
+mod sharing;
 mod stress;
 mod support;
 mod system_one;

@@ -24,9 +24,14 @@ fn differences(ours: impl IntoIterator<Item = f64>, theirs: &Value) -> Vec<f64> 
 
 /// How far each log-probability or reward is from the recorded one.
 pub async fn output_errors(server: &Server, recorded: &Value) -> Vec<f64> {
+    output_errors_of("", server, recorded).await
+}
+
+/// The same, for one of the models that a server has.
+pub async fn output_errors_of(model: &str, server: &Server, recorded: &Value) -> Vec<f64> {
     let mut errors = Vec::new();
     for prompt in list(&recorded["prompts"]) {
-        let body = json!({"prompt": prompt["text"], "max_tokens": 0, "echo": true, "logprobs": 1, "return_tokens_as_token_ids": true});
+        let body = json!({"model": model, "prompt": prompt["text"], "max_tokens": 0, "echo": true, "logprobs": 1, "return_tokens_as_token_ids": true});
         let ours = server.complete(body).await["choices"][0]["logprobs"].take();
         assert_eq!(ours["tokens"], list(&prompt["ids"]).iter().map(|id| format!("token_id:{id}")).collect::<Value>());
         let number = |value: &Value| value.as_f64().unwrap();

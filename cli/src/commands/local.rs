@@ -106,6 +106,7 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
         async { args.parts.sources(&args.model)?.inspect(None).await }.await.with_context(|| args.model.clone())?;
     found.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let request = QuantizeRequest {
+        share_base: false,
         model: args.model.clone(),
         base: args.parts.base.unwrap_or_default(),
         tokenizer: args.parts.tokenizer.unwrap_or_default(),

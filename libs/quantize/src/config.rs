@@ -16,11 +16,15 @@ use crate::mixture::around_expert_number;
 use crate::plan::Plan;
 use crate::writer::{is_packed, tied_embedding};
 
+/// Unlike `fs::copy`, this does not copy a read-only file's permissions.
+pub fn copy_file(source: &Checkpoint, file: &str, folder: &Path) -> io::Result<()> {
+    io::copy(&mut File::open(source.folder().join(file))?, &mut File::create(folder.join(file))?).map(drop)
+}
+
 pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> Result<(), Error> {
     let of_decision_model = DECISION_FILES.iter().filter(|_| source.decision_head().is_some());
     for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()).chain(of_decision_model) {
-        // Unlike `fs::copy`, this does not copy a read-only file's permissions.
-        io::copy(&mut File::open(source.folder().join(file))?, &mut File::create(folder.join(file))?)?;
+        copy_file(source, file, folder)?;
     }
     if let Some(head) = source.trained_head() {
         fs::write(folder.join(HEAD_FILE), head.file())?;

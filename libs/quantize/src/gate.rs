@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use gauntlet_checkpoint::{Checkpoint, Divergence, LayerError};
+use gauntlet_checkpoint::{AdapterWeights, Checkpoint, Divergence, LayerError};
 use gauntlet_cpu::{Matrix, Rows};
-use gauntlet_engine::{Backend, Linear};
+use gauntlet_engine::{Backend, Linear, LoadError, LoraUpdates, Output};
 use gauntlet_text::Passage;
 use rayon::prelude::*;
 
@@ -26,17 +26,19 @@ pub struct Measured {
     pub notes: Vec<String>,
 }
 
+/// If there is an `adapter`, `artifact` is its base, and `source` is the two merged.
 pub fn measure(
     runner: Runner<'_>,
     artifact: &Checkpoint,
+    adapter: Option<&AdapterWeights>,
     source: Option<&Checkpoint>,
     gate: &Text,
 ) -> Result<Measured, Error> {
     let text = &gate.passages;
-    let theirs = source.map(|source| run(runner, "measuring the source", source, None, text)).transpose()?;
+    let theirs = source.map(|source| run(runner, "measuring the source", source, None, None, text)).transpose()?;
     let theirs = theirs.map(|pass| pass.ending);
     let Pass { ending: ours, mut layers, experts, unchosen } =
-        run(runner, "measuring the artifact", artifact, source, text)?;
+        run(runner, "measuring the artifact", artifact, adapter, source, text)?;
 
     let theirs = theirs.as_ref().unwrap_or(&ours);
     let positions = if artifact.decision_head().is_some() {
@@ -81,14 +83,26 @@ fn run(
     runner: Runner<'_>,
     activity: &str,
     model: &Checkpoint,
+    adapter: Option<&AdapterWeights>,
     source: Option<&Checkpoint>,
     text: &[Passage],
 ) -> Result<Pass, Error> {
     let (cpu, source) = (runner.cpu, source.cloned().map(Arc::new));
+    let packed = adapter.map(|weights| cpu.adapter(weights, model.format().is_some())).transpose();
+    let adapter = adapter.zip(packed.map_err(LoadError::from)?);
+    let multiply = |linear: &Linear, matrix: &Matrix, input: &Rows, mode, out: &mut Rows| match adapter
+        .as_ref()
+        .and_then(|(weights, packed)| Some((weights.site_of(&linear.stack[0].module)?, packed)))
+    {
+        Some((site, packed)) => {
+            cpu.adapted_linear(input, matrix, LoraUpdates { site, runs: &[(0..input.count(), packed)] }, mode, out)
+        }
+        None => cpu.linear(input, matrix, mode, out),
+    };
     let squared_error = |linear: &Linear, matrix: Matrix, input: &Rows| {
         let (Some(source), Some(_)) = (&source, &linear.codings) else { return Ok(None) };
-        let sample = sample(runner, input);
-        let found = runner.multiply(&matrix, &sample);
+        let (sample, mut found) = (sample(runner, input), Rows::default());
+        multiply(linear, &matrix, &sample, Output::Replace, &mut found);
         drop(matrix);
         let exact = Linear { checkpoint: source.clone(), codings: None, ..linear.clone() };
         let exact = runner.apply(exact.weights()?, &sample);
@@ -99,7 +113,7 @@ fn run(
         match call {
             Call::Linear { linear, input: [input], mode, out: [out] } => {
                 let matrix = cpu.pack(linear.weights()?);
-                cpu.linear(input, &matrix, mode, out);
+                multiply(linear, &matrix, input, mode, out);
                 layers.extend(squared_error(linear, matrix, input)?.map(|error| layer_error(linear, error)));
             }
             Call::Mixture { mixture, input, out: [out] } => {
@@ -170,7 +184,7 @@ fn compare_heads(
             let matrix = runner.cpu.pack(ending.head.rows(slice)?);
             Ok::<_, Error>([&ending.input, &sample].map(|input| {
                 let mut out = Rows::default();
-                runner.cpu.linear(input, &matrix, gauntlet_engine::Output::Replace, &mut out);
+                runner.cpu.linear(input, &matrix, Output::Replace, &mut out);
                 out
             }))
         };

@@ -1,10 +1,13 @@
 //! From a source and its options to an artifact that has passed the gate.
 
+use gauntlet_artifacts::Store;
 use gauntlet_checkpoint::quantization::Profile;
-use gauntlet_checkpoint::{ArtifactSettings, Checkpoint, FORMAT_VERSION, Hashes, Manifest, QualityReport};
+use gauntlet_checkpoint::{
+    AdapterWeights, ArtifactSettings, Checkpoint, FORMAT_VERSION, Hashes, Manifest, QualityReport, digest,
+};
 use gauntlet_cpu::Cpu;
 
-use crate::recipe::{Clock, Destination, Made, Recipe};
+use crate::recipe::{Clock, Destination, Made, Recipe, SharedBase};
 use crate::streamed::Runner;
 use crate::texts::Texts;
 use crate::{Error, OnProgress, Options, check_reference};
@@ -18,6 +21,8 @@ pub struct Job {
     pub source: Checkpoint,
     /// `org/name@commit`, for a source on the hub.
     pub source_revision: Option<String>,
+    /// The same for an adapter's base.
+    pub base_revision: Option<String>,
     /// The unquantized model that an already quantized source is measured against.
     pub reference: Option<Checkpoint>,
     pub options: Options,
@@ -31,12 +36,18 @@ impl Job {
         let (clock, limit) =
             (Clock::default(), self.options.limit(self.options.profile.unwrap_or(profile), self.source.network()));
         progress("hashing", 0, 0)?;
-        let source_digest = clock.time("hash", || self.source.hashes().map(digest))?;
-        let reference_digest =
-            clock.time("hash", || self.reference.as_ref().map(|model| model.hashes().map(digest)).transpose())?;
+        let source_digest = clock.time("hash", || self.source.hashes().map(|files| digest(&files)))?;
+        let reference_files = clock.time("hash", || self.reference.as_ref().map(Checkpoint::hashes).transpose())?;
         let texts = clock.time("gate", || Texts::read(&self.source, &self.options))?;
 
-        let mut failures = Vec::new();
+        let (mut failures, mut why_merged) = (Vec::new(), None);
+        let parts = match self.options.shares_base.then(|| self.source.split_adapter()).flatten() {
+            Some(Err(gauntlet_checkpoint::Error::CannotShare(cause))) => {
+                why_merged = Some(format!("the adapter was merged, and has a replica of its own, since {cause}"));
+                None
+            }
+            parts => parts.transpose()?,
+        };
         for profile in if profile == Profile::Auto { BY_SIZE.to_vec() } else { vec![profile] } {
             let calibrated = profile == Profile::Int4 && self.source.format().is_none();
             let manifest = Manifest {
@@ -49,7 +60,8 @@ impl Job {
                     group_size: calibrated.then_some(self.options.group_size),
                     layer_bits: calibrated.then_some(self.options.layer_bits),
                     text_digest: texts.digest(calibrated),
-                    reference_digest: reference_digest.clone(),
+                    reference_digest: reference_files.as_ref().map(digest),
+                    base_artifact: None,
                     brought_report_digest: self
                         .brought_report()
                         .map(|report| blake3::hash(serde_json::json!(report).to_string().as_bytes()).to_string()),
@@ -60,6 +72,7 @@ impl Job {
             let recipe = Recipe {
                 source: &self.source,
                 reference: self.reference.as_ref(),
+                base: None,
                 options: &self.options,
                 brought_report: self.brought_report(),
                 runner: Runner { cpu, progress },
@@ -70,10 +83,17 @@ impl Job {
                 manifest,
                 limit,
             };
-            match recipe.make(destination) {
+            let made = match (&parts, destination) {
+                (Some(parts), Destination::Store(store)) => self.beside_base(recipe, parts, store),
+                _ => recipe.make(destination),
+            };
+            match made {
                 Ok(made) => {
                     let rejections = failures.iter().filter(|failure| matches!(failure, Error::Rejected { .. }));
-                    return Ok(Made { passed_over: rejections.map(Error::to_string).collect(), ..made });
+                    return Ok(Made {
+                        passed_over: rejections.map(Error::to_string).chain(why_merged).collect(),
+                        ..made
+                    });
                 }
                 Err(failure @ (Error::Rejected { .. } | Error::Occupied(_))) => failures.push(failure),
                 Err(other) => return Err(other),
@@ -82,15 +102,29 @@ impl Job {
         Err(failures.pop().expect("a profile was tried"))
     }
 
+    /// Makes the base's artifact, and then the adapter's. Only the two together are held to the gate's limit.
+    fn beside_base(
+        &self,
+        merged: Recipe<'_>,
+        (base, adapter): &(Checkpoint, AdapterWeights),
+        store: &Store,
+    ) -> Result<Made, Error> {
+        let (destination, mut manifest) = (Destination::Store(store.clone()), merged.manifest.clone());
+        let of_base = Manifest {
+            source_digest: digest(&merged.clock.time("hash", || base.hashes())?),
+            source_revision: self.base_revision.clone(),
+            ..manifest.clone()
+        };
+        let made = Recipe { source: base, manifest: of_base, limit: f64::INFINITY, ..merged }.make(&destination)?;
+        manifest.settings.base_artifact = Some(made.key.to_string());
+        let base = SharedBase { artifact: Checkpoint::open(&store.path(&made.key))?, made, adapter };
+        Recipe { base: Some(&base), manifest, ..merged }.make(&destination)
+    }
+
     /// Returns the report that came with one of our own artifacts, if there is no reference model to measure it
     /// against.
     fn brought_report(&self) -> Option<&QualityReport> {
         let report = self.source.listing().manifest.as_ref()?.report.as_ref()?;
         (self.source.format().is_some() && self.reference.is_none() && report.divergence.is_some()).then_some(report)
     }
-}
-
-fn digest(hashes: Hashes) -> String {
-    let lines: Vec<_> = hashes.iter().map(|(file, hash)| format!("{hash} {file}\n")).collect();
-    blake3::hash(lines.concat().as_bytes()).to_string()
 }

@@ -16,6 +16,8 @@ const GROUP_SIZES: [usize; 3] = [32, 64, 128];
 pub struct Options {
     /// If this is `None`, the profile is chosen from the checkpoint.
     pub profile: Option<Profile>,
+    /// Whether an adapter gets an artifact of its own, beside its base's, unless it has to be merged. That takes a store.
+    pub shares_base: bool,
     max_mean_kl: Option<f64>,
     pub(crate) layer_bits: f64,
     pub(crate) group_size: usize,
@@ -51,6 +53,7 @@ impl Options {
         };
         Ok(Self {
             profile,
+            shares_base: false,
             max_mean_kl: settings.max_mean_kl.map(|limit| in_range("max_mean_kl", limit, 0.0..=100.0)).transpose()?,
             layer_bits,
             group_size,

@@ -8,10 +8,13 @@ use std::time::Instant;
 
 use gauntlet_artifacts::{Key, Published, Store, publish};
 use gauntlet_checkpoint::quantization::Profile;
-use gauntlet_checkpoint::{Checkpoint, MANIFEST_FILE, Manifest, QualityReport, WEIGHTS_FILE};
+use gauntlet_checkpoint::{
+    ADAPTER_FILES, ADAPTER_WEIGHTS, AdapterWeights, Checkpoint, MANIFEST_FILE, Manifest, QualityReport, WEIGHTS_FILE,
+    digest, hash_files, verify_artifact,
+};
 
 use crate::calibrate::calibrate;
-use crate::config::{note_of_unalike_experts, write_support_files};
+use crate::config::{copy_file, note_of_unalike_experts, write_support_files};
 use crate::gate::{self, Measured};
 use crate::plan::Plan;
 use crate::streamed::Runner;
@@ -44,11 +47,16 @@ pub enum Destination {
 pub struct Made {
     pub key: Key,
     pub profile: Profile,
+    /// For an adapter that shares its base, this includes the base.
     pub size_bytes: u64,
+    /// A hash of the files that a replica loads, which for such an adapter are its base's.
+    pub digest: String,
+    /// For such an adapter, the key and the size of the base's artifact.
+    pub base: Option<(Key, u64)>,
     pub reused: bool,
     pub report: QualityReport,
     pub limit: f64,
-    /// Why `auto` did not take a smaller profile.
+    /// Why `auto` did not take a smaller profile, and why an adapter was merged.
     pub passed_over: Vec<String>,
     /// The time of each part of the work.
     pub seconds: BTreeMap<&'static str, f64>,
@@ -65,9 +73,17 @@ impl Clock {
     }
 }
 
+/// What an adapter's artifact is served with, if it is not merged.
+pub struct SharedBase<'a> {
+    pub made: Made,
+    pub artifact: Checkpoint,
+    pub adapter: &'a AdapterWeights,
+}
+
 pub struct Recipe<'a> {
     pub source: &'a Checkpoint,
     pub reference: Option<&'a Checkpoint>,
+    pub base: Option<&'a SharedBase<'a>>,
     pub options: &'a Options,
     /// The source's own report, if it is to be reused instead of measuring again.
     pub brought_report: Option<&'a QualityReport>,
@@ -101,17 +117,21 @@ impl Recipe<'_> {
         if let Destination::Store(store) = destination {
             store.share(&key)?;
         }
-        let report = match published {
+        let manifest = match published {
             Published::Existed if matches!(destination, Destination::Folder(_)) => {
                 self.find_in(&folder).map_err(|_| Error::Occupied(folder.clone()))?
             }
-            _ => Manifest::read(&folder)?.report.unwrap_or_default(),
+            _ => Manifest::read(&folder)?,
         };
+        let (report, base) = (manifest.report.unwrap_or_default(), self.base.map(|base| &base.made));
         self.judge(&report)?;
+        let own_bytes = fs::metadata(folder.join(base.map_or(WEIGHTS_FILE, |_| ADAPTER_WEIGHTS)))?.len();
         Ok(Made {
             key,
             profile: self.profile,
-            size_bytes: fs::metadata(folder.join(WEIGHTS_FILE))?.len(),
+            size_bytes: own_bytes + base.map_or(0, |base| base.size_bytes),
+            digest: base.map_or_else(|| digest(&manifest.files), |base| base.digest.clone()),
+            base: base.map(|base| (base.key.clone(), base.size_bytes)),
             reused: published == Published::Existed,
             report,
             limit: self.limit,
@@ -120,14 +140,10 @@ impl Recipe<'_> {
         })
     }
 
-    /// Returns the report if `folder` holds an undamaged copy of this recipe's artifact.
-    fn find_in(&self, folder: &Path) -> Result<QualityReport, Error> {
-        let artifact = Checkpoint::open(folder)?;
-        artifact.verify()?;
-        let manifest = artifact.listing().manifest.clone().filter(|found| key(found) == key(&self.manifest));
-        Ok(manifest
-            .and_then(|manifest| manifest.report)
-            .ok_or_else(|| gauntlet_checkpoint::Error::Altered(MANIFEST_FILE.into()))?)
+    /// Returns the manifest if `folder` holds an undamaged copy of this recipe's artifact.
+    fn find_in(&self, folder: &Path) -> Result<Manifest, Error> {
+        let found = Some(verify_artifact(folder)?).filter(|it| key(it) == key(&self.manifest) && it.report.is_some());
+        Ok(found.ok_or_else(|| gauntlet_checkpoint::Error::Altered(MANIFEST_FILE.into()))?)
     }
 
     fn judge(&self, report: &QualityReport) -> Result<(), Error> {
@@ -140,10 +156,13 @@ impl Recipe<'_> {
     }
 
     fn fill(&self, folder: &Path) -> Result<QualityReport, Error> {
-        let notes = self.write(folder)?;
-        let artifact = Checkpoint::open(folder)?;
-        let report = self.clock.time("gate", || self.report(&artifact, notes))?;
-        let files = self.clock.time("hash", || artifact.hashes())?;
+        let (report, files) = if let Some(base) = self.base {
+            ADAPTER_FILES.iter().try_for_each(|file| copy_file(self.source, file, folder))?;
+            (self.clock.time("gate", || self.report(&base.artifact, Vec::new()))?, hash_files(folder, &ADAPTER_FILES)?)
+        } else {
+            let (notes, artifact) = (self.write(folder)?, Checkpoint::open(folder)?);
+            (self.clock.time("gate", || self.report(&artifact, notes))?, self.clock.time("hash", || artifact.hashes())?)
+        };
         let manifest = Manifest { files, report: Some(report.clone()), ..self.manifest.clone() };
         fs::write(folder.join(MANIFEST_FILE), format!("{:#}\n", serde_json::json!(manifest)))?;
         Ok(report)
@@ -201,7 +220,7 @@ impl Recipe<'_> {
             ));
         }
         let Measured { divergence, perplexity, notes: of_gate } =
-            gate::measure(self.runner, artifact, unquantized, gate)?;
+            gate::measure(self.runner, artifact, self.base.map(|base| base.adapter), unquantized, gate)?;
         notes.extend(of_gate);
         Ok(QualityReport {
             divergence,

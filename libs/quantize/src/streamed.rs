@@ -4,17 +4,18 @@
 //! batch, so each matrix is read once, used and dropped. The caller decides what a linear layer or a mixture of
 //! experts does, and may follow `N` streams of activations side by side.
 
+use std::convert::Infallible;
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use gauntlet_checkpoint::{Checkpoint, StateGroup};
+use gauntlet_checkpoint::{AdapterWeights, Checkpoint, StateGroup};
 use gauntlet_cpu::{Cache, Cpu, Matrix, Rows, States};
 use gauntlet_engine::models::run_once;
 use gauntlet_engine::{
     Assignments, AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault,
-    KvTables, Linear, LinearWeights, LoadError, NormWeights, Output,
+    KvTables, Linear, LinearWeights, LoadError, LoraUpdates, NormWeights, Output,
 };
 use gauntlet_text::Passage;
 
@@ -148,6 +149,8 @@ impl<const N: usize> Backend for Streamed<'_, N> {
     type Cache = Cache;
     type States = States;
     type Experts = ExpertLinears;
+    /// A pass loads no adapter. The gate applies one itself, in its callback.
+    type Adapter = Infallible;
 
     fn matrix(&self, linear: Linear) -> Result<Linear, LoadError> {
         Ok(linear)
@@ -191,6 +194,21 @@ impl<const N: usize> Backend for Streamed<'_, N> {
             state.head_input.extend(input.0[0].values());
             Ok(())
         });
+    }
+
+    fn adapter(&self, _: &AdapterWeights, _: bool) -> Result<Infallible, Fault> {
+        Err(Fault::Lost("a streamed pass takes no adapter".into()))
+    }
+
+    fn adapted_linear(
+        &self,
+        _: &Streams<N>,
+        _: &Linear,
+        updates: LoraUpdates<'_, Infallible>,
+        _: Output,
+        _: &mut Streams<N>,
+    ) {
+        match *updates.runs[0].1 {}
     }
 
     fn normalize(&self, input: &Streams<N>, norm: &NormWeights<Streams<N>>, mode: Output, out: &mut Streams<N>) {

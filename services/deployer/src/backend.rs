@@ -67,6 +67,15 @@ pub trait Backend: Send + Sync {
         Ok(())
     }
 
+    /// The store that the deployer must fetch a pool's adapters into, unless replicas fetch them for themselves.
+    fn fetches_into(&self) -> Option<&gauntlet_artifacts::Store> {
+        None
+    }
+
+    /// Called when a deployment becomes a member of a pool. `leave` is called when it is removed.
+    fn join(&self, _pool: &str, _member: &str) {}
+    fn leave(&self, _member: &str) {}
+
     /// Runs background work that is not specific to one deployment, for as long as the deployer runs.
     async fn run(&self, _store: &Store) {}
 }

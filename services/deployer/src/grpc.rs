@@ -11,7 +11,8 @@ use sea_orm::DbErr;
 use tonic::{Request, Response, Status};
 
 use crate::backend::Backend;
-use crate::store::{Desired, Store};
+use crate::pool;
+use crate::store::{Desired, Record, Store};
 
 const MAX_ID_BYTES: usize = 128;
 const MAX_REPLICAS: u32 = 1024;
@@ -31,10 +32,15 @@ fn unavailable(error: DbErr) -> Status {
 fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
     // The id is used in file names, so it must not be able to form a path.
     let is_allowed = |letter: char| letter.is_ascii_alphanumeric() || "._-".contains(letter);
-    if id.is_empty() || id.len() > MAX_ID_BYTES || !id.chars().all(is_allowed) {
-        return Err(Status::invalid_argument(format!(
-            "id: must be 1 to {MAX_ID_BYTES} letters, digits, dots, dashes and underscores"
-        )));
+    for (field, name) in [("id", id), ("spec.pool", &spec.pool)] {
+        if id.is_empty() || name.len() > MAX_ID_BYTES || !name.chars().all(is_allowed) {
+            return Err(Status::invalid_argument(format!(
+                "{field}: must be 1 to {MAX_ID_BYTES} letters, digits, dots, dashes and underscores"
+            )));
+        }
+    }
+    if spec.model_artifact.is_empty() && !(spec.pool.is_empty() && spec.adapter_artifact.is_empty()) {
+        return Err(Status::invalid_argument("spec.model_artifact: a pool and an adapter each need one"));
     }
     let has_artifacts = spec.artifacts().next().is_some();
     if u8::from(has_artifacts) + u8::from(spec.endpoint.is_some()) + u8::from(spec.quantize_job.is_some()) != 1 {
@@ -42,7 +48,11 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
             "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint or a quantize_job",
         ));
     }
-    for (field, key) in [("model_artifact", &spec.model_artifact), ("reward_artifact", &spec.reward_artifact)] {
+    for (field, key) in [
+        ("model_artifact", &spec.model_artifact),
+        ("reward_artifact", &spec.reward_artifact),
+        ("adapter_artifact", &spec.adapter_artifact),
+    ] {
         if let (false, Err(error)) = (key.is_empty(), key.parse::<Key>()) {
             return Err(Status::invalid_argument(format!("spec.{field}: {error}")));
         }
@@ -51,9 +61,13 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
 }
 
 impl Deployer {
-    async fn describe(&self, id: &str) -> Result<Response<Deployment>, Status> {
-        let record = self.store.get(id).await.map_err(unavailable)?.filter(|record| !record.ending);
-        Ok(Response::new(record.ok_or_else(|| Status::not_found(format!("there is no deployment {id:?}")))?.into()))
+    async fn find(&self, id: &str) -> Result<Record, Status> {
+        let record = self.store.get(id).await.map_err(unavailable)?.filter(|it| !it.ending && !it.desired.is_pool());
+        record.ok_or_else(|| Status::not_found(format!("there is no deployment {id:?}")))
+    }
+
+    async fn describe(&self, record: Record) -> Result<Response<Deployment>, Status> {
+        Ok(Response::new(self.store.describe(vec![record]).await.map_err(unavailable)?.remove(0)))
     }
 
     async fn wait_while_ending(&self, id: &str) -> Result<(), Status> {
@@ -86,11 +100,11 @@ impl DeployerService for Deployer {
             return Err(Status::already_exists(format!("the deployment {} exists with another spec", desired.id)));
         }
         self.changed.raise();
-        Ok(Response::new(record.into()))
+        self.describe(record).await
     }
 
     async fn get_deployment(&self, request: Request<GetDeploymentRequest>) -> Result<Response<Deployment>, Status> {
-        self.describe(&request.into_inner().id).await
+        self.describe(self.find(&request.into_inner().id).await?).await
     }
 
     async fn list_deployments(
@@ -101,7 +115,7 @@ impl DeployerService for Deployer {
         let size = paging::size(page_size);
         let mut page = self.store.list(&page_token, size as u64 + 1).await.map_err(unavailable)?;
         let next_page_token = paging::cut(&mut page, size, |last| last.desired.id.clone());
-        let deployments = page.into_iter().map(Deployment::from).collect();
+        let deployments = self.store.describe(page).await.map_err(unavailable)?;
         Ok(Response::new(ListDeploymentsResponse { deployments, next_page_token }))
     }
 
@@ -122,13 +136,14 @@ impl DeployerService for Deployer {
         gauntlet_requests::in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)?;
         self.store.scale(&id, scaling).await.map_err(unavailable)?;
         self.changed.raise();
-        self.describe(&id).await
+        self.describe(self.find(&id).await?).await
     }
 
     async fn wake_deployment(&self, request: Request<WakeDeploymentRequest>) -> Result<Response<Deployment>, Status> {
-        let id = request.into_inner().id;
+        let record = self.find(&request.into_inner().id).await?;
+        let id = pool::id_of(&record.desired.spec).unwrap_or_else(|| record.desired.id.clone());
         self.store.wake(&id).await.map_err(unavailable)?;
         self.changed.raise();
-        self.describe(&id).await
+        self.describe(record).await
     }
 }

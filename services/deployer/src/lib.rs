@@ -8,8 +8,10 @@ mod endpoints;
 mod fleet;
 mod gpu;
 mod grpc;
+mod host;
 #[cfg(feature = "kubernetes")]
 pub mod kubernetes;
+mod pool;
 mod processes;
 mod scaler;
 mod store;
@@ -41,6 +43,9 @@ pub struct Args {
     /// How long a replica that is to end may go on with its open requests
     #[arg(long, env = "GAUNTLET_DRAIN_SECONDS", default_value = "120", value_name = "SECONDS")]
     drain_seconds: u32,
+    /// The most memory that the adapters on one replica may take. A further one gets a replica of its own
+    #[arg(long, env = "GAUNTLET_ADAPTER_MEMORY_MIB", default_value = "4096", value_name = "MIB")]
+    adapter_memory_mib: u32,
     #[command(flatten)]
     scaling: scaler::ScalingArgs,
 }
@@ -87,7 +92,8 @@ async fn serve_on(
     let leases = config.data.join("leases");
     let lease = ProcessLease::begin(&leases).with_context(|| leases.display().to_string())?;
     let deployer = grpc::Deployer { store: store.clone(), changed: changed.clone(), backend: backend.clone() };
-    let supervisor = supervisor::Supervisor { store, backend, lease: lease.id.clone(), scaling: config.args.scaling };
+    let (Args { scaling, drain_seconds, .. }, lease_id) = (config.args, lease.id.clone());
+    let supervisor = supervisor::Supervisor { store, backend, lease: lease_id, scaling, drain_seconds };
     let fleet = fleet::Fleet::join(supervisor, changed, &lease.predecessor).await?;
     let server = Server::new("deployer").grpc(DeployerServiceServer::new(deployer));
     tokio::join!(server.serve(listener, shutdown.clone()), fleet.run(&shutdown)).0

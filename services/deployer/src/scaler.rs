@@ -12,7 +12,7 @@ const UP_AFTER: Duration = Duration::from_secs(3);
 pub struct ScalingArgs {
     /// The target number of queued or running requests per replica. Above it, another replica is started
     #[arg(long, env = "GAUNTLET_QUEUE_TARGET", default_value = "16", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    queue_target: u32,
+    pub queue_target: u32,
     /// How long a replica must be unneeded before it is stopped
     #[arg(long, env = "GAUNTLET_SCALE_DOWN_AFTER", default_value = "300", value_name = "SECONDS", value_parser = clap::value_parser!(u32).range(1..))]
     scale_down_after: u32,

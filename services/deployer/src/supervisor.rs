@@ -11,8 +11,9 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use crate::backend::{Backend, Observed};
+use crate::host::Host;
 use crate::scaler::{Load, Scaler, ScalingArgs};
-use crate::store::{Desired, Record, Store};
+use crate::store::{Record, Store};
 
 const LOOK_EVERY: Duration = Duration::from_secs(1);
 const LOOK_TIMEOUT: Duration = Duration::from_secs(2);
@@ -23,6 +24,7 @@ pub struct Supervisor {
     pub backend: Arc<dyn Backend>,
     pub lease: String,
     pub scaling: ScalingArgs,
+    pub drain_seconds: u32,
 }
 
 impl Supervisor {
@@ -33,10 +35,15 @@ impl Supervisor {
             let (want, wanted) = watch::channel(first.wanted);
             let (report, observed) = watch::channel(Observed::default());
             let running = self.backend.keep_running(&first.desired, wanted.clone(), report);
+            let (report_load, load) = watch::channel(None);
+            let (drain, Self { store, backend, lease, scaling, .. }) =
+                (Duration::from_secs(self.drain_seconds.into()), self);
+            let host = Host { store, backend, lease, scaling: *scaling, drain };
             // This future owns `want`. Dropping that closes the channel, which tells the back end to stop.
             let steering = async {
                 tokio::select! {
-                    () = self.scale(record.clone(), want, observed.clone()) => {}
+                    () = self.scale(record.clone(), want, observed.clone(), load) => {}
+                    () = host.run(record.clone(), observed.clone(), report_load), if first.desired.is_pool() => {}
                     () = self.publish(record.clone(), wanted, observed.clone()) => {}
                     _ = record.wait_for(|record| record.ending) => {}
                 }
@@ -44,7 +51,8 @@ impl Supervisor {
             tokio::join!(running, steering);
         }
         while record.borrow().ending && record.has_changed().is_ok() {
-            match self.remove(&first.desired).await {
+            let ending = record.borrow().clone();
+            match self.remove(&ending).await {
                 Ok(()) => return,
                 Err(error) => tracing::warn!(deployment = first.desired.id, "cannot remove it yet: {error:#}"),
             }
@@ -52,8 +60,12 @@ impl Supervisor {
         }
     }
 
-    async fn remove(&self, desired: &Desired) -> anyhow::Result<()> {
+    async fn remove(&self, Record { desired, members, .. }: &Record) -> anyhow::Result<()> {
         self.backend.remove(desired).await?;
+        for Record { desired: member, .. } in members.iter().filter(|member| member.ending) {
+            self.backend.leave(&member.id);
+            self.store.forget_member(&self.lease, &desired.id, &member.id).await?;
+        }
         Ok(self.store.forget(&self.lease, &desired.id).await?)
     }
 
@@ -62,6 +74,7 @@ impl Supervisor {
         mut record: watch::Receiver<Record>,
         want: watch::Sender<u32>,
         observed: watch::Receiver<Observed>,
+        load_of_pool: watch::Receiver<Option<Load>>,
     ) {
         let Record { desired, mut wakes, wanted, .. } = record.borrow().clone();
         let (mut scaler, mut meter) = (Scaler::new(self.scaling, wanted), Meter::default());
@@ -75,7 +88,7 @@ impl Supervisor {
             }
             let is_fixed = matches!(scaling, Scaling { max_replicas: 0 | 1, may_sleep: false });
             let addresses = if is_fixed { Vec::new() } else { observed.borrow().addresses.clone() };
-            let load = meter.read(addresses).await;
+            let load = if desired.is_pool() { *load_of_pool.borrow() } else { meter.read(addresses).await };
             scaler.look(Instant::now(), scaling, load);
             if *want.borrow() != scaler.wanted {
                 let (replicas, depth) = (scaler.wanted, load.map(|load| load.depth));

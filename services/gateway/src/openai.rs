@@ -7,6 +7,7 @@ use axum::response::Response;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use gauntlet_proto::v1::{Submission, SubmissionStatus};
+use gauntlet_spine::deployment_id::{is_not_here, not_here};
 use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS, SYSTEM_ONE};
 use gauntlet_spine::{HttpError, client};
 use http_body_util::BodyExt;
@@ -38,7 +39,10 @@ async fn complete(State(routes): State<Routes>, uri: Uri, body: Bytes) -> Result
     let call = |replica| {
         let mut request = Request::new(Body::from(body.clone()));
         (*request.method_mut(), *request.uri_mut()) = (Method::POST, uri.clone());
-        crate::forward(replica, "the replica", request)
+        async {
+            let response = crate::forward(replica, "the replica", request).await?;
+            if is_not_here(response.headers()) { Err(not_here()) } else { Ok(response) }
+        }
     };
     let response = routes.call("model", named.model.as_str().unwrap_or_default(), &body[..], call).await;
     let (response, open) = response.map_err(replica_error).map_err(as_missing_model)?;

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use gauntlet_bus::Loads;
 use gauntlet_proto::v1::{Deployment, GetSubmissionRequest, ReplicaState, Submission};
 use gauntlet_spine::client::{self, Channel, Intake};
+use gauntlet_spine::deployment_id::is_not_here;
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use tokio::time::{sleep, timeout};
 use tonic::Status;
@@ -81,8 +82,8 @@ impl Routes {
                 continue;
             };
             match call(open.0.channel.clone()).await {
-                // The replica has gone, and the request never reached it.
-                Err(status) if client::never_connected(&status) => {
+                // The replica has gone or no longer serves the submission, so the request did no work there.
+                Err(status) if client::never_connected(&status) || is_not_here(status.metadata().as_ref()) => {
                     if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                         return Err(status);
                     }

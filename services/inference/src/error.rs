@@ -32,7 +32,9 @@ impl From<Error> for Status {
                 Self::failed_precondition(message)
             }
             Error::Engine(Engine::QueueFull(_)) => Self::resource_exhausted(message),
-            Error::Engine(Engine::OutOfMemory) => gauntlet_spine::out_of_memory::mark(Self::resource_exhausted(message)),
+            Error::Engine(Engine::OutOfMemory) => {
+                gauntlet_spine::out_of_memory::mark(Self::resource_exhausted(message))
+            }
             Error::Engine(Engine::Stopped) => Self::unavailable(message),
             Error::Engine(Engine::NotFinite | Engine::Decoding(_)) | Error::Task(_) => Self::internal(message),
         }

@@ -7,17 +7,28 @@ use gauntlet_engine::{Event, FinishReason, GenerateRequest, Generation, Ticket, 
 use gauntlet_proto::v1::inference_service_server::InferenceService;
 use gauntlet_proto::v1::{self as api, generate_response, stream_chat_response};
 use gauntlet_requests::{MAX_CANDIDATES, Settings, both, context, conversations, in_range};
+use gauntlet_spine::deployment_id::DEPLOYMENT_HEADER;
 use gauntlet_spine::streams::ResponseStream;
 use gauntlet_text::Conversation;
 use tonic::{Request, Response, Status};
 
 use crate::error::Error;
 use crate::replica::{Replica, ThoughtRoom, best_first, for_reward, generate_request};
+use crate::tenants::Tenants;
 use crate::usage::usage;
 
-pub struct Inference(pub Arc<Replica>);
+pub struct Inference(pub Arc<Tenants>);
 
 type RpcResult<T> = Result<Response<T>, Status>;
+
+/// Returns a request's message, and the tenant that it is for.
+macro_rules! for_tenant {
+    ($tenants:expr, $request:expr) => {{
+        let replica =
+            $tenants.find($request.metadata().as_ref(), "submission_id", &$request.get_ref().submission_id)?;
+        ($request.into_inner(), replica)
+    }};
+}
 
 /// Reports the errors of the settings and of the conversation together.
 fn checked(
@@ -51,7 +62,7 @@ impl InferenceService for Inference {
     }
 
     async fn stream_chat(&self, request: Request<api::ChatRequest>) -> RpcResult<Self::StreamChatStream> {
-        let (mut request, replica) = (request.into_inner(), self.0.clone());
+        let (mut request, replica) = for_tenant!(self.0, request);
         let ticket = replica.engine.admit().map_err(Error::from)?;
         let thoughts =
             ThoughtRoom::of(request.generation_params.get_or_insert_default(), request.ignore_eos, usize::MAX);
@@ -95,14 +106,15 @@ impl InferenceService for Inference {
     }
 
     async fn generate(&self, request: Request<api::GenerateRequest>) -> RpcResult<Self::GenerateStream> {
-        let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
+        let (request, replica) = for_tenant!(self.0, request);
+        let ticket = replica.engine.admit().map_err(Error::from)?;
         let settings =
-            self.0.settings(api::ChatSettings { generation_params: request.generation_params, formatter: None })?;
-        let prompt = self.0.encode(request.prompt).await?;
+            replica.settings(api::ChatSettings { generation_params: request.generation_params, formatter: None })?;
+        let prompt = replica.encode(request.prompt).await?;
         in_range("prompt: its length in tokens (see max_input_tokens)", prompt.len(), 1..=settings.max_input_tokens)?;
         let request =
             GenerateRequest { ignore_eos: request.ignore_eos, ..generate_request(prompt, &settings, request.seed) };
-        let mut generation = self.0.engine.generate(&ticket, request).map_err(Error::from)?;
+        let mut generation = replica.engine.generate(&ticket, request).map_err(Error::from)?;
         let wrap = |event| api::GenerateResponse { event: Some(event) };
         Ok(Response::new(Box::pin(try_stream! {
             let tokens = loop {
@@ -116,30 +128,41 @@ impl InferenceService for Inference {
     }
 
     async fn score(&self, request: Request<api::ScoreRequest>) -> RpcResult<api::ScoreResponse> {
-        let (request, ticket) = (request.into_inner(), self.0.engine.admit().map_err(Error::from)?);
+        let (request, replica) = for_tenant!(self.0, request);
+        let ticket = replica.engine.admit().map_err(Error::from)?;
         in_range("candidates: number of candidates", request.candidates.len(), 1..=MAX_CANDIDATES)?;
         let turns = conversations::turns(request.chat_history, &request.bot_name)?;
         let conversation = Conversation { memory: request.memory, prompt: request.prompt, turns, ..Default::default() };
-        let (scores, tokens) = self.0.rewards(&ticket, conversation, request.candidates).await?;
+        let (scores, tokens) = replica.rewards(&ticket, conversation, request.candidates).await?;
         Ok(Response::new(api::ScoreResponse { scores, usage: Some(usage(tokens, ticket.close())) }))
     }
 
     async fn decide(&self, request: Request<api::DecideRequest>) -> RpcResult<api::DecideResponse> {
-        Ok(Response::new(crate::decide::decide(&self.0, request.into_inner()).await?))
+        let (request, replica) = for_tenant!(self.0, request);
+        Ok(Response::new(crate::decide::decide(&replica, request).await?))
     }
 
-    async fn get_replica(&self, _: Request<api::GetReplicaRequest>) -> RpcResult<api::Replica> {
-        let (load, [memory_bytes, peak_memory_bytes]) = (self.0.engine.load(), crate::memory::resident());
+    /// A call that names nobody gets the requests of all tenants.
+    async fn get_replica(&self, request: Request<api::GetReplicaRequest>) -> RpcResult<api::Replica> {
+        let is_for_all =
+            request.get_ref().submission_id.is_empty() && !request.metadata().contains_key(DEPLOYMENT_HEADER);
+        let tenants = match is_for_all {
+            true => Vec::from_iter(self.0.all().into_iter().map(|(_, tenant)| tenant)),
+            false => vec![for_tenant!(self.0, request).1],
+        };
+        let replica = if let [only] = tenants.as_slice() { only } else { &self.0.base };
+        let (load, [memory_bytes, peak_memory_bytes]) = (replica.engine.load(), crate::memory::resident());
+        let loads = || tenants.iter().map(|tenant| tenant.engine.load());
         Ok(Response::new(api::Replica {
-            hardware: Some(self.0.hardware.clone()),
-            requests: load.requests as u32,
-            requests_seen: self.0.engine.requests_seen(),
-            requests_waiting: load.waiting as u32,
+            hardware: Some(replica.hardware.clone()),
+            requests: loads().map(|load| load.requests as u32).sum(),
+            requests_seen: tenants.iter().map(|tenant| tenant.engine.requests_seen()).sum(),
+            requests_waiting: loads().map(|load| load.waiting as u32).sum(),
             kv_blocks_used: load.blocks_in_use as u32,
             kv_blocks_total: load.blocks as u32,
-            kv_cache_bytes: self.0.cache_bytes,
-            weight_bytes: self.0.weight_bytes,
-            model_revision: self.0.revision.clone(),
+            kv_cache_bytes: replica.cache_bytes,
+            weight_bytes: replica.weight_bytes + replica.adapter.as_ref().map_or(0, |adapter| adapter.bytes),
+            model_revision: replica.revision.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             memory_bytes,
             peak_memory_bytes,

@@ -53,6 +53,7 @@ impl ModelArgs {
             chat.map(|chat| self.generator(device, chat, cache).with_context(|| self.model.clone())).transpose()?;
         let chat_cache = generator.as_ref().map_or(0, |generator| generator.decoder.shape().cache_bytes);
         Ok(Replica {
+            adapter: None,
             model: self.model.clone(),
             revision: models[0].revision.clone(),
             tokenizer: generator.as_ref().map(|generator| generator.tokenizer.clone()),
@@ -83,6 +84,7 @@ impl ModelArgs {
         )?;
         let decider = decider?;
         Ok(Replica {
+            adapter: None,
             model: self.model.clone(),
             revision: model.revision.clone(),
             tokenizer: None,

@@ -40,6 +40,7 @@ fn main() -> ExitCode {
                 *model = artifact.folder.display().to_string();
                 held.push(artifact);
             }
+            args.serve.store = Some(store);
         }
         gauntlet_inference::serve(args.serve, args.json, Arc::new(|_, _, _| {}), shutdown).await
     })

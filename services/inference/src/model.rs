@@ -60,8 +60,10 @@ impl ModelArgs {
         );
         let (options, folder) =
             (Options::resolve(&profile.to_string(), &Default::default(), Default::default())?, TempDir::new()?);
-        let (job, path) =
-            (Job { source, source_revision: None, reference: None, options }, folder.path().join("artifact"));
+        let (job, path) = (
+            Job { source, source_revision: None, base_revision: None, reference: None, options },
+            folder.path().join("artifact"),
+        );
         job.run(&self.device.cpu()?, &Destination::Folder(path.clone()), &|_, _, _| Ok(()))?;
         // The profile is read back, because an int4 artifact holds only int8 if no group size divides its rows.
         let checkpoint = Checkpoint::open(&path)?;

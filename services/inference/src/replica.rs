@@ -14,10 +14,13 @@ use gauntlet_text::{
 use tokio::sync::OnceCell;
 use tokio::task::spawn_blocking;
 
+use crate::adapters::LoadedAdapter;
 use crate::error::Error;
 
+/// The replica as one tenant sees it. Tenants share its models and its cache.
 pub struct Replica {
     pub engine: Engine,
+    pub adapter: Option<Arc<LoadedAdapter>>,
     /// The model's name, as the user gave it.
     pub model: String,
     pub revision: String,
@@ -62,6 +65,23 @@ impl ThoughtRoom {
 }
 
 impl Replica {
+    /// Returns the same models with other defaults, a queue of their own and perhaps an adapter.
+    pub fn for_tenant(&self, defaults: Option<ChatSettings>, adapter: Option<Arc<LoadedAdapter>>) -> Self {
+        Self {
+            engine: self.engine.for_tenant(adapter.as_ref().map(|adapter| adapter.handle.clone())),
+            model: self.model.clone(),
+            revision: adapter.as_ref().and_then(|it| it.revision.clone()).unwrap_or_else(|| self.revision.clone()),
+            adapter,
+            tokenizer: self.tokenizer.clone(),
+            head: self.head.clone(),
+            decision_prompt: self.decision_prompt.clone(),
+            defaults,
+            hardware: self.hardware.clone(),
+            thinks_unasked: OnceCell::new(),
+            ..*self
+        }
+    }
+
     pub fn tokenizer(&self) -> Result<Arc<Tokenizer>, Error> {
         if self.decision_prompt.is_some() {
             return Err(Error::OnlyDecides);

@@ -47,6 +47,7 @@ fn server_of(decoder: impl CausalModel + 'static, config: EngineConfig) -> Serve
     let tokenizer = Arc::new(gauntlet_text::Tokenizer::load(gauntlet_testkit::TinyModel::llama(1).path()).unwrap());
     let generator = Generator { decoder: Box::new(decoder), tokenizer: tokenizer.clone(), eos_tokens: BTreeSet::new() };
     let replica = Replica {
+        adapter: None,
         decision_prompt: None,
         revision: String::new(),
         engine: Engine::start(Some(generator), None, config).unwrap(),
@@ -59,7 +60,7 @@ fn server_of(decoder: impl CausalModel + 'static, config: EngineConfig) -> Serve
         cache_bytes: 0,
         hardware: Hardware::default(),
     };
-    server(Arc::new(replica), config.requests)
+    server(Tenants { base: Arc::new(replica), others: Others::None }, config.requests)
 }
 
 async fn start(server: Server) -> Channel {

@@ -24,16 +24,14 @@ pub async fn artifacts(
         if submission.timeline.iter().any(|stage| stage.name() == StageName::Quantize && !stage.is_finished()) {
             since = submission.create_time.and_then(|time| time.try_into().ok()).map_or(since, |time| since.min(time));
         }
-        keep.extend(
-            [submission.artifact, submission.reward_artifact].into_iter().flatten().map(|artifact| artifact.key),
-        );
+        keep.extend(submission.artifact.iter().chain(&submission.reward_artifact).flat_map(Artifact::keys).cloned());
     }
     let deployments = client::deployments(&pipeline.stages.replicas.deployer()).await?;
     keep.extend(
         deployments
             .into_iter()
             .filter_map(|deployment| deployment.spec)
-            .flat_map(|spec| [spec.model_artifact, spec.reward_artifact]),
+            .flat_map(|spec| [spec.model_artifact, spec.reward_artifact, spec.adapter_artifact]),
     );
     let sweep = SweepArtifactsRequest { keep, keep_since: Some(since.into()), dry_run: request.dry_run };
     Ok(Response::new(pipeline.stages.quantizer.clone().sweep_artifacts(sweep).await?.into_inner()))

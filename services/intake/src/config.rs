@@ -7,12 +7,14 @@ use gauntlet_workflow::timeline::DEFAULT_MAX_FAULTS;
 
 use crate::scorer;
 
+const DEFAULT_QUOTA: u32 = 20;
+
 #[derive(Clone, clap::Args)]
 #[group(id = "intake")]
 pub struct Args {
-    /// The pending and live submissions that one developer may have
-    #[arg(long, env = "GAUNTLET_QUOTA", default_value = "20", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
-    quota: u32,
+    /// The pending and live submissions that one developer may have [default: 20, and no limit under `run`]
+    #[arg(long, env = "GAUNTLET_QUOTA", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub quota: Option<u32>,
     /// The submissions that may be pending at once, from all developers
     #[arg(long, env = "GAUNTLET_MAX_PENDING", default_value = "1000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     max_pending: u32,
@@ -43,7 +45,7 @@ impl Args {
         Ok(Config {
             max_faults: DEFAULT_MAX_FAULTS,
             rescores_safety: true,
-            quota: self.quota,
+            quota: self.quota.unwrap_or(DEFAULT_QUOTA),
             max_pending: self.max_pending,
             max_model_mib: self.max_model_mib,
             teardown_grace: Duration::from_secs(self.teardown_grace.into()),

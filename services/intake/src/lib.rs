@@ -15,6 +15,7 @@ mod repair;
 mod reply_slots;
 mod safety;
 mod scorer;
+mod siblings;
 pub mod spec;
 mod stages;
 mod store;

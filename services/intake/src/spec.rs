@@ -7,7 +7,7 @@ use gauntlet_quantize::Options;
 use gauntlet_requests::{Invalid, Problems, Settings, endpoint, in_range, latency_budget, one_line};
 use prost::Message;
 
-const MAX_NAME_BYTES: usize = 64;
+pub const MAX_NAME_BYTES: usize = 64;
 const MAX_REPLICAS: u32 = 64;
 const MAX_RESET_FIELDS: usize = 64;
 
@@ -91,6 +91,7 @@ fn check_endpoint(endpoint: &Endpoint, spec: &SubmissionSpec) -> Result<(), Inva
     let unused = [
         ("base", !spec.base.is_empty()),
         ("tokenizer", !spec.tokenizer.is_empty()),
+        ("merge_adapter", spec.merge_adapter()),
         ("reward_model", !spec.reward_model.is_empty()),
         ("quantization", !spec.quantization.is_empty()),
         ("quantization_settings", spec.quantization_settings.as_ref().is_some_and(|it| *it != Default::default())),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gauntlet_checkpoint::Architecture;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::{self, Quantizer, Stress};
+use gauntlet_spine::client::{self, Channel, Quantizer, Stress};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
 use gauntlet_text::Style;
@@ -13,7 +13,7 @@ use tonic::{Code, Status};
 
 use crate::spec::{chat_settings, reward_profile};
 use crate::validate::{self, ChatReport, Report};
-use crate::{StageError, Upstreams};
+use crate::{StageError, Upstreams, siblings};
 
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -68,6 +68,7 @@ impl Stages {
             quantization: spec.quantization.clone(),
             quantization_settings: spec.quantization_settings.clone(),
             chat_settings: Some(chat_settings(spec)),
+            share_base: !spec.merge_adapter(),
         };
         let reward = QuantizeRequest {
             model: spec.reward_model.clone(),
@@ -99,8 +100,13 @@ impl Stages {
     }
 
     async fn is_intact(&self, artifact: &Artifact) -> Result<bool, Status> {
-        let request = CheckArtifactRequest { key: artifact.key.clone() };
-        Ok(self.quantizer.clone().check_artifact(request).await?.into_inner().intact)
+        for key in artifact.keys() {
+            if !self.quantizer.clone().check_artifact(CheckArtifactRequest { key: key.clone() }).await?.get_ref().intact
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// Whether every artifact that the submission names is intact.
@@ -124,32 +130,43 @@ impl Stages {
         if !is_first_attempt && matches!(self.has_artifacts(submission).await, Ok(false)) {
             self.quantize(spec, submission, reporter).await?;
         }
-        let key =
-            |artifact: &Option<Artifact>| artifact.as_ref().map(|artifact| artifact.key.clone()).unwrap_or_default();
+        let (model, adapter) = submission.artifact.as_ref().map(Artifact::served_keys).unwrap_or_default();
         let spec = DeploymentSpec {
             quantize_job: None,
-            model_artifact: key(&submission.artifact),
-            reward_artifact: key(&submission.reward_artifact),
+            model_artifact: model.into(),
+            adapter_artifact: adapter.unwrap_or_default().into(),
+            reward_artifact: submission.reward_artifact.as_ref().map(|it| it.key.clone()).unwrap_or_default(),
+            pool: siblings::pool(submission).unwrap_or_default(),
             chat_settings: Some(chat_settings(spec)),
             submission_id: submission.id.clone(),
             endpoint: spec.endpoint.clone(),
             endpoint_model: spec.endpoint.as_ref().map(|_| spec.model.clone()).unwrap_or_default(),
         };
+        let mut detail = detail([("deployment", submission.id.clone())]);
         // A deployment from before the artifacts were made again may be serving the damaged files.
-        let earlier = self.replicas.get(&submission.id).await;
-        if earlier.is_ok_and(|earlier| is_first_attempt || earlier.spec.as_ref() != Some(&spec)) {
-            self.replicas.deployer().delete_deployment(DeleteDeploymentRequest { id: submission.id.clone() }).await?;
+        let mut started = self.start(submission, &spec, is_first_attempt).await;
+        if started.is_err()
+            && let Ok(Deployment { no_room_in_pool: true, last_error, .. }) = self.replicas.get(&submission.id).await
+        {
+            detail.insert("not_shared".into(), last_error);
+            started = self.start(submission, &DeploymentSpec { pool: String::new(), ..spec }, false).await;
         }
-        let request = CreateDeploymentRequest { id: submission.id.clone(), spec: Some(spec), lifetime_seconds: 0 };
-        self.replicas.deployer().create_deployment(client::within(CALL_TIMEOUT, request)).await?;
+        let replica =
+            started?.inference().get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default())).await?;
+        submission.hardware = replica.into_inner().hardware;
+        Ok(detail)
+    }
+
+    /// Deploys `spec`, and connects to a replica. An existing deployment is kept if it is the same, unless `afresh`.
+    async fn start(&self, submission: &Submission, spec: &DeploymentSpec, afresh: bool) -> Result<Channel, Status> {
+        let (id, mut deployer) = (&submission.id, self.replicas.deployer());
+        if self.replicas.get(id).await.is_ok_and(|earlier| afresh || earlier.spec.as_ref() != Some(spec)) {
+            deployer.delete_deployment(DeleteDeploymentRequest { id: id.clone() }).await?;
+        }
+        let request = CreateDeploymentRequest { id: id.clone(), spec: Some(spec.clone()), lifetime_seconds: 0 };
+        deployer.create_deployment(client::within(CALL_TIMEOUT, request)).await?;
         self.scale(submission).await?;
-        let mut replica = self.replicas.ready(&submission.id, START_TIMEOUT).await?.inference();
-        submission.hardware = replica
-            .get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default()))
-            .await?
-            .into_inner()
-            .hardware;
-        Ok(detail([("deployment", submission.id.clone())]))
+        self.replicas.ready(id, START_TIMEOUT).await
     }
 
     pub async fn scale(&self, submission: &Submission) -> Result<(), Status> {
@@ -194,12 +211,10 @@ impl Stages {
     }
 }
 
-/// A submission that is in matchmaking never sleeps, since a battle would wait for it.
 pub fn scaling(submission: &Submission) -> Scaling {
-    let is_out = submission.status() == SubmissionStatus::Inactive;
     let of = |spec: &SubmissionSpec| Scaling {
         max_replicas: spec.max_replicas(),
-        may_sleep: is_out && spec.scale_to_zero(),
+        may_sleep: spec.scale_to_zero.unwrap_or(true),
     };
     submission.spec.as_ref().map(of).unwrap_or_default()
 }

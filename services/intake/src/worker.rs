@@ -2,17 +2,19 @@
 
 use std::time::Duration;
 
-use gauntlet_proto::v1::{StageName, Submission};
+use gauntlet_proto::v1::{StageName, Submission, SubmissionStatus};
 use gauntlet_spine::now_millis;
 use gauntlet_spine::streams::Reporter;
 use gauntlet_workflow::lease::Lease;
 use gauntlet_workflow::reconciler::{Stepped, Worker};
 use gauntlet_workflow::timeline::{attempt, begin, current};
+use gauntlet_workflow::{Detail, detail};
 use sea_orm::DbErr;
 
+use crate::error::Error;
 use crate::pipeline::Pipeline;
 use crate::store::Submissions;
-use crate::{StageError, timeline, validate};
+use crate::{StageError, siblings, timeline, validate};
 
 impl Worker<Submissions> for Pipeline {
     fn store(&self) -> &gauntlet_workflow::Store<Submissions> {
@@ -62,6 +64,7 @@ impl Pipeline {
         let run = async {
             match stage.name() {
                 StageName::SafetyScore => self.score_safety(lease, &mut advanced, reporter).await,
+                StageName::LatencyProfile => self.profile(lease, &mut advanced, reporter).await,
                 name @ StageName::Validate => {
                     let detail = self.stages.run(name, &mut advanced, reporter).await?;
                     validate::check_size(&advanced, self.config.max_model_mib).map(|()| detail)
@@ -82,6 +85,19 @@ impl Pipeline {
                 Err((begun, error))
             }
         }))
+    }
+
+    /// Takes a sibling's latency profile, or else measures one.
+    async fn profile(&self, lease: &Lease, own: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
+        let live = self.store.all(&[SubmissionStatus::Deployed]).await.map_err(Error::from)?;
+        if let Some(profile) = siblings::profile_for(own, &live) {
+            return Ok(detail([("measured_on", own.latency_profile.insert(profile).measured_on.clone())]));
+        }
+        let detail = self.stages.run(StageName::LatencyProfile, own, reporter).await?;
+        // It is saved while this stage still has the machine, so that the sibling that is next in line finds it.
+        let save = |stored: &mut Submission| stored.latency_profile.clone_from(&own.latency_profile);
+        self.store.renew(lease, now_millis(), save).await.map_err(Error::from)?;
+        Ok(detail)
     }
 }
 

@@ -55,8 +55,14 @@ impl Jobs {
     /// downloads, so a note in the bucket maps the request to the key.
     async fn made_before(&self, note: &Key) -> std::io::Result<Option<Artifact>> {
         let noted = self.store.read_note(note).await?.and_then(|bytes| Artifact::decode(&bytes[..]).ok());
-        let Some((key, artifact)) = noted.and_then(|it| Some((it.key.parse().ok()?, it))) else { return Ok(None) };
-        Ok(self.store.want(&key).await?.then(|| Artifact { reused: true, seconds: Default::default(), ..artifact }))
+        let Some(artifact) = noted else { return Ok(None) };
+        for key in artifact.keys() {
+            match key.parse() {
+                Ok(key) if self.store.want(&key).await? => {}
+                _ => return Ok(None),
+            }
+        }
+        Ok(Some(Artifact { reused: true, seconds: Default::default(), ..artifact }))
     }
 }
 

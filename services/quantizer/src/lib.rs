@@ -50,7 +50,8 @@ pub async fn quantize(
 async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Job, Error> {
     let settings = request.quantization_settings.unwrap_or_default();
     let options = Options::resolve(&request.quantization, &settings, request.chat_settings.unwrap_or_default());
-    let options = options.map_err(gauntlet_quantize::Error::from)?;
+    let mut options = options.map_err(gauntlet_quantize::Error::from)?;
+    options.shares_base = request.share_base;
     let on_download: OnDownload =
         Arc::new(move |file, done, total| reporter.report(Progress::download(file, done, total)));
 
@@ -69,10 +70,13 @@ async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Job, Erro
     } else {
         None
     };
-    Ok(Job { source: found.checkpoint, source_revision, reference, options })
+    let base_revision = found.base.filter(|base| matches!(Source::parse(base), Ok(Source::Hub { .. })));
+    Ok(Job { source: found.checkpoint, source_revision, base_revision, reference, options })
 }
 
-fn to_api(Made { key, profile, size_bytes, reused, report, limit, passed_over, seconds }: Made) -> Artifact {
+fn to_api(
+    Made { key, profile, size_bytes, digest, base, reused, report, limit, passed_over, seconds }: Made,
+) -> Artifact {
     let found = report.divergence.as_ref();
     let worst = found.iter().flat_map(|found| &found.worst_layers);
     let report = QuantizationReport {
@@ -93,6 +97,9 @@ fn to_api(Made { key, profile, size_bytes, reused, report, limit, passed_over, s
         key: key.to_string(),
         quantization: profile.to_string(),
         size_bytes,
+        digest,
+        adapter_bytes: base.as_ref().map_or(0, |(_, base_bytes)| size_bytes - base_bytes),
+        base_key: base.map(|(key, _)| key.to_string()).unwrap_or_default(),
         reused,
         report: Some(report),
         seconds,

@@ -1,9 +1,10 @@
 //! Whether a replica has its hardware to itself.
 
+use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use gauntlet_proto::v1::{Deployment, GetReplicaRequest, Progress, ReplicaState};
+use gauntlet_proto::v1::{Deployment, GetReplicaRequest, Progress};
 use gauntlet_spine::client;
 use gauntlet_spine::replicas::Replicas;
 use gauntlet_spine::streams::Reporter;
@@ -72,8 +73,9 @@ impl ContentionMonitor<'_> {
         let deployments = client::deployments(&self.replicas.deployer()).await.unwrap_or_default();
         let is_neighbour =
             |it: &&Deployment| it.id != self.deployment.id && endpoint_of(it) == endpoint_of(&self.deployment);
-        for other in deployments.iter().filter(is_neighbour).filter(|it| it.state() == ReplicaState::Ready) {
-            let Ok(channel) = self.replicas.connect(other.address.clone()) else { continue };
+        // The members of a pool have the same addresses, and each replica answers for all of them.
+        for address in HashSet::<_>::from_iter(deployments.iter().filter(is_neighbour).flat_map(|it| &it.addresses)) {
+            let Ok(channel) = self.replicas.connect(address.clone()) else { continue };
             let replica = channel.inference().get_replica(GetReplicaRequest::default()).await;
             if replica.is_ok_and(|replica| replica.get_ref().requests > 0) {
                 return true;

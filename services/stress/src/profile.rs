@@ -38,7 +38,9 @@ impl Stress {
                 result => result,
             }
         };
-        self.replicas.during(&id, original.spec.unwrap_or_default(), measure).await
+        self.replicas
+            .during(&id, DeploymentSpec { pool: String::new(), ..original.spec.unwrap_or_default() }, measure)
+            .await
     }
 
     async fn measure(&self, id: &str, plan: StressPlan, reporter: &Reporter) -> Result<LatencyProfile, Status> {
@@ -65,6 +67,7 @@ impl Stress {
             under_contention: contention.is_high(),
             other_processor_share: contention.processor_share,
             report: Some(report),
+            measured_on: String::new(),
             levels,
         })
     }

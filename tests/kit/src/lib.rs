@@ -48,6 +48,25 @@ impl TinyModel {
         adapter
     }
 
+    /// A LoRA adapter with random factors, for every projection of the model in `base` but its routed experts'.
+    pub fn lora(base: &Path, seed: u64, rank: usize) -> Self {
+        let (adapter, bytes) = (Self::empty(&format!("lora-{seed}")), fs::read(base.join(WEIGHTS)).unwrap());
+        let (mut rng, mut tensors) = (Xoshiro256PlusPlus::seed_from_u64(seed), BTreeMap::new());
+        for (name, view) in BTreeMap::from_iter(SafeTensors::deserialize(&bytes).unwrap().tensors()) {
+            let is_targeted = name.starts_with("model.") && name.contains("_proj") && !name.contains(".experts.");
+            let (true, &[rows, columns]) = (is_targeted, view.shape()) else { continue };
+            for (side, shape) in [("A", vec![rank, columns]), ("B", vec![rows, rank])] {
+                let values = (0..shape.iter().product()).map(|_| rng.random_range(-0.2..0.2)).collect();
+                let name = format!("base_model.model.{}.lora_{side}.weight", name.trim_end_matches(".weight"));
+                tensors.insert(name, Weights { shape, values });
+            }
+        }
+        adapter.write_tensors("adapter_model.safetensors", &tensors);
+        let config = json!({"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "base_model_name_or_path": base});
+        adapter.write("adapter_config.json", config.to_string());
+        adapter
+    }
+
     /// A copy of a Decision 2.0 package whose answers are recorded, or of the `base` of the one that is an `adapter`.
     pub fn decision(name: &str) -> Self {
         Self::copy_of(name, &recorded_model("../decision").join(name))

@@ -8,7 +8,7 @@
 use std::io;
 use std::ops::Range;
 
-use gauntlet_checkpoint::{Heads, StateGroup};
+use gauntlet_checkpoint::{AdapterWeights, Heads, StateGroup};
 
 use crate::{
     AttentionMetadata, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear, LoadError, NormWeights,
@@ -28,6 +28,14 @@ pub struct CacheLayout {
     pub heads: Heads,
     /// Whether keys and values may be stored in 16 bits. They may when the model is quantized.
     pub narrow: bool,
+}
+
+/// The adapters that change one product of a batch.
+pub struct LoraUpdates<'a, Adapter> {
+    /// The product's index in [`AdapterWeights::sites`].
+    pub site: usize,
+    /// Ranges of rows in rising order, each with its adapter. Other rows get the base's result.
+    pub runs: &'a [(Range<usize>, &'a Adapter)],
 }
 
 /// A device that samples tokens itself, so that the host need not wait for logits.
@@ -52,6 +60,8 @@ pub trait Backend: Send + Sync {
     type States: Send;
     /// The weights of one layer's experts.
     type Experts: Send;
+    /// The low-rank factors of one adapter, for all layers.
+    type Adapter: Send;
 
     fn matrix(&self, linear: Linear) -> Result<Self::Matrix, LoadError>;
     fn upload(&self, values: &[f32], width: usize, out: &mut Self::Rows);
@@ -78,6 +88,17 @@ pub trait Backend: Send + Sync {
         self.normalize(input, norm, Output::Replace, spare);
         self.linear(spare, matrix, Output::Replace, out);
     }
+    /// If `narrow`, the factors may be rounded to 16 bits.
+    fn adapter(&self, weights: &AdapterWeights, narrow: bool) -> Result<Self::Adapter, Fault>;
+    /// As [`Self::linear`], with each row's low-rank update added before the bias and the activation.
+    fn adapted_linear(
+        &self,
+        input: &Self::Rows,
+        matrix: &Self::Matrix,
+        updates: LoraUpdates<'_, Self::Adapter>,
+        mode: Output,
+        out: &mut Self::Rows,
+    );
     /// Applies an RMS norm to each of the leading heads in a row (QK norm). `norm.weight` has one row for each such
     /// head.
     fn normalize_heads(&self, rows: &mut Self::Rows, norm: &NormWeights<Self::Rows>);

@@ -7,6 +7,7 @@ pub const BLOCK_TOKENS: usize = 16;
 /// Ids from this one up are placeholders for tokens that a device is still sampling: see [`crate::DeviceSampler`].
 pub const PLACEHOLDER: u32 = 1 << 31;
 
+pub type AdapterId = u32;
 pub type BlockId = u32;
 /// A slot that holds one sequence's recurrent state, for every layer that has one.
 pub type StateId = u32;
@@ -89,6 +90,8 @@ pub struct Batch {
     pub windowed_kv: Vec<KvTables>,
     /// If the model has recurrent layers, these cover every row in order.
     pub state_runs: Vec<StateRun>,
+    /// The rows that go through an adapter, in rising order.
+    pub adapters: Vec<(Range<usize>, AdapterId)>,
     /// The rows for which logits or hidden states are wanted.
     pub outputs: Vec<u32>,
 }
@@ -100,6 +103,7 @@ impl Batch {
         self.positions.clear();
         self.views.clear();
         self.state_runs.clear();
+        self.adapters.clear();
         self.outputs.clear();
         self.windowed_kv.resize_with(windowed_tables, KvTables::default);
         self.all_kv().for_each(KvTables::clear);
@@ -118,6 +122,23 @@ impl Batch {
         self.views.extend(positions.clone().map(|position| KvView { table, first: 0, visible: position + 1 }));
         self.kv.push(positions, blocks);
         first_row
+    }
+
+    /// Sends the latest rows, from `first_row` on, through an adapter.
+    pub fn adapt(&mut self, first_row: usize, adapter: AdapterId) {
+        add_run(&mut self.adapters, first_row..self.tokens.len(), adapter);
+    }
+
+    /// As [`Self::adapters`], for a batch that is cut down to its outputs.
+    pub(crate) fn output_adapters(&self) -> Vec<(Range<usize>, AdapterId)> {
+        let mut runs = Vec::new();
+        for (index, row) in self.outputs.iter().map(|&row| row as usize).enumerate() {
+            let found = self.adapters.get(self.adapters.partition_point(|(rows, _)| rows.end <= row));
+            if let Some(&(_, adapter)) = found.filter(|(rows, _)| rows.contains(&row)) {
+                add_run(&mut runs, index..index + 1, adapter);
+            }
+        }
+        runs
     }
 
     /// Turns a batch that was built by hand, with one table, into one for a model with `windowed_tables` as well. Each
@@ -161,5 +182,13 @@ impl Batch {
 
     pub fn output_views(&self) -> Vec<KvView> {
         self.outputs.iter().map(|&row| self.views[row as usize]).collect()
+    }
+}
+
+/// Neighbouring rows of one adapter form one run, so that a kernel reads its factors once for all of them.
+fn add_run(runs: &mut Vec<(Range<usize>, AdapterId)>, rows: Range<usize>, adapter: AdapterId) {
+    match runs.last_mut() {
+        Some((last, same)) if *same == adapter && last.end == rows.start => last.end = rows.end,
+        _ => runs.push((rows, adapter)),
     }
 }

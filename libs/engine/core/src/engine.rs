@@ -7,6 +7,7 @@ use std::sync::mpsc::{Sender, channel};
 
 use std::{io, thread};
 
+use gauntlet_checkpoint::AdapterWeights;
 use gauntlet_text::{Passage, Tokenizer};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::sync::CancellationToken;
@@ -20,7 +21,7 @@ use crate::scheduler::Scheduler;
 use crate::ticket::{Queue, Ticket};
 use crate::watchdog::Heartbeat;
 use crate::worker::{Classification, Command, Worker};
-use crate::{BLOCK_TOKENS, CacheShape, Decider, EngineConfig, Error, Event, GenerateRequest};
+use crate::{Adapter, BLOCK_TOKENS, CacheShape, Decider, EngineConfig, Error, Event, GenerateRequest, states_needed};
 
 /// A chat model with its tokenizer, as [`Engine::start`] takes it.
 pub struct Generator {
@@ -40,13 +41,15 @@ pub struct EngineLoad {
     pub blocks: usize,
 }
 
+/// One tenant's handle to an engine. [`Self::for_tenant`] makes another.
 pub struct Engine {
     /// The channel is unbounded, but the queue limits it: every command needs a ticket, and each ticket has only a few
     /// commands at a time.
     commands: Sender<Command>,
     queue: Queue,
+    adapter: Option<Adapter>,
     config: EngineConfig,
-    chat_model: Option<ChatModel>,
+    chat_model: Option<Arc<ChatModel>>,
     has_classifier: bool,
     decider: Option<DecoderShape>,
     blocks_in_use: Arc<AtomicUsize>,
@@ -83,7 +86,13 @@ impl Engine {
                     tokenizer.closing_of_thought().ok().filter(is_embedded).unwrap_or_default().into();
                 (
                     decoder,
-                    ChatModel { shape, step_tokens: config.step_tokens, tokenizer, eos_tokens, closing_of_thought },
+                    Arc::new(ChatModel {
+                        shape,
+                        step_tokens: config.step_tokens,
+                        tokenizer,
+                        eos_tokens,
+                        closing_of_thought,
+                    }),
                 )
             })
             .unzip();
@@ -91,6 +100,7 @@ impl Engine {
         let engine = Self {
             commands,
             queue: Queue::new(config.requests),
+            adapter: None,
             config,
             chat_model,
             has_classifier: classifier.is_some(),
@@ -99,7 +109,7 @@ impl Engine {
             stopped: CancellationToken::new(),
         };
         let heartbeat = Heartbeat::default();
-        let real_tokens = engine.chat_model.as_ref().map_or(0, ChatModel::real_tokens);
+        let real_tokens = engine.chat_model.as_deref().map_or(0, ChatModel::real_tokens);
         let worker = Worker {
             runner: decoder.map(|decoder| ModelRunner::new(decoder, real_tokens)),
             classifier,
@@ -122,6 +132,35 @@ impl Engine {
             .name("watchdog".into())
             .spawn(move || heartbeat.watch(config.stall_timeout, &stopped))?;
         Ok(engine)
+    }
+
+    /// Returns a handle to the same engine with a queue of its own. Its requests go through `adapter`, if there is one.
+    pub fn for_tenant(&self, adapter: Option<Adapter>) -> Self {
+        Self {
+            commands: self.commands.clone(),
+            queue: Queue::new(self.config.requests),
+            adapter,
+            chat_model: self.chat_model.clone(),
+            blocks_in_use: self.blocks_in_use.clone(),
+            stopped: self.stopped.clone(),
+            ..*self
+        }
+    }
+
+    /// Loads an adapter between two steps. `weights` must have been read for the chat model's network.
+    pub async fn load_adapter(&self, weights: AdapterWeights) -> Result<Adapter, Error> {
+        let (commands, (reply, loaded)) = (self.commands.clone(), oneshot::channel());
+        let adapter = Adapter::new(move |id| _ = commands.send(Command::UnloadAdapter(id)));
+        self.call(Command::LoadAdapter { id: adapter.id(), weights, reply }, loaded).await.map(|()| adapter)
+    }
+
+    /// Whether the cache can hold one request of this size.
+    pub fn has_room_for(&self, prompt: usize, candidates: usize, max_tokens: usize) -> bool {
+        let cache = self.cache_shape();
+        // A prompt that ends one token short of a full block leaves each candidate the most to copy.
+        cache.blocks_needed(prompt | (BLOCK_TOKENS - 1), candidates, max_tokens, self.config.step_tokens)
+            <= cache.blocks
+            && (cache.states == 0 || states_needed(candidates) <= cache.states)
     }
 
     /// The token is cancelled when the engine panics, stalls or loses its device.
@@ -185,7 +224,7 @@ impl Engine {
     pub fn generate(&self, ticket: &Ticket, request: GenerateRequest) -> Result<Generation, Error> {
         let model = self.chat_model.as_ref().ok_or(Error::NoModel("chat"))?;
         model.check(&request).map_err(Error::Invalid)?;
-        let (request, events) = RequestState::start(request, model, ticket.submit());
+        let (request, events) = RequestState::start(request, model, ticket.submit(), self.adapter.clone());
         self.commands.send(Command::Generate(Box::new(request))).map_err(|_| Error::Stopped)?;
         Ok(Generation { events, stopped: self.stopped.clone() })
     }

@@ -3,6 +3,7 @@
 //! The [`scheduler`] and its [`cache`] touch no tensor. The [`models`] are written once, over the operations
 //! of a [`Backend`].
 
+mod adapter;
 mod attention_metadata;
 mod backend;
 mod batch;
@@ -29,9 +30,10 @@ mod ticket;
 mod watchdog;
 mod worker;
 
+pub use adapter::Adapter;
 pub use attention_metadata::{AttentionMetadata, SharedPrefixGroup};
-pub use backend::{Backend, CacheLayout, DeviceSampler, Output};
-pub use batch::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, KvTables, KvView, PLACEHOLDER, StateId, StateRun};
+pub use backend::{Backend, CacheLayout, DeviceSampler, LoraUpdates, Output};
+pub use batch::{AdapterId, BLOCK_TOKENS, Batch, BlockCopy, BlockId, KvTables, KvView, PLACEHOLDER, StateId, StateRun};
 pub use cache::{CacheShape, blocks_for_any_prompt, blocks_needed, states_needed};
 pub use config::EngineConfig;
 pub use delta_net::{DeltaNetInputs, DeltaNetWeights, KEY_NORM_EPSILON, LEAST_LOG_DECAY};

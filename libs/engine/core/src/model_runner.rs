@@ -7,15 +7,15 @@
 
 use crate::models::CausalModel;
 use crate::output_processor::{RequestState, TokenPosition};
-use crate::scheduler::{Purpose, Scheduler};
+use crate::scheduler::{Priority, Purpose, Scheduler};
 use crate::{Batch, Fault, PLACEHOLDER};
 
 pub struct ModelRunner {
-    decoder: Box<dyn CausalModel>,
+    pub decoder: Box<dyn CausalModel>,
     /// The tokenizer's size. Logits beyond it belong to the embedding's padding, and must not be sampled.
     real_tokens: usize,
-    /// For each token in flight, its request's number and its position in that request.
-    in_flight: Vec<(u64, TokenPosition)>,
+    /// For each token in flight, its request's priority and its position in that request.
+    in_flight: Vec<(Priority, TokenPosition)>,
 }
 
 impl ModelRunner {
@@ -49,7 +49,7 @@ impl ModelRunner {
             for candidate in request.extended_by(purpose) {
                 let (sampler, at) = request.extend(candidate, row, PLACEHOLDER + samplers.len() as u32);
                 samplers.push(sampler);
-                in_flight.push((request.number, at));
+                in_flight.push((request.priority, at));
             }
         }
         let started = async_scheduling.start(batch, self.real_tokens, &samplers);
@@ -79,8 +79,8 @@ impl ModelRunner {
             return Ok(Vec::new());
         };
         let tokens = async_scheduling.finish()?;
-        for ((number, at), &token) in self.in_flight.drain(..).zip(&tokens) {
-            if let Some(request) = scheduler.find(number) {
+        for ((priority, at), &token) in self.in_flight.drain(..).zip(&tokens) {
+            if let Some(request) = scheduler.find(priority) {
                 request.take_token(at, token);
             }
         }

@@ -12,7 +12,9 @@ use tokio::sync::mpsc;
 use crate::candidate_writer::CandidateWriter;
 use crate::chat_model::ChatModel;
 use crate::scheduler::{Purpose, Request};
-use crate::{Error, Event, FinishReason, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage, sampler};
+use crate::{
+    Adapter, Error, Event, FinishReason, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage, sampler,
+};
 
 /// What the engine keeps for a request, besides the scheduler's record.
 pub struct RequestState {
@@ -26,6 +28,7 @@ pub struct RequestState {
     next_tokens: Vec<u32>,
     failed: bool,
     pub ticket: Ticket,
+    _adapter: Option<Adapter>,
 }
 
 /// Which candidate of a request a token belongs to, and at which position.
@@ -40,6 +43,7 @@ impl RequestState {
         mut request: GenerateRequest,
         ChatModel { tokenizer, eos_tokens, closing_of_thought, .. }: &ChatModel,
         ticket: Ticket,
+        adapter: Option<Adapter>,
     ) -> (Request<Self>, mpsc::Receiver<Result<Event, Error>>) {
         // The channel can hold every event of the request, so a slow reader never blocks the engine.
         let (events, receiver) = mpsc::channel(request.prompt.len() + request.candidates * request.max_tokens + 2);
@@ -55,6 +59,7 @@ impl RequestState {
             let stream = TextStream::new(tokenizer.clone(), &request.prompt, stopping_words.clone());
             CandidateWriter::new(rng, stream, request.reasoning, closing_of_thought.clone())
         });
+        let (tenant, adapter_id) = (ticket.tenant(), adapter.as_ref().map(Adapter::id));
         let state = Self {
             events,
             writers: writers.collect(),
@@ -66,11 +71,10 @@ impl RequestState {
             next_tokens: request.next_tokens,
             failed: false,
             ticket,
+            _adapter: adapter,
         };
-        (
-            Request::new(request.prompt, request.candidates, request.score_from, state).sharing(request.shared_tokens),
-            receiver,
-        )
+        let scheduled = Request::new(request.prompt, request.candidates, request.score_from, state);
+        (scheduled.sharing(request.shared_tokens).of_tenant(tenant, adapter_id), receiver)
     }
 
     pub fn is_abandoned(&self) -> bool {

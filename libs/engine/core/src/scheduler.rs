@@ -1,7 +1,7 @@
 //! Decides which tokens run in each step.
 //!
-//! Requests are served oldest first, up to a budget of tokens, so a long prompt is cut into chunks and never
-//! holds up older requests' decoding. A prompt is computed once; its candidates then share its blocks, and each
+//! Requests are served in order of [`Priority`], up to a budget of tokens, so a long prompt is cut into chunks and never
+//! holds up earlier requests' decoding. A prompt is computed once; its candidates then share its blocks, and each
 //! copies the last, partly filled one before writing to it:
 //!
 //! ```text
@@ -16,13 +16,14 @@
 //! A recurrent state is shared in the same way: the candidates all start from the prompt's, and a prompt can start from
 //! a snapshot of an earlier one's.
 //!
-//! When blocks run out the newest request gives up all of its own and waits, to be recomputed later. A request
-//! is only accepted if it fits alone, so the oldest always finishes.
+//! When blocks run out the last request gives up all of its own and waits, to be recomputed later. A request
+//! is only accepted if it fits alone, so the first always finishes.
 
 use std::collections::VecDeque;
 
-use crate::cache::{CacheManager, CacheShape, Lifetime, Sequence, states_needed};
-use crate::{BLOCK_TOKENS, Batch, PLACEHOLDER};
+use crate::cache::{CacheManager, CacheShape, Lifetime, Prompt, Sequence, states_needed};
+use crate::ticket::TenantId;
+use crate::{AdapterId, BLOCK_TOKENS, Batch, PLACEHOLDER};
 
 /// A snapshot takes a slot and a copy, so it must save at least this many tokens.
 const LEAST_SNAPSHOT_GAIN: usize = 8;
@@ -41,6 +42,14 @@ pub enum Purpose {
     Next(usize),
 }
 
+/// A request's place in the order of service, by fair queueing. A tenant's requests take one round each, oldest first, and
+/// a newcomer starts in the next round. So however long one tenant's queue is, another waits behind two of its requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Priority {
+    round: u64,
+    arrival: u64,
+}
+
 #[derive(Clone, Default)]
 pub struct Candidate {
     /// The last token may be a [`PLACEHOLDER`].
@@ -57,8 +66,10 @@ pub struct Request<T> {
     /// Prompt tokens that were found in the cache on first admission.
     pub cached_tokens: Option<usize>,
     pub state: T,
-    /// A serial number, in order of arrival.
-    pub number: u64,
+    /// No two requests have the same, so it also identifies the request.
+    pub priority: Priority,
+    tenant: TenantId,
+    adapter: Option<AdapterId>,
     /// The first position whose logits are still wanted.
     next_output: usize,
     shared_tokens: Option<usize>,
@@ -77,7 +88,9 @@ impl<T> Request<T> {
             candidates: vec![Candidate::default(); candidates],
             cached_tokens: None,
             state,
-            number: 0,
+            priority: Priority::default(),
+            tenant: 0,
+            adapter: None,
             shared_tokens: None,
             sequence: Sequence::default(),
             snapshots: Vec::new(),
@@ -87,6 +100,10 @@ impl<T> Request<T> {
     /// Says that other prompts will begin with this one's first `tokens`, and that the rest is not worth keeping.
     pub fn sharing(self, tokens: Option<usize>) -> Self {
         Self { shared_tokens: tokens, ..self }
+    }
+
+    pub fn of_tenant(self, tenant: TenantId, adapter: Option<AdapterId>) -> Self {
+        Self { tenant, adapter, ..self }
     }
 
     pub fn is_done(&self) -> bool {
@@ -108,7 +125,8 @@ impl<T> Request<T> {
     }
 
     fn admit(&mut self, cache: &mut CacheManager, step_tokens: usize, spare_blocks: usize, batch: &mut Batch) -> bool {
-        let Some(resumed) = cache.admit(&self.prompt, self.next_output, step_tokens, spare_blocks, batch) else {
+        let prompt = Prompt { tokens: &self.prompt, adapter: self.adapter };
+        let Some(resumed) = cache.admit(prompt, self.next_output, step_tokens, spare_blocks, batch) else {
             return false;
         };
         self.sequence = resumed.sequence;
@@ -209,9 +227,8 @@ pub struct Scheduler<T> {
     cache: CacheManager,
     step_tokens: usize,
     arrivals: u64,
-    /// Oldest first. Every waiting request is newer than every running one.
+    /// Both of these are in order of priority.
     waiting: VecDeque<Request<T>>,
-    /// Oldest first.
     running: Vec<Request<T>>,
 }
 
@@ -229,15 +246,24 @@ impl<T> Scheduler<T> {
     /// The caller must have checked with [`CacheShape::blocks_needed`] and [`states_needed`] that the request fits.
     pub fn add(&mut self, request: Request<T>) {
         self.arrivals += 1;
-        self.waiting.push_back(Request { number: self.arrivals, ..request });
+        let round = |other: Option<&Request<T>>| other.map(|other| other.priority.round);
+        let is_own = |other: &&Request<T>| other.tenant == request.tenant;
+        let own_last = round(self.waiting.iter().rfind(is_own)).max(round(self.running.iter().rfind(is_own)));
+        let current = round(self.waiting.front()).into_iter().chain(round(self.running.first())).min();
+        let priority = Priority { round: own_last.or(current).unwrap_or(0) + 1, arrival: self.arrivals };
+        self.enqueue(Request { priority, ..request });
+    }
+
+    fn enqueue(&mut self, request: Request<T>) {
+        self.waiting.insert(self.waiting.partition_point(|other| other.priority < request.priority), request);
     }
 
     /// Returns `None` once the request has been swept.
-    pub fn find(&mut self, number: u64) -> Option<&mut Request<T>> {
-        if let Ok(index) = self.running.binary_search_by_key(&number, |request| request.number) {
+    pub fn find(&mut self, priority: Priority) -> Option<&mut Request<T>> {
+        if let Ok(index) = self.running.binary_search_by_key(&priority, |request| request.priority) {
             return self.running.get_mut(index);
         }
-        let index = self.waiting.binary_search_by_key(&number, |request| request.number).ok()?;
+        let index = self.waiting.binary_search_by_key(&priority, |request| request.priority).ok()?;
         self.waiting.get_mut(index)
     }
 
@@ -270,8 +296,15 @@ impl<T> Scheduler<T> {
     pub fn plan(&mut self, batch: &mut Batch) -> Vec<(usize, Purpose)> {
         batch.reset(self.cache.shape.windowed_tables());
         let mut purposes = Vec::new();
-        let mut index = 0;
-        while batch.tokens.len() < self.step_tokens && (index < self.running.len() || self.admit_next(batch)) {
+        let (mut index, mut may_admit) = (0, true);
+        while batch.tokens.len() < self.step_tokens {
+            // A request that does not fit yet is passed by none, or small ones could keep it waiting for ever.
+            if may_admit && self.waits_ahead_of(index) {
+                may_admit = self.admit_at(index, batch);
+            }
+            if index == self.running.len() {
+                break;
+            }
             let (budget, output) = (self.step_tokens - batch.tokens.len(), |purpose| purposes.push((index, purpose)));
             if !self.make_room_for(index, budget) {
                 break;
@@ -306,9 +339,14 @@ impl<T> Scheduler<T> {
         over
     }
 
+    fn waits_ahead_of(&self, index: usize) -> bool {
+        let is_ahead = |first: &Request<T>| self.running.get(index).is_none_or(|other| first.priority < other.priority);
+        self.waiting.front().is_some_and(is_ahead)
+    }
+
     /// States are set aside on admission, so no request is ever preempted for one. Blocks are not, but one is left in
     /// each table for each running candidate.
-    fn admit_next(&mut self, batch: &mut Batch) -> bool {
+    fn admit_at(&mut self, index: usize, batch: &mut Batch) -> bool {
         let shape = self.cache.shape;
         let spare_blocks = self.running.iter().flat_map(Request::live).count() * (1 + shape.windowed_tables());
         let taken_states: usize = self.running.iter().map(Request::states_needed).sum();
@@ -316,10 +354,10 @@ impl<T> Scheduler<T> {
             (!self.cache.has_states() || taken_states + request.states_needed() <= shape.states)
                 && request.admit(&mut self.cache, self.step_tokens, spare_blocks, batch)
         });
-        admitted.map(|request| self.running.push(request)).is_some()
+        admitted.map(|request| self.running.insert(index, request)).is_some()
     }
 
-    /// Preempts the newest requests until the one at `index` can run. Returns false if it was preempted itself.
+    /// Preempts the last requests until the one at `index` can run. Returns false if it was preempted itself.
     fn make_room_for(&mut self, index: usize, budget: usize) -> bool {
         let request = &mut self.running[index];
         if !request.is_prefilling() && !request.sequence.is_empty() {
@@ -328,9 +366,9 @@ impl<T> Scheduler<T> {
         while (self.running.get(index))
             .is_some_and(|request| request.blocks_for_step(&self.cache, budget) > self.cache.available_blocks())
         {
-            let mut newest = self.running.pop().expect("the request at index is running");
-            newest.release(&mut self.cache);
-            self.waiting.push_front(newest);
+            let mut last = self.running.pop().expect("the request at index is running");
+            last.release(&mut self.cache);
+            self.enqueue(last);
         }
         index < self.running.len()
     }

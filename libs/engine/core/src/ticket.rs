@@ -1,4 +1,4 @@
-//! The request queue. A ticket is one slot in it, shared by all the work of one request: a chat's candidates and their
+//! A tenant's request queue. A ticket is one slot in it, shared by all the work of one request: a chat's candidates and their
 //! rewards, or every question about one state.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
@@ -6,6 +6,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+/// Tenants share an engine, each with a queue of its own, and take turns in its steps.
+pub type TenantId = u64;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Timing {
@@ -16,6 +19,7 @@ pub struct Timing {
 }
 
 pub struct Queue {
+    tenant: TenantId,
     slots: Arc<Semaphore>,
     size: usize,
     running: Arc<AtomicUsize>,
@@ -24,12 +28,20 @@ pub struct Queue {
 
 impl Queue {
     pub fn new(size: usize) -> Self {
-        Self { slots: Arc::new(Semaphore::new(size)), size, running: Arc::default(), entered: AtomicU64::new(0) }
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Self {
+            tenant: NEXT.fetch_add(1, Ordering::Relaxed),
+            slots: Arc::new(Semaphore::new(size)),
+            size,
+            running: Arc::default(),
+            entered: AtomicU64::new(0),
+        }
     }
 
     pub fn enter(&self) -> Option<Ticket> {
         self.entered.fetch_add(1, Ordering::Relaxed);
         Some(Ticket(Arc::new(QueueSlot {
+            tenant: self.tenant,
             _permit: self.slots.clone().try_acquire_owned().ok()?,
             running: self.running.clone(),
             submitted: OnceLock::new(),
@@ -54,6 +66,7 @@ impl Queue {
 pub struct Ticket(Arc<QueueSlot>);
 
 struct QueueSlot {
+    tenant: TenantId,
     _permit: OwnedSemaphorePermit,
     running: Arc<AtomicUsize>,
     submitted: OnceLock<Instant>,
@@ -61,6 +74,10 @@ struct QueueSlot {
 }
 
 impl Ticket {
+    pub(crate) fn tenant(&self) -> TenantId {
+        self.0.tenant
+    }
+
     /// Records when work first reached the engine, and returns a clone for that work to hold.
     pub(crate) fn submit(&self) -> Self {
         self.0.submitted.get_or_init(Instant::now);

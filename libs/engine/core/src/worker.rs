@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc::{Receiver, RecvError};
 use std::time::Duration;
 
+use gauntlet_checkpoint::AdapterWeights;
 use gauntlet_text::Passage;
 use tokio::sync::oneshot;
 
@@ -15,7 +16,7 @@ use crate::models::{Classifier, ClassifierOutput};
 use crate::output_processor::RequestState;
 use crate::scheduler::{Request, Scheduler};
 use crate::watchdog::Heartbeat;
-use crate::{Batch, Error, Fault, Ticket};
+use crate::{AdapterId, Batch, Error, Fault, Ticket};
 
 /// Idle-time work starts only after this delay, so that it does not hold up a reply or the reward pass that follows.
 const IDLE_AFTER: Duration = Duration::from_millis(2);
@@ -24,6 +25,8 @@ pub enum Command {
     Generate(Box<Request<RequestState>>),
     Classify(Classification),
     Decide(Box<Request<QuestionState>>),
+    LoadAdapter { id: AdapterId, weights: AdapterWeights, reply: oneshot::Sender<Result<(), Error>> },
+    UnloadAdapter(AdapterId),
 }
 
 pub struct Classification {
@@ -56,9 +59,14 @@ impl Worker {
                     Command::Decide(question) => {
                         self.decider.as_mut().expect("only a decision model is asked").scheduler.add(*question)
                     }
+                    Command::LoadAdapter { id, weights, reply } => _ = reply.send(self.load_adapter(id, &weights)?),
+                    Command::UnloadAdapter(id) => self.runner.iter_mut().for_each(|it| it.decoder.unload_adapter(id)),
                 }
             }
             if let Some(classification) = classifications.pop_front() {
+                // Tenants take turns, so this one's other passages go to the back.
+                let tenant = classification.ticket.tenant();
+                classifications.make_contiguous().sort_by_key(|other: &Classification| other.ticket.tenant() == tenant);
                 self.classify(classification)?;
             }
             if let Some(decider) = &mut self.decider {
@@ -80,6 +88,15 @@ impl Worker {
                 Err(_) if self.runner.as_mut().is_some_and(ModelRunner::use_idle_time) => {}
                 Err(_) => return commands.recv(),
             }
+        }
+    }
+
+    /// The outer error stops the engine.
+    fn load_adapter(&mut self, id: AdapterId, weights: &AdapterWeights) -> Result<Result<(), Error>, Fault> {
+        let Some(runner) = &mut self.runner else { return Ok(Err(Error::NoModel("chat"))) };
+        match self.heartbeat.during(|| runner.decoder.load_adapter(id, weights)) {
+            Err(Fault::OutOfMemory) => Ok(Err(Error::OutOfMemory)),
+            loaded => loaded.map(Ok),
         }
     }
 

@@ -47,6 +47,16 @@ impl Arena {
     }
 }
 
+impl<T: Pod> Array<T> {
+    /// Collects `items` in a mapping of their own, which goes back to the system as soon as the array is dropped.
+    pub fn of(items: impl ExactSizeIterator<Item = T>) -> Self {
+        let length = items.len();
+        let mut array = Self { mapping: map(length * size_of::<T>()), start: 0, length, items: PhantomData };
+        array.iter_mut().zip(items).for_each(|(place, item)| *place = item);
+        array
+    }
+}
+
 fn map(bytes: usize) -> Arc<MmapRaw> {
     let mapping = MmapOptions::new().len(bytes).map_anon();
     let mapping = mapping.unwrap_or_else(|_| handle_alloc_error(Layout::array::<u8>(bytes).expect("it was a size")));

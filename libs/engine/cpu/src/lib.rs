@@ -13,6 +13,7 @@ mod experts;
 mod float_gemm;
 mod integer;
 mod linear;
+mod lora;
 mod matrix;
 mod panels;
 mod peaks;
@@ -24,10 +25,10 @@ use std::io;
 use std::num::NonZeroUsize;
 use std::ops::Range;
 
-use gauntlet_checkpoint::StateGroup;
+use gauntlet_checkpoint::{AdapterWeights, StateGroup};
 use gauntlet_engine::{
     AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, ExpertLinears, Fault, KvTables, Linear,
-    LinearWeights, LoadError, NormWeights, Output,
+    LinearWeights, LoadError, LoraUpdates, NormWeights, Output,
 };
 
 use procfs::{CpuInfo, Current};
@@ -38,6 +39,7 @@ pub use attention::Cache;
 pub use delta_net::States;
 pub use experts::Experts;
 use linear::Input;
+pub use lora::Adapter;
 pub use matrix::Matrix;
 pub use peaks::CpuPeaks;
 use pool::ThreadPool;
@@ -86,6 +88,7 @@ impl Backend for Cpu {
     type Cache = Cache;
     type States = States;
     type Experts = Experts;
+    type Adapter = Adapter;
 
     fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
         Ok(self.pack(linear.weights()?))
@@ -132,6 +135,23 @@ impl Backend for Cpu {
 
     fn normalized_linear(&self, input: &Rows, norm: &NormWeights<Rows>, matrix: &Matrix, _: &mut Rows, out: &mut Rows) {
         linear::apply(self, Input { norm: Some(norm), ..input.into() }, matrix, Output::Replace, out);
+    }
+
+    fn adapter(&self, weights: &AdapterWeights, narrow: bool) -> Result<Adapter, Fault> {
+        Ok(Adapter::pack(weights, narrow))
+    }
+
+    fn adapted_linear(
+        &self,
+        input: &Rows,
+        matrix: &Matrix,
+        updates: LoraUpdates<'_, Adapter>,
+        mode: Output,
+        out: &mut Rows,
+    ) {
+        lora::reduce(self, input, updates, |reduced| {
+            linear::apply(self, Input { updates: Some(reduced), ..input.into() }, matrix, mode, out);
+        });
     }
 
     fn normalize(&self, input: &Rows, norm: &NormWeights<Rows>, mode: Output, out: &mut Rows) {

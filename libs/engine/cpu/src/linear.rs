@@ -8,6 +8,7 @@ use gauntlet_engine::{NormWeights, Output};
 
 use crate::buffer::AlignedBuffer;
 use crate::elementwise::{activate, normalize};
+use crate::lora::Reduced;
 use crate::matrix::{Matrix, PackedPanels, with_panels};
 use crate::panels::{Band, Panels, RowTerms, SET_PANELS, SET_ROWS, Sums};
 use crate::pool::Disjoint;
@@ -45,11 +46,13 @@ pub struct Input<'a> {
     pub norm: Option<&'a NormWeights<Rows>>,
     /// If set, output row i is the product of input row `sources[i]`.
     pub sources: Option<&'a [u32]>,
+    /// Adapters' updates to some of the rows.
+    pub updates: Option<&'a Reduced<'a>>,
 }
 
 impl<'a> From<&'a Rows> for Input<'a> {
     fn from(rows: &'a Rows) -> Self {
-        Self { rows, norm: None, sources: None }
+        Self { rows, norm: None, sources: None, updates: None }
     }
 }
 
@@ -93,7 +96,7 @@ pub fn apply_grouped<'a>(
     INPUTS.with_borrow_mut(|(bytes, terms)| {
         terms.resize(last.rows.end, RowTerms::default());
         prepare_all(cpu, input, &products, bytes.take(end), terms);
-        multiply_all(cpu, &products, bytes.get(end), terms, mode, &out);
+        multiply_all(cpu, &products, bytes.get(end), terms, input.updates, mode, &out);
     });
 }
 
@@ -158,6 +161,7 @@ fn multiply_all(
     products: &[Product<'_>],
     bytes: &[u8],
     terms: &[RowTerms],
+    updates: Option<&Reduced<'_>>,
     mode: Output,
     out: &Disjoint<'_, f32>,
 ) {
@@ -171,7 +175,7 @@ fn multiply_all(
     cpu.pool.run(bands.len() * stripes, |task| {
         let ((product, rows), stripe) = (&bands[task / stripes], share(task % stripes, stripes, sets));
         let task = MultiplyTask {
-            target: Target { matrix: product.matrix, mode, out },
+            target: Target { matrix: product.matrix, updates, mode, out },
             product,
             bytes: &bytes[product.bytes.clone()],
             first_row: rows.start,
@@ -206,6 +210,7 @@ impl MultiplyTask<'_> {
 
 struct Target<'a> {
     matrix: &'a Matrix,
+    updates: Option<&'a Reduced<'a>>,
     mode: Output,
     out: &'a Disjoint<'a, f32>,
 }
@@ -213,6 +218,7 @@ struct Target<'a> {
 impl Target<'_> {
     /// This is separate from the kernels, so that it is compiled once rather than for each format.
     fn finish(&self, cpu: &Cpu, set: usize, first_row: usize, sums: &mut [Sums]) {
+        self.updates.into_iter().for_each(|updates| updates.add_to(cpu, set, first_row, sums));
         dispatch!(cpu.kernels, |simd| self.finish_with(simd, set, first_row, sums));
     }
 

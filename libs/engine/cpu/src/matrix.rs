@@ -45,7 +45,7 @@ macro_rules! with_panels {
 pub(crate) use with_panels;
 
 /// Reorders rows as the panels hold them, with `None` as padding up to whole sets.
-fn arrange<T: Copy>(rows: &[T], gated: bool) -> Vec<Option<T>> {
+pub fn arrange<T: Copy>(rows: &[T], gated: bool) -> Vec<Option<T>> {
     let sides = if gated { 2 } else { 1 };
     let (outputs, per_set) = (rows.len() / sides, SET_ROWS / sides);
     let row = |index: usize| {

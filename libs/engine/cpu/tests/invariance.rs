@@ -1,17 +1,18 @@
 //! A seeded request gives the same bits however it is run.
 
 use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, mpsc};
 
 use futures::executor::block_on;
-use gauntlet_checkpoint::Checkpoint;
 use gauntlet_checkpoint::quantization::Profile;
+use gauntlet_checkpoint::{AdapterWeights, Checkpoint};
 use gauntlet_cpu::{Cpu, Kernels};
 use gauntlet_engine::models::{CacheSize, CausalModel, DecoderShape, load_decoder};
 use gauntlet_engine::*;
-use gauntlet_testkit::recorded_model;
+use gauntlet_testkit::{TinyModel, recorded_model};
 use gauntlet_text::Tokenizer;
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
@@ -41,25 +42,29 @@ impl CausalModel for Watched {
         self.tokens.fetch_add(batch.tokens.len(), Ordering::Relaxed);
         self.model.forward(batch, take)
     }
+
+    fn load_adapter(&mut self, id: AdapterId, weights: &AdapterWeights) -> Result<(), Fault> {
+        self.model.load_adapter(id, weights)
+    }
 }
+
+/// A request, and the rank of its tenant's adapter. A rank of 0 is the base.
+type Job = (GenerateRequest, usize);
 
 /// For each candidate, its tokens and their scores. The scores of the prompt come last.
 type Answer = Vec<Vec<(u32, Option<TokenScore>)>>;
 
 /// The answers, the tokens found in the cache, and the tokens computed again after a preemption.
-fn run(
-    model: &str,
-    profile: Profile,
-    conditions: &Conditions,
-    requests: &[GenerateRequest],
-) -> (Vec<Answer>, usize, usize) {
+fn run(model: &str, profile: Profile, conditions: &Conditions, jobs: &[Job]) -> (Vec<Answer>, usize, usize) {
+    let requests = Vec::from_iter(jobs.iter().map(|(request, _)| request));
     let (folder, (release, gate), tokens) = (recorded_model(model), mpsc::channel(), Arc::<AtomicUsize>::default());
     let cpu = Arc::new(Cpu::new(conditions.kernels, NonZeroUsize::new(conditions.threads).unwrap()).unwrap());
     let needs =
         requests.iter().map(|request| blocks_needed(request.prompt.len(), request.candidates, request.max_tokens));
     let states = states_needed(requests.iter().map(|it| it.candidates).max().unwrap()) + conditions.spare_blocks;
     let cache = CacheSize { bytes: 0, blocks: needs.max().unwrap() + conditions.spare_blocks, states };
-    let model = load_decoder(&cpu, &Checkpoint::open(&folder).unwrap(), profile, cache).unwrap();
+    let checkpoint = Checkpoint::open(&folder).unwrap();
+    let model = load_decoder(&cpu, &checkpoint, profile, cache).unwrap();
     let generator = Generator {
         decoder: Box::new(Watched { model, gate, tokens: tokens.clone() }),
         tokenizer: Arc::new(Tokenizer::load(&folder).unwrap()),
@@ -71,8 +76,15 @@ fn run(
         EngineConfig { step_tokens: conditions.step_tokens, ..EngineConfig::default() },
     )
     .unwrap();
-    let start = |request: &GenerateRequest| engine.generate(&engine.admit().unwrap(), request.clone()).unwrap();
-    let generations: Vec<_> = requests.iter().map(start).collect();
+    let tenant = |rank: usize| {
+        let files = (rank > 0).then(|| TinyModel::lora(&folder, rank as u64, rank));
+        let weights = files.map(|files| AdapterWeights::read(files.path(), checkpoint.network()).unwrap());
+        (rank, engine.for_tenant(weights.map(|weights| block_on(engine.load_adapter(weights)).unwrap())))
+    };
+    let tenants = BTreeMap::from_iter(BTreeSet::from_iter(jobs.iter().map(|job| job.1)).into_iter().map(tenant));
+    let start =
+        |(request, rank): &Job| tenants[rank].generate(&tenants[rank].admit().unwrap(), request.clone()).unwrap();
+    let generations: Vec<_> = jobs.iter().map(start).collect();
     drop(release);
 
     let (mut cached, mut needed) = (0, 0);
@@ -113,21 +125,26 @@ fn any_request() -> impl Strategy<Value = GenerateRequest> {
 
 #[test]
 fn alone_or_in_any_batch_with_any_chunks_threads_and_kernels_preempted_or_cached() {
-    holds_for(&["llama-3", "mistral", "qwen3", "gemma2", "gpt2"], 20);
+    holds_for(&["llama-3", "mistral", "qwen3", "gemma2", "gpt2"], &[0], 20);
 }
 
 #[test]
 fn so_do_experts_and_windowed_tables() {
-    holds_for(&["mixtral", "qwen3-moe", "granite-moe-shared", "gemma3"], 10);
+    holds_for(&["mixtral", "qwen3-moe", "granite-moe-shared", "gemma3"], &[0], 10);
 }
 
 #[test]
 fn so_do_recurrent_states() {
-    holds_for(&["qwen3.5", "qwen3.5-moe"], 5);
+    holds_for(&["qwen3.5", "qwen3.5-moe"], &[0], 5);
+}
+
+#[test]
+fn so_do_batches_that_mix_adapters_and_their_base() {
+    holds_for(&["llama-3", "gemma2", "qwen3.5", "qwen3.5-moe"], &[0, 3, 16], 5);
 }
 
 /// At least `least_preempted` of the cases must have had a preemption.
-fn holds_for(models: &[&'static str], least_preempted: usize) {
+fn holds_for(models: &[&'static str], ranks: &[usize], least_preempted: usize) {
     // Compute threads spin while they wait, so these tests are several times slower side by side than in turn.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
@@ -141,7 +158,12 @@ fn holds_for(models: &[&'static str], least_preempted: usize) {
 
     let config =
         ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, failure_persistence: None, ..Default::default() };
-    let cases = (models, profiles, conditions, prop::collection::vec(any_request(), 2..7));
+    let cases = (
+        models,
+        profiles,
+        conditions,
+        prop::collection::vec((any_request(), prop::sample::select(ranks.to_vec())), 2..7),
+    );
     let outcome = TestRunner::new(config).run(&cases, |(model, profile, conditions, requests)| {
         let (answers, cached, recomputed) = run(model, profile, &conditions, &requests);
         from_cache.update(|cases| cases + usize::from(cached > 0));

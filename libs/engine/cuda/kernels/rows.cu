@@ -32,7 +32,7 @@ DEVICE float activate(float x, int activation, float cap) {
     }
 }
 
-// Four outputs of a product, scaled and with their bias.
+// Four outputs of a product, scaled, and with their adapter's update and their bias.
 DEVICE Four outputs(const Epilogue& p, int column) {
     const Offset at = Offset(this_row()) * p.stride + column;
     Four sum = {};
@@ -48,6 +48,10 @@ DEVICE Four outputs(const Epilogue& p, int column) {
     if (p.weight_scales) {
         const Four scales = load_four(p.weight_scales + column);
         EACH_OF_FOUR(i) sum.at[i] *= scales.at[i] * (p.input_scales ? p.input_scales[this_row()] : 1.0f);
+    }
+    if (p.updates) {
+        const Four updates = load_four(p.updates + at);
+        EACH_OF_FOUR(i) sum.at[i] += updates.at[i];
     }
     if (p.bias) {
         const Four bias = load_four(p.bias + column);

@@ -3,18 +3,19 @@
 use std::io;
 use std::ops::Range;
 
-use gauntlet_checkpoint::StateGroup;
+use gauntlet_checkpoint::{AdapterWeights, StateGroup};
 use gauntlet_engine::{
     AttentionMetadata, Backend, CacheLayout, DeltaNetInputs, DeltaNetWeights, DeviceSampler, ExpertLinears, Fault,
-    KvTables, Linear, LoadError, NormWeights, Output, Sampler,
+    KvTables, Linear, LoadError, LoraUpdates, NormWeights, Output, Sampler,
 };
 
+use crate::encoding::Ptr;
 use crate::experts::MOST_EXPERTS;
 use crate::fusion::RowOp;
 use crate::params::{
     ApplyRope, Embed, Gate, Gather, GatherHeads, LARGEST_DELTA_HEAD, MeanRows, Normalize, NormalizeHeads, WARP,
 };
-use crate::{Cache, Cuda, DeviceState, Experts, Matrix, Rows, States, cache, delta_net};
+use crate::{Adapter, Cache, Cuda, DeviceState, Experts, Matrix, Rows, States, cache, delta_net};
 
 const GATHER_THREADS: usize = 256;
 
@@ -39,6 +40,7 @@ impl Backend for Cuda {
     type Cache = Cache;
     type States = States;
     type Experts = Experts;
+    type Adapter = Adapter;
 
     fn matrix(&self, linear: Linear) -> Result<Matrix, LoadError> {
         self.matrices(&[linear])
@@ -84,7 +86,25 @@ impl Backend for Cuda {
     }
 
     fn linear(&self, input: &Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
-        self.record(|state| state.products.apply(&mut state.step, input, matrix, mode, out));
+        self.record(|state| state.products.apply(&mut state.step, input, matrix, Ptr::default(), mode, out));
+    }
+
+    fn adapter(&self, weights: &AdapterWeights, _: bool) -> Result<Adapter, Fault> {
+        self.now(|state| Adapter::upload(&mut state.step, weights))
+    }
+
+    fn adapted_linear(
+        &self,
+        input: &Rows,
+        matrix: &Matrix,
+        updates: LoraUpdates<'_, Adapter>,
+        mode: Output,
+        out: &mut Rows,
+    ) {
+        self.record(|DeviceState { step, products, low_rank, .. }| {
+            let updates = low_rank.apply(step, input, matrix, updates)?;
+            products.apply(step, input, matrix, updates, mode, out)
+        });
     }
 
     fn normalize(&self, input: &Rows, norm: &NormWeights<Rows>, mode: Output, out: &mut Rows) {

@@ -29,6 +29,11 @@ pub struct PackedMatrix {
     pub row_scales: Vec<f32>,
 }
 
+/// The rows that one side of a matrix takes on the device.
+pub fn padded_side(outputs: usize) -> usize {
+    outputs.next_multiple_of(PRODUCT_ROWS)
+}
+
 impl MatrixLayout {
     pub fn of(stack: &[&Dense], codings: Option<&[Coding]>, gated: bool) -> Self {
         let (sides, rows) = (1 + usize::from(gated), stack.iter().map(|dense| dense.rows).sum::<usize>());
@@ -50,7 +55,7 @@ impl MatrixLayout {
     }
 
     pub fn rows(self) -> usize {
-        self.sides * self.outputs.next_multiple_of(PRODUCT_ROWS)
+        self.sides * padded_side(self.outputs)
     }
 
     pub fn steps(self) -> usize {

@@ -17,6 +17,7 @@ mod fusion;
 mod launcher;
 mod layout;
 mod linear;
+mod lora;
 mod matrix;
 mod params;
 mod paths;
@@ -40,6 +41,7 @@ use driver::{Blas, Context, Module};
 pub use experts::Experts;
 pub use footprint::{Footprint, STEP_TOKENS};
 use launcher::Launcher;
+pub use lora::Adapter;
 pub use matrix::Matrix;
 pub use paths::{FastPath, FastPaths};
 pub use peaks::GpuPeaks;
@@ -78,6 +80,7 @@ pub struct Cuda {
 
 struct DeviceState {
     products: linear::Products,
+    low_rank: lora::LowRankProducts,
     attention: attention::PagedAttention,
     mixtures: experts::Mixtures,
     delta_nets: delta_net::DeltaNets,
@@ -100,8 +103,9 @@ impl Cuda {
         };
         let available: FastPaths = FastPath::ALL.into_iter().filter(has).collect();
         let step = Step::new(&gpu, context.clone(), Launcher::new(&context, module, blas), available.clone())?;
-        let (products, attention, mixtures, delta_nets, sampler) = Default::default();
-        let state = Mutex::new(DeviceState { products, attention, mixtures, delta_nets, sampler, step, fault: None });
+        let (products, low_rank, attention, mixtures, delta_nets, sampler) = Default::default();
+        let state =
+            Mutex::new(DeviceState { products, low_rank, attention, mixtures, delta_nets, sampler, step, fault: None });
         Ok(Self { gpu, available, random_weights: false, state })
     }
 

@@ -44,11 +44,13 @@ pub struct Products {
 }
 
 impl Products {
+    /// `updates` is null unless adapters change the product.
     pub fn apply(
         &mut self,
         step: &mut Step,
         input: &Rows,
         matrix: &Matrix,
+        updates: Ptr<f32>,
         mode: Output,
         out: &mut Rows,
     ) -> Result<(), Fault> {
@@ -70,6 +72,7 @@ impl Products {
             stride: weights.rows,
             weight_scales: weights.row_scales,
             input_scales,
+            updates,
             bias: matrix.bias.start(),
             activation,
             cap,

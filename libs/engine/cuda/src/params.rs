@@ -93,6 +93,35 @@ structs! {
         sums: Ptr<f32>,
     }
 
+    /// An adapter's factors for one product. The matrices of a stack have their rows of A end to end.
+    struct LoraSite {
+        a: Ptr<bf16>,
+        /// One for each row of A.
+        scales: Ptr<f32>,
+        /// Indexed by rank and then by row of weights. Matrices of a lower rank than `depth` are padded with zeros.
+        b: Ptr<bf16>,
+        /// For each row of weights, the row of A that its first rank belongs to.
+        first_ranks: Ptr<u32>,
+        rank: usize,
+        depth: usize,
+    }
+
+    struct TokenAdapter {
+        /// This is null for a token with no adapter.
+        sites: Ptr<LoraSite>,
+    }
+
+    struct LoraProduct {
+        input: Values,
+        tokens: Ptr<TokenAdapter>,
+        site: usize,
+        most_ranks: usize,
+        /// The padded rows of the base's weights.
+        rows: usize,
+        reduced: Ptr<f32>,
+        updates: Ptr<f32>,
+    }
+
     struct Expand {
         weights: PackedWeights,
         out: Ptr<bf16>,
@@ -250,6 +279,8 @@ structs! {
         stride: usize,
         weight_scales: Ptr<f32>,
         input_scales: Ptr<f32>,
+        /// What adapters add, laid out as one split of the sums.
+        updates: Ptr<f32>,
         bias: Ptr<f32>,
         /// The activation's code, or 0 for none.
         activation: usize,

@@ -22,6 +22,7 @@ pub fn source() -> String {
             "rows.cu",
             "experts.cu",
             "delta_net.cu",
+            "lora.cu",
             "measure.cu"
         )
 }
@@ -39,7 +40,7 @@ mod tests {
             println!("{log}");
             assert!(!log.contains("warning"), "{log}");
             let kernels: Vec<_> = log.split("Function properties for ").skip(1).collect();
-            assert_eq!(kernels.len(), 43, "{log}");
+            assert_eq!(kernels.len(), 45, "{log}");
             for kernel in kernels {
                 let uses_no_stack = kernel.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
                 assert!(uses_no_stack, "sm_{capability}: {kernel}");

@@ -11,7 +11,7 @@ pub type Stack<'a> = Vec<&'a Dense>;
 pub type ResidualBlock<'a> = [Stack<'a>; 2];
 
 impl Mixer {
-    fn block(&self) -> ResidualBlock<'_> {
+    pub(crate) fn block(&self) -> ResidualBlock<'_> {
         match self {
             Self::Attention(attention) => [attention.qkv.iter().collect(), vec![&attention.out]],
             Self::DeltaNet(net) => [net.projections.iter().collect(), vec![&net.out]],
@@ -68,7 +68,7 @@ impl FeedForward {
 }
 
 impl Mlp {
-    fn block(&self) -> ResidualBlock<'_> {
+    pub(crate) fn block(&self) -> ResidualBlock<'_> {
         [self.gate.iter().chain([&self.up]).collect(), vec![&self.down]]
     }
 }

@@ -30,12 +30,13 @@ use std::{fs, io};
 
 pub use safetensors::Dtype;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, AdapterWeights, Factors, Projection, StackUpdate};
 pub use cache_plan::{CachePlace, CachePlan, KvCacheGroup, StateGroup, WindowedTables};
 pub use config::{Architecture, Classes};
 pub use decision::*;
 pub use files::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG_FILE, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, has_whole_weights,
+    ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, CONFIG_FILE, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX,
+    has_whole_weights,
 };
 pub use header::Header;
 pub use layout::{ResidualBlock, Stack};
@@ -68,6 +69,8 @@ pub enum Error {
     Unused(String),
     #[error("{0}")]
     Unsupported(String),
+    #[error("the adapter cannot share its base, since {0}")]
+    CannotShare(String),
     #[error(
         "{0} does not match its hash in {MANIFEST_FILE}: the artifact was damaged or changed after it was measured"
     )]
@@ -323,6 +326,21 @@ impl Checkpoint {
     pub fn verify(&self) -> Result<(), Error> {
         self.listing.manifest.as_ref().map_or(Ok(()), |_| self.hashes().map(drop))
     }
+}
+
+/// Checks the files of an artifact, which may be a whole model or an adapter, and returns its manifest.
+pub fn verify_artifact(folder: &Path) -> Result<Manifest, Error> {
+    let present = file_names(folder)?;
+    let require = |file: &str| if present.contains(file) { Ok(()) } else { Err(Error::MissingFile(file.into())) };
+    let manifest = require(MANIFEST_FILE).and_then(|()| Manifest::read(folder))?;
+    match manifest.settings.base_artifact {
+        Some(_) => {
+            ADAPTER_FILES.into_iter().try_for_each(require)?;
+            manifest.verify(&hash_files(folder, &ADAPTER_FILES)?)?
+        }
+        None => Checkpoint::open(folder)?.verify()?,
+    }
+    Ok(manifest)
 }
 
 /// Lists the files directly in `folder`, leaving out broken links.

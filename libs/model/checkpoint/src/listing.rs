@@ -10,8 +10,8 @@ use serde_json::Value;
 use crate::files::is_adapter;
 use crate::scheme::{self, Scheme};
 use crate::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, DECISION_FILES, DecisionHead, Error, HEAD_FILE, MANIFEST_FILE,
-    Manifest, TrainedHead, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
+    ADAPTER_FILES, Architecture, DECISION_FILES, DecisionHead, Error, HEAD_FILE, MANIFEST_FILE, Manifest, TrainedHead,
+    WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
 };
 
 pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
@@ -143,7 +143,7 @@ impl Listing {
     /// Every file that decides what the model computes.
     pub fn content_files(&self) -> Vec<&str> {
         let support = SUPPORT_FILES.into_iter().filter(|file| self.folder.join(file).is_file());
-        let adapter = [ADAPTER_CONFIG, ADAPTER_WEIGHTS].into_iter().filter(|_| self.has_adapter);
+        let adapter = ADAPTER_FILES.into_iter().filter(|_| self.has_adapter);
         let decision = DECISION_FILES.into_iter().filter(|_| self.decision_head.is_some());
         let index = self.weight_map.as_ref().map(|_| WEIGHTS_INDEX);
         support.chain(index).chain(self.shards()).chain(adapter).chain(decision).collect()

@@ -47,6 +47,12 @@ impl Factor {
         Self { start: self.start + rows * self.strides[0], ..self }
     }
 
+    pub fn read(&self, folder: &Path, [rows, columns]: [usize; 2]) -> Result<Vec<f32>, Error> {
+        let (mapped, mut values) = (Tensor::map(folder, &self.tensor)?, vec![0.0; rows * columns]);
+        values.chunks_mut(columns).enumerate().for_each(|(row, out)| self.read_row(&mapped, row, out));
+        Ok(values)
+    }
+
     fn read_row(&self, mapped: &Tensor, row: usize, out: &mut [f32]) {
         mapped.read(self.start + row * self.strides[0], self.strides[1], out);
     }

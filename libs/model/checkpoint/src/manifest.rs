@@ -44,6 +44,10 @@ pub struct ArtifactSettings {
     pub reference_digest: Option<String>,
     /// BLAKE3 of the source's own report, if that report was reused instead of measuring again.
     pub brought_report_digest: Option<String>,
+    /// For an adapter that is served beside its base, the key of the base's artifact. Other artifacts leave the field
+    /// out, since it would change their keys.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub base_artifact: Option<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -105,6 +109,12 @@ impl Manifest {
             None => Ok(()),
         }
     }
+}
+
+/// One BLAKE3 hash of all the files.
+pub fn digest(hashes: &Hashes) -> String {
+    let lines: Vec<_> = hashes.iter().map(|(file, hash)| format!("{hash} {file}\n")).collect();
+    blake3::hash(lines.concat().as_bytes()).to_string()
 }
 
 pub fn hash_files(folder: &Path, files: &[&str]) -> Result<Hashes, Error> {

@@ -107,7 +107,28 @@ impl SubmissionStatus {
     }
 }
 
+impl Artifact {
+    /// The key of the model that a replica loads, and of the adapter that it applies, if there is one.
+    pub fn served_keys(&self) -> (&str, Option<&str>) {
+        if self.base_key.is_empty() { (&self.key, None) } else { (&self.base_key, Some(&self.key)) }
+    }
+
+    /// Its own key, and its base's if it has one.
+    pub fn keys(&self) -> impl Iterator<Item = &String> {
+        [&self.key, &self.base_key].into_iter().filter(|key| !key.is_empty())
+    }
+
+    /// Identifies the model that a replica loads. An artifact from an earlier release has only its key for that.
+    pub fn content(&self) -> &str {
+        if self.digest.is_empty() { &self.key } else { &self.digest }
+    }
+}
+
 impl DeploymentSpec {
+    pub fn adapter(&self) -> Option<&String> {
+        Some(&self.adapter_artifact).filter(|key| !key.is_empty())
+    }
+
     /// The artifact keys that are set: the chat model's, and then the reward model's.
     pub fn artifacts(&self) -> impl Iterator<Item = &String> {
         [&self.model_artifact, &self.reward_artifact].into_iter().filter(|key| !key.is_empty())

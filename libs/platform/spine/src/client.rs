@@ -15,6 +15,7 @@ use gauntlet_proto::v1::race_service_client::RaceServiceClient;
 use gauntlet_proto::v1::ranking_service_client::RankingServiceClient;
 use gauntlet_proto::v1::standings_service_client::StandingsServiceClient;
 use gauntlet_proto::v1::stress_service_client::StressServiceClient;
+use gauntlet_proto::v1::tenant_service_client::TenantServiceClient;
 use gauntlet_proto::v1::{
     Artifact, Deployment, ListDeploymentsRequest, ListRoundsRequest, ListSubmissionsRequest, QuantizeRequest, Round,
     Submission, SubmissionStatus,
@@ -38,6 +39,7 @@ pub type Races = RaceServiceClient<Channel>;
 pub type Ranking = RankingServiceClient<Channel>;
 pub type Standings = StandingsServiceClient<Channel>;
 pub type Stress = StressServiceClient<Channel>;
+pub type Tenants = TenantServiceClient<Channel>;
 
 macro_rules! clients {
     ($($name:ident: $client:ty),*) => {$(
@@ -49,7 +51,7 @@ macro_rules! clients {
 
 impl Channel {
     clients!(access: Access, deployer: Deployer, inference: Inference, intake: Intake, quantizer: Quantizer, ranking: Ranking, stress: Stress);
-    clients!(builder: Builder, campaigns: Campaigns, races: Races, standings: Standings);
+    clients!(builder: Builder, campaigns: Campaigns, races: Races, standings: Standings, tenants: Tenants);
 }
 
 /// Builds a request that both the client and the server abandon after `deadline`.

@@ -4,6 +4,8 @@ use http::StatusCode;
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
+use crate::deployment_id::{NOT_HERE_HEADER, is_not_here};
+
 /// A status for an HTTP caller, in OpenAI's error shape.
 pub struct HttpError(pub Status);
 
@@ -46,6 +48,7 @@ impl From<Status> for HttpError {
 
 impl IntoResponse for HttpError {
     fn into_response(self) -> Response {
-        (self.code(), Json(self.body())).into_response()
+        let marker = is_not_here(self.0.metadata().as_ref()).then_some([(NOT_HERE_HEADER, "1")]);
+        (self.code(), marker, Json(self.body())).into_response()
     }
 }

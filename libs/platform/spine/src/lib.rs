@@ -5,7 +5,7 @@ mod channel;
 pub mod client;
 mod connections;
 pub mod credentials;
-mod deployment_id;
+pub mod deployment_id;
 pub mod disk;
 mod http_error;
 mod layers;

@@ -15,7 +15,6 @@ use tonic::Status;
 use tracing::Instrument;
 
 use crate::client::{Channel, Deployer};
-pub use crate::deployment_id::DEPLOYMENT_VARIABLE;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(5);

@@ -72,7 +72,8 @@ fn a_streamed_pass_computes_what_transformers_does() {
         let passages = vec![Passage { segments: vec![0; tokens.len()], tokens }; 2];
         let text = Text { passages, ..Text::default() };
         let (model, cpu) = (Checkpoint::open(&recorded_model(name)).unwrap(), cpu());
-        let found = gate::measure(Runner { cpu: &cpu, progress: &|_, _, _| Ok(()) }, &model, None, &text).unwrap();
+        let found =
+            gate::measure(Runner { cpu: &cpu, progress: &|_, _, _| Ok(()) }, &model, None, None, &text).unwrap();
         let difference = found.perplexity.unwrap().ln() + logprobs.iter().sum::<f64>() / logprobs.len() as f64;
         assert!(difference.abs() < 1e-3, "{name}: {difference}");
     }

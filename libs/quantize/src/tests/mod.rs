@@ -33,7 +33,13 @@ fn limit(max_mean_kl: f64) -> QuantizationSettings {
 
 fn job(source: &Path, profile: &str, settings: QuantizationSettings) -> Job {
     let options = Options::resolve(profile, &settings, ChatSettings::default()).unwrap();
-    Job { source: Checkpoint::open(source).unwrap(), source_revision: None, reference: None, options }
+    Job {
+        source: Checkpoint::open(source).unwrap(),
+        source_revision: None,
+        base_revision: None,
+        reference: None,
+        options,
+    }
 }
 
 fn run_on(cpu: &Cpu, job: &Job) -> Result<(Made, TempDir), Error> {

@@ -4,6 +4,7 @@
 //! what depends on the deployment.
 
 use gauntlet_proto::v1::{DeploymentSpec, Endpoint};
+use gauntlet_spine::deployment_id::DEPLOYMENT_VARIABLE;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::trace;
 use kube::api::DynamicObject;
@@ -27,6 +28,7 @@ pub struct Manifests<'a> {
     /// The allowed host of its endpoint, if it has one.
     pub host: Option<String>,
     pub drain_seconds: u32,
+    pub adapter_memory_mib: u32,
     pub has_tls: bool,
 }
 
@@ -94,10 +96,9 @@ impl Manifests<'_> {
             json!({"name": "POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}),
         );
         push(&mut container["env"], json!({"name": trace::ENVIRONMENT_VARIABLE, "value": self.desired.traceparent}));
-        push(
-            &mut container["env"],
-            json!({"name": gauntlet_spine::replicas::DEPLOYMENT_VARIABLE, "value": self.desired.id}),
-        );
+        if !self.desired.is_pool() {
+            push(&mut container["env"], json!({"name": DEPLOYMENT_VARIABLE, "value": self.desired.id}));
+        }
         push(&mut container["ports"], json!({"name": "api", "containerPort": PORT}));
         container["startupProbe"] =
             json!({"httpGet": self.health(), "periodSeconds": 1, "failureThreshold": START_TIMEOUT.as_secs()});
@@ -106,7 +107,9 @@ impl Manifests<'_> {
 
         let resources = &mut container["resources"];
         resources["requests"]["ephemeral-storage"] = format!("{disk}Mi").into();
-        for bound in ["requests", "limits"] {
+        // Adapters come and go while a pool's pod runs, so it may grow by their budget.
+        let adapters = if self.desired.is_pool() && gpu_memory.is_none() { self.adapter_memory_mib.into() } else { 0 };
+        for (bound, memory) in [("requests", memory), ("limits", memory + adapters)] {
             resources[bound]["memory"] = format!("{memory}Mi").into();
             if gpu_memory.is_some() {
                 resources[bound][&self.args.gpu_resource] = "1".into();
@@ -127,6 +130,7 @@ impl Manifests<'_> {
     fn replica_args(&self) -> Vec<String> {
         let (spec, device) = (&self.desired.spec, if self.size.gpu_memory.is_some() { "cuda" } else { "cpu" });
         let mut args = vec![format!("--device={device}"), format!("--drain-seconds={}", self.drain_seconds)];
+        args.extend(self.desired.sharing_args(self.adapter_memory_mib));
         args.extend(spec.chat_settings.as_ref().map(|_| format!("--settings={FILES}/settings.json")));
         if let Some(Endpoint { url, key_secret }) = &spec.endpoint {
             args.extend((!key_secret.is_empty()).then(|| format!("--endpoint-key-file={FILES}/key")));

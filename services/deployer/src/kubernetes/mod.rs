@@ -80,6 +80,7 @@ pub async fn serve(
 struct Cluster {
     args: Args,
     drain_seconds: u32,
+    adapter_memory_mib: u32,
     artifacts: gauntlet_artifacts::Store,
     endpoints: Endpoints,
     changed: Signal,
@@ -104,6 +105,7 @@ impl Cluster {
         let cluster = Self {
             args,
             drain_seconds: config.args.drain_seconds,
+            adapter_memory_mib: config.args.adapter_memory_mib,
             artifacts: config.artifacts.clone(),
             endpoints: Endpoints::new(config)?,
             templates: Objects::watch::<PodTemplate>(&client, "", &changed),
@@ -132,6 +134,7 @@ impl Cluster {
             },
             host: spec.endpoint.as_ref().map(|endpoint| self.endpoints.allowed_host(endpoint)).transpose()?,
             drain_seconds: self.drain_seconds,
+            adapter_memory_mib: self.adapter_memory_mib,
             has_tls: credentials::has_tls(),
         };
         let template = &template.data["template"];
@@ -147,7 +150,7 @@ impl Cluster {
 
     async fn size_of(&self, spec: &DeploymentSpec) -> anyhow::Result<Size> {
         let (spare, mut bytes) = (self.args.spare_memory_mib.into(), 0);
-        for key in spec.artifacts() {
+        for key in spec.artifacts().chain(spec.adapter()) {
             let size = self.artifacts.size(&key.parse()?).await?;
             bytes += size.with_context(|| format!("the artifact {key} is missing from the store"))?;
         }

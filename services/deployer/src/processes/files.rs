@@ -16,6 +16,16 @@ pub fn name(deployment: &str, slot: usize, extension: &str) -> String {
     }
 }
 
+/// Gives a pool's first log a second name, so that a member's log is found by its own id.
+pub fn link_log(folder: &Path, pool: &str, member: &str) -> io::Result<()> {
+    let [shared, own] = [pool, member].map(|id| folder.join(name(id, 0, "log")));
+    fs::File::options().create(true).append(true).open(&shared)?;
+    match fs::hard_link(shared, own) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        linked => linked,
+    }
+}
+
 /// Deletes a removed deployment's settings, and moves its logs among the few that are kept.
 pub fn clear(folder: &Path, deployment: &str) -> io::Result<()> {
     let ended = folder.join("ended");

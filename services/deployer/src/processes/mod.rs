@@ -52,10 +52,24 @@ impl Backend for Launcher {
     }
 
     async fn remove(&self, desired: &Desired) -> anyhow::Result<()> {
-        // Files that cannot be deleted must not keep the deployment from ending.
-        if let Err(error) = files::clear(&self.folder, &desired.id) {
-            tracing::warn!(deployment = desired.id, %error, "cannot delete its replicas' files");
-        }
+        self.leave(&desired.id);
         Ok(())
+    }
+
+    fn fetches_into(&self) -> Option<&gauntlet_artifacts::Store> {
+        Some(&self.artifacts)
+    }
+
+    fn join(&self, pool: &str, member: &str) {
+        if let Err(error) = files::link_log(&self.folder, pool, member) {
+            tracing::warn!(deployment = member, %error, "cannot link its pool's log");
+        }
+    }
+
+    fn leave(&self, deployment: &str) {
+        // Files that cannot be deleted must not keep the deployment from ending.
+        if let Err(error) = files::clear(&self.folder, deployment) {
+            tracing::warn!(deployment, %error, "cannot delete its replicas' files");
+        }
     }
 }

@@ -13,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::{Held, Store};
 use gauntlet_spine::client::Channel;
+use gauntlet_spine::deployment_id::DEPLOYMENT_VARIABLE;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::{back_off, credentials, trace};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
@@ -39,10 +40,11 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(7);
 
 pub struct Launcher {
     command: Vec<OsString>,
-    artifacts: Store,
+    pub(super) artifacts: Store,
     gpus: Option<Gpus>,
     pub(super) endpoints: Endpoints,
     drain_seconds: u32,
+    adapter_memory_mib: u32,
     /// Each replica's log and settings.
     pub(super) folder: PathBuf,
 }
@@ -58,6 +60,7 @@ impl Launcher {
             gpus: (!config.gpus.is_empty()).then(|| Gpus::new(config.gpus.clone())),
             endpoints: Endpoints::new(config)?,
             drain_seconds: config.args.drain_seconds,
+            adapter_memory_mib: config.args.adapter_memory_mib,
             folder,
         })
     }
@@ -83,7 +86,8 @@ impl Launcher {
             held = self.artifacts_of(desired) => held?,
             () = slot.spare() => return Ok(()),
         };
-        let artifacts = held.iter().map(|held| std::path::absolute(&held.folder)).collect::<Result<Vec<_>, _>>()?;
+        let models = held.iter().take(desired.spec.artifacts().count());
+        let artifacts = models.map(|held| std::path::absolute(&held.folder)).collect::<Result<Vec<_>, _>>()?;
         let settings = self.write_settings(slot)?;
         let mut place = None;
         if let Some(gpus) = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none()) {
@@ -118,10 +122,10 @@ impl Launcher {
         failure.map_or(Ok(()), Err)
     }
 
-    /// Fetches and pins the chat model's artifact, and then the reward model's.
+    /// Fetches and pins the artifacts of the chat model, the reward model and the adapter, in that order.
     async fn artifacts_of(&self, Desired { spec, .. }: &Desired) -> anyhow::Result<Vec<Held>> {
         let mut held = Vec::new();
-        for key in spec.artifacts() {
+        for key in spec.artifacts().chain(spec.adapter()) {
             held.push(self.artifacts.hold(&key.parse()?).await?);
         }
         Ok(held)
@@ -144,7 +148,9 @@ impl Launcher {
     ) -> anyhow::Result<Child> {
         let (mut command, spec) = (Command::new(&self.command[0]), &slot.desired.spec);
         command.args(&self.command[1..]).args(["--supervised", "--json", "--listen", "127.0.0.1:0"]);
-        command.arg(format!("--drain-seconds={}", self.drain_seconds));
+        command
+            .arg(format!("--drain-seconds={}", self.drain_seconds))
+            .args(slot.desired.sharing_args(self.adapter_memory_mib));
         for (index, artifact) in artifacts.iter().enumerate() {
             command.args((index > 0).then_some("--reward-model")).arg(artifact);
         }
@@ -164,7 +170,7 @@ impl Launcher {
             command.args(["--endpoint", &endpoint.url, "--", &spec.endpoint_model]);
         }
         command.env(trace::ENVIRONMENT_VARIABLE, trace::current()).envs(credentials::environment());
-        command.env(gauntlet_spine::replicas::DEPLOYMENT_VARIABLE, &slot.desired.id);
+        command.envs((!slot.desired.is_pool()).then_some((DEPLOYMENT_VARIABLE, &slot.desired.id)));
         command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())

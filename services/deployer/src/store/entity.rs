@@ -20,6 +20,8 @@ pub mod deployment {
         pub wanted: i32,
         /// An encoded `Deployment`, with only what its supervisor sees of the replicas.
         pub observed: Option<Vec<u8>>,
+        /// For a member of a pool, the pool's id. Such a row has no lease: whoever holds the pool looks after it.
+        pub pool: Option<String>,
     }
 
     #[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]

@@ -39,9 +39,10 @@ impl Store {
 
     /// Takes every deployment that is free, and returns all that `own` holds.
     pub async fn claim(&self, own: &str) -> Result<Vec<Record>, DbErr> {
-        let free = Entity::update_many().filter(Column::Lease.is_null());
+        self.keep_pools().await?;
+        let free = Entity::update_many().filter(Column::Lease.is_null()).filter(Column::Pool.is_null());
         free.col_expr(Column::Lease, Expr::value(own)).exec(&self.0).await?;
-        self.records(Entity::find().filter(Column::Lease.eq(own))).await
+        self.with_members(self.records(Entity::find().filter(Column::Lease.eq(own))).await?).await
     }
 
     /// Records the state of a deployment's replicas. Returns false if the lease `own` does not hold it.

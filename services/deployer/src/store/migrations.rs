@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -60,5 +60,24 @@ impl MigrationTrait for V2 {
         let mut table = Table::create();
         table.table("deployer_leases").col(string("id").primary_key()).col(big_integer("renewals"));
         manager.create_table(table).await
+    }
+}
+
+struct V3;
+
+impl MigrationName for V3 {
+    fn name(&self) -> &str {
+        "v3_pools"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V3 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        manager.alter_table(Table::alter().table("deployments").add_column(string_null("pool")).take()).await
     }
 }

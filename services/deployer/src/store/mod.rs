@@ -3,6 +3,7 @@
 mod entity;
 mod leases;
 mod migrations;
+mod pools;
 #[cfg(test)]
 mod tests;
 
@@ -15,12 +16,29 @@ use sea_orm::{
 };
 
 use self::entity::deployment::{ActiveModel, Column, Entity, Model};
+use crate::pool;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Desired {
     pub id: String,
     pub spec: DeploymentSpec,
     pub traceparent: String,
+}
+
+impl Desired {
+    pub fn is_pool(&self) -> bool {
+        self.id.starts_with(pool::ID_PREFIX)
+    }
+
+    /// The flags that tell a replica of its pool or its adapter. A replica with one adapter of its own has no budget.
+    pub fn sharing_args(&self, adapter_memory_mib: u32) -> Vec<String> {
+        let (flag, budget) = match self.spec.adapter() {
+            _ if self.is_pool() => (format!("--pool={}", self.id), adapter_memory_mib),
+            Some(key) => (format!("--adapter-artifact={key}"), u32::MAX),
+            None => return Vec::new(),
+        };
+        vec![flag, format!("--adapter-memory-mib={budget}")]
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -32,11 +50,17 @@ pub struct Record {
     pub ending: bool,
     pub wanted: u32,
     observed: Deployment,
+    /// A pool that was claimed has its members here, by id.
+    pub members: Vec<Record>,
 }
 
 impl Record {
     pub fn shows(&self, wanted: u32, observed: &Deployment) -> bool {
         self.wanted == wanted && self.observed == *observed
+    }
+
+    pub fn addresses(&self) -> &[String] {
+        &self.observed.addresses
     }
 
     pub fn state(&self) -> ReplicaState {
@@ -57,6 +81,7 @@ impl TryFrom<Model> for Record {
             ending: row.ending,
             wanted: row.wanted.unsigned_abs(),
             observed: gauntlet_db::decode(&row.observed.unwrap_or_default())?,
+            members: Vec::new(),
         })
     }
 }
@@ -86,6 +111,7 @@ impl Store {
             spec: Set(spec.clone()),
             traceparent: Set(desired.traceparent.clone()),
             expires_at: Set(expires_at),
+            pool: Set(pool::id_of(&desired.spec)),
             ..ActiveModel::default()
         };
         let keep_existing = OnConflict::column(Column::Id).do_nothing().to_owned();
@@ -99,15 +125,16 @@ impl Store {
         Entity::find_by_id(text(id)).one(&self.0).await?.map(Record::try_from).transpose()
     }
 
-    /// Lists deployments by id, except those that are being deleted.
+    /// Lists deployments by id, except pools and those that are being deleted.
     pub async fn list(&self, after: &str, limit: u64) -> Result<Vec<Record>, DbErr> {
         let present = Entity::find().filter(Column::Id.gt(text(after))).filter(Column::Ending.eq(false));
-        self.records(present.order_by_asc(Column::Id).limit(limit)).await
+        self.records(present.filter(pools::is_pool().not()).order_by_asc(Column::Id).limit(limit)).await
     }
 
+    /// The ids of those that have replicas of their own.
     #[cfg(feature = "kubernetes")]
     pub async fn ids(&self) -> Result<Vec<String>, DbErr> {
-        Entity::find().select_only().column(Column::Id).into_tuple().all(&self.0).await
+        Entity::find().filter(Column::Pool.is_null()).select_only().column(Column::Id).into_tuple().all(&self.0).await
     }
 
     pub async fn scale(&self, id: &str, scaling: Scaling) -> Result<(), DbErr> {

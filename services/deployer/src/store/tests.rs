@@ -84,7 +84,54 @@ async fn its_bounds_and_calls_to_wake_reach_the_holder(location: Location) {
     assert_eq!((record.scaling, record.wakes), (scaling, 1));
 }
 
+fn member(id: &str, model: &str) -> Desired {
+    let mut member = desired(id, model);
+    member.spec.pool = "p".into();
+    member
+}
+
+async fn one_copy_holds_a_pool_for_as_long_as_it_has_members(location: Location) {
+    let store = Store::open(&location).await.unwrap();
+    for id in ["a", "b"] {
+        store.put(&member(id, "x"), None).await.unwrap();
+    }
+    let claims = futures::future::try_join_all(["first", "second"].map(|lease| store.claim(lease))).await.unwrap();
+    let (holder, other) = if claims[0].is_empty() { ("second", "first") } else { ("first", "second") };
+    let [pool] = <[_; 1]>::try_from(claims.concat()).unwrap();
+    assert_eq!([ids(pool.members), ids(store.list("", 10).await.unwrap())], [["a", "b"], ["a", "b"]]);
+
+    store.end("a").await.unwrap();
+    store.forget_member(other, "pool+p", "a").await.unwrap();
+    assert!(store.get("a").await.unwrap().is_some() && !store.claim(holder).await.unwrap()[0].ending);
+    store.forget_member(holder, "pool+p", "a").await.unwrap();
+    store.end("b").await.unwrap();
+    assert!(store.get("a").await.unwrap().is_none() && store.claim(holder).await.unwrap()[0].ending);
+
+    // A member that arrives while its pool ends gets a new one.
+    store.put(&member("c", "x"), None).await.unwrap();
+    store.forget(holder, "pool+p").await.unwrap();
+    assert!(!store.claim(holder).await.unwrap()[0].ending);
+}
+
+async fn a_pool_takes_a_members_artifact_only_once_it_has_no_replica(location: Location) {
+    let store = Store::open(&location).await.unwrap();
+    let artifact = async || store.claim("first").await.unwrap().remove(0).desired.spec.model_artifact;
+    store.put(&member("a", "x"), None).await.unwrap();
+    artifact().await;
+    store
+        .observe("first", "pool+p", 1, &Deployment { addresses: vec!["127.0.0.1:1".into()], ..ready() })
+        .await
+        .unwrap();
+    store.put(&member("b", "y"), None).await.unwrap();
+    store.end("a").await.unwrap();
+    assert_eq!(artifact().await, "x");
+    store.observe("first", "pool+p", 1, &Deployment::default()).await.unwrap();
+    assert_eq!(artifact().await, "y");
+}
+
 gauntlet_db::on_both_databases!(
+    one_copy_holds_a_pool_for_as_long_as_it_has_members,
+    a_pool_takes_a_members_artifact_only_once_it_has_no_replica,
     a_repeated_put_renews_the_lifetime_unless_its_spec_differs,
     copies_that_claim_at_once_never_share_a_deployment,
     a_lease_that_was_renewed_meanwhile_is_not_revoked,

@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::State;
+use axum::http::HeaderMap;
 use axum::routing::post;
 use axum::{Json, Router};
 use gauntlet_checkpoint::Classes;
@@ -23,6 +24,7 @@ use gauntlet_text::DecisionPrompt;
 use self::question::Question;
 use crate::error::Error;
 use crate::replica::{ClassifierHead, Replica, best_first};
+use crate::tenants::Tenants;
 
 const MAX_QUESTIONS: usize = 2048;
 const MAX_OPTIONS_IN_ALL: usize = 32_768;
@@ -77,11 +79,12 @@ impl Answerer {
     }
 }
 
-pub fn routes(replica: Arc<Replica>) -> Router {
-    let respond = async |State(replica): State<Arc<Replica>>, body: Bytes| {
+pub fn routes(tenants: Arc<Tenants>) -> Router {
+    let respond = async |State(tenants): State<Arc<Tenants>>, headers: HeaderMap, body: Bytes| {
+        let replica = tenants.find_model(&headers, &body)?;
         system_one::respond(&replica, body).await.map(Json).map_err(|error| HttpError(error.into()))
     };
-    Router::new().route(SYSTEM_ONE, post(respond)).with_state(replica)
+    Router::new().route(SYSTEM_ONE, post(respond)).with_state(tenants)
 }
 
 pub async fn decide(replica: &Replica, request: api::DecideRequest) -> Result<api::DecideResponse, Error> {

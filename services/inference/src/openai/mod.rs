@@ -11,6 +11,7 @@ use std::sync::Arc;
 
 use axum::body::Bytes;
 use axum::extract::{Path, State};
+use axum::http::HeaderMap;
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use gauntlet_spine::HttpError;
@@ -18,29 +19,34 @@ use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS}
 use gauntlet_text::Tokenizer;
 
 use crate::error::Error;
-use crate::replica::Replica;
+use crate::tenants::Tenants;
 
-pub fn routes(replica: Arc<Replica>) -> Router {
-    let complete = async |State(replica): State<Arc<Replica>>, body: Bytes| {
-        completion::complete(replica, &body).await.map_err(|error| HttpError(error.into()))
+pub fn routes(tenants: Arc<Tenants>) -> Router {
+    let complete = async |State(tenants): State<Arc<Tenants>>, headers: HeaderMap, body: Bytes| {
+        completion::complete(tenants.find_model(&headers, &body)?, &body).await.map_err(|error| HttpError(error.into()))
     };
-    let chat = async |State(replica): State<Arc<Replica>>, body: Bytes| {
-        chat::complete(replica, &body).await.map_err(|error| HttpError(error.into()))
+    let chat = async |State(tenants): State<Arc<Tenants>>, headers: HeaderMap, body: Bytes| {
+        chat::complete(tenants.find_model(&headers, &body)?, &body).await.map_err(|error| HttpError(error.into()))
     };
     let started = gauntlet_spine::now_millis() / 1000;
     let model = move |id: &str| openai::model(id, started, "gauntlet");
-    // `vllm bench serve` finds the model's tokenizer by its `root`.
-    let mut listed = model(&replica.model);
-    listed["root"] = replica.model.clone().into();
-    let is_listed = replica.tokenizer.is_some() || replica.decision_prompt.is_some();
-    let list = openai::list(is_listed.then_some(listed).into_iter());
+    let list = async move |State(tenants): State<Arc<Tenants>>| {
+        let (base, names) = (&tenants.base, tenants.names());
+        let is_listed = base.tokenizer.is_some() || base.decision_prompt.is_some();
+        Json(openai::list(names.iter().filter(|_| is_listed).map(|name| {
+            // `vllm bench serve` finds the model's tokenizer by its `root`.
+            let mut listed = model(name);
+            listed["root"] = base.model.clone().into();
+            listed
+        })))
+    };
     Router::new()
         .route(COMPLETIONS, post(complete))
         .route(CHAT_COMPLETIONS, post(chat))
-        .route(MODELS, get(async move || Json(list)))
-        // A replica answers to any name.
+        .route(MODELS, get(list))
+        // A replica of one model answers to any name.
         .route(MODEL, get(async move |Path(id): Path<String>| Json(model(&id))))
-        .with_state(replica)
+        .with_state(tenants)
 }
 
 fn spell(tokenizer: &Tokenizer, token: u32, as_id: bool) -> Result<String, Error> {

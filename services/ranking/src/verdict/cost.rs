@@ -20,7 +20,8 @@ fn work(submission: &Submission) -> Option<impl PartialEq> {
     let (spec, artifact) = (submission.spec.as_ref()?, submission.artifact.as_ref()?);
     let limits = spec.generation_params.as_ref().map(|it| [it.best_of, it.max_input_tokens, it.max_output_tokens]);
     let thinking = spec.generation_params.as_ref().map(|it| (&it.chat_template_kwargs, it.thinking_token_budget));
-    Some((artifact.size_bytes, &artifact.quantization, &spec.reward_model, limits, thinking))
+    // An adapter is left out, since it costs nothing once it is merged.
+    Some((artifact.size_bytes - artifact.adapter_bytes, &artifact.quantization, &spec.reward_model, limits, thinking))
 }
 
 /// Whether `own` is cheaper by more than noise. Two fine-tunes that do the same work count as costing the same,

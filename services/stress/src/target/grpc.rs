@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn a_lack_of_memory_is_known_by_its_trailer_and_not_by_its_words() {
         let kind = |status: Status| Failure::from(status).kind;
-        assert_eq!(kind(gauntlet_spine::out_of_memory::status("full".into())), FailureKind::OutOfMemory);
+        assert_eq!(kind(gauntlet_spine::out_of_memory::mark(Status::internal("full"))), FailureKind::OutOfMemory);
         assert_eq!(kind(Status::invalid_argument("\"out of memory\" is no option")), FailureKind::Rejected);
     }
 }

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{BLOCK_TOKENS, BlockId};
+use crate::{AdapterId, BLOCK_TOKENS, BlockId};
 
 /// Only this many idle short-lived blocks are kept. That is enough for a question's options to share its tokens.
 const SHORT_LIVED_BLOCKS: usize = 64;
@@ -13,6 +13,13 @@ const SHORT_LIVED_BLOCKS: usize = 64;
 /// Identifies the content of a prefix of whole blocks. Blocks are reused, but these ids never are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Prefix(u64);
+
+impl Prefix {
+    /// The empty prefix. Each adapter has its own, so none ever finds another's blocks.
+    pub fn start_of(adapter: Option<AdapterId>) -> Self {
+        Self(adapter.map_or(0, |id| u64::MAX - u64::from(id)))
+    }
+}
 
 type BlockKey = (Prefix, [u32; BLOCK_TOKENS]);
 
@@ -130,9 +137,8 @@ impl BlockPool {
         }
     }
 
-    /// Returns the cached blocks that `tokens` starts with.
-    pub fn find(&self, tokens: &[u32]) -> Vec<CachedBlock> {
-        let mut prefix = Prefix::default();
+    /// Returns the cached blocks after `prefix` that `tokens` starts with.
+    pub fn find(&self, mut prefix: Prefix, tokens: &[u32]) -> Vec<CachedBlock> {
         let next = |chunk: &[u32; BLOCK_TOKENS]| {
             self.remembered.get(&(prefix, *chunk)).copied().inspect(|block| prefix = block.prefix)
         };

@@ -10,9 +10,10 @@ use std::ops::Range;
 
 pub use self::blocks::Lifetime;
 use self::blocks::{BlockPool, Prefix};
+pub use self::resume::Prompt;
 pub use self::shape::{CacheShape, blocks_for_any_prompt, blocks_needed, states_needed};
 use self::states::StatePool;
-use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, StateId, StateRun};
+use crate::{AdapterId, BLOCK_TOKENS, Batch, BlockCopy, BlockId, StateId, StateRun};
 
 /// What one prompt or candidate holds.
 #[derive(Clone, Default)]
@@ -24,6 +25,7 @@ pub struct Sequence {
     /// The windowed tables hold no block before this index. Their earlier entries are stale.
     window_start: usize,
     state: Option<StateId>,
+    adapter: Option<AdapterId>,
     /// The id of its tokens, as far as they are in the prefix cache.
     prefix: Prefix,
 }
@@ -140,6 +142,7 @@ impl CacheManager {
         for (table, kv) in sequence.tables[1..].iter().zip(&mut batch.windowed_kv) {
             kv.push(positions.clone(), &table[..length]);
         }
+        sequence.adapter.into_iter().for_each(|adapter| batch.adapt(first_row, adapter));
         if self.has_states() {
             self.advance_state(sequence, first_row..batch.tokens.len(), batch);
         }
@@ -154,7 +157,7 @@ impl CacheManager {
 
     /// Keeps the state as it is after `tokens`, which must be all that the sequence has computed.
     pub fn snapshot(&mut self, sequence: &Sequence, tokens: &[u32]) {
-        sequence.state.into_iter().for_each(|state| self.states.keep_as_snapshot(state, tokens));
+        sequence.state.into_iter().for_each(|state| self.states.keep_as_snapshot(state, sequence.adapter, tokens));
     }
 
     /// Puts the sequence's next block, which has the index `at`, in the prefix cache.

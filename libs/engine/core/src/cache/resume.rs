@@ -5,7 +5,14 @@
 
 use super::blocks::{CachedBlock, Prefix};
 use super::{CacheManager, Sequence};
-use crate::{BLOCK_TOKENS, Batch, BlockCopy, BlockId, StateId};
+use crate::{AdapterId, BLOCK_TOKENS, Batch, BlockCopy, BlockId, StateId};
+
+/// Tokens, and the adapter that they are computed with.
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    pub tokens: &'a [u32],
+    pub adapter: Option<AdapterId>,
+}
 
 /// A prompt that was admitted.
 pub struct Resumed {
@@ -29,17 +36,17 @@ impl CacheManager {
     /// Cached tokens produce no logits, so at most the first `skippable` are taken from the cache.
     pub fn admit(
         &mut self,
-        prompt: &[u32],
+        Prompt { tokens: prompt, adapter }: Prompt<'_>,
         skippable: usize,
         step_tokens: usize,
         spare_blocks: usize,
         batch: &mut Batch,
     ) -> Option<Resumed> {
-        let mut cached = self.blocks.find(&prompt[..skippable]);
+        let mut cached = self.blocks.find(Prefix::start_of(adapter), &prompt[..skippable]);
         let whole = cached.len() * BLOCK_TOKENS;
         // At least one token is left to compute, so a copy never sits in an empty batch, which would not run.
         let rest = prompt.get(whole..skippable.min(prompt.len() - 1)).unwrap_or_default();
-        let part = self.blocks.find_part(prefix_of(&cached), rest);
+        let part = self.blocks.find_part(prefix_of(adapter, &cached), rest);
         let seen_before = whole + part.map_or(0, |(_, tokens)| tokens);
         cached.extend(part.map(|(block, _)| block));
 
@@ -52,17 +59,19 @@ impl CacheManager {
             idle + full + windowed * self.shape.windowed_tables() + spare_blocks <= self.blocks.available()
         };
         // Starting within a block holds that block beside its copy, and there may be room only for the copy.
-        let points = [1, BLOCK_TOKENS].into_iter().map(|unit| self.resume_point(&prompt[..seen_before], &cached, unit));
+        let seen = Prompt { tokens: &prompt[..seen_before], adapter };
+        let points = [1, BLOCK_TOKENS].into_iter().map(|unit| self.resume_point(seen, &cached, unit));
         let point = points.into_iter().find(fits)?;
         if batch.state_runs.iter().any(|run| Some(run.to) == point.snapshot) {
             return None;
         }
-        Some(Resumed { sequence: self.start(&point, &cached, lengths(&point), batch), seen_before })
+        Some(Resumed { sequence: self.start(adapter, &point, &cached, lengths(&point), batch), seen_before })
     }
 
     /// Returns the furthest point within `tokens` whose position is a multiple of `unit`.
-    fn resume_point(&self, tokens: &[u32], cached: &[CachedBlock], unit: usize) -> ResumePoint {
-        let mut options = Vec::from_iter(self.states.snapshots_of(tokens).map(|(length, id)| (length, Some(id))));
+    fn resume_point(&self, Prompt { tokens, adapter }: Prompt<'_>, cached: &[CachedBlock], unit: usize) -> ResumePoint {
+        let mut options =
+            Vec::from_iter(self.states.snapshots_of(adapter, tokens).map(|(length, id)| (length, Some(id))));
         if !self.has_states() {
             options.extend((0..tokens.len()).step_by(BLOCK_TOKENS).chain([tokens.len()]).map(|at| (at, None)));
         }
@@ -85,6 +94,7 @@ impl CacheManager {
     /// `lengths` has the blocks of the full table, and of each windowed one.
     fn start(
         &mut self,
+        adapter: Option<AdapterId>,
         point: &ResumePoint,
         cached: &[CachedBlock],
         lengths: [usize; 2],
@@ -106,11 +116,11 @@ impl CacheManager {
             self.lent_blocks.extend(part);
             tables.push(table);
         }
-        let prefix = prefix_of(&cached[..whole]);
-        Sequence { computed: point.position, tables, window_start, state: point.snapshot, prefix }
+        let prefix = prefix_of(adapter, &cached[..whole]);
+        Sequence { computed: point.position, tables, window_start, state: point.snapshot, adapter, prefix }
     }
 }
 
-fn prefix_of(blocks: &[CachedBlock]) -> Prefix {
-    blocks.last().map(|block| block.prefix).unwrap_or_default()
+fn prefix_of(adapter: Option<AdapterId>, blocks: &[CachedBlock]) -> Prefix {
+    blocks.last().map_or(Prefix::start_of(adapter), |block| block.prefix)
 }

@@ -3,13 +3,13 @@
 //! A state sums up all the tokens before it, so unlike keys and values it cannot be cut back to a shorter prefix. A
 //! snapshot is a state that is kept unchanged, with its tokens, for other sequences to start from.
 
-use crate::StateId;
+use crate::{AdapterId, StateId};
 
 #[derive(Clone, Default)]
 struct Slot {
     holders: u32,
-    /// The tokens that the state has read, if it is a snapshot.
-    snapshot: Option<Vec<u32>>,
+    /// If the state is a snapshot, the adapter that it was computed with, and the tokens that it has read.
+    snapshot: Option<(Option<AdapterId>, Vec<u32>)>,
     used_at: u64,
 }
 
@@ -57,14 +57,15 @@ impl StatePool {
         matches!(self.slots[id as usize], Slot { holders: 1, snapshot: None, .. })
     }
 
-    pub fn keep_as_snapshot(&mut self, id: StateId, tokens: &[u32]) {
-        self.slots[id as usize].snapshot = Some(tokens.to_vec());
+    pub fn keep_as_snapshot(&mut self, id: StateId, adapter: Option<AdapterId>, tokens: &[u32]) {
+        self.slots[id as usize].snapshot = Some((adapter, tokens.to_vec()));
     }
 
     /// The snapshots that `tokens` starts with, each with its length.
-    pub fn snapshots_of(&self, tokens: &[u32]) -> impl Iterator<Item = (usize, StateId)> {
-        let matching = |(id, slot): (StateId, &Slot)| {
-            slot.snapshot.as_ref().filter(|theirs| tokens.starts_with(theirs)).map(|theirs| (theirs.len(), id))
+    pub fn snapshots_of(&self, adapter: Option<AdapterId>, tokens: &[u32]) -> impl Iterator<Item = (usize, StateId)> {
+        let matching = move |(id, slot): (StateId, &Slot)| {
+            let (_, theirs) = slot.snapshot.as_ref().filter(|(computed_with, _)| *computed_with == adapter)?;
+            tokens.starts_with(theirs).then_some((theirs.len(), id))
         };
         (0..).zip(&self.slots).filter_map(matching)
     }

@@ -1,5 +1,8 @@
 //! The buffers that a model's layers work in. They are reused from step to step.
 
+use gauntlet_checkpoint::Projection;
+
+use super::adapters::LayerProducts;
 use crate::Output::{Add, Replace};
 use crate::{Backend, NormWeights};
 
@@ -20,15 +23,15 @@ impl<Rows> Activations<Rows> {
     /// Adds `mixed` × `projection` to the residual stream, through `norm` if there is one.
     pub fn add_residual<B: Backend<Rows = Rows>>(
         &mut self,
-        ops: &B,
-        projection: &B::Matrix,
+        products: &LayerProducts<'_, B>,
+        projection: (Projection, &B::Matrix),
         norm: Option<&NormWeights<Rows>>,
     ) {
         match norm {
-            None => ops.linear(&self.mixed, projection, Add, &mut self.hidden),
+            None => products.linear(&self.mixed, projection, Add, &mut self.hidden),
             Some(norm) => {
-                ops.linear(&self.mixed, projection, Replace, &mut self.normed);
-                ops.normalize(&self.normed, norm, Add, &mut self.hidden);
+                products.linear(&self.mixed, projection, Replace, &mut self.normed);
+                products.ops.normalize(&self.normed, norm, Add, &mut self.hidden);
             }
         }
     }

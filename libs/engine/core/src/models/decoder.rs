@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use gauntlet_checkpoint as checkpoint;
+use gauntlet_checkpoint::{self as checkpoint, AdapterWeights, Projection};
 
 use super::activations::Activations;
+use super::adapters::{Adapters, LayerProducts};
 use super::caches::Caches;
 use super::feed_forward::LoadedFeedForward;
 use super::loader::Loader;
@@ -12,7 +13,7 @@ use super::mixer::{LoadedMixer, MixerContext};
 use super::rope::RopeTables;
 use super::{AsyncScheduling, CacheSize, CausalModel, DecoderShape};
 use crate::Output::{Add, Replace};
-use crate::{Backend, Batch, Fault, LoadError, NormWeights, Sampler};
+use crate::{AdapterId, Backend, Batch, Fault, LoadError, NormWeights, Sampler};
 
 /// Logits are computed this many at a time, since those of a whole step can take hundreds of megabytes.
 const LOGITS_AT_ONCE: usize = 4 << 20;
@@ -29,6 +30,7 @@ pub struct DecoderGraph<B: Backend> {
     norm: NormWeights<B::Rows>,
     ropes: RopeTables<B>,
     caches: Caches<B>,
+    adapters: Adapters<B>,
     buffers: Activations<B::Rows>,
     logits: B::Rows,
     /// The layers whose outputs are kept, counted from 1, each with its rows from the last batch.
@@ -84,6 +86,7 @@ impl<B: Backend> DecoderGraph<B> {
             norm,
             ropes,
             caches,
+            adapters: Adapters::new(loader.is_quantized()),
             buffers: Activations::default(),
             logits: B::Rows::default(),
             taps: Vec::new(),
@@ -103,14 +106,20 @@ impl<B: Backend> DecoderGraph<B> {
         if let Some(table) = &self.position_embedding {
             ops.embed(table, &batch.positions, 1.0, Add, &mut buffers.hidden);
         }
+        let (all_runs, output_runs) = (self.adapters.of(&batch.adapters), self.adapters.of(&batch.output_adapters()));
         for (index, layer) in self.layers.iter().enumerate() {
             // No later layer reads the last one's other rows, so it computes only the outputs.
             let is_last = index + 1 == self.layers.len();
             let only_outputs = (is_last && batch.outputs.len() < batch.tokens.len()).then_some(&*output_views);
             let context = MixerContext { batch, only_outputs, ropes: &self.ropes, caches: &mut self.caches };
-            let Some(projection) = layer.mixer.forward(ops, &layer.before_mixer, context, buffers) else { return };
-            buffers.add_residual(ops, projection, layer.after_mixer.as_ref());
-            layer.feed_forward.forward(ops, &layer.before_feed_forward, layer.after_feed_forward.as_ref(), buffers);
+            let products = &mut LayerProducts { ops, layer: index, runs: &all_runs };
+            let Some(out) = layer.mixer.forward(products, &layer.before_mixer, context, buffers) else { return };
+            if only_outputs.is_some() {
+                products.runs = &output_runs;
+            }
+            buffers.add_residual(products, (Projection::MixerOut, out), layer.after_mixer.as_ref());
+            let (before, after) = (&layer.before_feed_forward, layer.after_feed_forward.as_ref());
+            layer.feed_forward.forward(products, before, after, buffers);
 
             for (_, tap) in self.taps.iter_mut().filter(|(tapped, _)| *tapped == index + 1 && !batch.outputs.is_empty())
             {
@@ -154,6 +163,14 @@ impl<B: Backend> CausalModel for DecoderGraph<B> {
             take(self.backend.download(&mut self.buffers.normed)?);
         }
         self.backend.flush()
+    }
+
+    fn load_adapter(&mut self, id: AdapterId, weights: &AdapterWeights) -> Result<(), Fault> {
+        self.adapters.load(&self.backend, id, weights)
+    }
+
+    fn unload_adapter(&mut self, id: AdapterId) {
+        self.adapters.unload(id);
     }
 
     fn use_idle_time(&mut self) -> bool {

@@ -1,8 +1,10 @@
 //! The part of a decoder's layer that works on each token alone.
 
 use gauntlet_checkpoint as checkpoint;
+use gauntlet_checkpoint::Projection::{Down, Up};
 
 use super::activations::Activations;
+use super::adapters::LayerProducts;
 use super::loader::{LoadedMlp, Loader};
 use crate::Output::{Add, Replace};
 use crate::{Backend, LoadError, NormWeights};
@@ -38,19 +40,19 @@ impl<B: Backend> LoadedFeedForward<B> {
     /// Reads the residual stream through `norm`, and adds its result to the stream, through `after` if there is one.
     pub fn forward(
         &self,
-        ops: &B,
+        products: &LayerProducts<'_, B>,
         norm: &NormWeights<B::Rows>,
         after: Option<&NormWeights<B::Rows>>,
         buffers: &mut Activations<B::Rows>,
     ) {
         match self {
             Self::Mlp(LoadedMlp { up, down }) => {
-                ops.normalized_linear(&buffers.hidden, norm, up, &mut buffers.normed, &mut buffers.mixed);
-                buffers.add_residual(ops, down, after);
+                products.normalized_linear(&buffers.hidden, norm, (Up, up), &mut buffers.normed, &mut buffers.mixed);
+                buffers.add_residual(products, (Down, down), after);
             }
             Self::Experts(mixture) => {
                 assert!(after.is_none(), "no family has a norm after its experts");
-                mixture.forward(ops, norm, buffers);
+                mixture.forward(products, norm, buffers);
             }
         }
     }
@@ -59,7 +61,7 @@ impl<B: Backend> LoadedFeedForward<B> {
 impl<B: Backend> LoadedMixture<B> {
     fn forward(
         &self,
-        ops: &B,
+        products @ LayerProducts { ops, .. }: &LayerProducts<'_, B>,
         norm: &NormWeights<B::Rows>,
         Activations { hidden, normed, control, mixed, .. }: &mut Activations<B::Rows>,
     ) {
@@ -67,12 +69,12 @@ impl<B: Backend> LoadedMixture<B> {
         ops.linear(normed, &self.router, Replace, control);
         ops.mix_experts(normed, control, &self.experts, hidden);
         let Some(LoadedMlp { up, down }) = &self.shared else { return };
-        ops.linear(normed, up, Replace, mixed);
+        products.linear(normed, (Up, up), Replace, mixed);
         if let Some(gate) = &self.shared_gate {
             // The down projection is linear, so weighting its input weights its result.
             ops.linear(normed, gate, Replace, control);
             ops.gate(mixed, control, 0..1);
         }
-        ops.linear(mixed, down, Add, hidden);
+        products.linear(mixed, (Down, down), Add, hidden);
     }
 }

@@ -29,7 +29,11 @@ impl<'a, B: Backend> Loader<'a, B> {
     }
 
     pub fn cache_layout(&self, layers: usize, heads: Heads) -> CacheLayout {
-        CacheLayout { layers, heads, narrow: self.profile != Profile::None }
+        CacheLayout { layers, heads, narrow: self.is_quantized() }
+    }
+
+    pub fn is_quantized(&self) -> bool {
+        self.profile != Profile::None
     }
 
     /// Loads an embedding, a head or another matrix outside the layers.

@@ -1,8 +1,10 @@
 //! The part of a decoder's layer that carries information between tokens.
 
+use gauntlet_checkpoint::Projection::{MixerIn, Rates};
 use gauntlet_checkpoint::{self as checkpoint, AttentionParams, CachePlace, Heads};
 
 use super::activations::{Activations, keep_rows};
+use super::adapters::LayerProducts;
 use super::caches::Caches;
 use super::loader::Loader;
 use super::rope::{RopeId, RopeTables};
@@ -78,14 +80,14 @@ impl<B: Backend> LoadedMixer<B> {
     /// projects it back to the stream, or `None` if no rows are left.
     pub fn forward(
         &self,
-        ops: &B,
+        products: &LayerProducts<'_, B>,
         norm: &NormWeights<B::Rows>,
         context: MixerContext<'_, B>,
         buffers: &mut Activations<B::Rows>,
     ) -> Option<&B::Matrix> {
         match self {
-            Self::Attention(attention) => attention.forward(ops, norm, context, buffers),
-            Self::DeltaNet(net) => net.forward(ops, norm, context, buffers),
+            Self::Attention(attention) => attention.forward(products, norm, context, buffers),
+            Self::DeltaNet(net) => net.forward(products, norm, context, buffers),
         }
     }
 }
@@ -99,17 +101,17 @@ fn gates_last(Heads { queries, keys, .. }: Heads) -> Vec<u32> {
 impl<B: Backend> LoadedAttention<B> {
     fn forward(
         &self,
-        ops: &B,
+        products @ &LayerProducts { ops, .. }: &LayerProducts<'_, B>,
         norm: &NormWeights<B::Rows>,
         MixerContext { batch, only_outputs, ropes, caches }: MixerContext<'_, B>,
         Activations { hidden, normed, qkv, mixed, .. }: &mut Activations<B::Rows>,
     ) -> Option<&B::Matrix> {
         let (heads, CachePlace { group, layer, windowed_table }) = (self.heads, self.place);
         if let Some(order) = &self.gates_last {
-            ops.normalized_linear(hidden, norm, &self.qkv, normed, mixed);
+            products.normalized_linear(hidden, norm, (MixerIn, &self.qkv), normed, mixed);
             ops.gather_heads(mixed, order, heads.size, qkv);
         } else {
-            ops.normalized_linear(hidden, norm, &self.qkv, normed, qkv);
+            products.normalized_linear(hidden, norm, (MixerIn, &self.qkv), normed, qkv);
         }
         if let Some(norm) = &self.head_norm {
             ops.normalize_heads(qkv, norm);
@@ -136,14 +138,14 @@ impl<B: Backend> LoadedAttention<B> {
 impl<B: Backend> LoadedDeltaNet<B> {
     fn forward(
         &self,
-        ops: &B,
+        products @ &LayerProducts { ops, .. }: &LayerProducts<'_, B>,
         norm: &NormWeights<B::Rows>,
         MixerContext { batch, only_outputs, caches, .. }: MixerContext<'_, B>,
         Activations { hidden, normed, qkv, control, mixed }: &mut Activations<B::Rows>,
     ) -> Option<&B::Matrix> {
         ops.normalize(hidden, norm, Replace, normed);
-        ops.linear(normed, &self.projections, Replace, qkv);
-        ops.linear(normed, &self.rates, Replace, control);
+        products.linear(normed, (MixerIn, &self.projections), Replace, qkv);
+        products.linear(normed, (Rates, &self.rates), Replace, control);
         let inputs = DeltaNetInputs { projected: &*qkv, rates: &*control, runs: &batch.state_runs };
         ops.delta_net(&mut caches.states[self.place.group], self.place.layer, &self.weights, inputs, mixed);
         match only_outputs {

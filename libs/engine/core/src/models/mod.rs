@@ -1,6 +1,7 @@
 //! The decoder and the encoder, each written once over a [`Backend`](crate::Backend).
 
 mod activations;
+mod adapters;
 mod caches;
 mod causal_classifier;
 mod decision_head;
@@ -19,7 +20,7 @@ mod trained_scorer;
 use std::sync::Arc;
 
 use gauntlet_checkpoint::quantization::Profile;
-use gauntlet_checkpoint::{Checkpoint, Network};
+use gauntlet_checkpoint::{AdapterWeights, Checkpoint, Network};
 use gauntlet_text::Passage;
 
 pub use self::caches::CacheSize;
@@ -33,7 +34,7 @@ use self::pooler::DecoderPooler;
 pub use self::pooler::Pooler;
 pub use self::pooling::{Pooled, Pooling};
 use self::trained_scorer::TrainedScorer;
-use crate::{BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
+use crate::{AdapterId, BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
 
 #[derive(Clone, Copy, Debug)]
 pub struct DecoderShape {
@@ -60,6 +61,13 @@ pub trait CausalModel: Send {
     fn final_states(&mut self, _batch: &Batch, _take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         Ok(())
     }
+
+    /// After this, a batch's rows may name the adapter. `weights` must have been read for this model's network.
+    fn load_adapter(&mut self, _id: AdapterId, _weights: &AdapterWeights) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn unload_adapter(&mut self, _id: AdapterId) {}
 
     /// Does a small piece of work that would otherwise delay a later step. Returns false when none is left.
     fn use_idle_time(&mut self) -> bool {

@@ -15,6 +15,8 @@ struct Scenario {
     shared_tokens: Option<usize>,
     arrives: usize,
     leaves: Option<usize>,
+    tenant: u64,
+    adapter: Option<u32>,
 }
 
 impl Scenario {
@@ -26,6 +28,8 @@ impl Scenario {
             shared_tokens: None,
             arrives: 0,
             leaves: None,
+            tenant: 0,
+            adapter: None,
         }
     }
 
@@ -45,6 +49,11 @@ struct Simulated {
     preempted_at: Option<usize>,
 }
 
+/// Tokens are cached with their adapter's mark, so a row that reads another adapter's sees the wrong ones.
+fn mark(adapter: Option<u32>) -> u32 {
+    adapter.map_or(0, |id| (id + 1) << 28)
+}
+
 fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated {
     simulate_in(plans, CacheShape::of_blocks(blocks), step_tokens)
 }
@@ -58,7 +67,7 @@ fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Sim
     for step in 0.. {
         for (index, plan) in plans.iter().enumerate().filter(|(_, plan)| plan.arrives == step) {
             let request = Request::new(plan.prompt.clone(), plan.lengths.len(), plan.score_prompt.then_some(1), index);
-            scheduler.add(request.sharing(plan.shared_tokens));
+            scheduler.add(request.sharing(plan.shared_tokens).of_tenant(plan.tenant, plan.adapter));
         }
         if scheduler.is_idle() && plans.iter().all(|plan| plan.arrives <= step) {
             break;
@@ -74,8 +83,12 @@ fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Sim
         if scheduler.waiting().any(|request| request.cached_tokens.is_some()) {
             outcome.preempted_at.get_or_insert(step);
         }
-        for ((index, purpose), seen) in purposes.into_iter().zip(cache.run(&batch)) {
+        for (rows, adapter) in &batch.adapters {
+            batch.tokens[rows.clone()].iter_mut().for_each(|token| *token ^= mark(Some(*adapter)));
+        }
+        for ((index, purpose), mut seen) in purposes.into_iter().zip(cache.run(&batch)) {
             let request = &mut scheduler.running()[index];
+            seen.iter_mut().for_each(|token| *token ^= mark(plans[request.state].adapter));
             let candidates = match purpose {
                 Purpose::Score(position) => {
                     scored[request.state] += 1;
@@ -147,6 +160,35 @@ fn prompts_of_one_batch_that_part_within_a_block_compute_no_token_twice() {
     assert_eq!((outcome.finished, outcome.tokens_computed), (vec![(0, 0), (1, 21), (2, 22)], 27 + 5 + 1));
 }
 
+#[test]
+fn tenants_share_a_prefix_unless_their_adapters_differ() {
+    let plan =
+        |at: usize, adapter| Scenario { arrives: 9 * at, tenant: at as u64, adapter, ..Scenario::new(0..40, &[1]) };
+    let plans = [plan(0, None), plan(1, Some(0)), plan(2, Some(1)), plan(3, Some(0)), plan(4, None)];
+    for (shape, cached) in [(CacheShape::of_blocks(64), 39), (HYBRID, 32)] {
+        assert_eq!(simulate_in(&plans, shape, 64).finished, [(0, 0), (1, 0), (2, 0), (3, cached), (4, cached)]);
+    }
+}
+
+#[test]
+fn a_tenant_with_a_long_queue_holds_up_no_other() {
+    let mut plans = Vec::from_iter((0..200).map(|at| Scenario::new([at; 4], &[30; 4])));
+    plans.push(Scenario { tenant: 1, arrives: 10, ..Scenario::new([999; 4], &[3]) });
+    // The step is full with four of the first tenant's requests, none of which has ended when the newcomer has.
+    let finished = simulate(&plans, 256, 16).finished;
+    assert_eq!(finished[0].0, 200);
+    assert!(finished[1..].iter().map(|(index, _)| *index).eq(0..200));
+}
+
+#[test]
+fn tenants_that_keep_coming_do_not_hold_up_one_that_is_waiting() {
+    let mut plans = Vec::from_iter((0..4).map(|at| Scenario::new([at; 2], &[4])));
+    let newcomer = |at: u32| Scenario { tenant: at.into(), arrives: at as usize, ..Scenario::new([at; 2], &[2]) };
+    plans.extend((1..300).map(newcomer));
+    let finished = simulate(&plans, 256, 2).finished;
+    assert!(finished.iter().position(|(index, _)| *index == 3).unwrap() < 150);
+}
+
 const HYBRID: CacheShape = CacheShape { blocks: 4096, windowed: None, states: 16 };
 
 #[test]
@@ -193,14 +235,17 @@ fn any_plan() -> impl Strategy<Value = Scenario> {
     let prompt = prop::collection::vec((0..2u32, prop::sample::select(vec![1, 8, 16, 16])), 1..6);
     let lengths = prop::collection::vec(1..40usize, 1..5);
     let [leaves, shared] = [0..80usize, 0..80].map(|range| prop::option::weighted(0.3, range));
-    (prompt, lengths, prop::bool::weighted(0.2), shared, 0..40usize, leaves).prop_map(
-        |(runs, lengths, score_prompt, shared_tokens, arrives, leaves)| Scenario {
+    let owner = (0..3u64, prop::option::weighted(0.4, 0..2u32));
+    (prompt, lengths, prop::bool::weighted(0.2), shared, 0..40usize, leaves, owner).prop_map(
+        |(runs, lengths, score_prompt, shared_tokens, arrives, leaves, (tenant, adapter))| Scenario {
             prompt: runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect(),
             lengths,
             score_prompt,
             shared_tokens,
             arrives,
             leaves,
+            tenant,
+            adapter,
         },
     )
 }

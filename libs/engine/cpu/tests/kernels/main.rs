@@ -4,6 +4,7 @@
 
 mod attention;
 mod delta_net;
+mod lora;
 
 use std::collections::BTreeMap;
 use std::num::NonZeroUsize;

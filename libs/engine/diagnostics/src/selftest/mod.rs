@@ -3,6 +3,7 @@
 mod check;
 mod delta_net;
 mod experts;
+mod lora;
 mod models;
 mod operations;
 mod runner;
@@ -21,7 +22,7 @@ use self::check::{Backends, Check};
 pub use self::runner::{SelftestArgs, SelftestReport, selftest};
 
 fn checks() -> Vec<Check> {
-    [operations::checks(), experts::checks(), delta_net::checks(), sampler::checks(), models::checks()]
+    [operations::checks(), lora::checks(), experts::checks(), delta_net::checks(), sampler::checks(), models::checks()]
         .into_iter()
         .flatten()
         .collect()

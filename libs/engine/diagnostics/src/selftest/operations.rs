@@ -100,13 +100,13 @@ fn attention_checks() -> Vec<Check> {
 }
 
 /// An MLP's up projection, with a bias. It is gated if it has an activation.
-struct TestLinear {
-    linear: Linear,
+pub struct TestLinear {
+    pub linear: Linear,
     _files: Synthetic,
 }
 
 impl TestLinear {
-    fn new(format: Option<Format>, outputs: usize, columns: usize, activation: Option<Activation>) -> Result<Self> {
+    pub fn new(format: Option<Format>, outputs: usize, columns: usize, activation: Option<Activation>) -> Result<Self> {
         let config = json!({
             "architectures": ["LlamaForCausalLM"], "hidden_size": columns, "intermediate_size": outputs, "mlp_bias": true,
             "vocab_size": 1, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 2,

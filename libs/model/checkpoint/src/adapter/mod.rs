@@ -3,6 +3,7 @@
 mod config;
 mod experts;
 mod saved;
+mod shared;
 mod update;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +14,7 @@ use serde_json::{Value, json};
 
 use self::config::AdapterConfig;
 use self::saved::{AdapterPart, Saved};
+pub use self::shared::{AdapterWeights, Factors, Projection, StackUpdate};
 
 use crate::files::is_adapter;
 use crate::listing::GENERATION_CONFIG;

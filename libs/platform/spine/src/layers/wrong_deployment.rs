@@ -6,10 +6,9 @@ use std::sync::LazyLock;
 use axum::extract::Request;
 use axum::middleware::Next;
 use axum::response::Response;
-use tonic::Status;
 
 use super::{is_grpc, refusal};
-use crate::deployment_id::{DEPLOYMENT_HEADER, DEPLOYMENT_VARIABLE};
+use crate::deployment_id::{DEPLOYMENT_HEADER, DEPLOYMENT_VARIABLE, not_here};
 
 static OWN: LazyLock<Option<String>> = LazyLock::new(|| std::env::var(DEPLOYMENT_VARIABLE).ok());
 
@@ -17,5 +16,5 @@ pub async fn apply(request: Request, next: Next) -> Response {
     if request.headers().get(DEPLOYMENT_HEADER).is_none_or(|meant| OWN.as_ref().is_none_or(|own| meant == own)) {
         return next.run(request).await;
     }
-    refusal(is_grpc(request.headers()), Status::unavailable("the replica was replaced; try again"))
+    refusal(is_grpc(request.headers()), not_here())
 }

@@ -167,7 +167,7 @@ const details = ({ spec, model_info: info, reward_model_info: reward, hardware, 
     ["Reward model", spec?.reward_model],
     ["Its revision", reward && h("code", {}, reward.revision)],
     ["Hardware", hardware && format.hardware(hardware)],
-    ["Replicas", `Up to ${spec?.max_replicas ?? 1}${spec?.scale_to_zero ? ", and none while unused" : ""}`],
+    ["Replicas", `Up to ${spec?.max_replicas ?? 1}${spec?.scale_to_zero === false ? "" : ", and none while unused"}`],
     ["Trace", traceLink(platform, trace_id)],
   ]);
 

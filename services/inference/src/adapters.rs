@@ -1,0 +1,92 @@
+//! Loads adapters beside a replica's chat model, each once, within a budget of memory.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use anyhow::Context;
+use gauntlet_artifacts::{Key, Store};
+use gauntlet_checkpoint::quantization::Profile;
+use gauntlet_checkpoint::{AdapterWeights, MANIFEST_FILE, Network, verify_artifact};
+use gauntlet_engine::{Adapter, Engine};
+use tokio::sync::Mutex;
+use tokio::task::spawn_blocking;
+
+use crate::model::FetchedModel;
+
+/// The replica cannot take a tenant that one of its own could serve.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NoRoom(pub String);
+
+pub struct LoadedAdapter {
+    pub handle: Adapter,
+    pub bytes: u64,
+    /// `org/name@commit`, for an artifact whose source is on the hub.
+    pub revision: Option<String>,
+}
+
+pub struct Adapters {
+    base: Arc<Network>,
+    bytes_per_weight: u64,
+    budget_bytes: u64,
+    /// Where artifacts come from. Without a store, the deployer has put them in `artifacts`.
+    store: Option<Store>,
+    artifacts: PathBuf,
+    /// The lock is held during a load, so only one adapter's unpacked weights are in memory at a time.
+    loaded: Mutex<HashMap<PathBuf, Weak<LoadedAdapter>>>,
+}
+
+impl Adapters {
+    pub fn new(base: &FetchedModel, store: Option<Store>, budget_mib: u32) -> Self {
+        Self {
+            base: Arc::new(base.checkpoint.network().clone()),
+            bytes_per_weight: if base.profile == Profile::None { 4 } else { 2 },
+            budget_bytes: u64::from(budget_mib) << 20,
+            store,
+            artifacts: base.checkpoint.folder().parent().map(Path::to_owned).unwrap_or_default(),
+            loaded: Mutex::default(),
+        }
+    }
+
+    pub async fn load_artifact(&self, engine: &Engine, key: &str) -> anyhow::Result<Arc<LoadedAdapter>> {
+        let key: Key = key.parse()?;
+        let load = async {
+            match &self.store {
+                Some(store) => self.load(engine, &store.hold(&key).await?.folder).await,
+                None => self.load(engine, &self.artifacts.join(key.to_string())).await,
+            }
+        };
+        load.await.with_context(|| format!("the adapter's artifact {key}"))
+    }
+
+    pub async fn load(&self, engine: &Engine, folder: &Path) -> anyhow::Result<Arc<LoadedAdapter>> {
+        let mut loaded = self.loaded.lock().await;
+        loaded.retain(|_, adapter| adapter.strong_count() > 0);
+        if let Some(adapter) = loaded.get(folder).and_then(Weak::upgrade) {
+            return Ok(adapter);
+        }
+        let (base, path) = (self.base.clone(), folder.to_owned());
+        let read = move || {
+            let manifest = path.join(MANIFEST_FILE).is_file().then(|| verify_artifact(&path)).transpose()?;
+            anyhow::Ok((AdapterWeights::read(&path, &base)?, manifest.and_then(|it| it.source_revision)))
+        };
+        let (weights, revision) = spawn_blocking(read).await??;
+
+        let bytes = weights.parameters() as u64 * self.bytes_per_weight;
+        let taken: u64 = loaded.values().filter_map(Weak::upgrade).map(|adapter| adapter.bytes).sum();
+        if taken + bytes > self.budget_bytes {
+            let [needed, taken, budget] = [bytes, taken, self.budget_bytes].map(|bytes| bytes.div_ceil(1 << 20));
+            let problem =
+                format!("it needs {needed} MiB, and others take {taken} of the {budget} in --adapter-memory-mib");
+            return Err(NoRoom(problem).into());
+        }
+        let handle = engine.load_adapter(weights).await.map_err(|error| match error {
+            gauntlet_engine::Error::OutOfMemory => anyhow::Error::from(NoRoom(error.to_string())),
+            other => other.into(),
+        })?;
+        let adapter = Arc::new(LoadedAdapter { handle, bytes, revision });
+        loaded.insert(folder.to_owned(), Arc::downgrade(&adapter));
+        Ok(adapter)
+    }
+}
