@@ -5,6 +5,7 @@ mod platform;
 mod quantization_args;
 mod spec_args;
 mod stress_args;
+mod sweep;
 mod view;
 
 use std::process::ExitCode;

@@ -16,10 +16,11 @@ use super::report::{ReportArg, Reports};
 use super::server::{DEFAULT_SERVER, ServerArgs};
 use crate::platform::PlatformArgs;
 use crate::spec_args::SpecArgs;
+use crate::sweep::{self, Sweep};
 use crate::view::progress::Bars;
 use crate::view::{self, Output};
 
-const MAX_MODELS: usize = 100;
+const MAX_CANDIDATES: usize = 100;
 /// A model that is run alone is compared with this many of the latest live submissions.
 const INCUMBENTS: u32 = 19;
 
@@ -31,6 +32,9 @@ pub struct RunArgs {
     /// The production model (repo, folder or submission id), kept unless a model is better, or equal and cheaper. The exit status is 3 if any is worse
     #[arg(long, value_name = "MODEL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     baseline: Option<String>,
+    /// Enter each model once for each value of a generation parameter, profile or seed, such as temperature=0.3,0.7,1. Repeat it to try every combination
+    #[arg(long = "sweep", value_name = "NAME=A,B")]
+    sweeps: Vec<Sweep>,
     #[command(flatten)]
     report: ReportArg,
     /// Use the platform at this address, with its own judge [default: start one on --data, ignoring GAUNTLET_SERVER]
@@ -51,11 +55,14 @@ struct Results {
 }
 
 pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
-    let (specs, reports) = (args.spec.specs(&args.models)?, args.report.check()?);
-    ensure!(specs.len() <= MAX_MODELS, "one run compares at most {MAX_MODELS} models, not {}", specs.len());
+    let (models, reports) = (args.spec.specs(&args.models)?, args.report.check()?);
+    let count = models.len().saturating_mul(sweep::combinations(&args.sweeps));
+    ensure!(count <= MAX_CANDIDATES, "one run compares at most {MAX_CANDIDATES} candidates, not {count}");
+    let specs = sweep::expand(&models, &args.sweeps).context("--sweep")?;
+    let baseline = args.baseline.as_deref().map(|name| (name, models.as_slice()));
     let job = async |gateway: &Channel| {
         shutdown
-            .run_until_cancelled(job(gateway, specs, args.baseline.as_deref(), &reports))
+            .run_until_cancelled(job(gateway, specs, baseline, &reports))
             .await
             .context("interrupted: the same command carries on from here")?
     };
@@ -102,16 +109,17 @@ pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> an
     conclude(&submissions, &verdict)
 }
 
+/// `baseline` comes with the models as they were given, before any sweep.
 async fn job(
     gateway: &Channel,
     specs: Vec<SubmissionSpec>,
-    baseline: Option<&str>,
+    baseline: Option<(&str, &[SubmissionSpec])>,
     reports: &Reports,
 ) -> anyhow::Result<Results> {
     let is_alone = specs.len() == 1 && baseline.is_none();
     let (bars, mut ids) = (if is_alone { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
-    if let Some(baseline) = baseline {
-        ids.push(find_baseline(gateway, baseline, &specs).await.context("--baseline")?);
+    if let Some((name, models)) = baseline {
+        ids.push(find_baseline(gateway, name, models).await.context("--baseline")?);
     }
     let mut request = CompareRequest { baseline: ids.concat(), submission_ids: Vec::new() };
     for spec in specs {

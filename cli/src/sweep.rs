@@ -1,0 +1,157 @@
+//! `--sweep`: one submission for each combination of some settings' values.
+
+use anyhow::{Context, bail, ensure};
+use gauntlet_intake::spec::MAX_NAME_BYTES;
+use gauntlet_proto::json;
+use gauntlet_proto::v1::{ChatSettings, GenerationParams, SubmissionSpec};
+use serde_json::json;
+
+/// The generation parameters that are numbers.
+const NUMBERS: [&str; 12] = [
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "presence_penalty",
+    "frequency_penalty",
+    "repetition_penalty",
+    "best_of",
+    "max_input_tokens",
+    "max_output_tokens",
+    "truncation_step",
+    "thinking_token_budget",
+];
+
+/// One setting, and the values to try.
+#[derive(Clone, Debug)]
+pub struct Sweep {
+    name: String,
+    values: Vec<String>,
+}
+
+impl std::str::FromStr for Sweep {
+    type Err = anyhow::Error;
+
+    fn from_str(text: &str) -> anyhow::Result<Self> {
+        let (name, values) = text.split_once('=').context("expected NAME=A,B, such as temperature=0.3,0.7")?;
+        let values = Vec::from_iter(values.split(',').map(str::trim).filter(|it| !it.is_empty()).map(String::from));
+        let sweep = Self { name: name.trim().trim_start_matches('-').to_lowercase().replace('-', "_"), values };
+        ensure!(!sweep.values.is_empty(), "{} has no values", sweep.name);
+        let mut seen = Vec::new();
+        for value in &sweep.values {
+            let spec = sweep.apply(SubmissionSpec::default(), value)?;
+            ensure!(!seen.contains(&spec), "{} has the value {value} twice", sweep.name);
+            seen.push(spec);
+        }
+        Ok(sweep)
+    }
+}
+
+impl Sweep {
+    fn apply(&self, spec: SubmissionSpec, value: &str) -> anyhow::Result<SubmissionSpec> {
+        let name = self.name.as_str();
+        let number = || value.parse::<f64>().ok().filter(|it| it.is_finite());
+        Ok(match name {
+            "profile" | "quantization" => SubmissionSpec { quantization: value.to_lowercase(), ..spec },
+            "seed" => SubmissionSpec {
+                seed: Some(value.parse().with_context(|| format!("seed: {value} is not a whole number"))?),
+                ..spec
+            },
+            _ if !NUMBERS.contains(&name) => {
+                bail!("{name} cannot be swept: choose from {}, profile and seed", NUMBERS.join(", "))
+            }
+            _ => {
+                let number = number().with_context(|| format!("{name}: {value} is not a number"))?;
+                let number = if number.fract() == 0.0 { json!(number as i64) } else { json!(number) };
+                let swept: GenerationParams = json::from_value(&json!({name: number})).map_err(anyhow::Error::msg)?;
+                let params = |generation_params| ChatSettings { generation_params, formatter: None };
+                let merged = gauntlet_requests::overlay(&params(spec.generation_params.clone()), params(Some(swept)));
+                SubmissionSpec { generation_params: merged.generation_params, ..spec }
+            }
+        })
+    }
+}
+
+/// How many submissions [`expand`] makes of each model.
+pub fn combinations(sweeps: &[Sweep]) -> usize {
+    sweeps.iter().fold(1, |count, sweep| count.saturating_mul(sweep.values.len()))
+}
+
+/// Returns each spec under every combination of the sweeps' values, named by the values that differ. They are all
+/// checked first, so that a bad value submits nothing.
+pub fn expand(specs: &[SubmissionSpec], sweeps: &[Sweep]) -> anyhow::Result<Vec<SubmissionSpec>> {
+    if sweeps.is_empty() {
+        return Ok(specs.to_vec());
+    }
+    let mut rows = Vec::from_iter(specs.iter().map(|spec| (spec.clone(), Vec::new())));
+    for (index, sweep) in sweeps.iter().enumerate() {
+        ensure!(sweeps[..index].iter().all(|it| it.name != sweep.name), "{} is swept twice", sweep.name);
+        let mut longer = Vec::new();
+        for (spec, labels) in &rows {
+            for value in &sweep.values {
+                let label = (sweep.values.len() > 1).then(|| format!("{}={value}", sweep.name));
+                longer.push((sweep.apply(spec.clone(), value)?, labels.iter().cloned().chain(label).collect()));
+            }
+        }
+        rows = longer;
+    }
+    rows.into_iter().map(|(spec, labels)| named(spec, &labels)).collect()
+}
+
+fn named(spec: SubmissionSpec, labels: &[String]) -> anyhow::Result<SubmissionSpec> {
+    let SubmissionSpec { name, display_name, .. } = gauntlet_intake::spec::complete(spec.clone())?;
+    let letters = labels.iter().flat_map(|label| ['-'].into_iter().chain(label.chars()));
+    let suffix =
+        String::from_iter(letters.map(|it| if it.is_ascii_alphanumeric() || "._".contains(it) { it } else { '-' }));
+    // The model's name gives way first, since the rows share it. Its end stays, where checkpoints have their step.
+    let start = (name.len() + suffix.len()).saturating_sub(MAX_NAME_BYTES).min(name.len());
+    let name = format!("{}{suffix}", &name[start..]);
+    Ok(SubmissionSpec {
+        name: format!("{:.MAX_NAME_BYTES$}", name.trim_start_matches(['-', '.'])),
+        display_name: [std::slice::from_ref(&display_name), labels].concat().join(" "),
+        ..spec
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn rows(model: &str, sweeps: &[&str]) -> anyhow::Result<Vec<SubmissionSpec>> {
+        let sweeps = sweeps.iter().map(|text| text.parse()).collect::<Result<Vec<_>, _>>()?;
+        expand(&[SubmissionSpec { model: model.into(), ..SubmissionSpec::default() }], &sweeps)
+    }
+
+    #[test]
+    fn each_combination_is_named_by_what_differs() {
+        let found = rows("org/Chat", &["temperature=0.3, 1,", "--Best-Of=1,4.0", "top_k=5"]).unwrap();
+        let params = found.iter().flat_map(|row| &row.generation_params);
+        let values = Vec::from_iter(params.map(|it| (it.temperature(), it.best_of(), it.top_k())));
+        assert_eq!(values, [(0.3, 1, 5), (0.3, 4, 5), (1.0, 1, 5), (1.0, 4, 5)]);
+        assert_eq!(found[0].name, "chat-temperature-0.3-best_of-1");
+        assert_eq!(found[0].display_name, "Chat temperature=0.3 best_of=1");
+    }
+
+    #[test]
+    fn a_long_name_keeps_its_end_and_the_values() {
+        let found = rows(&format!("org/{}-500", "x".repeat(55)), &["presence_penalty=-0.5,1"]).unwrap();
+        assert!(found[0].name.ends_with("x-500-presence_penalty--0.5") && found[0].name.len() == MAX_NAME_BYTES);
+    }
+
+    #[test]
+    fn a_bad_sweep_names_its_setting() {
+        for (sweeps, setting) in [
+            (&["heat=1,2"][..], "heat"),
+            (&["top_k="], "top_k"),
+            (&["top_k=1,1.0"], "top_k"),
+            (&["best_of=1,1.5"], "best_of"),
+            (&["best_of=1,1000"], "best_of"),
+            (&["temperature=nan,1"], "temperature"),
+            (&["profile=int8,int3"], "quantization"),
+            (&["seed=1,2", "seed=3,4"], "seed"),
+        ] {
+            let error = format!("{:#}", rows("org/chat", sweeps).unwrap_err());
+            assert!(error.contains(setting), "{error}");
+        }
+    }
+}
