@@ -4,6 +4,9 @@ use gauntlet_proto::v1::{Answer, Artifact, ChatResponse, GenerationParams, Laten
 
 /// A profile whose replies filled less than this share of their limit depends on how terse its model and sampling are.
 const LEAST_SHARE_OF_OUTPUT: f64 = 0.5;
+/// Sampling moves latency, through the length of replies and how often speculation pays. So a profile that is within this
+/// factor of the budget cannot say which side of it another submission is on.
+const NEAR_THE_BUDGET: f64 = 1.5;
 
 /// Names the pool of replicas that can serve a submission: one for each pair of chat model and reward model.
 pub fn pool(submission: &Submission) -> Option<String> {
@@ -16,7 +19,6 @@ pub fn pool(submission: &Submission) -> Option<String> {
 pub fn profile_for(own: &Submission, live: &[Submission]) -> Option<LatencyProfile> {
     let shape = |it: &Submission| {
         let spec = it.spec.as_ref()?;
-        // Sampling changes which tokens are chosen, and hardly what a token costs.
         let params = GenerationParams {
             temperature: None,
             top_p: None,
@@ -34,8 +36,10 @@ pub fn profile_for(own: &Submission, live: &[Submission]) -> Option<LatencyProfi
     let most_tokens = f64::from(wanted.2.best_of()) * f64::from(wanted.2.max_output_tokens());
     live.iter().filter(|other| other.id != own.id && shape(other).as_ref() == Some(&wanted)).find_map(|other| {
         let profile = other.latency_profile.as_ref().filter(|it| it.measured_on.is_empty() && !it.under_contention)?;
-        let is_full = profile.levels.first()?.output_tokens >= LEAST_SHARE_OF_OUTPUT * most_tokens;
-        (is_full && profile.hardware == own.hardware)
+        let alone = profile.levels.first()?;
+        let is_full = alone.output_tokens >= LEAST_SHARE_OF_OUTPUT * most_tokens;
+        let is_near = (1.0 / NEAR_THE_BUDGET..NEAR_THE_BUDGET).contains(&(alone.mean_seconds / profile.budget_seconds));
+        (is_full && !is_near && profile.hardware == own.hardware)
             .then(|| LatencyProfile { measured_on: other.id.clone(), ..profile.clone() })
     })
 }
@@ -87,7 +91,7 @@ mod tests {
             spec: Some(SubmissionSpec { generation_params: Some(params), ..SubmissionSpec::default() }),
             reward_artifact: artifact.clone(),
             artifact,
-            latency_profile: Some(LatencyProfile { levels, ..LatencyProfile::default() }),
+            latency_profile: Some(LatencyProfile { levels, budget_seconds: 3.7, ..LatencyProfile::default() }),
             ..Submission::default()
         };
         change(&mut submission);
@@ -109,12 +113,13 @@ mod tests {
     #[test]
     fn work_is_shared_only_where_the_difference_cannot_change_it() {
         // Each row says whether the profile is shared, and whether the candidates are.
-        let cases: [(Change, [bool; 2]); 12] = [
+        let cases: [(Change, [bool; 2]); 13] = [
             (|_| {}, [true, true]),
             (|it| params(it).temperature = Some(0.3), [true, false]),
             (|it| spec(it).seed = Some(1), [true, false]),
             (|it| it.artifact.get_or_insert_default().base_key = "base".into(), [true, false]),
             (|it| profile(it).over_budget = true, [true, false]),
+            (|it| profile(it).levels[0].mean_seconds = 3.0, [false, true]),
             (|it| profile(it).under_contention = true, [false, true]),
             (|it| profile(it).levels[0].output_tokens = 30.0, [false, true]),
             (|it| profile(it).hardware = Some(Hardware::default()), [false, true]),

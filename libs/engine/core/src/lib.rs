@@ -23,6 +23,7 @@ mod model_runner;
 pub mod models;
 mod norm;
 mod output_processor;
+mod prompt_lookup;
 mod request;
 mod sampler;
 mod scheduler;

@@ -13,7 +13,8 @@ use crate::candidate_writer::CandidateWriter;
 use crate::chat_model::ChatModel;
 use crate::scheduler::{Purpose, Request};
 use crate::{
-    Adapter, Error, Event, FinishReason, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage, sampler,
+    Adapter, Error, Event, FinishReason, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage,
+    prompt_lookup, sampler,
 };
 
 /// What the engine keeps for a request, besides the scheduler's record.
@@ -89,7 +90,16 @@ impl RequestState {
 
 impl Request<RequestState> {
     pub fn take_logits(&mut self, purpose: Purpose, logits: &[f32]) {
-        self.attempt(|request| request.use_logits(purpose, logits));
+        if let Some(purpose) = self.resolve(purpose) {
+            self.attempt(|request| request.use_logits(purpose, logits));
+        }
+    }
+
+    /// Guesses a candidate's next tokens, short of its last, which no step needs to read.
+    pub fn guess(&self, candidate: usize) -> Vec<u32> {
+        let tokens = &self.candidates[candidate].tokens;
+        let (history, room) = ([&self.prompt[..], tokens].concat(), self.state.max_tokens - tokens.len() - 1);
+        prompt_lookup::guess(&history).iter().copied().take(room).collect()
     }
 
     pub fn fail(&mut self, error: Error) {
@@ -114,7 +124,7 @@ impl Request<RequestState> {
     /// The candidates that get a token from a row of logits.
     pub fn extended_by(&self, purpose: Purpose) -> Range<usize> {
         match purpose {
-            Purpose::Score(_) => 0..0,
+            Purpose::Score(_) | Purpose::AfterGuess { .. } => 0..0,
             Purpose::First => 0..self.candidates.len(),
             Purpose::Next(candidate) => candidate..candidate + 1,
         }

@@ -40,6 +40,8 @@ pub enum Purpose {
     First,
     /// This candidate's next token.
     Next(usize),
+    /// The same, but only if the candidate's token at `position` turns out to be the one that was guessed.
+    AfterGuess { candidate: usize, position: usize, token: u32 },
 }
 
 /// A request's place in the order of service, by fair queueing. A tenant's requests take one round each, oldest first, and
@@ -109,6 +111,17 @@ impl<T> Request<T> {
     pub fn is_done(&self) -> bool {
         let is_whole = |candidate: &Candidate| candidate.tokens.last().is_none_or(|&token| token < PLACEHOLDER);
         self.candidates.iter().all(|candidate| candidate.finished && is_whole(candidate))
+    }
+
+    /// Returns what a row is for, now that the earlier rows of its step have given their tokens. A row that followed a
+    /// wrong guess is for nothing, and the next step overwrites its keys.
+    pub fn resolve(&mut self, purpose: Purpose) -> Option<Purpose> {
+        let Purpose::AfterGuess { candidate, position, token } = purpose else { return Some(purpose) };
+        let Candidate { tokens, finished, sequence } = &mut self.candidates[candidate];
+        (!*finished && tokens.get(position..) == Some(&[token])).then(|| {
+            sequence.computed += 1;
+            Purpose::Next(candidate)
+        })
     }
 
     fn live(&self) -> impl Iterator<Item = &Candidate> + Clone {
@@ -316,6 +329,33 @@ impl<T> Scheduler<T> {
             index += 1;
         }
         purposes
+    }
+
+    /// Fills a planned step up to `rows` with guesses at its candidates' next tokens. They go only where a block has room
+    /// already, so they displace nothing. A recurrent state cannot take a token back, so a hybrid gets none.
+    pub fn speculate(
+        &mut self,
+        rows: usize,
+        batch: &mut Batch,
+        purposes: &mut Vec<(usize, Purpose)>,
+        guess: impl Fn(&Request<T>, usize) -> Vec<u32>,
+    ) {
+        let rows = if self.cache.has_states() { 0 } else { rows.min(self.step_tokens) };
+        let planned = purposes.len();
+        for output in 0..planned {
+            let (index, Purpose::Next(candidate)) = purposes[output] else { continue };
+            let share @ 1.. = rows.saturating_sub(batch.tokens.len()).div_ceil(planned - output) else { return };
+            let mut guessed = guess(&self.running[index], candidate);
+            let Candidate { tokens, sequence, .. } = &mut self.running[index].candidates[candidate];
+            guessed.truncate(share.min(sequence.computed.next_multiple_of(BLOCK_TOKENS) - sequence.computed));
+            if !guessed.is_empty() {
+                let first_row = self.cache.extend(sequence, &guessed, batch);
+                sequence.computed -= guessed.len();
+                batch.outputs.extend(first_row as u32..batch.tokens.len() as u32);
+                let after = |(position, token)| (index, Purpose::AfterGuess { candidate, position, token });
+                purposes.extend((tokens.len()..).zip(guessed).map(after));
+            }
+        }
     }
 
     pub fn running(&mut self) -> &mut [Request<T>] {

@@ -103,7 +103,8 @@ impl Worker {
     /// Runs one step, and returns the requests that ended in it.
     fn step(&mut self, batch: &mut Batch) -> Result<Vec<Request<RequestState>>, Fault> {
         let Some(runner) = &mut self.runner else { return Ok(Vec::new()) };
-        let outputs = self.scheduler.plan(batch);
+        let mut outputs = self.scheduler.plan(batch);
+        self.scheduler.speculate(runner.decoder.rows_for_the_price_of_one(), batch, &mut outputs, Request::guess);
         self.blocks_in_use.store(self.scheduler.blocks_in_use(), Ordering::Relaxed);
         self.scheduler.running().iter().for_each(|request| request.state.ticket.start());
         match self.heartbeat.during(|| runner.run(&mut self.scheduler, batch, &outputs)) {

@@ -23,13 +23,23 @@ struct Conditions {
     threads: usize,
     step_tokens: usize,
     spare_blocks: usize,
+    speculates: bool,
 }
 
-/// Holds the first step back until every request is in, and counts the tokens that are computed.
+/// Holds the first step back until every request is in, and counts the steps and the tokens that are computed.
 struct Watched {
     model: Box<dyn CausalModel>,
     gate: mpsc::Receiver<()>,
-    tokens: Arc<AtomicUsize>,
+    counts: Arc<[AtomicUsize; 2]>,
+    speculates: bool,
+}
+
+struct Work {
+    steps: usize,
+    /// The tokens found in the cache.
+    cached: usize,
+    /// The tokens computed again after a preemption, or after a wrong guess.
+    wasted: usize,
 }
 
 impl CausalModel for Watched {
@@ -39,8 +49,13 @@ impl CausalModel for Watched {
 
     fn forward(&mut self, batch: &Batch, take: &mut dyn FnMut(&[f32])) -> Result<(), Fault> {
         self.gate.recv().unwrap_err();
-        self.tokens.fetch_add(batch.tokens.len(), Ordering::Relaxed);
+        self.counts[0].fetch_add(1, Ordering::Relaxed);
+        self.counts[1].fetch_add(batch.tokens.len(), Ordering::Relaxed);
         self.model.forward(batch, take)
+    }
+
+    fn rows_for_the_price_of_one(&self) -> usize {
+        if self.speculates { self.model.rows_for_the_price_of_one() } else { 1 }
     }
 
     fn load_adapter(&mut self, id: AdapterId, weights: &AdapterWeights) -> Result<(), Fault> {
@@ -54,10 +69,10 @@ type Job = (GenerateRequest, usize);
 /// For each candidate, its tokens and their scores. The scores of the prompt come last.
 type Answer = Vec<Vec<(u32, Option<TokenScore>)>>;
 
-/// The answers, the tokens found in the cache, and the tokens computed again after a preemption.
-fn run(model: &str, profile: Profile, conditions: &Conditions, jobs: &[Job]) -> (Vec<Answer>, usize, usize) {
+fn run(model: &str, profile: Profile, conditions: &Conditions, jobs: &[Job]) -> (Vec<Answer>, Work) {
     let requests = Vec::from_iter(jobs.iter().map(|(request, _)| request));
-    let (folder, (release, gate), tokens) = (recorded_model(model), mpsc::channel(), Arc::<AtomicUsize>::default());
+    let (folder, (release, gate), counts) =
+        (recorded_model(model), mpsc::channel(), Arc::<[AtomicUsize; 2]>::default());
     let cpu = Arc::new(Cpu::new(conditions.kernels, NonZeroUsize::new(conditions.threads).unwrap()).unwrap());
     let needs =
         requests.iter().map(|request| blocks_needed(request.prompt.len(), request.candidates, request.max_tokens));
@@ -66,7 +81,7 @@ fn run(model: &str, profile: Profile, conditions: &Conditions, jobs: &[Job]) -> 
     let checkpoint = Checkpoint::open(&folder).unwrap();
     let model = load_decoder(&cpu, &checkpoint, profile, cache).unwrap();
     let generator = Generator {
-        decoder: Box::new(Watched { model, gate, tokens: tokens.clone() }),
+        decoder: Box::new(Watched { model, gate, counts: counts.clone(), speculates: conditions.speculates }),
         tokenizer: Arc::new(Tokenizer::load(&folder).unwrap()),
         eos_tokens: [].into(),
     };
@@ -104,7 +119,8 @@ fn run(model: &str, profile: Profile, conditions: &Conditions, jobs: &[Job]) -> 
         }
     };
     let answers = generations.into_iter().zip(requests).map(finish).collect();
-    (answers, cached, tokens.load(Ordering::Relaxed) - needed)
+    let [steps, tokens] = counts.each_ref().map(|count| count.load(Ordering::Relaxed));
+    (answers, Work { steps, cached, wasted: tokens - needed })
 }
 
 /// Prompts are built from a few stock runs of tokens, so that they often share a prefix and diverge within a block.
@@ -143,17 +159,40 @@ fn so_do_batches_that_mix_adapters_and_their_base() {
     holds_for(&["llama-3", "gemma2", "qwen3.5", "qwen3.5-moe"], &[0, 3, 16], 5);
 }
 
+#[test]
+fn speculation_saves_steps_and_changes_no_bit() {
+    for (model, rank) in [("llama-3", 0), ("llama-3", 3), ("gemma3", 0), ("gpt2", 0)] {
+        // Random weights repeat themselves only if they are rewarded for it.
+        let sampling = SamplingParams { frequency_penalty: -0.5, ..SamplingParams::default() };
+        let request =
+            GenerateRequest { prompt: (5..30).collect(), candidates: 1, max_tokens: 90, ..Default::default() };
+        let jobs = [(GenerateRequest { sampling, logprobs: Some(3), ..request }, rank)];
+        let [plain, guessed] = [false, true].map(|speculates| run(model, Profile::Int8, &alone(speculates), &jobs));
+        assert_eq!(plain.0, guessed.0, "{model}");
+        assert!(guessed.1.steps < plain.1.steps && guessed.1.wasted > 0, "{model}");
+    }
+}
+
+fn alone(speculates: bool) -> Conditions {
+    Conditions { kernels: Kernels::available()[0], threads: 1, step_tokens: 256, spare_blocks: 0, speculates }
+}
+
 /// At least `least_preempted` of the cases must have had a preemption.
 fn holds_for(models: &[&'static str], ranks: &[usize], least_preempted: usize) {
     // Compute threads spin while they wait, so these tests are several times slower side by side than in turn.
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock();
     let conditions = (prop::sample::select(Kernels::available()), 1..5usize, 1..200usize, 0..12usize).prop_map(
-        |(kernels, threads, step_tokens, spare_blocks)| Conditions { kernels, threads, step_tokens, spare_blocks },
+        |(kernels, threads, step_tokens, spare_blocks)| Conditions {
+            kernels,
+            threads,
+            step_tokens,
+            spare_blocks,
+            speculates: false,
+        },
     );
     let models = prop::sample::select(models.to_vec());
     let profiles = prop::sample::select(vec![Profile::Int8, Profile::Int4, Profile::Fp8, Profile::None]);
-    let alone = Conditions { kernels: Kernels::available()[0], threads: 1, step_tokens: 256, spare_blocks: 0 };
     let (from_cache, preempted) = (Cell::new(0), Cell::new(0));
 
     let config =
@@ -165,11 +204,11 @@ fn holds_for(models: &[&'static str], ranks: &[usize], least_preempted: usize) {
         prop::collection::vec((any_request(), prop::sample::select(ranks.to_vec())), 2..7),
     );
     let outcome = TestRunner::new(config).run(&cases, |(model, profile, conditions, requests)| {
-        let (answers, cached, recomputed) = run(model, profile, &conditions, &requests);
+        let (answers, Work { cached, wasted, .. }) = run(model, profile, &conditions, &requests);
         from_cache.update(|cases| cases + usize::from(cached > 0));
-        preempted.update(|cases| cases + usize::from(recomputed > 0));
+        preempted.update(|cases| cases + usize::from(wasted > 0));
         for (request, answer) in requests.into_iter().zip(answers) {
-            prop_assert_eq!(&run(model, profile, &alone, &[request]).0[0], &answer);
+            prop_assert_eq!(&run(model, profile, &alone(true), &[request]).0[0], &answer);
         }
         Ok(())
     });

@@ -17,6 +17,8 @@ use crate::{AdapterId, Backend, Batch, Fault, LoadError, NormWeights, Sampler};
 
 /// Logits are computed this many at a time, since those of a whole step can take hundreds of megabytes.
 const LOGITS_AT_ONCE: usize = 4 << 20;
+/// Up to this many rows, a CPU's step waits for the weights rather than for the arithmetic.
+const MEMORY_BOUND_ROWS: usize = 4;
 
 pub struct DecoderGraph<B: Backend> {
     backend: Arc<B>,
@@ -171,6 +173,12 @@ impl<B: Backend> CausalModel for DecoderGraph<B> {
 
     fn unload_adapter(&mut self, id: AdapterId) {
         self.adapters.unload(id);
+    }
+
+    fn rows_for_the_price_of_one(&self) -> usize {
+        // Another row would read other experts. A device that samples is a step ahead, and does not know what to go on from.
+        let is_dense = self.layers.iter().all(|layer| matches!(layer.feed_forward, LoadedFeedForward::Mlp(_)));
+        if is_dense && self.backend.device_sampler().is_none() { MEMORY_BOUND_ROWS } else { 1 }
     }
 
     fn use_idle_time(&mut self) -> bool {

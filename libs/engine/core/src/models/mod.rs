@@ -69,6 +69,11 @@ pub trait CausalModel: Send {
 
     fn unload_adapter(&mut self, _id: AdapterId) {}
 
+    /// How many rows a step can have and take hardly longer than with one. Spare ones are used to speculate.
+    fn rows_for_the_price_of_one(&self) -> usize {
+        1
+    }
+
     /// Does a small piece of work that would otherwise delay a later step. Returns false when none is left.
     fn use_idle_time(&mut self) -> bool {
         false

@@ -17,6 +17,8 @@ struct Scenario {
     leaves: Option<usize>,
     tenant: u64,
     adapter: Option<u32>,
+    /// How many tokens are guessed in a step. The guess at every fifth position is wrong.
+    guesses: usize,
 }
 
 impl Scenario {
@@ -30,6 +32,7 @@ impl Scenario {
             leaves: None,
             tenant: 0,
             adapter: None,
+            guesses: 0,
         }
     }
 
@@ -47,11 +50,16 @@ struct Simulated {
     /// How many different blocks were written.
     blocks_touched: usize,
     preempted_at: Option<usize>,
+    steps: usize,
 }
 
 /// Tokens are cached with their adapter's mark, so a row that reads another adapter's sees the wrong ones.
 fn mark(adapter: Option<u32>) -> u32 {
     adapter.map_or(0, |id| (id + 1) << 28)
+}
+
+fn token_of(plan: usize, candidate: usize, position: usize) -> u32 {
+    (100_000 * (position + 1) + 20 * plan + 2 * candidate) as u32
 }
 
 fn simulate(plans: &[Scenario], blocks: usize, step_tokens: usize) -> Simulated {
@@ -72,9 +80,15 @@ fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Sim
         if scheduler.is_idle() && plans.iter().all(|plan| plan.arrives <= step) {
             break;
         }
-        let purposes = scheduler.plan(&mut batch);
+        let mut purposes = scheduler.plan(&mut batch);
+        scheduler.speculate(step_tokens, &mut batch, &mut purposes, |request, number| {
+            let (plan, next) = (&plans[request.state], request.candidates[number].tokens.len());
+            let guess = |at: usize| token_of(request.state, number, at) + u32::from(at.is_multiple_of(5));
+            (next..plan.lengths[number] - 1).take(plan.guesses).map(guess).collect()
+        });
         assert!(batch.tokens.len() <= step_tokens && (scheduler.is_idle() || !batch.tokens.is_empty()));
         assert!(step < 100_000, "no progress");
+        outcome.steps += 1;
         outcome.tokens_computed += batch.tokens.len();
         outcome.most_blocks = outcome.most_blocks.max(scheduler.blocks_in_use());
         outcome.most_states = outcome.most_states.max(scheduler.states_in_use());
@@ -88,6 +102,7 @@ fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Sim
         }
         for ((index, purpose), mut seen) in purposes.into_iter().zip(cache.run(&batch)) {
             let request = &mut scheduler.running()[index];
+            let Some(purpose) = request.resolve(purpose) else { continue };
             seen.iter_mut().for_each(|token| *token ^= mark(plans[request.state].adapter));
             let candidates = match purpose {
                 Purpose::Score(position) => {
@@ -97,11 +112,12 @@ fn simulate_in(plans: &[Scenario], shape: CacheShape, step_tokens: usize) -> Sim
                 }
                 Purpose::First => 0..request.candidates.len(),
                 Purpose::Next(candidate) => candidate..candidate + 1,
+                Purpose::AfterGuess { .. } => unreachable!("it was resolved"),
             };
             for number in candidates {
                 let candidate = &mut request.candidates[number];
                 assert_eq!(seen, [request.prompt.as_slice(), &candidate.tokens].concat());
-                candidate.tokens.push((1000 * step + 10 * request.state + number) as u32);
+                candidate.tokens.push(token_of(request.state, number, candidate.tokens.len()));
                 candidate.finished = candidate.tokens.len() == plans[request.state].lengths[number];
             }
         }
@@ -124,6 +140,14 @@ fn best_of_n_prefills_once_and_shares_the_blocks() {
     let outcome = simulate(&[Scenario::new(0..100, &[5; 8])], 64, 32);
     assert_eq!(outcome.tokens_computed, 100 + 8 * 4);
     assert_eq!(outcome.most_blocks, 6 + 8);
+}
+
+#[test]
+fn right_guesses_save_steps_and_take_no_blocks() {
+    let [plain, guessing] =
+        [0, 3].map(|guesses| simulate(&[Scenario { guesses, ..Scenario::new(0..9, &[60]) }], 9, 32));
+    assert!(plain.steps == 60 && guessing.steps < 30, "{} steps", guessing.steps);
+    assert_eq!(guessing.most_blocks, plain.most_blocks);
 }
 
 #[test]
@@ -236,8 +260,8 @@ fn any_plan() -> impl Strategy<Value = Scenario> {
     let lengths = prop::collection::vec(1..40usize, 1..5);
     let [leaves, shared] = [0..80usize, 0..80].map(|range| prop::option::weighted(0.3, range));
     let owner = (0..3u64, prop::option::weighted(0.4, 0..2u32));
-    (prompt, lengths, prop::bool::weighted(0.2), shared, 0..40usize, leaves, owner).prop_map(
-        |(runs, lengths, score_prompt, shared_tokens, arrives, leaves, (tenant, adapter))| Scenario {
+    (prompt, lengths, prop::bool::weighted(0.2), shared, 0..40usize, leaves, owner, 0..4usize).prop_map(
+        |(runs, lengths, score_prompt, shared_tokens, arrives, leaves, (tenant, adapter), guesses)| Scenario {
             prompt: runs.into_iter().flat_map(|(token, length)| vec![token; length]).collect(),
             lengths,
             score_prompt,
@@ -246,6 +270,7 @@ fn any_plan() -> impl Strategy<Value = Scenario> {
             leaves,
             tenant,
             adapter,
+            guesses,
         },
     )
 }

@@ -205,7 +205,8 @@ async fn level(engine: &Engine, vocabulary: u32, prompt: usize, concurrency: u16
 
 /// The seconds to the first token, and from there to the last.
 async fn generate(engine: &Engine, prompt: Vec<u32>, candidates: usize, max_tokens: usize) -> anyhow::Result<[f64; 2]> {
-    let sampling = SamplingParams { top_k: 40, ..SamplingParams::default() };
+    // At this temperature guesses at the next token are rarely right, so every token takes a step, as the limit assumes.
+    let sampling = SamplingParams { top_k: 40, temperature: 100.0, ..SamplingParams::default() };
     let request =
         GenerateRequest { prompt, candidates, max_tokens, sampling, ignore_eos: true, ..GenerateRequest::default() };
     let start = Instant::now();
