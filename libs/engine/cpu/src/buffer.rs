@@ -3,6 +3,8 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 pub const CACHE_LINE: usize = 64;
+/// How far ahead of a kernel its weights are fetched. The hardware's own prefetcher stops at each page.
+pub const PREFETCH_BYTES: usize = 66 * CACHE_LINE;
 
 /// Memory that starts on a cache line, since a vector that straddles two costs double. It never shrinks, so
 /// once warm a step allocates and clears nothing.

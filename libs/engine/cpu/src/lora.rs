@@ -2,6 +2,7 @@
 //! then multiplies those few numbers by B, and adds the result to sums that are still in the cache.
 
 use std::cell::RefCell;
+use std::iter::repeat;
 use std::ops::Range;
 
 use gauntlet_checkpoint::{AdapterWeights, StackUpdate};
@@ -9,6 +10,7 @@ use gauntlet_engine::LoraUpdates;
 use half::bf16;
 
 use crate::arena::Array;
+use crate::buffer::{CACHE_LINE, PREFETCH_BYTES};
 use crate::matrix::arrange;
 use crate::panels::{SET_PANELS, Sums};
 use crate::pool::Disjoint;
@@ -17,8 +19,6 @@ use crate::{Cpu, Rows};
 
 /// The rows that one task multiplies by a panel of A.
 const TASK_ROWS: usize = 16;
-/// A set's part of B is about this long at rank 16, so the next set's arrives while this one is in use.
-const PREFETCH_BYTES: usize = 2048;
 
 pub struct Adapter {
     vectors: Vectors,
@@ -44,14 +44,16 @@ macro_rules! with_vectors {
 struct Site {
     /// For each panel of A, its first vector and its rows' scales. A panel has one vector for each column.
     a: Vec<(usize, [f32; LANES])>,
-    /// One for each panel of the base's matrix.
-    b: Vec<PanelOfB>,
+    /// One for each set of the base's matrix.
+    b: Vec<SetOfB>,
 }
 
-/// One vector for each of `ranks`, which are rows of A. A panel that spans two matrices has the ranks of both.
-struct PanelOfB {
+/// For each of `ranks` rows of A, one vector for each panel. A panel that spans two matrices has the ranks of both.
+struct SetOfB {
     start: u32,
-    ranks: Range<u16>,
+    ranks: u16,
+    /// The row of A at which each panel starts.
+    first_ranks: [u16; SET_PANELS],
 }
 
 impl Adapter {
@@ -71,28 +73,30 @@ impl Site {
     fn pack(update: &StackUpdate, all: &mut Vec<[f32; LANES]>) -> Self {
         let mut site = Self::default();
         for rows in Vec::from_iter(update.a_rows()).chunks(LANES) {
-            site.a.push((all.len(), std::array::from_fn(|lane| rows.get(lane).map_or(0.0, |row| row.1))));
-            append_panel(all, update.columns, rows.iter().map(|(row, _)| (0, *row)));
+            site.a.push((all.len(), vector(|lane| rows.get(lane).map(|row| row.1))));
+            all.extend((0..update.columns).map(|column| vector(|lane| rows.get(lane).map(|row| row.0[column]))));
         }
-        for rows in arrange(&update.b_rows(), update.gated).chunks(LANES) {
-            let changed = || rows.iter().flatten().filter(|(_, row)| !row.is_empty());
-            let first = changed().map(|(first, _)| *first).min().unwrap_or(0);
-            let end = changed().map(|(first, row)| first + row.len()).max().unwrap_or(0);
-            site.b.push(PanelOfB { start: all.len() as u32, ranks: first as u16..end as u16 });
-            let rows = rows.iter().map(|row| row.unwrap_or_default());
-            append_panel(all, end - first, rows.map(|(own, row)| (own.saturating_sub(first), row)));
+        for rows in arrange(&update.b_rows(), update.gated).as_chunks::<LANES>().0.as_chunks::<SET_PANELS>().0 {
+            let used = rows.map(|panel| {
+                let changed = panel.into_iter().flatten().filter(|(_, row)| !row.is_empty());
+                let each = changed.map(|(first, row)| first..first + row.len());
+                each.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end)).unwrap_or_default()
+            });
+            let ranks = used.iter().map(Range::len).max().unwrap_or_default();
+            let firsts = used.map(|used| used.end.saturating_sub(ranks));
+            let first_ranks = firsts.map(|first| first as u16);
+            site.b.push(SetOfB { start: all.len() as u32, ranks: ranks as u16, first_ranks });
+            for (step, (panel, first)) in (0..ranks).flat_map(|step| repeat(step).zip(rows.iter().zip(firsts))) {
+                let weight = |(own, row): (usize, &[f32])| row.get((first + step).checked_sub(own)?).copied();
+                all.push(vector(|lane| panel[lane].and_then(weight)));
+            }
         }
         site
     }
 }
 
-/// Appends `length` vectors. Each of `rows` fills one lane, from the given vector on.
-fn append_panel<'a>(all: &mut Vec<[f32; LANES]>, length: usize, rows: impl Iterator<Item = (usize, &'a [f32])>) {
-    let start = all.len();
-    all.resize(start + length, [0.0; LANES]);
-    for (lane, (first, row)) in rows.enumerate() {
-        all[start + first..].iter_mut().zip(row).for_each(|(vector, &weight)| vector[lane] = weight);
-    }
+fn vector(weight: impl Fn(usize) -> Option<f32>) -> [f32; LANES] {
+    std::array::from_fn(|lane| weight(lane).unwrap_or_default())
 }
 
 /// One product's updates, once the inputs have been multiplied by A.
@@ -120,7 +124,7 @@ pub fn reduce(cpu: &Cpu, input: &Rows, updates: LoraUpdates<'_, Adapter>, produc
             let (sums, inputs) = (&mut sums[..rows.len()], &input.values()[rows.start * input.width()..]);
             with_vectors!(adapter, |vectors| {
                 let vectors = &vectors[*start..][..input.width()];
-                dispatch!(cpu.kernels, |simd| add_products(simd, vectors, (inputs, input.width()), (&mut *sums, 1)));
+                dispatch!(cpu.kernels, |simd| times_a(simd, vectors, inputs, sums));
             });
             for (at, sums) in rows.clone().map(|row| row * panels + panel).zip(sums) {
                 // SAFETY: no other task has both this row and this panel.
@@ -138,36 +142,26 @@ impl Reduced<'_> {
     pub fn add_to(&self, cpu: &Cpu, set: usize, first_row: usize, sums: &mut [Sums]) {
         let (LoraUpdates { site, runs }, end, width) = (&self.updates, first_row + sums.len(), self.rows.width());
         let later = &runs[runs.partition_point(|(run, _)| run.end <= first_row)..];
-        for (run, adapter) in later.iter().take_while(|(run, _)| run.start < end) {
-            let rows = run.start.max(first_row)..run.end.min(end);
-            let sums = sums[rows.start - first_row..rows.end - first_row].as_flattened_mut();
-            let inputs = &self.rows.values()[rows.start * width..];
-            let panels = &adapter.sites[*site].b[set * SET_PANELS..][..SET_PANELS];
-            with_vectors!(adapter, |vectors| dispatch!(cpu.kernels, |simd| {
-                for (panel, PanelOfB { start, ranks }) in panels.iter().enumerate() {
-                    let (vectors, inputs) = (&vectors[*start as usize..][..ranks.len()], &inputs[ranks.start.into()..]);
-                    add_products(simd, vectors, (inputs, width), (&mut sums[panel..], SET_PANELS));
-                }
-            }));
-        }
+        dispatch!(cpu.kernels, |simd| {
+            for (run, adapter) in later.iter().take_while(|(run, _)| run.start < end) {
+                let rows = run.start.max(first_row)..run.end.min(end);
+                let sums = &mut sums[rows.start - first_row..rows.end - first_row];
+                let (inputs, b) = (&self.rows.values()[rows.start * width..], &adapter.sites[*site].b[set]);
+                with_vectors!(adapter, |vectors| add_times_b(simd, b, vectors, (inputs, width), sums));
+            }
+        });
     }
 }
 
-/// sums\[r\] += Σₖ inputs\[r\]\[k\] × vectors\[k\]. `inputs` and `sums` each come with the distance between their rows.
-///
-/// Even and odd terms have separate sums, so that a single row does not wait for each multiply-add in turn.
+/// sums\[r\] = Σₖ inputs\[r\]\[k\] × panel\[k\]. Even and odd terms have separate sums, so that a single row does not
+/// wait for each multiply-add in turn.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-fn add_products<S: Simd, E: Element>(
-    simd: S,
-    vectors: &[[E; LANES]],
-    (inputs, input_stride): (&[f32], usize),
-    (sums, sum_stride): (&mut [[f32; LANES]], usize),
-) {
-    let (pairs, odd) = vectors.as_chunks::<2>();
-    for rows in tiles(sums.len().div_ceil(sum_stride), tile_rows::<S>()) {
-        with_rows!(tile_rows::<S>(), rows.len(), |R| {
-            let row = |row: usize| &inputs[(rows.start + row) * input_stride..][..vectors.len()];
+fn times_a<S: Simd, E: Element>(simd: S, panel: &[[E; LANES]], inputs: &[f32], sums: &mut [[f32; LANES]]) {
+    let (pairs, odd) = panel.as_chunks::<2>();
+    for rows in tiles(sums.len(), tile_rows::<S>(3)) {
+        with_rows!(tile_rows::<S>(3), rows.len(), |R| {
+            let row = |row: usize| &inputs[(rows.start + row) * panel.len()..][..panel.len()];
             let scalars: [&[[f32; 2]]; R] = std::array::from_fn(|index| &row(index).as_chunks().0[..pairs.len()]);
             let mut tile = [[simd.splat(0.0); 2]; R];
             for (step, pair) in pairs.iter().enumerate() {
@@ -183,16 +177,60 @@ fn add_products<S: Simd, E: Element>(
             for index in 0..R {
                 let mut sum = simd.add(tile[index][0], tile[index][1]);
                 if let [last] = odd {
-                    sum = simd.mul_add(simd.splat(row(index)[vectors.len() - 1]), E::load(simd, last), sum);
+                    sum = simd.mul_add(simd.splat(row(index)[panel.len() - 1]), E::load(simd, last), sum);
                 }
-                let out = &mut sums[(rows.start + index) * sum_stride];
-                *out = simd.to_array(simd.add(simd.load(out), sum));
+                sums[rows.start + index] = simd.to_array(sum);
             }
         });
     }
 }
 
-/// A row takes two vectors of sums, and the other registers are left for the operands.
-const fn tile_rows<S: Simd>() -> usize {
-    (S::FLOAT_TILE.rows * S::FLOAT_TILE.panels).div_ceil(3)
+/// Adds reduced rows, which are `width` apart, times one set of B. It prefetches the next set, which then arrives during
+/// the base's product.
+#[inline(always)]
+#[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
+fn add_times_b<S: Simd, E: Element>(
+    simd: S,
+    &SetOfB { start, ranks, first_ranks }: &SetOfB,
+    vectors: &[[E; LANES]],
+    (inputs, width): (&[f32], usize),
+    sums: &mut [Sums],
+) {
+    let steps = &vectors[start as usize..].as_chunks::<SET_PANELS>().0[..ranks.into()];
+    for rows in tiles(sums.len(), tile_rows::<S>(SET_PANELS + 2)) {
+        with_rows!(tile_rows::<S>(SET_PANELS + 2), rows.len(), |R| {
+            let sums: &mut [Sums; R] = sums[rows.start..].first_chunk_mut().expect("a tile has R rows");
+            let (mut tile, mut scalars) = ([[simd.splat(0.0); SET_PANELS]; R], [[inputs; SET_PANELS]; R]);
+            for row in 0..R {
+                for panel in 0..SET_PANELS {
+                    tile[row][panel] = simd.load(&sums[row][panel]);
+                    let first = (rows.start + row) * width + usize::from(first_ranks[panel]);
+                    scalars[row][panel] = &inputs[first..][..steps.len()];
+                }
+            }
+            for step in 0..steps.len() {
+                let ahead = steps.as_ptr().wrapping_add(step + steps.len()).cast::<u8>();
+                (0..size_of_val(&steps[step]))
+                    .step_by(CACHE_LINE)
+                    .for_each(|at| simd.prefetch_far(ahead.wrapping_add(at)));
+                for panel in 0..SET_PANELS {
+                    let vector = E::load(simd, &steps[step][panel]);
+                    for row in 0..R {
+                        tile[row][panel] =
+                            simd.mul_add(simd.splat(scalars[row][panel][step]), vector, tile[row][panel]);
+                    }
+                }
+            }
+            for row in 0..R {
+                for panel in 0..SET_PANELS {
+                    sums[row][panel] = simd.to_array(tile[row][panel]);
+                }
+            }
+        });
+    }
+}
+
+/// How many rows fit the registers, if each takes this many with its share of the operands.
+const fn tile_rows<S: Simd>(vectors_per_row: usize) -> usize {
+    (S::FLOAT_TILE.rows * S::FLOAT_TILE.panels).div_ceil(vectors_per_row)
 }

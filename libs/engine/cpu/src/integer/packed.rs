@@ -3,12 +3,9 @@
 
 use super::tile::{IntSums, IntTile, step, unrolled};
 use super::{Inputs, IntegerPanels, SLAB_PANELS, Slab};
-use crate::buffer::CACHE_LINE;
+use crate::buffer::PREFETCH_BYTES;
 use crate::panels::{Band, SET_PANELS};
 use crate::simd::{Simd, tiles, with_rows};
-
-/// How far ahead of the kernel weights are fetched. The hardware's own prefetcher stops at each page.
-const PREFETCH_BYTES: usize = 66 * CACHE_LINE;
 
 impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
     #[inline(always)]
