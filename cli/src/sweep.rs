@@ -89,28 +89,31 @@ pub fn expand(specs: &[SubmissionSpec], sweeps: &[Sweep]) -> anyhow::Result<Vec<
         let mut longer = Vec::new();
         for (spec, labels) in &rows {
             for value in &sweep.values {
-                let label = (sweep.values.len() > 1).then(|| format!("{}={value}", sweep.name));
-                longer.push((sweep.apply(spec.clone(), value)?, labels.iter().cloned().chain(label).collect()));
+                let label = (sweep.values.len() > 1).then_some((sweep.name.as_str(), value.as_str()));
+                longer.push((sweep.apply(spec.clone(), value)?, labels.iter().copied().chain(label).collect()));
             }
         }
         rows = longer;
     }
-    rows.into_iter().map(|(spec, labels)| named(spec, &labels)).collect()
+    // All rows are named in one way, so that they can be read side by side.
+    let all =
+        |label: Label| rows.iter().map(|(spec, values)| named(spec.clone(), values, label)).collect::<Result<_, _>>();
+    all(|name, value| format!("-{name}-{value}")).or_else(|_| {
+        all(|name, value| format!("-{}{value}", String::from_iter(name.split('_').flat_map(|it| it.chars().next()))))
+    })
 }
 
-fn named(spec: SubmissionSpec, labels: &[String]) -> anyhow::Result<SubmissionSpec> {
-    let SubmissionSpec { name, display_name, .. } = gauntlet_intake::spec::complete(spec.clone())?;
-    let letters = labels.iter().flat_map(|label| ['-'].into_iter().chain(label.chars()));
-    let suffix =
-        String::from_iter(letters.map(|it| if it.is_ascii_alphanumeric() || "._".contains(it) { it } else { '-' }));
-    // The model's name gives way first, since the rows share it. Its end stays, where checkpoints have their step.
-    let start = (name.len() + suffix.len()).saturating_sub(MAX_NAME_BYTES).min(name.len());
-    let name = format!("{}{suffix}", &name[start..]);
-    Ok(SubmissionSpec {
-        name: format!("{:.MAX_NAME_BYTES$}", name.trim_start_matches(['-', '.'])),
-        display_name: [std::slice::from_ref(&display_name), labels].concat().join(" "),
-        ..spec
-    })
+/// Writes a setting's name and value as part of a submission's name.
+type Label = fn(&str, &str) -> String;
+
+fn named(spec: SubmissionSpec, values: &[(&str, &str)], label: Label) -> anyhow::Result<SubmissionSpec> {
+    let SubmissionSpec { mut name, mut display_name, .. } = gauntlet_intake::spec::complete(spec.clone())?;
+    for (setting, value) in values {
+        name += &label(setting, value).replace('+', "");
+        display_name += &format!(" {setting}={value}");
+    }
+    ensure!(name.len() <= MAX_NAME_BYTES, "the name {name} is over {MAX_NAME_BYTES} bytes: give a shorter --name");
+    Ok(SubmissionSpec { name, display_name, ..spec })
 }
 
 #[cfg(test)]
@@ -133,9 +136,11 @@ mod tests {
     }
 
     #[test]
-    fn a_long_name_keeps_its_end_and_the_values() {
-        let found = rows(&format!("org/{}-500", "x".repeat(55)), &["presence_penalty=-0.5,1"]).unwrap();
-        assert!(found[0].name.ends_with("x-500-presence_penalty--0.5") && found[0].name.len() == MAX_NAME_BYTES);
+    fn a_long_name_loses_neither_its_model_nor_a_value() {
+        let sweeps = ["repetition_penalty=1,1.1", "presence_penalty=-0.5,0.5", "frequency_penalty=0,0.5"];
+        let found = rows("org/ck-1", &sweeps).unwrap();
+        assert_eq!([&found[0].name, &found[7].name], ["ck-1-rp1-pp-0.5-fp0", "ck-1-rp1.1-pp0.5-fp0.5"]);
+        assert!(rows(&format!("org/{}", "x".repeat(55)), &sweeps).unwrap_err().to_string().contains("--name"));
     }
 
     #[test]

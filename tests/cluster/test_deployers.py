@@ -22,10 +22,10 @@ def endpoint():
 @pytest.fixture
 def platform(replicated, endpoint):
     replicated.environment |= {"GAUNTLET_ENDPOINT_HOSTS": endpoint.host, "GAUNTLET_BATTLES": "0"}
-    replicated.environment |= {"GAUNTLET_QUEUE_TARGET": "1", "GAUNTLET_SCALE_DOWN_AFTER": "2"}
+    replicated.environment |= {"GAUNTLET_QUEUE_TARGET": "1", "GAUNTLET_SCALE_DOWN_AFTER": "8"}
     replicated.start(*SERVICES)
     spec = {"name": "parrot", "model": "parrot", "endpoint": {"url": endpoint.url}, "latency_budget_seconds": 0.001}
-    replicated.call("IntakeService/CreateSubmission", spec=spec | {"max_replicas": 2, "scale_to_zero": True})
+    replicated.call("IntakeService/CreateSubmission", spec=spec | {"max_replicas": 2})
     assert replicated.call("IntakeService/WatchSubmission", id=ID)["status"] == "SUBMISSION_STATUS_DEPLOYED"
     yield replicated
     endpoint.release()
@@ -68,7 +68,7 @@ def test_a_replica_outlasts_the_database_and_is_replaced_when_its_deployer_is_ki
         return min(platform.log(copy).read_text().count("cannot renew the lease") for copy in DEPLOYERS)
 
     servers.crash("postgres")
-    # By then it has been away for longer than a lease takes to lapse.
+    # By then it has been away for longer than a lease takes to lapse, or an idle replica to fall asleep.
     eventually("both missed their renewals", lambda: failed_renewals() >= 3)
     assert chat(platform, "still there") == "still there"
     servers.start("postgres")
@@ -105,8 +105,6 @@ def test_processes_follow_the_queue_sleep_and_wake_without_redis(platform, serve
         finally:
             endpoint.release()
         assert list(replies) == ["hold"] * 3
-    eventually("it ended again", lambda: len(replicas(endpoint)) == 1)
-    platform.call("IntakeService/DeactivateSubmission", id=ID)
-    eventually("the last one ended", lambda: not replicas(endpoint))
+    eventually("both ended", lambda: not replicas(endpoint))
     assert ask(platform, "deployer-2", "GetDeployment")["state"] == "REPLICA_STATE_ASLEEP"
     assert chat(platform, "wake up") == "wake up"

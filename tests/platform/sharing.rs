@@ -139,6 +139,37 @@ async fn what_does_not_fit_the_shared_replica_gets_one_of_its_own() {
 }
 
 #[tokio::test]
+async fn a_live_tenant_that_no_longer_fits_moves_to_its_own_replica_and_shows_why() {
+    let (mut platform, base) = (Platform::start(&[]).await, TinyModel::llama(1));
+    let adapter = TinyModel::lora(base.path(), 1, 4);
+    deploy(&platform, adapter.name(), "adapter", &["--best-of", "2"]).await;
+    let before = chat(&platform, "adapter_v1").await;
+    platform.server.child.kill().await.unwrap();
+    platform.server =
+        Platform::up(platform.data.path(), &platform.reward, &[("GAUNTLET_ADAPTER_MEMORY_MIB", "0")]).await;
+    let has_moved = async || {
+        let now = platform.submission("adapter_v1").await;
+        (now.status_changes.len() > 2 && now.status() == SubmissionStatus::Deployed).then_some(())
+    };
+    eventually("it moved", has_moved).await;
+    assert_eq!(chat(&platform, "adapter_v1").await.candidates, before.candidates);
+    let shown = succeed(&mut platform.command(&["show", "adapter_v1"])).await;
+    assert!(String::from_utf8_lossy(&shown.stdout).contains("not_shared"));
+}
+
+#[tokio::test]
+async fn the_baseline_of_a_sweep_differs_from_its_rows_only_in_what_is_swept() {
+    let (platform, model) = (Platform::start(&[]).await, TinyModel::llama(1));
+    let mut run = platform.command(&["run", model.name(), "--baseline", model.name(), "--sweep", "seed=1,2"]);
+    run.args(["--reward-model", platform.reward.name(), "--best-of", "2", "--latency-budget", "0.001"]);
+    succeed(run.args(["--max-output-tokens", "4"])).await;
+    let [baseline, row] = ["tiny-1_v1", "tiny-1-seed-2_v1"].map(async |id| platform.submission(id).await.spec.unwrap());
+    let (baseline, row) = (baseline.await, row.await);
+    assert_eq!((baseline.seed(), row.seed()), (0, 2));
+    assert_eq!((baseline.generation_params, baseline.reward_model), (row.generation_params, row.reward_model));
+}
+
+#[tokio::test]
 async fn an_idle_replica_sleeps_unless_a_member_forbids_it_and_the_next_request_wakes_it() {
     let (platform, base) = (Platform::start(&[("GAUNTLET_SCALE_DOWN_AFTER", "1")]).await, TinyModel::llama(1));
     let adapter = TinyModel::lora(base.path(), 1, 4);

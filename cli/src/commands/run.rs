@@ -54,12 +54,21 @@ struct Results {
     verdict: RankingVerdict,
 }
 
+#[derive(Clone, Copy)]
+struct Baseline<'a> {
+    name: &'a str,
+    /// The models as they were given, before any sweep.
+    candidates: &'a [SubmissionSpec],
+    is_swept: bool,
+}
+
 pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> anyhow::Result<()> {
     let (models, reports) = (args.spec.specs(&args.models)?, args.report.check()?);
     let count = models.len().saturating_mul(sweep::combinations(&args.sweeps));
     ensure!(count <= MAX_CANDIDATES, "one run compares at most {MAX_CANDIDATES} candidates, not {count}");
     let specs = sweep::expand(&models, &args.sweeps).context("--sweep")?;
-    let baseline = args.baseline.as_deref().map(|name| (name, models.as_slice()));
+    let is_swept = !args.sweeps.is_empty();
+    let baseline = args.baseline.as_deref().map(|name| Baseline { name, candidates: &models, is_swept });
     let job = async |gateway: &Channel| {
         shutdown
             .run_until_cancelled(job(gateway, specs, baseline, &reports))
@@ -109,17 +118,16 @@ pub async fn run(args: RunArgs, out: Output, shutdown: &CancellationToken) -> an
     conclude(&submissions, &verdict)
 }
 
-/// `baseline` comes with the models as they were given, before any sweep.
 async fn job(
     gateway: &Channel,
     specs: Vec<SubmissionSpec>,
-    baseline: Option<(&str, &[SubmissionSpec])>,
+    baseline: Option<Baseline<'_>>,
     reports: &Reports,
 ) -> anyhow::Result<Results> {
     let is_alone = specs.len() == 1 && baseline.is_none();
     let (bars, mut ids) = (if is_alone { Bars::quiet_on_failure() } else { Bars::default() }, Vec::new());
-    if let Some((name, models)) = baseline {
-        ids.push(find_baseline(gateway, name, models).await.context("--baseline")?);
+    if let Some(baseline) = baseline {
+        ids.push(find_baseline(gateway, baseline).await.context("--baseline")?);
     }
     let mut request = CompareRequest { baseline: ids.concat(), submission_ids: Vec::new() };
     for spec in specs {
@@ -157,7 +165,10 @@ async fn job(
 
 /// Finds or submits the baseline, and returns its id. It gets the candidates' settings, so that only the models differ.
 /// If the candidate is the baseline's own model, the settings are under test, so the baseline gets the defaults.
-async fn find_baseline(gateway: &Channel, name: &str, candidates: &[SubmissionSpec]) -> anyhow::Result<String> {
+async fn find_baseline(
+    gateway: &Channel,
+    Baseline { name, candidates, is_swept }: Baseline<'_>,
+) -> anyhow::Result<String> {
     match gateway.intake().get_submission(GetSubmissionRequest { id: name.into() }).await {
         Err(status) if status.code() == tonic::Code::NotFound => {}
         found => return Ok(found?.into_inner().id),
@@ -170,7 +181,7 @@ async fn find_baseline(gateway: &Channel, name: &str, candidates: &[SubmissionSp
         Some(_) => name.into(),
         None => Source::parse(name).with_context(|| format!("{name} is no submission, and no model"))?.to_string(),
     };
-    if candidates.iter().all(|candidate| candidate.model == model) {
+    if !is_swept && candidates.iter().all(|candidate| candidate.model == model) {
         eprintln!(
             "The baseline is the same model, so it gets the default settings, and the candidate those that were given."
         );

@@ -116,7 +116,8 @@ fn board_row((name, standing): (&str, &Standing)) -> [String; 7] {
 
 fn stage_row(stage: &Stage) -> [String; 6] {
     // Long or multi-line values, such as the sample input, are shown only with `--json`.
-    let detail = stage.detail.iter().filter(|(_, value)| !value.contains('\n') && value.len() <= 64);
+    let is_shown = |name: &str, value: &str| name == "not_shared" || !value.contains('\n') && value.len() <= 64;
+    let detail = stage.detail.iter().filter(|(name, value)| is_shown(name, value));
     [
         stage.name().to_string(),
         stage.state().to_string(),

@@ -90,6 +90,11 @@ impl Supervisor {
             let addresses = if is_fixed { Vec::new() } else { observed.borrow().addresses.clone() };
             let load = if desired.is_pool() { *load_of_pool.borrow() } else { meter.read(addresses).await };
             scaler.look(Instant::now(), scaling, load);
+            // Waking goes through the database, so a replica that slept during its outage could not be woken.
+            let falls_asleep = scaler.wanted == 0 && *want.borrow() > 0;
+            if falls_asleep && !matches!(timeout(LOOK_TIMEOUT, self.store.get(&desired.id)).await, Ok(Ok(_))) {
+                scaler.wake();
+            }
             if *want.borrow() != scaler.wanted {
                 let (replicas, depth) = (scaler.wanted, load.map(|load| load.depth));
                 trace::resume("scale", &desired.traceparent)

@@ -160,7 +160,8 @@ async fn tenants(args: &ServeArgs, mut base: Replica, adapters: Adapters) -> any
     for (name, folder) in &args.adapters {
         let is_taken = *name == base.model || named.iter().any(|(other, _)| other == name);
         ensure!(!is_taken, "--adapter: the name {name} is taken");
-        let adapter = adapters.load(&base.engine, folder).await.with_context(|| format!("--adapter {name}"))?;
+        let context = || format!("--adapter {name} (to serve it merged, give it as the model)");
+        let adapter = adapters.load(&base.engine, folder).await.with_context(context)?;
         named.push((name.clone(), Arc::new(base.for_tenant(base.defaults.clone(), Some(adapter)))));
     }
     let others = match &args.pool {

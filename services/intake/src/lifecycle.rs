@@ -54,14 +54,23 @@ pub fn redeploy(submission: &mut Submission, cause: &str, scores_safety: bool) -
 
 /// Sends a live submission back to have its artifacts made again.
 pub fn rebuild(submission: &mut Submission) -> Result<(), Error> {
+    send_back(submission, &REBUILT, "an artifact is damaged or missing, and is being made again")
+}
+
+/// Sends a live submission back to be deployed again, which gives it its own replica if its pool is still full.
+pub fn rehouse(submission: &mut Submission) -> Result<(), Error> {
+    send_back(submission, &[StageName::Deploy, StageName::StressCheck], "it no longer fits its shared replica")
+}
+
+fn send_back(submission: &mut Submission, stages: &[StageName], cause: &str) -> Result<(), Error> {
     if submission.status() == Deployed {
-        reopen(submission, |stage| REBUILT.contains(&stage.name()));
+        reopen(submission, |stage| stages.contains(&stage.name()));
         // A later stage that was under way waits for its turn again.
         for stage in submission.timeline.iter_mut().filter(|stage| !stage.is_finished()) {
             stage.set_state(StageState::Waiting);
             stage.progress = None;
         }
-        set_status(submission, Pending, "an artifact is damaged or missing, and is being made again".into());
+        set_status(submission, Pending, cause.into());
         note_replica(submission, None)?;
     }
     Ok(())

@@ -1,5 +1,5 @@
-//! Notices a live submission whose replica cannot start. If it has lost an artifact, it goes back through the
-//! pipeline. Any other cause may pass by itself, as an outage does, so the submission only carries a warning.
+//! Notices a live submission whose replica cannot start. If it has lost an artifact or its place in a pool, it goes
+//! back through the pipeline. Any other cause may pass by itself, as an outage does, so the submission only carries a warning.
 
 use std::collections::HashSet;
 use std::time::Duration;
@@ -39,6 +39,10 @@ async fn mend(pipeline: &Pipeline, deployment: &Deployment, checked: &mut Checke
     let owner = store.get(id).await.map_err(Error::from)?;
     let Some(owner) = owner.filter(|owner| owner.status().can_chat()) else { return Ok(()) };
     store.overrule(id, |submission| lifecycle::note_replica(submission, Some(last_error))).await?;
+    if deployment.no_room_in_pool {
+        store.overrule(id, lifecycle::rehouse).await?;
+        return Ok(());
+    }
     let failure = (id.clone(), last_error.clone());
     if checked.contains(&failure) || stages.has_artifacts(&owner).await? {
         checked.insert(failure);

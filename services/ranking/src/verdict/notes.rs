@@ -70,7 +70,9 @@ fn named(contest: &Contest, holds: impl Fn(&Submission) -> bool) -> Option<Strin
 fn settings_apart(pair: [&Submission; 2]) -> Option<String> {
     let specs = [pair[0].spec.as_ref()?, pair[1].spec.as_ref()?];
     let [own, theirs] = specs.map(|spec| {
-        let mut settings = json::to_value(&spec.generation_params.clone().unwrap_or_default());
+        let mut params = spec.generation_params.clone().unwrap_or_default();
+        params.repetition_penalty.get_or_insert(1.0);
+        let mut settings = json::to_value(&params);
         (settings["reward_model"], settings["quantization"]) =
             (spec.reward_model.as_str().into(), spec.quantization.as_str().into());
         settings["seed"] = spec.seed().into();
