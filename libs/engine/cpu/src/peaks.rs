@@ -4,11 +4,11 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::Cpu;
+use crate::buffer::PREFETCH_BYTES;
 use crate::simd::{LANES, Simd, dispatch, dispatch_integers};
 
 /// This is larger than the caches, so that reading it measures memory.
 const READ_BYTES: usize = 512 << 20;
-const PREFETCH_BYTES: usize = 4096;
 const STEPS: usize = 1 << 21;
 /// The most independent sums. Each instruction set uses as many as its registers hold.
 const CHAINS: usize = 12;
@@ -61,7 +61,8 @@ fn read<S: Simd>(simd: S, memory: &[[f32; LANES]]) -> usize {
     size_of_val(memory)
 }
 
-/// Each product depends on its own sum, so that the compiler cannot hoist it out of the loop.
+/// A plain product depends on its own sum, so that the compiler cannot hoist it out of the loop. Winograd's additions are
+/// assembly, which stays where it is, and as in the kernels they do not wait for a sum.
 #[inline(always)]
 fn multiply_integers<S: Simd>(simd: S) -> usize {
     let (mut sums, factor) = (black_box([simd.splat_pair([1, 2]); CHAINS]), simd.splat_pair(black_box([3, 4])));
@@ -71,7 +72,7 @@ fn multiply_integers<S: Simd>(simd: S) -> usize {
     for _ in 0..STEPS {
         for (chain, sum) in sums[..S::FLOAT_TILE.rows].iter_mut().enumerate() {
             *sum = if is_winograd(chain) {
-                simd.dot_add(*sum, simd.add_pairs(*sum, factor), simd.add_pairs(*sum, other))
+                simd.dot_add(*sum, simd.add_pairs(other, factor), simd.add_pairs(factor, other))
             } else {
                 simd.dot_add(*sum, *sum, factor)
             };

@@ -104,7 +104,7 @@ pub async fn bench(
     options: &BenchOptions,
     on_round: impl Fn(usize, usize),
 ) -> anyhow::Result<BenchReport> {
-    let &Subject { engine, device, roofline, load_seconds, vocabulary, .. } = subject;
+    let &Subject { engine, device, mut roofline, load_seconds, vocabulary, .. } = subject;
     let &BenchOptions { rounds, ref concurrency, .. } = options;
     let (on_gpu, context) = (matches!(device, Device::Cuda(_)), engine.context());
     ensure!(context >= 2 * STREAM, "bench needs a context of {} tokens, and the model has {context}", 2 * STREAM);
@@ -114,6 +114,7 @@ pub async fn bench(
     for round in 0..rounds {
         on_round(round, rounds + concurrency.len());
         times.push(self::round(subject, prompt).await?);
+        roofline.raise(device);
     }
     for &clients in concurrency {
         on_round(rounds + levels.len(), rounds + concurrency.len());

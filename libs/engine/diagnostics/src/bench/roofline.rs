@@ -38,6 +38,16 @@ impl Roofline {
         })
     }
 
+    /// Measures a CPU again and keeps the higher rates, since a shared one's speed changes from moment to moment.
+    pub(super) fn raise(&mut self, device: &Device) {
+        let Device::Cpu(cpu) = device else { return };
+        let (peaks, higher) = (cpu.measure_peaks(), |old: Option<f64>, new: f64| old.map(|old| old.max(new)));
+        self.read_bytes_per_second = self.read_bytes_per_second.max(peaks.bytes_read);
+        self.integer_multiply_adds_per_second =
+            higher(self.integer_multiply_adds_per_second, peaks.integer_multiply_adds);
+        self.float_multiply_adds_per_second = higher(self.float_multiply_adds_per_second, peaks.float_multiply_adds);
+    }
+
     /// Returns the multiply-adds per second for linear layers and for attention. A rate that was not measured counts as
     /// infinite.
     pub(super) fn rates(self, profile: Profile) -> [f64; 2] {
