@@ -60,10 +60,6 @@ async fn ranks_the_good_models_names_the_bad_one_and_repeats_nothing() {
     let battles =
         server.channel.ranking().list_battles(ListBattlesRequest::default()).await.unwrap().into_inner().battles;
     assert_eq!(battles.iter().map(|battle| battle.conversation).collect::<BTreeSet<_>>().len(), 8);
-    assert_eq!(
-        battles.iter().map(|battle| &battle.left.as_ref().unwrap().submission_id).collect::<BTreeSet<_>>().len(),
-        2
-    );
     for battle in battles {
         let [left, right] = [&battle.left, &battle.right].map(|side| side.as_ref().unwrap().score());
         assert_eq!(battle.outcome() == Outcome::Left, left > right);

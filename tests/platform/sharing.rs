@@ -60,7 +60,8 @@ async fn settings_of_one_model_share_a_process_and_each_keeps_its_own_life() {
     assert_eq!(chat(&platform, "plain_v1").await.candidates, replies[1].candidates);
 
     succeed(&mut platform.command(&["teardown", "plain_v1"])).await;
-    assert!(platform.deployments().await.is_empty());
+    let left = Vec::from_iter(platform.deployments().await.into_iter().map(|it| it.id));
+    assert!(left.iter().all(|id| id.starts_with("judge-")), "{left:?}");
 }
 
 #[tokio::test]
@@ -129,7 +130,8 @@ async fn what_does_not_fit_the_shared_replica_gets_one_of_its_own() {
     deploy(&platform, base.name(), "small", &["--best-of", "2"]).await;
     deploy(&platform, adapter.name(), "adapter", &["--best-of", "2"]).await;
     deploy(&platform, base.name(), "large", &["--best-of", "8", "--thinking-token-budget", "1000"]).await;
-    let pools = platform.deployments().await.into_iter().map(|it| (it.id, !it.spec.unwrap().pool.is_empty()));
+    let submitted = platform.deployments().await.into_iter().filter(|it| it.id.ends_with("_v1"));
+    let pools = submitted.map(|it| (it.id, !it.spec.unwrap().pool.is_empty()));
     assert!(
         pools
             .eq([("adapter_v1", false), ("large_v1", false), ("small_v1", true)]
@@ -199,6 +201,13 @@ async fn a_sweep_gives_one_verdict_and_a_smaller_best_of_reads_what_it_would_hav
     let entrants = platform.deployments().await.into_iter().filter(|it| it.id.starts_with("tiny-1-"));
     let processes = std::collections::HashSet::<_>::from_iter(entrants.map(|it| it.process_id));
     assert_eq!(processes.len(), 1);
+
+    // Sides are drawn by a hash, and among this many battles both orders occur.
+    let battles = platform.server.channel.ranking().list_battles(ListBattlesRequest::default()).await.unwrap();
+    let ids =
+        battles.into_inner().battles.into_iter().map(|it| [it.left, it.right].map(|it| it.unwrap().submission_id));
+    let orders = Vec::from_iter(ids.map(|[left, right]| left < right));
+    assert!(orders.len() >= 20 && orders.contains(&true) && orders.contains(&false), "{orders:?}");
 
     let id = "tiny-1-temperature-0.5-best_of-2_v1";
     let request = ListAnswersRequest { submission_id: id.into(), ..ListAnswersRequest::default() };
