@@ -41,10 +41,10 @@ pub async fn apply(State(server): State<&'static str>, request: Request, next: N
     response.map(|body| Body::new(ObservedBody { body, call }))
 }
 
-/// Whether a method is a read or is unknown. Such calls are so frequent that they would flood the log and the
-/// collector.
+/// Whether a method is a read, is unknown, or is repeated every second. Such calls are so frequent that they would flood
+/// the log and the collector.
 fn is_polled(method: &str) -> bool {
-    method == "other" || method.contains("/Get") || method.contains("/List")
+    method == "other" || method.contains("/Get") || method.contains("/List") || method.ends_with("/SetTenants")
 }
 
 fn grpc_code(headers: &HeaderMap) -> Option<String> {
