@@ -6,7 +6,7 @@
 use gauntlet_proto::v1::*;
 use gauntlet_stats::{Finding, PairedTest, Record};
 
-use super::cost::is_cheaper;
+use super::cost::Cost;
 use crate::head_to_head::{PairResult, ReplyCounts};
 
 /// A model that fails or gives an empty reply more often than this is not fit to ship, however good or cheap it is.
@@ -39,9 +39,15 @@ pub struct Contest {
     pub baseline: Option<usize>,
     pub margin: f64,
     pub by_people: bool,
+    costs: Vec<Option<Cost>>,
 }
 
 impl Contest {
+    pub fn new(entrants: Vec<Entrant>, baseline: Option<usize>, margin: f64, by_people: bool) -> Self {
+        let costs = Cost::of_each(&Vec::from_iter(entrants.iter().map(|entrant| &entrant.submission)));
+        Self { entrants, baseline, margin, by_people, costs }
+    }
+
     /// Returns the entrants by mean win rate, best first. Those with no battles come last.
     pub fn order(&self) -> Vec<usize> {
         let rates = Vec::from_iter(self.entrants.iter().map(|entrant| entrant.mean_win_rate().unwrap_or(-1.0)));
@@ -142,8 +148,14 @@ impl Contest {
         PairedTest { family: 1, margin: self.margin }.is_ahead(&self.record(pair).mirrored())
     }
 
-    pub fn is_cheaper(&self, [own, other]: [usize; 2]) -> bool {
-        is_cheaper(&self.entrants[own].submission, &self.entrants[other].submission)
+    pub fn is_cheaper(&self, pair: [usize; 2]) -> bool {
+        self.gain_in_throughput(pair).is_some()
+    }
+
+    /// Returns how many times the second one's throughput the first one has, if it is the cheaper.
+    pub fn gain_in_throughput(&self, [own, other]: [usize; 2]) -> Option<f64> {
+        let (own, other) = self.costs[own].zip(self.costs[other])?;
+        own.is_below(other).then(|| own.throughput / other.throughput)
     }
 
     /// Returns the entrants from which the recommendation is chosen, best first.

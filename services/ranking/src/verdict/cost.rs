@@ -1,6 +1,7 @@
 //! What it costs to serve a submission, as its latency profile measured it.
 
 use gauntlet_proto::v1::Submission;
+use gauntlet_stats::percentile;
 
 /// Smaller gains than these are noise: two profiles of one model can differ by nearly as much.
 const LEAST_GAIN_IN_THROUGHPUT: f64 = 1.25;
@@ -24,16 +25,36 @@ fn work(submission: &Submission) -> Option<impl PartialEq> {
     Some((artifact.size_bytes - artifact.adapter_bytes, &artifact.quantization, &spec.reward_model, limits, thinking))
 }
 
-/// Whether `own` is cheaper by more than noise. Two fine-tunes that do the same work count as costing the same,
-/// whatever their profiles measured.
-pub fn is_cheaper(own: &Submission, other: &Submission) -> bool {
-    let figures = |it: &Submission| peak_throughput(it).zip(seconds_alone(it));
-    let Some(((throughput, seconds), (their_throughput, their_seconds))) = figures(own).zip(figures(other)) else {
-        return false;
-    };
-    (work(own).is_none() || work(own) != work(other))
-        && throughput >= LEAST_GAIN_IN_THROUGHPUT * their_throughput
-        && their_seconds >= (LEAST_GAIN_IN_LATENCY * seconds).max(seconds + LEAST_GAIN_IN_SECONDS)
+/// The figures by which two entrants' costs are compared.
+#[derive(Clone, Copy)]
+pub struct Cost {
+    pub throughput: f64,
+    seconds_alone: f64,
+}
+
+impl Cost {
+    /// Submissions that do the same work all get the medians of their profiles. Otherwise noise would decide which of
+    /// them a third is cheaper than, and so which of them is recommended.
+    pub fn of_each(submissions: &[&Submission]) -> Vec<Option<Self>> {
+        let works = Vec::from_iter(submissions.iter().map(|it| work(it)));
+        let cost = |own: usize| {
+            let is_alike = |&other: &usize| other == own || works[own].is_some() && works[own] == works[other];
+            let median = |figure: fn(&Submission) -> Option<f64>| {
+                figure(submissions[own])?;
+                let alike = (0..submissions.len()).filter(is_alike).filter_map(|other| figure(submissions[other]));
+                percentile(&Vec::from_iter(alike), 50)
+            };
+            Some(Self { throughput: median(peak_throughput)?, seconds_alone: median(seconds_alone)? })
+        };
+        (0..submissions.len()).map(cost).collect()
+    }
+
+    /// Whether this is lower by more than noise.
+    pub fn is_below(self, other: Self) -> bool {
+        let own = self.seconds_alone;
+        self.throughput >= LEAST_GAIN_IN_THROUGHPUT * other.throughput
+            && other.seconds_alone >= (LEAST_GAIN_IN_LATENCY * own).max(own + LEAST_GAIN_IN_SECONDS)
+    }
 }
 
 /// Describes the cost in one sentence, for the verdict's reason.

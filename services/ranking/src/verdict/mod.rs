@@ -54,12 +54,7 @@ impl VerdictQuery {
                 pair_results: submissions.iter().map(|other| result(own, other)).collect(),
             };
             let entrants = submissions.iter().map(entrant).collect();
-            Contest {
-                entrants,
-                baseline: has_baseline.then_some(0),
-                margin: schedule.margin,
-                by_people: self.board == HUMAN_BOARD,
-            }
+            Contest::new(entrants, has_baseline.then_some(0), schedule.margin, self.board == HUMAN_BOARD)
         });
         let battles_remaining =
             if self.board == arena.judge.name { self.remaining(shared, arena, &contest).await? } else { 0 };

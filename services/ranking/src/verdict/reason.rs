@@ -35,7 +35,10 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
     sentences.extend(named.iter().map(|&rival| against(contest, [chosen, rival])));
     if !others.is_empty() {
         let beaten = others.iter().filter(|&&rival| contest.finding([chosen, rival]) == Finding::Better).count();
-        sentences.push(format!("It is shown to beat {beaten} of the remaining {}.", others.len()));
+        sentences.push(match beaten {
+            0 => format!("It is not shown to beat the remaining {}.", others.len()),
+            _ => format!("It is shown to beat {beaten} of the remaining {}.", others.len()),
+        });
     }
     sentences.extend(
         entrant.ineligible.iter().map(|why| format!("It stays because no candidate can replace it, although {why}.")),
@@ -48,13 +51,9 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
 fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
     let (other, mut sentence) = (&contest.entrants[rival], standing(contest, pair));
     let is_behind = contest.finding(pair) != Finding::Better;
-    let throughputs = pair.map(|index| cost::peak_throughput(&contest.entrants[index].submission).unwrap_or_default());
-    match &other.ineligible {
-        Some(why) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
-        _ if is_behind && contest.is_cheaper(pair) => {
-            let gain = throughputs[0] / throughputs[1];
-            sentence += &format!(" It is cheaper, with {gain:.1} times the throughput.");
-        }
+    match (&other.ineligible, contest.gain_in_throughput(pair)) {
+        (Some(why), _) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
+        (_, Some(gain)) if is_behind => sentence += &format!(" It is cheaper, with {gain:.1} times the throughput."),
         _ if is_behind && contest.baseline == Some(chosen) && contest.is_cheaper([rival, chosen]) => {
             sentence += &format!(" {} is cheaper, but is not shown to be as good.", other.id());
         }

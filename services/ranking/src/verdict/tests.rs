@@ -41,7 +41,7 @@ fn contest(entries: Vec<Submission>, baseline: Option<usize>, results: &[(usize,
         entrants[own].pair_results[other].record = Record { wins, losses, ties };
         entrants[other].pair_results[own].record = Record { wins, losses, ties }.mirrored();
     }
-    Contest { entrants, baseline, margin: 0.05, by_people: false }
+    Contest::new(entrants, baseline, 0.05, false)
 }
 
 fn of_two(throughputs: [f64; 2], baseline: Option<usize>, first_ones: [u32; 3]) -> RankingVerdict {
@@ -83,6 +83,35 @@ fn noise_in_timing_never_makes_one_fine_tune_cheaper_than_another() {
     let mut entries = vec![entry("a", 3.0), entry("b", 1.0)];
     entries[0].artifact = entries[1].artifact.clone();
     assert_eq!(contest(entries, Some(1), &[(0, 1, ALL_TIED)]).verdict().recommended, "b");
+}
+
+#[test]
+fn noise_in_timing_never_chooses_between_fine_tunes_through_a_third_entry() {
+    // The first two do the same work, and the third is cheaper than one of their profiles but not than the other.
+    for (throughputs, expected) in [([1.0, 1.5], "best"), ([1.5, 1.0], "best"), ([0.9, 1.2], "small")] {
+        let mut entries = vec![entry("best", throughputs[0]), entry("second", throughputs[1]), entry("small", 1.4)];
+        entries[1].artifact = entries[0].artifact.clone();
+        let results = [(0, 1, SLIGHT_LEAD), (0, 2, SLIGHT_LEAD), (1, 2, SLIGHT_LEAD)];
+        assert_eq!(contest(entries, None, &results).verdict().recommended, expected, "{throughputs:?}");
+    }
+}
+
+#[test]
+fn many_settings_of_one_model_get_two_notes_between_them() {
+    let setting = |best_of: i32| {
+        let generation_params = Some(GenerationParams { best_of: Some(best_of), ..Default::default() });
+        let spec = SubmissionSpec { model: "org/chat".into(), generation_params, ..Default::default() };
+        Submission { spec: Some(spec), ..entry(&format!("n{best_of}"), 1.0) }
+    };
+    let mut contest = contest((1..=6).map(setting).collect(), None, &[]);
+    for (entrant, cut_off) in contest.entrants.iter_mut().zip(6..) {
+        entrant.replies = ReplyCounts { judged: (0..20).collect(), cut_off, ..Default::default() };
+    }
+    contest.entrants[5].replies.empty = 1;
+    let notes = contest.verdict().notes;
+    let expected: [&[&str]; 3] = [&["n6", "11", "1 empty"], &["5 entries", "30%", "50%"], &["6 entries", "best_of"]];
+    assert_eq!(notes.len(), expected.len(), "{notes:?}");
+    assert!(notes.iter().zip(expected).all(|(note, values)| values.iter().all(|it| note.contains(it))), "{notes:?}");
 }
 
 #[test]
