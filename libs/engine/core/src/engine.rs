@@ -113,6 +113,7 @@ impl Engine {
         let worker = Worker {
             runner: decoder.map(|decoder| ModelRunner::new(decoder, real_tokens)),
             classifier,
+            recent_outputs: Default::default(),
             decider: decider.map(|decider| DecisionRunner::new(decider, config.step_tokens)),
             scheduler: Scheduler::new(
                 engine.chat_model.as_ref().map(|it| it.shape.cache).unwrap_or_default(),

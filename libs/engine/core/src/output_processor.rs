@@ -98,8 +98,7 @@ impl Request<RequestState> {
     /// Guesses a candidate's next tokens, short of its last, which no step needs to read.
     pub fn guess(&self, candidate: usize) -> Vec<u32> {
         let tokens = &self.candidates[candidate].tokens;
-        let (history, room) = ([&self.prompt[..], tokens].concat(), self.state.max_tokens - tokens.len() - 1);
-        prompt_lookup::guess(&history).iter().copied().take(room).collect()
+        prompt_lookup::guess(&self.prompt, tokens).take(self.state.max_tokens - tokens.len() - 1).collect()
     }
 
     pub fn fail(&mut self, error: Error) {

@@ -14,6 +14,7 @@ use crate::decision_runner::{DecisionRunner, QuestionState};
 use crate::model_runner::ModelRunner;
 use crate::models::{Classifier, ClassifierOutput};
 use crate::output_processor::RequestState;
+use crate::recent_outputs::RecentOutputs;
 use crate::scheduler::{Request, Scheduler};
 use crate::watchdog::Heartbeat;
 use crate::{AdapterId, Batch, Error, Fault, Ticket};
@@ -38,6 +39,7 @@ pub struct Classification {
 pub struct Worker {
     pub runner: Option<ModelRunner>,
     pub classifier: Option<Box<dyn Classifier>>,
+    pub recent_outputs: RecentOutputs,
     pub decider: Option<DecisionRunner>,
     pub scheduler: Scheduler<RequestState>,
     pub heartbeat: Heartbeat,
@@ -122,16 +124,17 @@ impl Worker {
     fn classify(&mut self, Classification { passages, reply, ticket }: Classification) -> Result<(), Fault> {
         let Some(classifier) = &mut self.classifier else { return Ok(()) };
         ticket.start();
-        let (mut outputs, mut outcome) = (Vec::with_capacity(passages.len()), Ok(()));
-        while outputs.len() < passages.len() && outcome.is_ok() && !reply.is_closed() {
-            let some = self.heartbeat.during(|| classifier.classify_some(&passages[outputs.len()..]));
-            outcome = some.map(|some| outputs.extend(some));
-        }
+        let outcome = self.recent_outputs.get_or_compute(passages, |passages| {
+            let mut outputs = Vec::with_capacity(passages.len());
+            while outputs.len() < passages.len() && !reply.is_closed() {
+                outputs.extend(self.heartbeat.during(|| classifier.classify_some(&passages[outputs.len()..]))?);
+            }
+            Ok(outputs)
+        });
         drop(ticket);
-        let finite = outputs.iter().flat_map(|output| &output.logits).all(|logit| logit.is_finite());
         let _ = reply.send(match outcome {
-            Ok(()) if finite => Ok(outputs),
-            Ok(()) => Err(Error::NotFinite),
+            Ok(outputs) if outputs.iter().flat_map(|it| &it.logits).all(|logit| logit.is_finite()) => Ok(outputs),
+            Ok(_) => Err(Error::NotFinite),
             Err(Fault::OutOfMemory) => Err(Error::OutOfMemory),
             Err(lost) => return Err(lost),
         });

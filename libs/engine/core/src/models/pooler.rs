@@ -1,16 +1,23 @@
 //! Pools a backbone's hidden states over each segment of a transcript, for a trained head to read.
 //!
 //! In a decoder, the scheduler's prefix cache computes a shared context once. Cached tokens produce no hidden states,
-//! so a passage with the same context as the previous one copies that passage's pooled message. In an encoder the
+//! so a passage whose context came recently copies the message that was pooled then. In an encoder the
 //! context's states depend on the reply, so each passage is computed whole.
 
+use std::collections::{HashMap, HashSet};
+
 use gauntlet_text::{Passage, Segment};
+use hashlink::LruCache;
 
 use super::CausalModel;
 use super::encoder_pooler::EncoderPooler;
 use super::pooling::{Pooled, Pooling};
+use crate::recent_outputs::digest;
 use crate::scheduler::{Purpose, Request, Scheduler};
 use crate::{Batch, EngineConfig, Fault};
+
+/// A judge reads each entry's reply to a batch of conversations, and then goes on to the next batch.
+const RECENT_CONTEXTS: usize = 128;
 
 pub enum Pooler {
     Decoder(Box<DecoderPooler>),
@@ -45,6 +52,8 @@ pub struct DecoderPooler {
     decoder: Box<dyn CausalModel>,
     /// Each request's state is the index of its passage.
     scheduler: Scheduler<usize>,
+    /// The pooled messages of recent contexts.
+    recent: LruCache<blake3::Hash, Vec<f32>>,
     layers: usize,
     width: usize,
 }
@@ -54,6 +63,7 @@ impl DecoderPooler {
         Self {
             scheduler: Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens),
             decoder,
+            recent: LruCache::new(RECENT_CONTEXTS),
             layers,
             width,
         }
@@ -64,10 +74,14 @@ impl DecoderPooler {
     }
 
     fn pool(&mut self, passages: &[Passage]) -> Result<Vec<Pooled>, Fault> {
-        let follows = |index: usize| index > 0 && context(&passages[index - 1]) == context(&passages[index]);
-        for (index, passage) in passages.iter().enumerate() {
+        let keys = Vec::from_iter(passages.iter().map(context).map(|(tokens, segments)| digest(tokens, segments)));
+        let mut earlier =
+            HashMap::<_, _>::from_iter(keys.iter().filter_map(|it| Some((*it, self.recent.get(it)?.clone()))));
+        let mut seen = HashSet::new();
+        for (index, (passage, key)) in passages.iter().zip(&keys).enumerate() {
+            let is_new = !earlier.contains_key(key) && seen.insert(key);
             let pooled = passage.segments.iter().position(|&segment| Pooling::of(segment).is_some());
-            let first = if follows(index) { context(passage).0.len() } else { pooled.unwrap_or(usize::MAX) };
+            let first = if is_new { pooled.unwrap_or(usize::MAX) } else { context(passage).0.len() };
             let request = Request::new(passage.tokens.clone(), 1, first.checked_add(1), index);
             self.scheduler.add(request.sharing(Some(context(passage).0.len())));
         }
@@ -76,13 +90,14 @@ impl DecoderPooler {
             self.scheduler = Scheduler::new(self.decoder.shape().cache, EngineConfig::default().step_tokens);
         })?;
 
-        for (index, passage) in passages.iter().enumerate() {
-            all[index].average(passage, width);
-            if follows(index) {
-                let (earlier, own) = all.split_at_mut(index);
-                let layers = earlier[index - 1].states.chunks(Pooling::COUNT * width);
-                for (theirs, own) in layers.zip(own[0].states.chunks_mut(Pooling::COUNT * width)) {
-                    own[..width].copy_from_slice(&theirs[..width]);
+        for ((pooled, passage), key) in all.iter_mut().zip(passages).zip(keys) {
+            pooled.average(passage, width);
+            match earlier.get(&key) {
+                Some(means) => pooled.messages(width).zip(means).for_each(|(own, mean)| *own = *mean),
+                None => {
+                    let means = Vec::from_iter(pooled.messages(width).map(|mean| *mean));
+                    self.recent.insert(key, means.clone());
+                    earlier.insert(key, means);
                 }
             }
         }

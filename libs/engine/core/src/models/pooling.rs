@@ -46,6 +46,11 @@ impl Pooled {
         }
     }
 
+    /// Returns the mean over the message, for each layer.
+    pub(super) fn messages(&mut self, width: usize) -> impl Iterator<Item = &mut f32> {
+        self.states.chunks_mut(Pooling::COUNT * width).flat_map(move |layer| &mut layer[..width])
+    }
+
     /// Turns the sums into means.
     pub(super) fn average(&mut self, passage: &Passage, width: usize) {
         let mut tokens = [0, 0, 0, 1];
