@@ -160,8 +160,11 @@ async fn tenants(args: &ServeArgs, mut base: Replica, adapters: Adapters) -> any
     for (name, folder) in &args.adapters {
         let is_taken = *name == base.model || named.iter().any(|(other, _)| other == name);
         ensure!(!is_taken, "--adapter: the name {name} is taken");
-        let context = || format!("--adapter {name} (to serve it merged, give it as the model)");
-        let adapter = adapters.load(&base.engine, folder).await.with_context(context)?;
+        let adapter = adapters.load(&base.engine, folder).await.map_err(|error| {
+            let can_merge = matches!(error.downcast_ref(), Some(gauntlet_checkpoint::Error::CannotShare(_)));
+            let hint = if can_merge { " (to serve it merged, give it as the model)" } else { "" };
+            error.context(format!("--adapter {name}{hint}"))
+        })?;
         named.push((name.clone(), Arc::new(base.for_tenant(base.defaults.clone(), Some(adapter)))));
     }
     let others = match &args.pool {

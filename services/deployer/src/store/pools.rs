@@ -43,7 +43,8 @@ impl Store {
     /// Gives each pool among `records` its members, and the scaling that follows from theirs.
     pub(super) async fn with_members(&self, mut records: Vec<Record>) -> Result<Vec<Record>, DbErr> {
         let mut members = HashMap::<_, Vec<_>>::new();
-        for member in self.records(Entity::find().filter(Column::Pool.is_not_null()).order_by_asc(Column::Id)).await? {
+        let pools = records.iter().filter(|record| record.desired.is_pool()).map(|record| &record.desired.id);
+        for member in self.records(Entity::find().filter(Column::Pool.is_in(pools)).order_by_asc(Column::Id)).await? {
             members.entry(pool::id_of(&member.desired.spec).unwrap_or_default()).or_default().push(member);
         }
         for record in records.iter_mut().filter(|record| record.desired.is_pool()) {
