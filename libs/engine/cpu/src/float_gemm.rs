@@ -7,6 +7,7 @@ use crate::Cpu;
 use crate::arena::Array;
 use crate::buffer::AlignedBuffer;
 use crate::panels::{Band, EpilogueFn, Panels, RowTerms, SET_PANELS, SET_ROWS, Sums};
+use crate::prefetch::PrefetchQueue;
 use crate::simd::portable::Portable;
 use crate::simd::{Element, FP8_DIVISOR, LANES, Simd, tiles, with_rows};
 
@@ -117,13 +118,16 @@ impl<E: Element> Panels for FloatPanels<E> {
         set: usize,
         band: &Band<'_, Self::Segment>,
         scratch: &mut AlignedBuffer<u8>,
+        wanted: &mut PrefetchQueue,
         finish: EpilogueFn<'_>,
     ) {
         let sums: &mut [Sums] = bytemuck::cast_slice_mut(scratch.take(band.rows() * size_of::<Sums>()));
         let scales = &self.scales[set * SET_ROWS..].as_chunks().0[..SET_PANELS];
+        wanted.spread_over(SET_PANELS / S::FLOAT_TILE.panels * sums.len().div_ceil(S::FLOAT_TILE.rows));
         for first in (0..SET_PANELS).step_by(S::FLOAT_TILE.panels) {
             let [left, right] = pair::<S>(first, SET_PANELS).map(|panel| self.panel(set * SET_PANELS + panel));
             for rows in tiles(sums.len(), S::FLOAT_TILE.rows) {
+                wanted.issue(simd);
                 with_rows!(S::FLOAT_TILE.rows, rows.len(), |R| {
                     let mut tile = [[simd.splat(0.0); 2]; R];
                     for (segment, (left, right)) in left.iter().zip(right).enumerate() {

@@ -18,6 +18,7 @@ mod matrix;
 mod panels;
 mod peaks;
 mod pool;
+mod prefetch;
 mod rows;
 mod simd;
 

@@ -12,6 +12,7 @@ use crate::lora::Reduced;
 use crate::matrix::{Matrix, PackedPanels, with_panels};
 use crate::panels::{Band, Panels, RowTerms, SET_PANELS, SET_ROWS, Sums};
 use crate::pool::Disjoint;
+use crate::prefetch::PrefetchQueue;
 use crate::rows::rows_per_task;
 use crate::simd::{LANES, Simd, dispatch, dispatch_integers};
 use crate::{Cpu, Rows};
@@ -36,7 +37,7 @@ macro_rules! dispatch_for {
 thread_local! {
     static INPUTS: RefCell<(AlignedBuffer<u8>, Vec<RowTerms>)> = RefCell::default();
     static NORMALIZED: RefCell<AlignedBuffer<f32>> = RefCell::default();
-    static TASK: RefCell<AlignedBuffer<u8>> = RefCell::default();
+    static TASK: RefCell<(AlignedBuffer<u8>, PrefetchQueue)> = RefCell::default();
 }
 
 /// Rows to multiply, and the norm that they go through first.
@@ -199,10 +200,15 @@ impl MultiplyTask<'_> {
     fn run<P: Panels>(&self, cpu: &Cpu, panels: &P, sets: Range<usize>) {
         let (&Self { first_row, terms, .. }, rows) = (self, &self.product.rows);
         let band = Band { segments: bytemuck::cast_slice(self.bytes), all_rows: rows.len(), first_row, terms };
-        TASK.with_borrow_mut(|scratch| {
+        let own_rows = rows.start + first_row..rows.start + first_row + terms.len();
+        TASK.with_borrow_mut(|(scratch, wanted)| {
             for set in sets {
-                let finish = |row, sums: &mut [Sums]| self.target.finish(cpu, set, rows.start + first_row + row, sums);
-                dispatch_for!(P, cpu.kernels, |simd| panels.multiply(simd, set, &band, scratch, &finish));
+                wanted.clear();
+                if let Some(updates) = self.target.updates {
+                    updates.want(set, &own_rows, wanted);
+                }
+                let finish = |row, sums: &mut [Sums]| self.target.finish(cpu, set, own_rows.start + row, sums);
+                dispatch_for!(P, cpu.kernels, |simd| panels.multiply(simd, set, &band, scratch, wanted, &finish));
             }
         });
     }

@@ -14,11 +14,15 @@ use crate::buffer::{CACHE_LINE, PREFETCH_BYTES};
 use crate::matrix::arrange;
 use crate::panels::{SET_PANELS, Sums};
 use crate::pool::Disjoint;
+use crate::prefetch::PrefetchQueue;
 use crate::simd::{Element, LANES, Simd, dispatch, tiles, with_rows};
 use crate::{Cpu, Rows};
 
 /// The rows that one task multiplies by a panel of A.
 const TASK_ROWS: usize = 16;
+
+/// While B is applied to one run, that of the run this far ahead moves to the first-level cache.
+const RUNS_AHEAD: usize = 2;
 
 pub struct Adapter {
     vectors: Vectors,
@@ -44,23 +48,41 @@ macro_rules! with_vectors {
 struct Site {
     /// For each panel of A, its first vector and its rows' scales. A panel has one vector for each column.
     a: Vec<(usize, [f32; LANES])>,
-    /// One for each set of the base's matrix.
-    b: Vec<SetOfB>,
+    /// Runs of B's sets that are laid out alike, each as its first set's index and layout. A table of every set would
+    /// miss the cache for each adapter of a mixed batch.
+    b: Vec<(usize, SetOfB)>,
+    /// The number of sets, which is that of the base's matrix.
+    sets: usize,
+    /// The vectors of A at the next site that has any.
+    next_a: Range<usize>,
 }
 
 /// For each of `ranks` rows of A, one vector for each panel. A panel that spans two matrices has the ranks of both.
+#[derive(Clone, Copy, PartialEq)]
 struct SetOfB {
-    start: u32,
+    start: usize,
     ranks: u16,
     /// The row of A at which each panel starts.
     first_ranks: [u16; SET_PANELS],
+}
+
+impl SetOfB {
+    #[inline(always)]
+    fn steps<'a, Vector>(&self, vectors: &'a [Vector]) -> &'a [[Vector; SET_PANELS]] {
+        &vectors[self.start..].as_chunks().0[..self.ranks.into()]
+    }
 }
 
 impl Adapter {
     pub(crate) fn pack(weights: &AdapterWeights, narrow: bool) -> Self {
         let mut all = Vec::with_capacity(weights.parameters() / LANES);
         let sites = weights.sites.iter().map(|update| update.as_ref().map(|update| Site::pack(update, &mut all)));
-        let sites = sites.map(Option::unwrap_or_default).collect();
+        let mut sites = Vec::from_iter(sites.map(Option::unwrap_or_default));
+        let mut next_a = 0..0;
+        for site in sites.iter_mut().rev() {
+            site.next_a = next_a.clone();
+            next_a = site.a.first().zip(site.b.first()).map_or(next_a, |(a, b)| a.0..b.1.start);
+        }
         let vectors = match narrow {
             true => Vectors::Narrow(Array::of(all.iter().map(|vector| vector.map(bf16::from_f32)))),
             false => Vectors::Wide(Array::of(all.into_iter())),
@@ -85,13 +107,23 @@ impl Site {
             let ranks = used.iter().map(Range::len).max().unwrap_or_default();
             let firsts = used.map(|used| used.end.saturating_sub(ranks));
             let first_ranks = firsts.map(|first| first as u16);
-            site.b.push(SetOfB { start: all.len() as u32, ranks: ranks as u16, first_ranks });
+            let layout = SetOfB { start: all.len(), ranks: ranks as u16, first_ranks };
+            if site.b.is_empty() || site.set_of_b(site.sets) != layout {
+                site.b.push((site.sets, layout));
+            }
+            site.sets += 1;
             for (step, (panel, first)) in (0..ranks).flat_map(|step| repeat(step).zip(rows.iter().zip(firsts))) {
                 let weight = |(own, row): (usize, &[f32])| row.get((first + step).checked_sub(own)?).copied();
                 all.push(vector(|lane| panel[lane].and_then(weight)));
             }
         }
         site
+    }
+
+    #[inline(always)]
+    fn set_of_b(&self, set: usize) -> SetOfB {
+        let (first, layout) = self.b.iter().rfind(|(first, _)| *first <= set).expect("the first run starts at set 0");
+        SetOfB { start: layout.start + (set - first) * usize::from(layout.ranks) * SET_PANELS, ..*layout }
     }
 }
 
@@ -138,16 +170,43 @@ pub fn reduce(cpu: &Cpu, input: &Rows, updates: LoraUpdates<'_, Adapter>, produc
 }
 
 impl Reduced<'_> {
+    /// Queues what the product with one set of the base should fetch: that set of B for each of its rows' adapters, and
+    /// the set's share of the next site's A. Threads share out sets and A's panels in the same order, so each mostly
+    /// fetches the A that it will multiply by.
+    pub fn want(&self, set: usize, rows: &Range<usize>, wanted: &mut PrefetchQueue) {
+        let (site, runs) = (self.updates.site, self.runs_among(rows));
+        for (_, adapter) in runs {
+            with_vectors!(adapter, |vectors| wanted.push(adapter.sites[site].set_of_b(set).steps(vectors)));
+        }
+        let Some(sets) = runs.first().map(|(_, adapter)| adapter.sites[site].sets) else { return };
+        // Each adapter's A is cut into `sets` parts, and a set takes as many consecutive parts as there are adapters.
+        let (first, end) = (set * runs.len(), (set + 1) * runs.len());
+        for (index, (_, adapter)) in runs.iter().enumerate().take(end.div_ceil(sets)).skip(first / sets) {
+            let a = &adapter.sites[site].next_a;
+            let edge = |part: usize| a.start + part.saturating_sub(index * sets).min(sets) * a.len() / sets;
+            with_vectors!(adapter, |vectors| wanted.push(&vectors[edge(first)..edge(end)]));
+        }
+    }
+
+    fn runs_among(&self, rows: &Range<usize>) -> &[(Range<usize>, &Adapter)] {
+        let runs = self.updates.runs;
+        &runs[runs.partition_point(|(run, _)| run.end <= rows.start)
+            ..runs.partition_point(|(run, _)| run.start < rows.end)]
+    }
+
     /// Adds the updates to one set's sums for the rows from `first_row` on.
     pub fn add_to(&self, cpu: &Cpu, set: usize, first_row: usize, sums: &mut [Sums]) {
-        let (LoraUpdates { site, runs }, end, width) = (&self.updates, first_row + sums.len(), self.rows.width());
-        let later = &runs[runs.partition_point(|(run, _)| run.end <= first_row)..];
+        let (site, end, width) = (self.updates.site, first_row + sums.len(), self.rows.width());
         dispatch!(cpu.kernels, |simd| {
-            for (run, adapter) in later.iter().take_while(|(run, _)| run.start < end) {
+            let runs = self.runs_among(&(first_row..end));
+            for (index, (run, adapter)) in runs.iter().enumerate() {
+                let later = runs.get(index + RUNS_AHEAD).map_or(*adapter, |(_, later)| later);
+                let ahead =
+                    with_vectors!(later, |vectors| later.sites[site].set_of_b(set).steps(vectors).as_ptr().cast());
                 let rows = run.start.max(first_row)..run.end.min(end);
                 let sums = &mut sums[rows.start - first_row..rows.end - first_row];
-                let (inputs, b) = (&self.rows.values()[rows.start * width..], &adapter.sites[*site].b[set]);
-                with_vectors!(adapter, |vectors| add_times_b(simd, b, vectors, (inputs, width), sums));
+                let (inputs, b) = (&self.rows.values()[rows.start * width..], &adapter.sites[site].set_of_b(set));
+                with_vectors!(adapter, |vectors| add_times_b(simd, b, vectors, (inputs, width), ahead, sums));
             }
         });
     }
@@ -185,18 +244,18 @@ fn times_a<S: Simd, E: Element>(simd: S, panel: &[[E; LANES]], inputs: &[f32], s
     }
 }
 
-/// Adds reduced rows, which are `width` apart, times one set of B. It prefetches the next set, which then arrives during
-/// the base's product.
+/// Adds reduced rows, which are `width` apart, times one set of B. It prefetches as much from `ahead`.
 #[inline(always)]
 #[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
 fn add_times_b<S: Simd, E: Element>(
     simd: S,
-    &SetOfB { start, ranks, first_ranks }: &SetOfB,
+    set: &SetOfB,
     vectors: &[[E; LANES]],
     (inputs, width): (&[f32], usize),
+    ahead: *const u8,
     sums: &mut [Sums],
 ) {
-    let steps = &vectors[start as usize..].as_chunks::<SET_PANELS>().0[..ranks.into()];
+    let (steps, step_bytes) = (set.steps(vectors), size_of::<[[E; LANES]; SET_PANELS]>());
     for rows in tiles(sums.len(), tile_rows::<S>(SET_PANELS + 2)) {
         with_rows!(tile_rows::<S>(SET_PANELS + 2), rows.len(), |R| {
             let sums: &mut [Sums; R] = sums[rows.start..].first_chunk_mut().expect("a tile has R rows");
@@ -204,15 +263,13 @@ fn add_times_b<S: Simd, E: Element>(
             for row in 0..R {
                 for panel in 0..SET_PANELS {
                     tile[row][panel] = simd.load(&sums[row][panel]);
-                    let first = (rows.start + row) * width + usize::from(first_ranks[panel]);
+                    let first = (rows.start + row) * width + usize::from(set.first_ranks[panel]);
                     scalars[row][panel] = &inputs[first..][..steps.len()];
                 }
             }
             for step in 0..steps.len() {
-                let ahead = steps.as_ptr().wrapping_add(step + steps.len()).cast::<u8>();
-                (0..size_of_val(&steps[step]))
-                    .step_by(CACHE_LINE)
-                    .for_each(|at| simd.prefetch_far(ahead.wrapping_add(at)));
+                let ahead = ahead.wrapping_add(step * step_bytes);
+                (0..step_bytes).step_by(CACHE_LINE).for_each(|at| simd.prefetch(ahead.wrapping_add(at)));
                 for panel in 0..SET_PANELS {
                     let vector = E::load(simd, &steps[step][panel]);
                     for row in 0..R {

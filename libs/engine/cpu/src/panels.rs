@@ -5,6 +5,7 @@
 use bytemuck::Pod;
 
 use crate::buffer::AlignedBuffer;
+use crate::prefetch::PrefetchQueue;
 use crate::simd::{LANES, Simd};
 
 pub const SET_PANELS: usize = 4;
@@ -56,12 +57,14 @@ pub trait Panels: Sync {
     /// `ahead`.
     fn prepare<S: Simd>(simd: S, row: &[f32], ahead: *const f32, put: impl Fn(usize, Self::Segment)) -> RowTerms;
 
+    /// Multiplies the band by one set, and meanwhile fetches `wanted`.
     fn multiply<S: Simd>(
         &self,
         simd: S,
         set: usize,
         band: &Band<'_, Self::Segment>,
         scratch: &mut AlignedBuffer<u8>,
+        wanted: &mut PrefetchQueue,
         finish: EpilogueFn<'_>,
     );
 

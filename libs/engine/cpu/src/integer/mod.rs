@@ -23,6 +23,7 @@ use crate::Cpu;
 use crate::arena::Array;
 use crate::buffer::AlignedBuffer;
 use crate::panels::{Band, EpilogueFn, Panels, RowTerms, SET_PANELS, SET_ROWS};
+use crate::prefetch::PrefetchQueue;
 use crate::simd::{LANES, Simd, dispatch_integers};
 
 /// The lengths that weights and inputs are scaled to. Their product is below 2³¹. Rounding can add up to √columns to
@@ -140,6 +141,7 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
         set: usize,
         band: &Band<'_, Inputs>,
         scratch: &mut AlignedBuffer<u8>,
+        wanted: &mut PrefetchQueue,
         finish: EpilogueFn<'_>,
     ) {
         let chunk_bytes = CHUNK_SLABS * size_of::<Unpacked>();
@@ -149,10 +151,10 @@ impl<const RUNS: usize, const VECTORS: usize> Panels for IntegerPanels<RUNS, VEC
             simd.prefetch(self.excess.as_ptr().wrapping_add(panel).cast());
         }
         if band.rows() <= FEW_TILES * S::PACKED_TILE.rows {
-            self.multiply_packed(simd, set, band, cast_slice_mut(sums));
+            self.multiply_packed(simd, set, band, cast_slice_mut(sums), wanted);
             finish(0, cast_slice_mut(sums));
         } else {
-            self.multiply_unpacked(simd, set, band, cast_slice_mut(sums), cast_slice_mut(chunk), finish);
+            self.multiply_unpacked(simd, set, band, (cast_slice_mut(sums), cast_slice_mut(chunk)), wanted, finish);
         }
     }
 

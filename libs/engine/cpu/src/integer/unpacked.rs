@@ -7,6 +7,7 @@ use super::tile::{IntSums, IntTile, step, unrolled};
 use super::{Inputs, IntegerPanels, PAIRS, SLAB_PANELS, Slab};
 use crate::buffer::CACHE_LINE;
 use crate::panels::{Band, EpilogueFn, SET_PANELS};
+use crate::prefetch::PrefetchQueue;
 use crate::simd::{LANES, Simd, with_rows};
 
 pub const CHUNK_SLABS: usize = 3;
@@ -39,15 +40,17 @@ impl<const RUNS: usize, const VECTORS: usize> IntegerPanels<RUNS, VECTORS> {
         simd: S,
         set: usize,
         band: &Band<'_, Inputs>,
-        sums: &mut [IntSums],
-        scratch: &mut [Unpacked],
+        (sums, scratch): (&mut [IntSums], &mut [Unpacked]),
+        wanted: &mut PrefetchQueue,
         finish: EpilogueFn<'_>,
     ) {
         let tiles = sums.len().div_ceil(S::UNPACKED_TILE.rows);
         let height = sums.len().div_ceil(tiles);
         let (rest, turns) = (sums.len() % height, tiles * (SET_PANELS / S::UNPACKED_TILE.panels) * TURNS);
         let stride = size_of::<Slab<RUNS, VECTORS>>().div_ceil(turns).min(CACHE_LINE);
+        wanted.spread_over(self.length.div_ceil(CHUNK_SLABS));
         for first_slab in (0..self.length).step_by(CHUNK_SLABS) {
+            wanted.issue(simd);
             let end = self.length.min(first_slab + CHUNK_SLABS);
             let chunk = &mut scratch[..end - first_slab];
             for panel in (0..SET_PANELS).step_by(SLAB_PANELS) {
