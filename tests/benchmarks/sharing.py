@@ -67,9 +67,8 @@ def resident_mib(process: int) -> float:
 
 
 def children(process: int) -> list[int]:
-    return [
-        int(id) for task in Path(f"/proc/{process}/task").iterdir() for id in (task / "children").read_text().split()
-    ]
+    listed = subprocess.run(["pgrep", "--parent", str(process)], check=False, capture_output=True)
+    return [int(id) for id in listed.stdout.split()]
 
 
 def on_new_platform(gauntlet: Path, work: Callable[[Callable[..., Json]], Json]) -> Json:
