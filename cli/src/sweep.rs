@@ -22,6 +22,9 @@ const NUMBERS: [&str; 12] = [
     "thinking_token_budget",
 ];
 
+/// A model's name is never cut shorter than this to make room for the values.
+const LEAST_OF_NAME: usize = 16;
+
 /// One setting, and the values to try.
 #[derive(Clone, Debug)]
 pub struct Sweep {
@@ -96,23 +99,34 @@ pub fn expand(specs: &[SubmissionSpec], sweeps: &[Sweep]) -> anyhow::Result<Vec<
         rows = longer;
     }
     // All rows are named in one way, so that they can be read side by side.
-    let all =
-        |label: Label| rows.iter().map(|(spec, values)| named(spec.clone(), values, label)).collect::<Result<_, _>>();
-    all(|name, value| format!("-{name}-{value}")).or_else(|_| {
-        all(|name, value| format!("-{}{value}", String::from_iter(name.split('_').flat_map(|it| it.chars().next()))))
+    let all = |label: Label, may_cut: bool| {
+        let longest = rows.iter().map(|(_, values)| suffix(values, label).len()).max().unwrap_or_default();
+        let room = if may_cut { MAX_NAME_BYTES.saturating_sub(longest).max(LEAST_OF_NAME) } else { MAX_NAME_BYTES };
+        rows.iter().map(|(spec, values)| named(spec.clone(), values, label, room)).collect::<Result<_, _>>()
+    };
+    all(|name, value| format!("-{name}-{value}"), false).or_else(|_| {
+        let initials: Label =
+            |name, value| format!("-{}{value}", String::from_iter(name.split('_').flat_map(|it| it.chars().next())));
+        all(initials, specs.iter().all(|spec| spec.name.is_empty()))
     })
 }
 
 /// Writes a setting's name and value as part of a submission's name.
 type Label = fn(&str, &str) -> String;
 
-fn named(spec: SubmissionSpec, values: &[(&str, &str)], label: Label) -> anyhow::Result<SubmissionSpec> {
-    let SubmissionSpec { mut name, mut display_name, .. } = gauntlet_intake::spec::complete(spec.clone())?;
-    for (setting, value) in values {
-        name += &label(setting, value).replace('+', "");
-        display_name += &format!(" {setting}={value}");
-    }
+fn suffix(values: &[(&str, &str)], label: Label) -> String {
+    // A minus sign would read as one of the name's hyphens.
+    let spelled = |value: &str| value.strip_prefix('-').map_or(value.into(), |size| format!("neg{size}"));
+    values.iter().map(|(setting, value)| label(setting, &spelled(value)).replace('+', "")).collect()
+}
+
+/// Keeps at most `room` bytes of the model's name: its end, since that is where checkpoints differ.
+fn named(spec: SubmissionSpec, values: &[(&str, &str)], label: Label, room: usize) -> anyhow::Result<SubmissionSpec> {
+    let SubmissionSpec { name, mut display_name, .. } = gauntlet_intake::spec::complete(spec.clone())?;
+    let kept = &name[name.ceil_char_boundary(name.len().saturating_sub(room))..];
+    let name = kept.trim_start_matches(['-', '_', '.']).to_owned() + &suffix(values, label);
     ensure!(name.len() <= MAX_NAME_BYTES, "the name {name} is over {MAX_NAME_BYTES} bytes: give a shorter --name");
+    values.iter().for_each(|(setting, value)| display_name += &format!(" {setting}={value}"));
     Ok(SubmissionSpec { name, display_name, ..spec })
 }
 
@@ -139,8 +153,13 @@ mod tests {
     fn a_long_name_loses_neither_its_model_nor_a_value() {
         let sweeps = ["repetition_penalty=1,1.1", "presence_penalty=-0.5,0.5", "frequency_penalty=0,0.5"];
         let found = rows("org/ck-1", &sweeps).unwrap();
-        assert_eq!([&found[0].name, &found[7].name], ["ck-1-rp1-pp-0.5-fp0", "ck-1-rp1.1-pp0.5-fp0.5"]);
-        assert!(rows(&format!("org/{}", "x".repeat(55)), &sweeps).unwrap_err().to_string().contains("--name"));
+        assert_eq!([&found[0].name, &found[7].name], ["ck-1-rp1-ppneg0.5-fp0", "ck-1-rp1.1-pp0.5-fp0.5"]);
+        let found = rows("org/customer-support-llama-3-sft-2026-12-lr2e-5-run-a", &sweeps).unwrap();
+        assert_eq!(found[0].name, "er-support-llama-3-sft-2026-12-lr2e-5-run-a-rp1-ppneg0.5-fp0");
+
+        let chosen = SubmissionSpec { model: "org/chat".into(), name: "x".repeat(55), ..SubmissionSpec::default() };
+        let error = expand(&[chosen], &sweeps.map(|text| text.parse().unwrap())).unwrap_err();
+        assert!(error.to_string().contains("--name"), "{error}");
     }
 
     #[test]
