@@ -21,8 +21,9 @@ fn work(submission: &Submission) -> Option<impl PartialEq> {
     let (spec, artifact) = (submission.spec.as_ref()?, submission.artifact.as_ref()?);
     let limits = spec.generation_params.as_ref().map(|it| [it.best_of, it.max_input_tokens, it.max_output_tokens]);
     let thinking = spec.generation_params.as_ref().map(|it| (&it.chat_template_kwargs, it.thinking_token_budget));
-    // An adapter is left out, since it costs nothing once it is merged.
-    Some((artifact.size_bytes - artifact.adapter_bytes, &artifact.quantization, &spec.reward_model, limits, thinking))
+    // These do not depend on the artifact's format version, and leave out an adapter, which is free once it is merged.
+    let size = (submission.model_info.as_ref()?.parameters, artifact.report.as_ref().map(|it| it.bits_per_weight));
+    Some((size, &artifact.quantization, &spec.reward_model, limits, thinking))
 }
 
 /// The figures by which two entrants' costs are compared.

@@ -4,9 +4,9 @@ use gauntlet_proto::v1::{ComparisonOutcome, PairedComparison};
 use gauntlet_stats::Finding;
 
 use super::contest::Contest;
-use super::cost;
+use super::cost::{self, Cost};
 
-/// At most this many rivals are named. The rest are only counted.
+/// If at least two more rivals remain after this many, those are only counted.
 const MOST_NAMED: usize = 3;
 
 pub fn of(contest: &Contest, recommended: Option<usize>) -> String {
@@ -31,7 +31,7 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
     if rivals.is_empty() {
         sentences.push("No candidate has been compared with it yet.".into());
     }
-    let (named, others) = rivals.split_at(rivals.len().min(MOST_NAMED));
+    let (named, others) = rivals.split_at(if rivals.len() > MOST_NAMED + 1 { MOST_NAMED } else { rivals.len() });
     sentences.extend(named.iter().map(|&rival| against(contest, [chosen, rival])));
     if !others.is_empty() {
         let beaten = others.iter().filter(|&&rival| contest.finding([chosen, rival]) == Finding::Better).count();
@@ -51,11 +51,19 @@ fn for_shipping(contest: &Contest, chosen: usize) -> Vec<String> {
 fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
     let (other, mut sentence) = (&contest.entrants[rival], standing(contest, pair));
     let is_behind = contest.finding(pair) != Finding::Better;
+    let timed = [other, &contest.entrants[chosen]].map(|it| Cost::of_each(&[&it.submission])[0]);
+    let is_timed_as_cheaper = timed[0].zip(timed[1]).is_some_and(|(theirs, own)| theirs.is_below(own));
     match (&other.ineligible, contest.gain_in_throughput(pair)) {
         (Some(why), _) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
         (_, Some(gain)) if is_behind => sentence += &format!(" It is cheaper, with {gain:.1} times the throughput."),
         _ if is_behind && contest.baseline == Some(chosen) && contest.is_cheaper([rival, chosen]) => {
             sentence += &format!(" {} is cheaper, but is not shown to be as good.", other.id());
+        }
+        _ if is_behind && !contest.is_cheaper([rival, chosen]) && is_timed_as_cheaper => {
+            let id = other.id();
+            sentence += &format!(
+                " {id} was timed as cheaper, but that counts as noise: entries that do the same work share one cost."
+            );
         }
         _ => {}
     }
@@ -76,6 +84,7 @@ fn standing(contest: &Contest, pair: [usize; 2]) -> String {
         }
         _ => {
             let more = conversations_to_settle
+                .filter(|_| contest.entrants[pair[1]].ineligible.is_none())
                 .map(|more| format!(", and about {} more {unit} would settle it", roughly(more)));
             format!("It cannot yet be told apart from {against}: {figures}{}.", more.unwrap_or_default())
         }

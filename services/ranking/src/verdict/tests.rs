@@ -18,6 +18,7 @@ fn entry(id: &str, peak_throughput: f64) -> Submission {
         status: SubmissionStatus::Deployed.into(),
         spec: Some(SubmissionSpec::default()),
         artifact: Some(Artifact { size_bytes: (1e9 / peak_throughput) as u64, ..Default::default() }),
+        model_info: Some(ModelInfo { parameters: (1e9 / peak_throughput) as u64, ..Default::default() }),
         latency_profile: Some(LatencyProfile {
             levels,
             peak_throughput,
@@ -81,8 +82,9 @@ fn a_baseline_stays_unless_a_candidate_is_better_or_equal_and_cheaper() {
 #[test]
 fn noise_in_timing_never_makes_one_fine_tune_cheaper_than_another() {
     let mut entries = vec![entry("a", 3.0), entry("b", 1.0)];
-    entries[0].artifact = entries[1].artifact.clone();
-    assert_eq!(contest(entries, Some(1), &[(0, 1, ALL_TIED)]).verdict().recommended, "b");
+    entries[0].model_info = entries[1].model_info.clone();
+    let RankingVerdict { recommended, reason, .. } = contest(entries, Some(1), &[(0, 1, ALL_TIED)]).verdict();
+    assert!(recommended == "b" && reason.contains("noise"), "{reason}");
 }
 
 #[test]
@@ -90,7 +92,7 @@ fn noise_in_timing_never_chooses_between_fine_tunes_through_a_third_entry() {
     // The first two do the same work, and the third is cheaper than one of their profiles but not than the other.
     for (throughputs, expected) in [([1.0, 1.5], "best"), ([1.5, 1.0], "best"), ([0.9, 1.2], "small")] {
         let mut entries = vec![entry("best", throughputs[0]), entry("second", throughputs[1]), entry("small", 1.4)];
-        entries[1].artifact = entries[0].artifact.clone();
+        entries[1].model_info = entries[0].model_info.clone();
         let results = [(0, 1, SLIGHT_LEAD), (0, 2, SLIGHT_LEAD), (1, 2, SLIGHT_LEAD)];
         assert_eq!(contest(entries, None, &results).verdict().recommended, expected, "{throughputs:?}");
     }
@@ -137,6 +139,7 @@ fn the_reason_says_how_sure_it_is_and_why_a_better_one_was_left_out() {
 
     let undecided = of_two([1.0, 3.0], None, SLIGHT_LEAD);
     assert!(["more conversations", "3.0 times"].iter().all(|it| undecided.reason.contains(it)), "{}", undecided.reason);
+    assert!(!of_two([0.1, 3.0], None, SLIGHT_LEAD).reason.contains("more conversations"));
     assert!(undecided.comparisons[0].conversations_to_settle.is_some_and(|more| more > 100));
 }
 
