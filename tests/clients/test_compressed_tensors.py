@@ -5,41 +5,17 @@ cargo build && pytest -s tests/clients/test_compressed_tensors.py
 
 import json
 import shutil
-import subprocess
 
 import pytest
 import torch
+from artifacts import SMOL, our_logprobs, quantize, tokens, write_wide
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
-from replica import GAUNTLET, ROOT, serving
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
-TINY = ROOT / "tests/data/tiny"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TEXT = "The lighthouse keeper read the letter twice, then climbed the stairs and lit the lamp as he had for 30 years."
 torch.set_grad_enabled(False)
-
-
-def write_wide(folder, like, loader=AutoModelForCausalLM, wide=160, **changes):
-    """A tiny model whose rows divide into groups."""
-    config = AutoConfig.from_pretrained(TINY / like, hidden_size=128, intermediate_size=wide, **changes)
-    config.head_dim = 64
-    for width in ["moe_intermediate_size", "shared_expert_intermediate_size"]:
-        if hasattr(config, width):
-            setattr(config, width, wide)
-    torch.manual_seed(1)
-    model = loader.from_config(config, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.normal_(float((parameter == 1).all()), 0.1)
-    shutil.copytree(TINY / like, folder, ignore=shutil.ignore_patterns("model*"))
-    model.save_pretrained(folder)
-    return model
-
-
-def quantize(model, out, *flags):
-    return json.loads(subprocess.check_output([GAUNTLET, "quantize", model, "--out", out, "--json", *flags]))
 
 
 def their_logprobs(model, ids):
@@ -48,14 +24,7 @@ def their_logprobs(model, ids):
 
 def distance(folder, ids, expected):
     """The mean difference in the log-probabilities of the text's tokens."""
-    with serving("serve", folder) as client:
-        reply = client.completions.create(model="any", prompt=ids.tolist(), max_tokens=0, echo=True, logprobs=1)
-    ours = torch.tensor(reply.choices[0].logprobs.token_logprobs[1:])
-    return float((ours - expected[range(len(ids) - 1), ids[1:]]).abs().mean())
-
-
-def tokens(model):
-    return torch.tensor(AutoTokenizer.from_pretrained(model)(TEXT).input_ids)
+    return float((our_logprobs(folder, ids) - expected[range(len(ids) - 1), ids[1:]]).abs().mean())
 
 
 @pytest.mark.parametrize("flags", ["int8", "fp8", "int4", "int4 --layer-bits 6 --group-size 64"])
@@ -82,7 +51,12 @@ def test_transformers_agrees_on_the_artifact_of_a_mixture(tmp_path, like, profil
 @pytest.mark.parametrize("profile", ["int8", "fp8", "int4"])
 def test_transformers_agrees_on_a_real_artifact(tmp_path, profile):
     quantize(SMOL, tmp_path, "--profile", profile)
-    ids = tokens(tmp_path)
+    ids, config = tokens(tmp_path), json.loads((tmp_path / "config.json").read_text())
+    assert distance(tmp_path, ids, their_logprobs(tmp_path, ids)) < 0.05
+    # That difference is all from the embedding, which only we round.
+    assert config["quantization_config"].pop("rounded_on_load") == ["model.embed_tokens"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    (tmp_path / "gauntlet.json").unlink()
     apart, from_source = (distance(tmp_path, ids, their_logprobs(model, ids)) for model in [tmp_path, SMOL])
     print(f"{profile}: {apart:.4f} from transformers on the artifact, and {from_source:.4f} on the source")
     assert apart < min(0.01, from_source / 3)

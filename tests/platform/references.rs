@@ -130,10 +130,11 @@ async fn an_unquantized_artifact_keeps_gpt2s_transposed_weights() {
 }
 
 #[tokio::test]
-async fn an_artifact_of_format_version_1_is_served_and_can_be_a_source() {
-    let old = recorded_model("../format-1");
-    stays_close(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
-    stays_close_as_an_artifact(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
+async fn an_artifact_of_each_earlier_format_version_is_served_and_can_be_a_source() {
+    for old in ["../format-1", "../format-2"].map(recorded_model) {
+        stays_close(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
+        stays_close_as_an_artifact(old.to_str().unwrap(), "tiny/llama-3", 0.06).await;
+    }
 }
 
 #[tokio::test]

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use gauntlet_checkpoint::{
     CONFIG_FILE, Checkpoint, DECISION_FILES, Dense, Format, HEAD_FILE, HEAD_MODULE, QUANTIZATION_CONFIG,
-    QUANTIZATION_METHOD, SUPPORT_FILES, WEIGHTS_FIELD,
+    QUANTIZATION_METHOD, ROUNDED_ON_LOAD, SUPPORT_FILES, WEIGHTS_FIELD,
 };
 use serde_json::{Map, Value, json};
 
@@ -45,9 +45,9 @@ pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> R
     Ok(())
 }
 
-fn layout(dense: &Dense, format: Format) -> &'static str {
+fn layout(format: Format, in_block: bool) -> &'static str {
     match format {
-        _ if is_packed(dense, format) => "pack-quantized",
+        _ if is_packed(format, in_block) => "pack-quantized",
         Format::Fp8 => "float-quantized",
         _ => "naive-quantized",
     }
@@ -62,22 +62,22 @@ fn expert_pattern(module: &str) -> Option<String> {
 /// A matrix's format, its group size unless that is a whole row, and its layout.
 type Scheme = (Format, Option<usize>, &'static str);
 
-fn scheme(plan: &Plan, dense: &Dense) -> Option<Scheme> {
-    let coding = plan.codings.get(&dense.module)?;
-    Some((coding.format, Some(coding.group).filter(|&group| group < dense.columns), layout(dense, coding.format)))
+fn scheme(plan: &Plan, dense: &Dense, in_block: bool) -> Option<Scheme> {
+    let coding = plan.stored(dense)?;
+    Some((coding.format, Some(coding.group).filter(|&group| group < dense.columns), layout(coding.format, in_block)))
 }
 
 /// `transformers` decodes all experts by one scheme, and may not notice that it is the wrong one.
 pub fn note_of_unalike_experts(source: &Checkpoint, plan: &Plan) -> Option<String> {
     let experts = source.network().matrices().filter(|dense| around_expert_number(&dense.module).is_some());
-    (BTreeSet::from_iter(experts.map(|dense| scheme(plan, dense))).len() > 1)
+    (BTreeSet::from_iter(experts.map(|dense| scheme(plan, dense, true))).len() > 1)
         .then(|| "its experts differ in format or group size, so transformers would misread this artifact".into())
 }
 
 fn quantization_config(source: &Checkpoint, plan: &Plan) -> Value {
-    let scheme = |dense| scheme(plan, dense);
     let mut named = Vec::new();
-    for (stack, _) in source.network().stacks() {
+    for (stack, in_block) in source.network().stacks() {
+        let scheme = |dense| scheme(plan, dense, in_block);
         // A large mixture has tens of thousands of matrices, so a layer's experts share a pattern if they are alike.
         let are_alike = stack.iter().all(|dense| scheme(dense) == scheme(stack[0]));
         let mut seen = BTreeSet::new();
@@ -86,7 +86,7 @@ fn quantization_config(source: &Checkpoint, plan: &Plan) -> Value {
             named.extend(seen.insert(target.clone()).then(|| (target, scheme(dense))));
         }
     }
-    named.extend(tied_embedding(source).map(|dense| (HEAD_MODULE.to_owned(), scheme(dense))));
+    named.extend(tied_embedding(source).map(|dense| (HEAD_MODULE.to_owned(), scheme(plan, dense, false))));
     let (mut targets, mut ignore) = (BTreeMap::<_, Vec<String>>::new(), Vec::new());
     for (target, scheme) in named {
         scheme.map_or(&mut ignore, |scheme| targets.entry(scheme).or_default()).push(target);
@@ -108,5 +108,6 @@ fn quantization_config(source: &Checkpoint, plan: &Plan) -> Value {
         "format": layouts.first().filter(|_| layouts.len() == 1).unwrap_or(&"mixed-precision"),
         "config_groups": targets.into_iter().enumerate().map(group).collect::<Map<_, _>>(),
         "ignore": ignore,
+        ROUNDED_ON_LOAD: plan.rounded_on_load,
     })
 }

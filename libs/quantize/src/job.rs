@@ -13,7 +13,7 @@ use crate::texts::Texts;
 use crate::{Error, OnProgress, Options, check_reference};
 
 /// Raise this whenever the same source and settings would give other bytes.
-const QUANTIZER_VERSION: u32 = 5;
+const QUANTIZER_VERSION: u32 = 6;
 /// What `auto` tries, smallest first.
 const BY_SIZE: [Profile; 3] = [Profile::Int4, Profile::Fp8, Profile::Int8];
 

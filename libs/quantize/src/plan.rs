@@ -1,17 +1,20 @@
 //! Which format each matrix gets.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use gauntlet_checkpoint::quantization::{Profile, coded_bytes, coding};
-use gauntlet_checkpoint::{Checkpoint, Coding, Dense, Format, Stack, Storage};
+use gauntlet_checkpoint::{Checkpoint, Coding, Dense, Format, Network, Stack, Storage};
 
 use crate::Options;
 
 const STORED_UNALIKE: &str = "it is multiplied together with a matrix in another format, so it was rounded to int8";
+const CAME_QUANTIZED: &str = "it came quantized, which vLLM cannot load: for vLLM, quantize the source instead";
 
 pub struct Plan {
     /// Each module's coding. Matrices that are not listed stay in floats.
     pub codings: BTreeMap<String, Coding>,
+    /// The modules among `codings` that are stored in floats all the same.
+    pub rounded_on_load: BTreeSet<String>,
     /// A note for each case in which matrices do not get the format that was asked for.
     pub notes: Vec<String>,
 }
@@ -35,6 +38,7 @@ impl Plan {
                     let planned = if whole_groups { usual } else { coding(usual.format, columns, columns) };
                     let why = match stored {
                         _ if source.format().is_none() || stored == Storage::Codes(planned) => None,
+                        _ if source.is_rounded_on_load(dense) => None,
                         Storage::Codes(own) if own.format != planned.format => Some(STORED_UNALIKE),
                         Storage::Float(_) => Some(STORED_UNALIKE),
                         _ => Some("no kernel takes it as it is stored, so it was rounded to int8"),
@@ -45,7 +49,20 @@ impl Plan {
                 exception.into_iter().for_each(|why| exceptions.entry(why).or_default().push(dense.module.clone()));
             }
         }
-        Self { codings, notes: exceptions.into_iter().map(|(why, modules)| note(&modules, &why)).collect() }
+        let mut rounded_on_load = BTreeSet::new();
+        for dense in embedding_and_head(source).filter(|dense| codings.contains_key(&dense.module)) {
+            match source.storage(dense) {
+                Storage::Float(_) => _ = rounded_on_load.insert(dense.module.clone()),
+                _ => exceptions.entry(CAME_QUANTIZED.into()).or_default().push(dense.module.clone()),
+            }
+        }
+        let notes = exceptions.into_iter().map(|(why, modules)| note(&modules, &why)).collect();
+        Self { codings, rounded_on_load, notes }
+    }
+
+    /// Returns how the artifact's file holds a matrix, or `None` if in floats.
+    pub fn stored(&self, dense: &Dense) -> Option<Coding> {
+        self.codings.get(&dense.module).copied().filter(|_| !self.rounded_on_load.contains(&dense.module))
     }
 
     pub fn of(&self, stack: &[Dense]) -> Option<Vec<Coding>> {
@@ -95,6 +112,16 @@ impl Plan {
         }
         self.notes.push(note(&widened, "the most sensitive, so kept in int8"));
     }
+}
+
+/// Returns a chat model's embedding, and its head unless that is tied. vLLM reads a quantized embedding in only some
+/// families, and never a tied one. Other kinds of model run only on our engine.
+fn embedding_and_head(source: &Checkpoint) -> impl Iterator<Item = &Dense> {
+    let chat_model = match source.network() {
+        Network::Decoder(decoder) if source.architecture().classes.is_none() => Some(decoder),
+        _ => None,
+    };
+    chat_model.into_iter().flat_map(|decoder| [&decoder.embedding].into_iter().chain(&decoder.head))
 }
 
 fn wide(dense: &Dense) -> Coding {

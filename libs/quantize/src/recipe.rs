@@ -9,8 +9,8 @@ use std::time::Instant;
 use gauntlet_artifacts::{Key, Published, Store, publish};
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{
-    ADAPTER_FILES, ADAPTER_WEIGHTS, AdapterWeights, Checkpoint, MANIFEST_FILE, Manifest, QualityReport, WEIGHTS_FILE,
-    digest, hash_files, verify_artifact,
+    ADAPTER_FILES, ADAPTER_WEIGHTS, AdapterWeights, Checkpoint, MANIFEST_FILE, Manifest, QualityReport, digest,
+    hash_files, verify_artifact,
 };
 
 use crate::calibrate::calibrate;
@@ -36,6 +36,10 @@ fn key(Manifest { quantizer_version, quantization, source_digest, settings, .. }
     blake3::hash(identity.to_string().as_bytes()).into()
 }
 
+fn served_bytes(artifact: &Checkpoint) -> u64 {
+    Profile::stored_in(artifact).size_of(artifact)
+}
+
 #[derive(Clone)]
 pub enum Destination {
     /// The store also keeps an artifact that fails the gate, so that a retry with a looser limit does not repeat the
@@ -47,7 +51,7 @@ pub enum Destination {
 pub struct Made {
     pub key: Key,
     pub profile: Profile,
-    /// For an adapter that shares its base, this includes the base.
+    /// The size of the weights as they are served. For an adapter that shares its base, this includes the base.
     pub size_bytes: u64,
     /// A hash of the files that a replica loads, which for such an adapter are its base's.
     pub digest: String,
@@ -125,11 +129,14 @@ impl Recipe<'_> {
         };
         let (report, base) = (manifest.report.unwrap_or_default(), self.base.map(|base| &base.made));
         self.judge(&report)?;
-        let own_bytes = fs::metadata(folder.join(base.map_or(WEIGHTS_FILE, |_| ADAPTER_WEIGHTS)))?.len();
+        let size_bytes = match base {
+            Some(base) => base.size_bytes + fs::metadata(folder.join(ADAPTER_WEIGHTS))?.len(),
+            None => served_bytes(&Checkpoint::open(&folder)?),
+        };
         Ok(Made {
             key,
             profile: self.profile,
-            size_bytes: own_bytes + base.map_or(0, |base| base.size_bytes),
+            size_bytes,
             digest: base.map_or_else(|| digest(&manifest.files), |base| base.digest.clone()),
             base: base.map(|base| (base.key.clone(), base.size_bytes)),
             reused: published == Published::Existed,
@@ -178,6 +185,7 @@ impl Recipe<'_> {
         }
         let (writer, mut left) =
             (self.clock.time("write", || ArtifactWriter::create(folder, source, &plan))?, plan.codings.clone());
+        left.retain(|module, _| !plan.rounded_on_load.contains(module));
         if self.calibrated {
             let calibrated = self.clock.time("calibrate", || calibrate(self.runner, source, &plan, text, &writer))?;
             left.retain(|module, _| !calibrated.written.contains(module));
@@ -199,12 +207,12 @@ impl Recipe<'_> {
         let Self { source, reference, options, texts: Texts { calibration, gate }, .. } = *self;
         let unquantized = reference.or(Some(source).filter(|source| source.format().is_none()));
         if let Some(mut report) = self.brought_report.cloned() {
-            if !report.notes.iter().any(|note| note == BROUGHT) {
-                report.notes.push(BROUGHT.into());
-            }
+            notes.push(BROUGHT.into());
+            notes.retain(|note| !report.notes.contains(note));
+            report.notes.extend(notes);
             return Ok(report);
         }
-        let bits_per_weight = gate::rounded(8.0 * artifact.size_bytes() as f64 / artifact.parameters() as f64);
+        let bits_per_weight = gate::rounded(8.0 * served_bytes(artifact) as f64 / artifact.parameters() as f64);
         if source.trained_head().is_some() {
             return Ok(QualityReport { bits_per_weight, notes: vec![AS_TRAINED.into()], ..QualityReport::default() });
         }

@@ -2,9 +2,10 @@
 //! in any order, in pieces, and from several threads.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io;
+use std::iter::repeat;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
@@ -15,7 +16,6 @@ use rayon::prelude::*;
 use safetensors::tensor::{Metadata, TensorInfo};
 
 use crate::Error;
-use crate::mixture::around_expert_number;
 use crate::plan::Plan;
 
 /// How many weights one task takes: few enough to stay in the cache between being read and being written.
@@ -25,6 +25,8 @@ pub struct ArtifactWriter {
     file: File,
     offsets: BTreeMap<String, usize>,
     tied_embedding: Option<String>,
+    /// The modules whose codes are packed into 32-bit words.
+    packed: BTreeSet<String>,
 }
 
 /// Returns the embedding if the head is tied to it. In `transformers` a tied head shares the embedding's codes, but
@@ -36,9 +38,10 @@ pub fn tied_embedding(checkpoint: &Checkpoint) -> Option<&Dense> {
     }
 }
 
-/// Whether a matrix's codes are packed into 32-bit words. `transformers` reads an expert's int8 codes in no other form.
-pub fn is_packed(dense: &Dense, format: Format) -> bool {
-    format == Format::Int4 || (format == Format::Int8 && around_expert_number(&dense.module).is_some())
+/// Whether a matrix's codes are packed into 32-bit words. vLLM reads a layer's integers in no other form. An embedding's
+/// are left as bytes, which `transformers` can tie to a head.
+pub fn is_packed(format: Format, in_block: bool) -> bool {
+    format == Format::Int4 || (format == Format::Int8 && in_block)
 }
 
 fn name(module: &str, part: &str) -> String {
@@ -50,14 +53,17 @@ impl ArtifactWriter {
     pub fn create(folder: &Path, source: &Checkpoint, plan: &Plan) -> Result<Self, Error> {
         let tied_embedding = tied_embedding(source).map(|dense| dense.module.clone());
         let mut kept: Vec<_> = source.network().vectors().into_iter().map(|(name, _)| name).collect();
-        let mut tensors = Vec::new();
-        for dense @ Dense { module, rows, columns, .. } in source.network().matrices() {
-            let Some(&Coding { format, group, scales }) = plan.codings.get(module) else {
+        let (mut tensors, mut packed) = (Vec::new(), BTreeSet::new());
+        let stacks = source.network().stacks();
+        for (dense, in_block) in stacks.flat_map(|(stack, in_block)| stack.into_iter().zip(repeat(in_block))) {
+            let Dense { module, rows, columns, .. } = dense;
+            let Some(Coding { format, group, scales }) = plan.stored(dense) else {
                 kept.push(dense.weight());
                 continue;
             };
+            packed.extend(is_packed(format, in_block).then(|| module.clone()));
             match format {
-                _ if is_packed(dense, format) => tensors.extend([
+                _ if packed.contains(module) => tensors.extend([
                     (name(module, part::PACKED), Dtype::I32, vec![*rows, (columns * format.bits()).div_ceil(32)]),
                     (name(module, part::SHAPE), Dtype::I64, vec![2]),
                 ]),
@@ -75,7 +81,7 @@ impl ArtifactWriter {
         }
 
         let (header, offsets) = lay_out(tensors)?;
-        let writer = Self { file: File::create(folder.join(WEIGHTS_FILE))?, offsets, tied_embedding };
+        let writer = Self { file: File::create(folder.join(WEIGHTS_FILE))?, offsets, tied_embedding, packed };
         writer.file.write_all_at(&header, 0)?;
         for name in kept {
             let tensor = source.tensor(&name)?;
@@ -99,15 +105,9 @@ impl ArtifactWriter {
     /// Writes some rows of a matrix.
     pub fn put(&self, dense: &Dense, first_row: usize, rows: &Quantized) -> Result<(), Error> {
         let (module, columns) = (&dense.module, dense.columns);
-        if is_packed(dense, rows.coding.format) {
-            let bits = rows.coding.format.bits();
-            let (offset, per_word) = (1 << (bits - 1), 32 / bits);
-            let word = |codes: &[i8]| {
-                codes.iter().rev().fold(0, |word, &code| word << bits | (i32::from(code) + offset) as u32).to_le_bytes()
-            };
-            let words = rows.codes.chunks(columns).flat_map(|row| row.chunks(per_word));
-            let packed: Vec<_> = words.flat_map(word).collect();
-            self.write(&name(module, part::PACKED), first_row * columns.div_ceil(per_word) * 4, &packed)?;
+        if self.packed.contains(module) {
+            let packed = pack(rows);
+            self.write(&name(module, part::PACKED), first_row * packed.len() / rows.rows, &packed)?;
             self.write(
                 &name(module, part::SHAPE),
                 0,
@@ -134,6 +134,21 @@ impl ArtifactWriter {
     fn write(&self, tensor: &str, offset: usize, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all_at(bytes, (self.offsets[tensor] + offset) as u64)
     }
+}
+
+/// Offsets each code by half its range, and fills each row's little-endian words from their low bits up.
+fn pack(Quantized { coding, rows, columns, codes, .. }: &Quantized) -> Vec<u8> {
+    let row_bytes = (columns * coding.format.bits()).div_ceil(32) * 4;
+    let mut packed = vec![0; rows * row_bytes];
+    for (bytes, codes) in packed.chunks_mut(row_bytes).zip(codes.chunks(*columns)) {
+        if coding.format == Format::Int4 {
+            let byte = |pair: &[i8]| pair.iter().rev().fold(0, |byte, &code| byte << 4 | (code + 8) as u8);
+            bytes.iter_mut().zip(codes.chunks(2)).for_each(|(out, pair)| *out = byte(pair));
+        } else {
+            bytes.iter_mut().zip(codes).for_each(|(out, &code)| *out = code as u8 ^ 0x80);
+        }
+    }
+    packed
 }
 
 /// The header, and where each tensor begins in the file.

@@ -45,7 +45,7 @@ use location::{FLOATS, Location};
 pub use manifest::*;
 pub use matrix::MappedMatrix;
 pub use network::*;
-pub use scheme::{Format, QUANTIZATION_CONFIG, QUANTIZATION_METHOD};
+pub use scheme::{Format, QUANTIZATION_CONFIG, QUANTIZATION_METHOD, ROUNDED_ON_LOAD};
 use stored::Stored;
 pub use stored::{Coding, Storage, part};
 pub use tensor::Tensor;
@@ -274,6 +274,11 @@ impl Checkpoint {
     /// `dense` must belong to this checkpoint's network.
     pub fn storage(&self, dense: &Dense) -> Storage {
         self.matrices[&dense.module].storage()
+    }
+
+    /// Whether a quantized checkpoint stores this matrix in floats, to be rounded to int8 as it loads.
+    pub fn is_rounded_on_load(&self, dense: &Dense) -> bool {
+        self.listing.rounded_on_load.contains(&dense.module)
     }
 
     /// Maps some rows of one matrix. Mapping on demand keeps the other weights out of the process's memory.

@@ -51,6 +51,7 @@ pub struct Listing {
     /// Only a decision model has this.
     pub(crate) decision_head: Option<Arc<DecisionHead>>,
     pub(crate) schemes: Vec<Scheme>,
+    pub(crate) rounded_on_load: BTreeSet<String>,
     pub(crate) weight_map: Option<BTreeMap<String, String>>,
     /// The file of the weights, or of their index.
     weights_file: String,
@@ -99,6 +100,7 @@ impl Listing {
             trained_head: None,
             decision_head: None,
             schemes,
+            rounded_on_load: scheme::rounded_on_load(config)?,
             weight_map: index.map(|index| index.weight_map),
             weights_file: weights_file.to_owned(),
             has_adapter: false,

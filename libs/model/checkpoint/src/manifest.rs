@@ -9,7 +9,7 @@ use serde_json::Value;
 use crate::{Error, read_json};
 
 pub const MANIFEST_FILE: &str = "gauntlet.json";
-pub const FORMAT_VERSION: u64 = 2;
+pub const FORMAT_VERSION: u64 = 3;
 
 /// Each file's BLAKE3 hash, by its name.
 pub type Hashes = BTreeMap<String, String>;

@@ -1,5 +1,7 @@
 //! How quantized weights are stored: the compressed-tensors layout, as `config.json` declares it.
 
+use std::collections::BTreeSet;
+
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -8,6 +10,9 @@ use crate::files::CONFIG_FILE;
 
 pub const QUANTIZATION_CONFIG: &str = "quantization_config";
 pub const QUANTIZATION_METHOD: &str = "compressed-tensors";
+/// Our own field of the quantization config. It lists modules that are stored in floats, because other engines read
+/// them in no other form, and that we round to int8 as they load.
+pub const ROUNDED_ON_LOAD: &str = "rounded_on_load";
 
 /// The number format of a code. A weight is its code times its group's scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -70,6 +75,12 @@ struct WeightsConfig {
     strategy: Option<String>,
     group_size: Option<i64>,
     block_structure: Option<[usize; 2]>,
+}
+
+pub(crate) fn rounded_on_load(config: &Value) -> Result<BTreeSet<String>, Error> {
+    Option::deserialize(&config[QUANTIZATION_CONFIG][ROUNDED_ON_LOAD])
+        .map(Option::unwrap_or_default)
+        .map_err(|error| Error::malformed(CONFIG_FILE, format!("{QUANTIZATION_CONFIG}: {ROUNDED_ON_LOAD}: {error}")))
 }
 
 /// Returns every scheme that the config declares. Their `targets` are ignored, because a matrix's tensors show which

@@ -192,6 +192,21 @@ fn each_profile_loses_more_as_it_gets_smaller_and_more_bits_lose_less() {
 }
 
 #[test]
+fn a_chat_models_embedding_is_stored_in_floats_and_served_and_counted_as_int8() {
+    let model = TinyModel::wide_llama(1);
+    let (made, out) = make(model.path(), "int8");
+    let (source, artifact) = (Checkpoint::open(model.path()).unwrap(), Checkpoint::open(out.path()).unwrap());
+    let embedding = artifact.network().embedding();
+    assert_eq!(artifact.storage(embedding), source.storage(embedding));
+    let served = Profile::Int8.codings(&artifact, &[embedding], false);
+    assert_eq!(served, Some(vec![coding(Format::Int8, 64, embedding.columns)]));
+    assert_eq!((made.size_bytes, made.report.notes.len()), (Profile::Int8.size_of(&source), 0));
+
+    let notes = run(&job(&recorded_model("../format-2"), "", limit(9.0))).unwrap().0.report.notes;
+    assert!(notes.iter().any(|note| is_note(note, "model.embed_tokens", &["vLLM"])), "{notes:?}");
+}
+
+#[test]
 fn the_bytes_follow_content_and_settings_but_not_place_kernels_or_threads() {
     let (model, copy) = (TinyModel::wide_llama(1), TinyModel::wide_llama(1));
     let other_cpu = Cpu::new(Kernels::Portable, NonZeroUsize::new(3).unwrap()).unwrap();

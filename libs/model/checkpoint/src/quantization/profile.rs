@@ -60,6 +60,7 @@ impl Profile {
         let all = |format: Format| Some(vec![coding(format, format.least_group(), stack[0].columns); stack.len()]);
         if stored.clone().all(|storage| matches!(storage, Storage::Float(_))) {
             return match self {
+                _ if !in_block && checkpoint.is_rounded_on_load(stack[0]) => all(Format::Int8),
                 _ if checkpoint.format().is_some() || stack.iter().any(|dense| !dense.quantizable) => None,
                 Self::None => None,
                 Self::Int4 if in_block => all(Format::Int4),
