@@ -34,9 +34,10 @@ Json = dict[str, Any]
 
 MIB = 1 << 20
 SWEPT = {"temperature": ["0.3", "0.7", "1"], "best-of": ["1", "4", "8"]}
-ADAPTERS, MIXED, RANK, ROUNDS = 100, 16, 16, 3
-# Each is the tokens in, the tokens out and the candidates of one request.
-SHAPES = [(128, 128, 1), (256, 64, 8)]
+ADAPTERS, MIXED, RANK = 100, 16, 16
+# A shape is the tokens in, the tokens out and the candidates of one request. A short one needs more rounds.
+ROUNDS = {(128, 128, 1): 11, (256, 64, 8): 3}
+PEER_ROUNDS = 2
 GGUF_NAMES = {
     "self_attn.q_proj": "attn_q",
     "self_attn.k_proj": "attn_k",
@@ -210,18 +211,18 @@ def adapters(args: argparse.Namespace) -> Iterator[Json]:
         files = sum((folder / "adapter_model.safetensors").stat().st_size for folder in folders) / MIB
         yield {"base_mib": round(alone), "with_adapters_mib": round(together), "adapter_files_mib": round(files)}
 
-        engines: dict[str, tuple[str, list[Json]]] = {
-            "base": (base, [{}] * MIXED),
-            "mixed": (shared, [{"model": folder.name} for folder in folders[:MIXED]]),
-        }
+        mixed = [{"model": folder.name} for folder in folders[:MIXED]]
+        for shape, count in ROUNDS.items():
+            rounds = [(time_batch(base, [{}] * MIXED, shape), time_batch(shared, mixed, shape)) for _ in range(count)]
+            base_seconds, mixed_seconds = (round(median(times), 2) for times in zip(*rounds, strict=True))
+            shares = sorted(round(plain / adapted, 3) for plain, adapted in rounds)
+            yield {"shape": shape, "base": base_seconds, "mixed": mixed_seconds, "shares_of_base": shares}
         if args.llama_server:
-            address = stack.enter_context(llama_server(args.llama_server, args.gguf, folders[:MIXED]))
-            engines["llama.cpp"] = (address, [{"lora": [{"id": id, "scale": 1.0}]} for id in range(MIXED)])
-        for shape in SHAPES:
-            # llama.cpp's slots are all taken by one candidate of each request.
-            racing = {name: engine for name, engine in engines.items() if name != "llama.cpp" or shape[2] == 1}
-            rounds = [{name: time_batch(*engine, shape) for name, engine in racing.items()} for _ in range(ROUNDS)]
-            yield {"shape": shape} | {name: round(median(it[name] for it in rounds), 2) for name in racing}
+            # Its slots are all taken by one candidate of each request, so it races only the first shape.
+            peer = stack.enter_context(llama_server(args.llama_server, args.gguf, folders[:MIXED]))
+            shape, bodies = next(iter(ROUNDS)), [{"lora": [{"id": id, "scale": 1.0}]} for id in range(MIXED)]
+            ratios = [time_batch(peer, bodies, shape) / time_batch(shared, mixed, shape) for _ in range(PEER_ROUNDS)]
+            yield {"shape": shape, "times_llama_cpp": round(median(ratios), 1)}
 
 
 def main() -> None:

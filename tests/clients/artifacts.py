@@ -8,7 +8,15 @@ from typing import Any
 
 import torch
 from replica import GAUNTLET, ROOT, serving
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedModel,
+)
+
+Loader = type[AutoModelForCausalLM] | type[AutoModelForSequenceClassification]
 
 TINY = ROOT / "tests/data/tiny"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -17,7 +25,7 @@ TEXT = "The lighthouse keeper read the letter twice, then climbed the stairs and
 
 @torch.no_grad()
 def write_wide(
-    folder: Path, like: str, loader: type = AutoModelForCausalLM, wide: int = 160, **changes: object
+    folder: Path, like: str, loader: Loader = AutoModelForCausalLM, wide: int = 160, **changes: object
 ) -> PreTrainedModel:
     """A tiny model whose rows divide into groups."""
     config = AutoConfig.from_pretrained(TINY / like, hidden_size=128, intermediate_size=wide, **changes)
@@ -26,13 +34,14 @@ def write_wide(
         if hasattr(config, width):
             setattr(config, width, wide)
     torch.manual_seed(1)
-    model = loader.from_config(config, dtype=torch.float32)
+    model: PreTrainedModel = loader.from_config(config, dtype=torch.float32)  # type: ignore[no-untyped-call]
     for parameter in model.parameters():
         parameter.normal_(float((parameter == 1).all()), 0.1)
-    # We round these two to int8 as they load, and other engines do not. Weights that are whole codes lose nothing.
-    for layer in filter(None, [model.get_input_embeddings(), model.get_output_embeddings()]):
-        layer.weight.copy_((layer.weight * 512).round().clamp(-127, 127) / 512)
-        layer.weight[:, ::64] = 127 / 512
+    # Only we round the embedding and the head to int8 as they load. Weights that are whole codes lose nothing by it.
+    for name, weights in model.named_parameters():
+        if name.endswith(("embed_tokens.weight", "lm_head.weight")):
+            weights.copy_((weights * 512).round().clamp(-127, 127) / 512)
+            weights[:, ::64] = 127 / 512
     shutil.copytree(TINY / like, folder, ignore=shutil.ignore_patterns("model*"))
     model.save_pretrained(folder)
     return model

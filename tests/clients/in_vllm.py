@@ -5,8 +5,8 @@ python in_vllm.py CASES.json RESULTS.json
 Each case has a folder, token ids, and whether to use vLLM's own kernels. Its result has the log-probabilities, or the
 error that vLLM raised.
 
-vLLM's CPU build has no kernel for weight-only int8 or fp8, and that for int4 takes only 16-bit inputs. So a case may run
-in float32 on a kernel from here, which multiplies by the weights that vLLM's config parser and loader put in place.
+vLLM's CPU build has no kernel for weight-only int8 or fp8, and that for int4 takes only 16-bit inputs. So a case may
+run in float32 on a kernel from here, which multiplies by the weights that vLLM's config parser and loader put in place.
 """
 
 import json
@@ -36,10 +36,11 @@ class DequantizingKernel:
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         if self.config:
             shape = torch.Size(reversed(self.config.partition_weight_shape))
-            codes = unpack_from_int32(layer.weight_packed.data, self.config.weight_type.size_bits, shape)
+            packed = layer.get_parameter("weight_packed").data
+            codes = unpack_from_int32(packed, self.config.weight_type.size_bits, shape)
         else:
-            codes = layer.weight.data.t()
-        scales = layer.weight_scale.data
+            codes = layer.get_parameter("weight").t()
+        scales = layer.get_parameter("weight_scale").data
         self.weights = codes.float() * scales.repeat_interleave(codes.shape[1] // scales.shape[1], dim=1)
 
     def apply_weights(self, _: torch.nn.Module, inputs: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -41,6 +41,7 @@ impl Adapters {
     pub fn new(base: &FetchedModel, store: Option<Store>, budget_mib: u32) -> Self {
         Self {
             base: Arc::new(base.checkpoint.network().clone()),
+            // A GPU holds int8 factors in two bytes each, and one budget must suit either device.
             bytes_per_weight: if base.profile == Profile::None { 4 } else { 2 },
             budget_bytes: u64::from(budget_mib) << 20,
             store,

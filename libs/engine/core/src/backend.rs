@@ -88,7 +88,7 @@ pub trait Backend: Send + Sync {
         self.normalize(input, norm, Output::Replace, spare);
         self.linear(spare, matrix, Output::Replace, out);
     }
-    /// If `narrow`, the factors may be rounded to 16 bits.
+    /// If `narrow`, the factors are rounded as by [`gauntlet_checkpoint::StackUpdate::in_int8`].
     fn adapter(&self, weights: &AdapterWeights, narrow: bool) -> Result<Self::Adapter, Fault>;
     /// As [`Self::linear`], with each row's low-rank update added before the bias and the activation.
     fn adapted_linear(

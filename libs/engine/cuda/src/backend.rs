@@ -89,8 +89,8 @@ impl Backend for Cuda {
         self.record(|state| state.products.apply(&mut state.step, input, matrix, Ptr::default(), mode, out));
     }
 
-    fn adapter(&self, weights: &AdapterWeights, _: bool) -> Result<Adapter, Fault> {
-        self.now(|state| Adapter::upload(&mut state.step, weights))
+    fn adapter(&self, weights: &AdapterWeights, narrow: bool) -> Result<Adapter, Fault> {
+        self.now(|state| Adapter::upload(&mut state.step, weights, narrow))
     }
 
     fn adapted_linear(

@@ -19,10 +19,14 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub(crate) fn upload(step: &mut Step, weights: &AdapterWeights) -> Result<Self, Fault> {
+    pub(crate) fn upload(step: &mut Step, weights: &AdapterWeights, narrow: bool) -> Result<Self, Fault> {
         let mut bytes = Vec::new();
-        let sites = weights.sites.iter().map(|update| update.as_ref().map(|update| lay_out(update, &mut bytes)));
-        let mut sites = Vec::from_iter(sites.map(Option::unwrap_or_default));
+        // bf16 holds each int8 code exactly, so the factors are those that the gate measured.
+        let mut add = |update: &StackUpdate| match narrow {
+            true => lay_out(&update.in_int8(), &mut bytes),
+            false => lay_out(update, &mut bytes),
+        };
+        let mut sites = Vec::from_iter(weights.sites.iter().map(|it| it.as_ref().map(&mut add).unwrap_or_default()));
         let factors = send(step, &bytes)?;
         let start = factors.start::<u8>().address();
         for site in &mut sites {

@@ -88,6 +88,9 @@ impl Simd for Avx2 {
         fn load_bf16(values: &[bf16; LANES]) -> Floats {
             both!(|h| _mm256_castsi256_ps(_mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(halves(values)[h]))))
         }
+        fn load_i8(values: &[i8; LANES]) -> Floats {
+            both!(|h| _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(cast::<_, [i64; 2]>(*values)[h]))))
+        }
         fn add(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_add_ps(a[h], b[h])) }
         fn sub(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_sub_ps(a[h], b[h])) }
         fn mul(a: Floats, b: Floats) -> Floats { both!(|h| _mm256_mul_ps(a[h], b[h])) }

@@ -108,6 +108,7 @@ impl<const VNNI: bool, const SPARE_ADDERS: bool> Simd for Avx512<VNNI, SPARE_ADD
         fn load_bf16(values: &[bf16; LANES]) -> Floats {
             _mm512_castsi512_ps(_mm512_slli_epi32::<16>(_mm512_cvtepu16_epi32(cast(*values))))
         }
+        fn load_i8(values: &[i8; LANES]) -> Floats { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(cast(*values))) }
         fn add(a: Floats, b: Floats) -> Floats { _mm512_add_ps(a, b) }
         fn sub(a: Floats, b: Floats) -> Floats { _mm512_sub_ps(a, b) }
         fn mul(a: Floats, b: Floats) -> Floats { _mm512_mul_ps(a, b) }

@@ -51,6 +51,7 @@ pub trait Simd: Copy + Sync {
     fn load(self, values: &[f32; LANES]) -> Self::Floats;
     fn load_f16(self, values: &[f16; LANES]) -> Self::Floats;
     fn load_bf16(self, values: &[bf16; LANES]) -> Self::Floats;
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats;
     /// Each E4M3 number, divided by [`FP8_DIVISOR`].
     fn load_fp8(self, codes: &[i8; LANES]) -> Self::Floats;
     fn to_array(self, vector: Self::Floats) -> [f32; LANES];

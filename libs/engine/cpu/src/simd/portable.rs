@@ -51,6 +51,10 @@ impl Simd for Portable {
         values.map(bf16::to_f32)
     }
 
+    fn load_i8(self, values: &[i8; LANES]) -> Self::Floats {
+        values.map(f32::from)
+    }
+
     fn load_fp8(self, codes: &[i8; LANES]) -> Floats {
         codes.map(|code| Format::Fp8.decode(code) / FP8_DIVISOR)
     }

@@ -29,7 +29,7 @@ fn adapter(linear: &Linear, seed: u64, ranks: [usize; 2]) -> AdapterWeights {
     let factors = (0..linear.stack.len()).filter(|&part| ranks[part] > 0).map(|part| Factors {
         first_row: part * OUTPUTS,
         rank: ranks[part],
-        scale: 0.5 + part as f32,
+        scales: vec![0.5 + part as f32; ranks[part]],
         a: random(seed + part as u64, ranks[part] * COLUMNS, 0.2),
         b: random(seed + 2 + part as u64, ranks[part] * OUTPUTS, 0.2),
     });

@@ -7,9 +7,11 @@ use std::path::Path;
 use super::Adapter;
 use super::saved::{AdapterPart, Saved};
 use crate::lora::{LoraUpdate, LowRank};
+use crate::quantization::round_group;
 use crate::tensors::{Tensors, spellings};
 use crate::{
-    ADAPTER_WEIGHTS, Checkpoint, DecoderLayer, Dense, Error, FeedForward, Header, Mixer, Network, file_names, unused,
+    ADAPTER_WEIGHTS, Checkpoint, DecoderLayer, Dense, Error, FeedForward, Format, Header, Mixer, Network, file_names,
+    unused,
 };
 
 /// Above this rank, the factors cost a large share of what the base's own matrices do.
@@ -58,6 +60,7 @@ pub struct AdapterWeights {
 }
 
 /// What an adapter adds to one product, whose matrices are stacked as a device holds them.
+#[derive(Clone)]
 pub struct StackUpdate {
     /// The module of the stack's first matrix.
     pub module: String,
@@ -69,11 +72,13 @@ pub struct StackUpdate {
     pub factors: Vec<Factors>,
 }
 
-/// Some rows of a stack gain `scale × b × a`.
+/// Some rows of a stack gain `b × diag(scales) × a`.
+#[derive(Clone)]
 pub struct Factors {
     pub first_row: usize,
     pub rank: usize,
-    pub scale: f32,
+    /// One for each rank.
+    pub scales: Vec<f32>,
     /// `rank` rows, each as long as the stack's.
     pub a: Vec<f32>,
     /// `rank` columns, for each of the matrix's rows.
@@ -81,6 +86,25 @@ pub struct Factors {
 }
 
 impl StackUpdate {
+    /// Rounds each row of `a` and each column of `b` to int8 codes, and folds both of their scales into the rank's.
+    pub fn in_int8(&self) -> Self {
+        let round = |weights: &mut dyn Iterator<Item = &mut f32>| {
+            let weights = Vec::from_iter(weights);
+            let (floats, mut codes) = (Vec::from_iter(weights.iter().map(|it| **it)), vec![0; weights.len()]);
+            let scale = round_group(Format::Int8, &floats, &mut codes).expect("factors are finite");
+            weights.into_iter().zip(codes).for_each(|(weight, code)| *weight = code.into());
+            // A factor that is all zeros, as `b` is before training, would otherwise give slow subnormal products.
+            if floats.iter().all(|&weight| weight == 0.0) { 0.0 } else { scale }
+        };
+        let mut rounded = self.clone();
+        for Factors { rank, scales, a, b, .. } in &mut rounded.factors {
+            for (index, (scale, row)) in scales.iter_mut().zip(a.chunks_mut(self.columns)).enumerate() {
+                *scale *= round(&mut row.iter_mut()) * round(&mut b[index..].iter_mut().step_by(*rank));
+            }
+        }
+        rounded
+    }
+
     /// The sum of the matrices' ranks.
     pub fn rank(&self) -> usize {
         self.factors.iter().map(|factors| factors.rank).sum()
@@ -88,7 +112,7 @@ impl StackUpdate {
 
     /// The rows of every `a`, end to end, each with its scale.
     pub fn a_rows(&self) -> impl Iterator<Item = (&[f32], f32)> {
-        self.factors.iter().flat_map(|it| it.a.chunks(self.columns).map(|row| (row, it.scale)))
+        self.factors.iter().flat_map(|it| it.a.chunks(self.columns).zip(it.scales.iter().copied()))
     }
 
     /// For each row of the stack, the index in [`Self::a_rows`] that its row of `b` starts at, and that row. The row is
@@ -166,7 +190,7 @@ impl Factors {
         if !a.iter().chain(&b).chain([&scale]).all(|value| value.is_finite()) {
             return Err(Error::tensor(&format!("{}.lora", dense.module), "holds NaN or infinity"));
         }
-        Ok(Self { first_row, rank, scale, a, b })
+        Ok(Self { first_row, rank, scales: vec![scale; rank], a, b })
     }
 }
 

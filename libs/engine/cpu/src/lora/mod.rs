@@ -1,21 +1,22 @@
 //! Low-rank updates, in two halves. Before a product, each row is multiplied by its adapter's A. The product's epilogue
 //! then multiplies those few numbers by B, and adds the result to sums that are still in the cache.
 
+mod kernels;
+
+use std::array::from_fn;
 use std::cell::RefCell;
-use std::iter::repeat;
 use std::ops::Range;
 
 use gauntlet_checkpoint::{AdapterWeights, StackUpdate};
 use gauntlet_engine::LoraUpdates;
-use half::bf16;
 
+use self::kernels::{Step, add_times_b, times_a};
 use crate::arena::Array;
-use crate::buffer::{CACHE_LINE, PREFETCH_BYTES};
 use crate::matrix::arrange;
 use crate::panels::{SET_PANELS, Sums};
 use crate::pool::Disjoint;
 use crate::prefetch::PrefetchQueue;
-use crate::simd::{Element, LANES, Simd, dispatch, tiles, with_rows};
+use crate::simd::{LANES, dispatch, tiles};
 use crate::{Cpu, Rows};
 
 /// The rows that one task multiplies by a panel of A.
@@ -29,10 +30,10 @@ pub struct Adapter {
     sites: Vec<Site>,
 }
 
-/// All of an adapter's factors, in panels of 16 rows, one to a lane.
+/// All of an adapter's factors, in panels of 16 rows, one to a lane. They are indexed by [`Step`].
 enum Vectors {
-    Narrow(Array<[bf16; LANES]>),
-    Wide(Array<[f32; LANES]>),
+    Narrow(Array<Step<i8>>),
+    Wide(Array<Step<f32>>),
 }
 
 macro_rules! with_vectors {
@@ -46,18 +47,19 @@ macro_rules! with_vectors {
 
 #[derive(Default)]
 struct Site {
-    /// For each panel of A, its first vector and its rows' scales. A panel has one vector for each column.
+    /// For each panel of A, its first step and its rows' scales. A panel has one vector for each column.
     a: Vec<(usize, [f32; LANES])>,
     /// Runs of B's sets that are laid out alike, each as its first set's index and layout. A table of every set would
     /// miss the cache for each adapter of a mixed batch.
     b: Vec<(usize, SetOfB)>,
     /// The number of sets, which is that of the base's matrix.
     sets: usize,
-    /// The vectors of A at the next site that has any.
+    /// The steps of A at the next site that has any.
     next_a: Range<usize>,
 }
 
-/// For each of `ranks` rows of A, one vector for each panel. A panel that spans two matrices has the ranks of both.
+/// One step for each of `ranks` rows of A, with a vector for each panel. A panel that spans two matrices has the ranks
+/// of both.
 #[derive(Clone, Copy, PartialEq)]
 struct SetOfB {
     start: usize,
@@ -68,23 +70,26 @@ struct SetOfB {
 
 impl SetOfB {
     #[inline(always)]
-    fn steps<'a, Vector>(&self, vectors: &'a [Vector]) -> &'a [[Vector; SET_PANELS]] {
-        &vectors[self.start..].as_chunks().0[..self.ranks.into()]
+    fn steps<'a, Weight>(&self, all: &'a [Step<Weight>]) -> &'a [Step<Weight>] {
+        &all[self.start..][..self.ranks.into()]
     }
 }
 
 impl Adapter {
     pub(crate) fn pack(weights: &AdapterWeights, narrow: bool) -> Self {
-        let mut all = Vec::with_capacity(weights.parameters() / LANES);
-        let sites = weights.sites.iter().map(|update| update.as_ref().map(|update| Site::pack(update, &mut all)));
-        let mut sites = Vec::from_iter(sites.map(Option::unwrap_or_default));
+        let mut all = Vec::with_capacity(weights.parameters() / LANES / SET_PANELS);
+        let mut pack = |update: &StackUpdate| match narrow {
+            true => Site::pack(&update.in_int8(), &mut all),
+            false => Site::pack(update, &mut all),
+        };
+        let mut sites = Vec::from_iter(weights.sites.iter().map(|it| it.as_ref().map(&mut pack).unwrap_or_default()));
         let mut next_a = 0..0;
         for site in sites.iter_mut().rev() {
             site.next_a = next_a.clone();
             next_a = site.a.first().zip(site.b.first()).map_or(next_a, |(a, b)| a.0..b.1.start);
         }
         let vectors = match narrow {
-            true => Vectors::Narrow(Array::of(all.iter().map(|vector| vector.map(bf16::from_f32)))),
+            true => Vectors::Narrow(Array::of(all.iter().map(|step| step.map(|vector| vector.map(|code| code as i8))))),
             false => Vectors::Wide(Array::of(all.into_iter())),
         };
         Self { vectors, sites }
@@ -92,11 +97,12 @@ impl Adapter {
 }
 
 impl Site {
-    fn pack(update: &StackUpdate, all: &mut Vec<[f32; LANES]>) -> Self {
+    fn pack(update: &StackUpdate, all: &mut Vec<Step<f32>>) -> Self {
         let mut site = Self::default();
         for rows in Vec::from_iter(update.a_rows()).chunks(LANES) {
-            site.a.push((all.len(), vector(|lane| rows.get(lane).map(|row| row.1))));
-            all.extend((0..update.columns).map(|column| vector(|lane| rows.get(lane).map(|row| row.0[column]))));
+            site.a.push((all.len(), from_fn(|lane| rows.get(lane).map_or(0.0, |row| row.1))));
+            let weight = |column: usize, lane: usize| rows.get(lane)?.0.get(column).copied();
+            all.extend((0..update.columns).step_by(SET_PANELS).map(|first| step(|at, lane| weight(first + at, lane))));
         }
         for rows in arrange(&update.b_rows(), update.gated).as_chunks::<LANES>().0.as_chunks::<SET_PANELS>().0 {
             let used = rows.map(|panel| {
@@ -112,10 +118,11 @@ impl Site {
                 site.b.push((site.sets, layout));
             }
             site.sets += 1;
-            for (step, (panel, first)) in (0..ranks).flat_map(|step| repeat(step).zip(rows.iter().zip(firsts))) {
-                let weight = |(own, row): (usize, &[f32])| row.get((first + step).checked_sub(own)?).copied();
-                all.push(vector(|lane| panel[lane].and_then(weight)));
-            }
+            let weight = |rank: usize, panel: usize, lane: usize| {
+                let (own, row) = rows[panel][lane]?;
+                row.get((firsts[panel] + rank).checked_sub(own)?).copied()
+            };
+            all.extend((0..ranks).map(|rank| step(|panel, lane| weight(rank, panel, lane))));
         }
         site
     }
@@ -123,12 +130,13 @@ impl Site {
     #[inline(always)]
     fn set_of_b(&self, set: usize) -> SetOfB {
         let (first, layout) = self.b.iter().rfind(|(first, _)| *first <= set).expect("the first run starts at set 0");
-        SetOfB { start: layout.start + (set - first) * usize::from(layout.ranks) * SET_PANELS, ..*layout }
+        SetOfB { start: layout.start + (set - first) * usize::from(layout.ranks), ..*layout }
     }
 }
 
-fn vector(weight: impl Fn(usize) -> Option<f32>) -> [f32; LANES] {
-    std::array::from_fn(|lane| weight(lane).unwrap_or_default())
+/// `weight` takes a vector's index in the step and a lane. It gives `None` for padding.
+fn step(weight: impl Fn(usize, usize) -> Option<f32>) -> Step<f32> {
+    from_fn(|vector| from_fn(|lane| weight(vector, lane).unwrap_or_default()))
 }
 
 /// One product's updates, once the inputs have been multiplied by A.
@@ -155,14 +163,14 @@ pub fn reduce(cpu: &Cpu, input: &Rows, updates: LoraUpdates<'_, Adapter>, produc
             let mut sums = [[0.0; LANES]; TASK_ROWS];
             let (sums, inputs) = (&mut sums[..rows.len()], &input.values()[rows.start * input.width()..]);
             with_vectors!(adapter, |vectors| {
-                let vectors = &vectors[*start..][..input.width()];
-                dispatch!(cpu.kernels, |simd| times_a(simd, vectors, inputs, sums));
+                let vectors = &vectors[*start..][..input.width().div_ceil(SET_PANELS)];
+                dispatch!(cpu.kernels, |simd| times_a(simd, vectors, (inputs, input.width()), sums));
             });
             for (at, sums) in rows.clone().map(|row| row * panels + panel).zip(sums) {
                 // SAFETY: no other task has both this row and this panel.
                 #[allow(unsafe_code)]
                 let out = unsafe { out.part(at..at + 1) };
-                out[0] = std::array::from_fn(|lane| sums[lane] * scales[lane]);
+                out[0] = from_fn(|lane| sums[lane] * scales[lane]);
             }
         });
         product(&Reduced { updates, rows: reduced });
@@ -206,88 +214,15 @@ impl Reduced<'_> {
                 let rows = run.start.max(first_row)..run.end.min(end);
                 let sums = &mut sums[rows.start - first_row..rows.end - first_row];
                 let (inputs, b) = (&self.rows.values()[rows.start * width..], &adapter.sites[site].set_of_b(set));
-                with_vectors!(adapter, |vectors| add_times_b(simd, b, vectors, (inputs, width), ahead, sums));
+                with_vectors!(adapter, |vectors| add_times_b(
+                    simd,
+                    b.steps(vectors),
+                    b.first_ranks,
+                    (inputs, width),
+                    ahead,
+                    sums
+                ));
             }
         });
     }
-}
-
-/// sums\[r\] = Σₖ inputs\[r\]\[k\] × panel\[k\]. Even and odd terms have separate sums, so that a single row does not
-/// wait for each multiply-add in turn.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-fn times_a<S: Simd, E: Element>(simd: S, panel: &[[E; LANES]], inputs: &[f32], sums: &mut [[f32; LANES]]) {
-    let (pairs, odd) = panel.as_chunks::<2>();
-    for rows in tiles(sums.len(), tile_rows::<S>(3)) {
-        with_rows!(tile_rows::<S>(3), rows.len(), |R| {
-            let row = |row: usize| &inputs[(rows.start + row) * panel.len()..][..panel.len()];
-            let scalars: [&[[f32; 2]]; R] = std::array::from_fn(|index| &row(index).as_chunks().0[..pairs.len()]);
-            let mut tile = [[simd.splat(0.0); 2]; R];
-            for (step, pair) in pairs.iter().enumerate() {
-                simd.prefetch(pair.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
-                for half in 0..2 {
-                    let vector = E::load(simd, &pair[half]);
-                    for index in 0..R {
-                        let scalar = simd.splat(scalars[index][step][half]);
-                        tile[index][half] = simd.mul_add(scalar, vector, tile[index][half]);
-                    }
-                }
-            }
-            for index in 0..R {
-                let mut sum = simd.add(tile[index][0], tile[index][1]);
-                if let [last] = odd {
-                    sum = simd.mul_add(simd.splat(row(index)[panel.len() - 1]), E::load(simd, last), sum);
-                }
-                sums[rows.start + index] = simd.to_array(sum);
-            }
-        });
-    }
-}
-
-/// Adds reduced rows, which are `width` apart, times one set of B. It prefetches as much from `ahead`.
-#[inline(always)]
-#[allow(clippy::needless_range_loop, reason = "constant indexes keep the sums in registers")]
-fn add_times_b<S: Simd, E: Element>(
-    simd: S,
-    set: &SetOfB,
-    vectors: &[[E; LANES]],
-    (inputs, width): (&[f32], usize),
-    ahead: *const u8,
-    sums: &mut [Sums],
-) {
-    let (steps, step_bytes) = (set.steps(vectors), size_of::<[[E; LANES]; SET_PANELS]>());
-    for rows in tiles(sums.len(), tile_rows::<S>(SET_PANELS + 2)) {
-        with_rows!(tile_rows::<S>(SET_PANELS + 2), rows.len(), |R| {
-            let sums: &mut [Sums; R] = sums[rows.start..].first_chunk_mut().expect("a tile has R rows");
-            let (mut tile, mut scalars) = ([[simd.splat(0.0); SET_PANELS]; R], [[inputs; SET_PANELS]; R]);
-            for row in 0..R {
-                for panel in 0..SET_PANELS {
-                    tile[row][panel] = simd.load(&sums[row][panel]);
-                    let first = (rows.start + row) * width + usize::from(set.first_ranks[panel]);
-                    scalars[row][panel] = &inputs[first..][..steps.len()];
-                }
-            }
-            for step in 0..steps.len() {
-                let ahead = ahead.wrapping_add(step * step_bytes);
-                (0..step_bytes).step_by(CACHE_LINE).for_each(|at| simd.prefetch(ahead.wrapping_add(at)));
-                for panel in 0..SET_PANELS {
-                    let vector = E::load(simd, &steps[step][panel]);
-                    for row in 0..R {
-                        tile[row][panel] =
-                            simd.mul_add(simd.splat(scalars[row][panel][step]), vector, tile[row][panel]);
-                    }
-                }
-            }
-            for row in 0..R {
-                for panel in 0..SET_PANELS {
-                    sums[row][panel] = simd.to_array(tile[row][panel]);
-                }
-            }
-        });
-    }
-}
-
-/// How many rows fit the registers, if each takes this many with its share of the operands.
-const fn tile_rows<S: Simd>(vectors_per_row: usize) -> usize {
-    (S::FLOAT_TILE.rows * S::FLOAT_TILE.panels).div_ceil(vectors_per_row)
 }
