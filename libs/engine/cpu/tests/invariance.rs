@@ -213,5 +213,7 @@ fn holds_for(models: &[&'static str], ranks: &[usize], least_preempted: usize) {
         Ok(())
     });
     outcome.unwrap();
-    assert!(from_cache.get() >= 20 && preempted.get() >= least_preempted, "{from_cache:?} and {preempted:?}");
+    // Adapters never share a prefix, so fewer cases hit the cache. The count also varies with when requests arrive.
+    let least_cached = if ranks.len() > 1 { 10 } else { 20 };
+    assert!(from_cache.get() >= least_cached && preempted.get() >= least_preempted, "{from_cache:?} and {preempted:?}");
 }
