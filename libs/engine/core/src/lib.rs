@@ -24,7 +24,6 @@ pub mod models;
 mod norm;
 mod output_processor;
 mod prompt_lookup;
-mod recent_outputs;
 mod request;
 mod sampler;
 mod scheduler;

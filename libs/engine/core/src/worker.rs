@@ -12,9 +12,8 @@ use tokio::sync::oneshot;
 
 use crate::decision_runner::{DecisionRunner, QuestionState};
 use crate::model_runner::ModelRunner;
-use crate::models::{Classifier, ClassifierOutput};
+use crate::models::{Classifier, ClassifierOutput, RecentOutputs};
 use crate::output_processor::RequestState;
-use crate::recent_outputs::RecentOutputs;
 use crate::scheduler::{Request, Scheduler};
 use crate::watchdog::Heartbeat;
 use crate::{AdapterId, Batch, Error, Fault, Ticket};

@@ -14,6 +14,7 @@ mod loader;
 mod mixer;
 mod pooler;
 mod pooling;
+mod recent_outputs;
 mod rope;
 mod trained_scorer;
 
@@ -33,6 +34,7 @@ use self::loader::Loader;
 use self::pooler::DecoderPooler;
 pub use self::pooler::Pooler;
 pub use self::pooling::{Pooled, Pooling};
+pub(crate) use self::recent_outputs::RecentOutputs;
 use self::trained_scorer::TrainedScorer;
 use crate::{AdapterId, BLOCK_TOKENS, Backend, Batch, CacheShape, Fault, LoadError, Sampler, StateRun};
 

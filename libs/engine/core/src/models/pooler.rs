@@ -12,7 +12,7 @@ use hashlink::LruCache;
 use super::CausalModel;
 use super::encoder_pooler::EncoderPooler;
 use super::pooling::{Pooled, Pooling};
-use crate::recent_outputs::digest;
+use super::recent_outputs::digest;
 use crate::scheduler::{Purpose, Request, Scheduler};
 use crate::{Batch, EngineConfig, Fault};
 

@@ -6,7 +6,7 @@ use std::collections::{HashMap, HashSet};
 use gauntlet_text::Passage;
 use hashlink::LruCache;
 
-use crate::models::ClassifierOutput;
+use super::ClassifierOutput;
 
 const CAPACITY: usize = 4096;
 
