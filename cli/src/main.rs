@@ -14,7 +14,7 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::server::SubmissionArgs;
 use commands::{
-    battle, battles, board, campaign, chat, collect, compare, judge_check, keys, lifecycle, local, rate, run,
+    battle, battles, board, campaign, chat, collect, compare, export, judge_check, keys, lifecycle, local, rate, run,
     safety_check, stress, submissions, train, up,
 };
 use tokio_util::sync::CancellationToken;
@@ -124,6 +124,9 @@ enum Command {
     /// Export people's rated votes with their replies, as input for `rate` and `judge-check`
     #[command(after_help = "Example:\n  gauntlet export-votes votes.csv")]
     ExportVotes(board::ExportVotesArgs),
+    /// Write all that is needed to serve a submission elsewhere: its weights, settings, reward model and model card
+    #[command(after_help = "Example:\n  gauntlet export smol_v1 --out smol")]
+    Export(export::ExportArgs),
     /// Take a submission out of battles. It is torn down after the grace period
     #[command(after_help = "Example:\n  gauntlet deactivate smol_v1 --cause 'v2 replaces it'")]
     Deactivate(lifecycle::ChangeArgs),
@@ -227,6 +230,7 @@ impl Command {
             Self::Feedback(args) => board::feedback(args, out).await,
             Self::History(args) => board::history(args, out).await,
             Self::ExportVotes(args) => board::export_votes(args, out).await,
+            Self::Export(args) => export::export(args, out).await,
             Self::Deactivate(args) => lifecycle::deactivate(args, out).await,
             Self::Redeploy(args) => lifecycle::redeploy(args, out).await,
             Self::Resubmit(args) => lifecycle::resubmit(args, out).await,

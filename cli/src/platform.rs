@@ -50,10 +50,13 @@ pub struct DataFolder {
     _lock: File,
 }
 
+pub fn data_folder(given: Option<PathBuf>) -> anyhow::Result<PathBuf> {
+    given.or_else(|| Some(dirs::data_local_dir()?.join("gauntlet"))).context("there is no home folder: give --data")
+}
+
 impl PlatformArgs {
     pub fn lock_data(&self) -> anyhow::Result<DataFolder> {
-        let default = || Some(dirs::data_local_dir()?.join("gauntlet"));
-        let path = self.data.clone().or_else(default).context("there is no home folder: give --data")?;
+        let path = data_folder(self.data.clone())?;
         let lock = fs::create_dir_all(&path).and_then(|()| File::create(path.join("lock")));
         let lock = lock.with_context(|| format!("--data: cannot use {}", path.display()))?;
         match lock.try_lock() {

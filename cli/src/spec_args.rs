@@ -151,6 +151,12 @@ pub struct SpecArgs {
     /// The reward model that picks the best of N [default: builtin:picker-1]
     #[arg(long, value_name = "MODEL")]
     reward_model: Option<String>,
+    /// The engine that serves it: native or vllm [default: native]
+    #[arg(long)]
+    engine: Option<String>,
+    /// The GPUs to split each replica's tensors over. More than one needs vLLM [default: 1]
+    #[arg(long, value_name = "N")]
+    gpus: Option<u32>,
     /// Use a model on an external server with OpenAI's chat completions, instead of deploying it
     #[arg(long, value_name = "URL", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     endpoint: Option<String>,
@@ -224,6 +230,8 @@ impl SpecArgs {
             max_replicas: self.max_replicas.or(file.max_replicas),
             scale_to_zero: self.scale_to_zero.or(file.scale_to_zero),
             merge_adapter: self.merge_adapter.or(file.merge_adapter),
+            engine: self.engine.unwrap_or(file.engine),
+            gpus: self.gpus.or(file.gpus),
             seed: self.seed.or(file.seed),
             latency_budget_seconds: self.latency_budget.or(file.latency_budget_seconds),
             endpoint: Some(endpoint).filter(|endpoint| *endpoint != Endpoint::default()),

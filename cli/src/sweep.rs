@@ -56,12 +56,17 @@ impl Sweep {
         let number = || value.parse::<f64>().ok().filter(|it| it.is_finite());
         Ok(match name {
             "profile" | "quantization" => SubmissionSpec { quantization: value.to_lowercase(), ..spec },
+            "engine" => SubmissionSpec { engine: value.to_lowercase(), ..spec },
+            "gpus" => SubmissionSpec {
+                gpus: Some(value.parse().with_context(|| format!("gpus: {value} is not a whole number"))?),
+                ..spec
+            },
             "seed" => SubmissionSpec {
                 seed: Some(value.parse().with_context(|| format!("seed: {value} is not a whole number"))?),
                 ..spec
             },
             _ if !NUMBERS.contains(&name) => {
-                bail!("{name} cannot be swept: choose from {}, profile and seed", NUMBERS.join(", "))
+                bail!("{name} cannot be swept: choose from {}, profile, engine, gpus and seed", NUMBERS.join(", "))
             }
             _ => {
                 let number = number().with_context(|| format!("{name}: {value} is not a number"))?;

@@ -53,13 +53,15 @@ pub async fn check(args: CheckArgs, out: Output) -> anyhow::Result<()> {
         }
     };
     warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
-    let role = match &architecture.classes {
+    let is_decision_model = architecture.as_ref().is_some_and(|it| it.is_decision_model());
+    let classes = architecture.and_then(|architecture| architecture.classes);
+    let role = match &classes {
         None => "chat model",
-        Some(_) if architecture.is_decision_model() => "decision model",
+        Some(_) if is_decision_model => "decision model",
         Some(classes) if classes.gives_reward() => "reward model",
         Some(_) => "classifier",
     };
-    let labels = architecture.classes.map(|classes| classes.labels).unwrap_or_default();
+    let labels = classes.map(|classes| classes.labels).unwrap_or_default();
     let text = || {
         let (parameters, size) = (units::count(info.parameters), units::bytes(info.size_bytes));
         let size = if stored == Profile::None { size } else { format!("{size} as {stored}") };
@@ -107,6 +109,7 @@ pub async fn quantize(args: QuantizeArgs, out: Output) -> anyhow::Result<()> {
     found.warnings.iter().for_each(|warning| eprintln!("warning: {warning}"));
     let request = QuantizeRequest {
         share_base: false,
+        allow_foreign: false,
         model: args.model.clone(),
         base: args.parts.base.unwrap_or_default(),
         tokenizer: args.parts.tokenizer.unwrap_or_default(),

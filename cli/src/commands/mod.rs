@@ -5,6 +5,7 @@ pub mod campaign;
 pub mod chat;
 pub mod collect;
 pub mod compare;
+pub mod export;
 mod follow;
 pub mod judge_check;
 pub mod keys;

@@ -6,6 +6,8 @@ pub mod bench;
 pub mod campaign;
 pub mod judge;
 pub mod leaderboard;
+mod markdown;
+pub mod model_card;
 pub mod progress;
 pub mod quantization;
 pub mod ratings;

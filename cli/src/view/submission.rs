@@ -1,5 +1,6 @@
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{LatencyLevel, LatencyProfile, Stage, Standing, Submission};
+use gauntlet_requests::engine::EngineKind;
 
 use super::units::time;
 use super::{failure, or_dash, table, units};
@@ -61,6 +62,7 @@ pub fn details(submission: &Submission, boards: [(&str, &Standing); 2]) -> Strin
 
 fn facts(submission: &Submission) -> impl Iterator<Item = (&'static str, String)> {
     let (spec, info) = (submission.spec.clone().unwrap_or_default(), submission.model_info.as_ref());
+    let engine = EngineKind::of(&spec);
     let served = submission
         .artifact
         .as_ref()
@@ -91,6 +93,7 @@ fn facts(submission: &Submission) -> impl Iterator<Item = (&'static str, String)
         ),
         ("Generation", params.chunks(5).map(|line| line.join(", ")).collect::<Vec<_>>().join("\n")),
         ("Reward model", spec.reward_model),
+        ("Engine", or_dash(submission.artifact.as_ref(), |_| engine.to_string())),
         ("Hardware", or_dash(submission.hardware.as_ref(), units::hardware)),
         ("Stress check", or_dash(submission.stress_check.as_ref(), |_| percentiles.join(", "))),
         ("Safety", or_dash(submission.safety.as_ref(), super::safety::summary)),
@@ -128,7 +131,7 @@ fn stage_row(stage: &Stage) -> [String; 6] {
     ]
 }
 
-fn latency_profile(profile: &LatencyProfile) -> String {
+pub fn latency_profile(profile: &LatencyProfile) -> String {
     let row = |level: &LatencyLevel| {
         [
             level.concurrency.to_string(),

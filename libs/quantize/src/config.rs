@@ -17,20 +17,24 @@ use crate::plan::Plan;
 use crate::writer::{is_packed, tied_embedding};
 
 /// Unlike `fs::copy`, this does not copy a read-only file's permissions.
-pub fn copy_file(source: &Checkpoint, file: &str, folder: &Path) -> io::Result<()> {
-    io::copy(&mut File::open(source.folder().join(file))?, &mut File::create(folder.join(file))?).map(drop)
+pub fn copy_file(source: &Path, file: &str, folder: &Path) -> io::Result<()> {
+    io::copy(&mut File::open(source.join(file))?, &mut File::create(folder.join(file))?).map(drop)
 }
 
 pub fn write_support_files(folder: &Path, source: &Checkpoint, plan: &Plan) -> Result<(), Error> {
     let of_decision_model = DECISION_FILES.iter().filter(|_| source.decision_head().is_some());
     for file in SUPPORT_FILES.iter().filter(|file| source.folder().join(file).is_file()).chain(of_decision_model) {
-        copy_file(source, file, folder)?;
+        copy_file(source.folder(), file, folder)?;
     }
     if let Some(head) = source.trained_head() {
         fs::write(folder.join(HEAD_FILE), head.file())?;
     }
     let mut config = source.listing().config()?;
     config.as_object_mut().and_then(|fields| fields.shift_remove(WEIGHTS_FIELD));
+    // Other engines choose the model by its class, which a trainer may have left out or given a wrapper's name.
+    if source.architecture().classes.is_none() && source.architecture().is_causal() {
+        config["architectures"] = json!([source.architecture().name]);
+    }
     if !plan.codings.is_empty() {
         config[QUANTIZATION_CONFIG] = quantization_config(source, plan);
         if config["tie_word_embeddings"] == true && tied_embedding(source).is_none() {

@@ -62,6 +62,7 @@ impl Job {
                     text_digest: texts.digest(calibrated),
                     reference_digest: reference_files.as_ref().map(digest),
                     base_artifact: None,
+                    is_foreign: false,
                     brought_report_digest: self
                         .brought_report()
                         .map(|report| blake3::hash(serde_json::json!(report).to_string().as_bytes()).to_string()),

@@ -7,6 +7,8 @@ mod calibrate;
 mod compensate;
 mod config;
 mod decisions;
+pub mod export;
+mod foreign;
 mod gate;
 mod hessian;
 mod job;
@@ -27,6 +29,7 @@ use gauntlet_checkpoint::Divergence;
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_engine::LoadError;
 
+pub use foreign::{check_foreign_profile, store_foreign};
 pub use job::Job;
 pub use options::{MAX_CALIBRATION_BYTES, Options, check_reference};
 pub use recipe::{Destination, Made};

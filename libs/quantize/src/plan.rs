@@ -8,7 +8,7 @@ use gauntlet_checkpoint::{Checkpoint, Coding, Dense, Format, Network, Stack, Sto
 use crate::Options;
 
 const STORED_UNALIKE: &str = "it is multiplied together with a matrix in another format, so it was rounded to int8";
-const CAME_QUANTIZED: &str = "it came quantized, which vLLM cannot load: for vLLM, quantize the source instead";
+const CAME_QUANTIZED: &str = "it came quantized, which vLLM cannot load: for vLLM, export it or quantize the source";
 
 pub struct Plan {
     /// Each module's coding. Matrices that are not listed stay in floats.
@@ -116,7 +116,7 @@ impl Plan {
 
 /// Returns a chat model's embedding, and its head unless that is tied. vLLM reads a quantized embedding in only some
 /// families, and never a tied one. Other kinds of model run only on our engine.
-fn embedding_and_head(source: &Checkpoint) -> impl Iterator<Item = &Dense> {
+pub fn embedding_and_head(source: &Checkpoint) -> impl Iterator<Item = &Dense> {
     let chat_model = match source.network() {
         Network::Decoder(decoder) if source.architecture().classes.is_none() => Some(decoder),
         _ => None,

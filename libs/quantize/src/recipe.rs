@@ -31,7 +31,7 @@ pub const BROUGHT: &str =
 const AS_TRAINED: &str = "its head was trained on this backbone at 8 bits, so there is no loss to measure";
 
 /// The key depends only on content and settings, so the same model gets the same key from any location.
-fn key(Manifest { quantizer_version, quantization, source_digest, settings, .. }: &Manifest) -> Key {
+pub fn key(Manifest { quantizer_version, quantization, source_digest, settings, .. }: &Manifest) -> Key {
     let identity = serde_json::json!([quantizer_version, quantization, source_digest, settings]);
     blake3::hash(identity.to_string().as_bytes()).into()
 }
@@ -164,7 +164,7 @@ impl Recipe<'_> {
 
     fn fill(&self, folder: &Path) -> Result<QualityReport, Error> {
         let (report, files) = if let Some(base) = self.base {
-            ADAPTER_FILES.iter().try_for_each(|file| copy_file(self.source, file, folder))?;
+            ADAPTER_FILES.iter().try_for_each(|file| copy_file(self.source.folder(), file, folder))?;
             (self.clock.time("gate", || self.report(&base.artifact, Vec::new()))?, hash_files(folder, &ADAPTER_FILES)?)
         } else {
             let (notes, artifact) = (self.write(folder)?, Checkpoint::open(folder)?);

@@ -10,7 +10,9 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use gauntlet_checkpoint::quantization::Quantized;
-use gauntlet_checkpoint::{Checkpoint, Coding, Dense, Dtype, Format, HEAD_MODULE, Network, WEIGHTS_FILE, part};
+use gauntlet_checkpoint::{
+    Checkpoint, Coding, Dense, Dtype, Format, FusedTensor, HEAD_MODULE, Network, WEIGHTS_FILE, part,
+};
 use half::f16;
 use rayon::prelude::*;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -77,10 +79,14 @@ impl ArtifactWriter {
         }
         for name in &kept {
             let (dtype, shape) = source.tensor_layout(name)?;
-            tensors.push((name.clone(), dtype, shape.to_vec()));
+            tensors.push((name.clone(), dtype, shape));
         }
 
-        let (header, offsets) = lay_out(tensors)?;
+        let fused = Vec::from_iter(source.fused_tensors().into_iter().filter_map(|it| fuse(it, &mut tensors)));
+        let (header, mut offsets) = lay_out(tensors)?;
+        for (FusedTensor { name, parts, .. }, part_bytes) in fused {
+            offsets.extend(parts.into_iter().zip((offsets[&name]..).step_by(part_bytes)));
+        }
         let writer = Self { file: File::create(folder.join(WEIGHTS_FILE))?, offsets, tied_embedding, packed };
         writer.file.write_all_at(&header, 0)?;
         for name in kept {
@@ -136,6 +142,22 @@ impl ArtifactWriter {
     }
 }
 
+type TensorLayout = (String, Dtype, Vec<usize>);
+
+/// Puts `fused` in place of its parts, if they are all floats of one type. Also returns the bytes of each part.
+fn fuse(fused: FusedTensor, tensors: &mut Vec<TensorLayout>) -> Option<(FusedTensor, usize)> {
+    let names = BTreeSet::from_iter(&fused.parts);
+    let parts = Vec::from_iter(tensors.iter().filter(|(name, ..)| names.contains(name)));
+    let &&(_, dtype, ref shape) = parts.first()?;
+    if parts.len() < names.len() || dtype.bitsize() < 16 || parts.iter().any(|part| part.1 != dtype) {
+        return None;
+    }
+    let (rows, columns) = (shape[0], shape[1]);
+    tensors.retain(|(name, ..)| !names.contains(name));
+    tensors.push((fused.name.clone(), dtype, vec![fused.experts, rows * fused.parts.len() / fused.experts, columns]));
+    Some((fused, rows * columns * dtype.bitsize() / 8))
+}
+
 /// Offsets each code by half its range, and fills each row's little-endian words from their low bits up.
 fn pack(Quantized { coding, rows, columns, codes, .. }: &Quantized) -> Vec<u8> {
     let row_bytes = (columns * coding.format.bits()).div_ceil(32) * 4;
@@ -152,7 +174,7 @@ fn pack(Quantized { coding, rows, columns, codes, .. }: &Quantized) -> Vec<u8> {
 }
 
 /// The header, and where each tensor begins in the file.
-fn lay_out(mut tensors: Vec<(String, Dtype, Vec<usize>)>) -> io::Result<(Vec<u8>, BTreeMap<String, usize>)> {
+fn lay_out(mut tensors: Vec<TensorLayout>) -> io::Result<(Vec<u8>, BTreeMap<String, usize>)> {
     // The widest types come first, so that every tensor is aligned.
     tensors.sort_by_key(|(_, dtype, _)| Reverse(dtype.bitsize()));
     let (mut placed, mut end) = (Vec::new(), 0);

@@ -24,6 +24,8 @@ pub struct Observed {
     pub last_error: String,
     /// Whether a replica is failing in a way that waiting is unlikely to fix.
     pub is_failing: bool,
+    pub machines: Vec<String>,
+    pub no_room_for_copy: bool,
 }
 
 impl Observed {
@@ -45,6 +47,8 @@ impl Observed {
             process_id: self.process_id.unwrap_or_default(),
             restarts: self.restarts,
             last_error: self.last_error.clone(),
+            machines: self.machines.clone(),
+            no_room_for_copy: self.no_room_for_copy,
             ..Deployment::default()
         }
     }

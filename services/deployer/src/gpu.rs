@@ -12,6 +12,8 @@ use tokio::process::Command;
 
 /// An allowance for the driver's context, the libraries' kernels and the CUDA graphs of one process.
 pub const CONTEXT_BYTES: usize = 768 << 20;
+/// The same for an external engine, with its activations.
+pub const EXTERNAL_WORKING_MIB: u64 = 4 << 10;
 
 #[derive(Clone, Deserialize)]
 pub struct Gpu {

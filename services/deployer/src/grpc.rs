@@ -6,6 +6,8 @@ use gauntlet_bus::Signal;
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::deployer_service_server::DeployerService;
 use gauntlet_proto::v1::*;
+use gauntlet_requests::engine::EngineKind;
+use gauntlet_requests::in_range;
 use gauntlet_spine::{now_millis, trace};
 use sea_orm::DbErr;
 use tonic::{Request, Response, Status};
@@ -16,6 +18,7 @@ use crate::store::{Desired, Record, Store};
 
 const MAX_ID_BYTES: usize = 128;
 const MAX_REPLICAS: u32 = 1024;
+const MAX_LEASE_SECONDS: u32 = 600;
 const ENDING_POLL_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The gRPC service. It only reads and writes records, so any copy can answer for any deployment.
@@ -41,6 +44,15 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
     }
     if spec.model_artifact.is_empty() && !(spec.pool.is_empty() && spec.adapter_artifact.is_empty()) {
         return Err(Status::invalid_argument("spec.model_artifact: a pool and an adapter each need one"));
+    }
+    let engine: EngineKind = spec.engine.parse()?;
+    engine.check_gpus(spec.gpu_count())?;
+    if spec.has_external_engine()
+        && (!engine.is_external() || spec.engine != engine.to_string() || spec.model_artifact.is_empty())
+    {
+        return Err(Status::invalid_argument(
+            "spec.engine: must be empty, or in lower case another engine that runs model_artifact",
+        ));
     }
     let has_artifacts = spec.artifacts().next().is_some();
     if u8::from(has_artifacts) + u8::from(spec.endpoint.is_some()) + u8::from(spec.quantize_job.is_some()) != 1 {
@@ -133,10 +145,25 @@ impl DeployerService for Deployer {
     async fn scale_deployment(&self, request: Request<ScaleDeploymentRequest>) -> Result<Response<Deployment>, Status> {
         let ScaleDeploymentRequest { id, scaling } = request.into_inner();
         let scaling = scaling.unwrap_or_default();
-        gauntlet_requests::in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)?;
+        in_range("scaling.max_replicas", scaling.max_replicas, 0..=MAX_REPLICAS)?;
         self.store.scale(&id, scaling).await.map_err(unavailable)?;
         self.changed.raise();
         self.describe(self.find(&id).await?).await
+    }
+
+    async fn lease_hardware(
+        &self,
+        request: Request<LeaseHardwareRequest>,
+    ) -> Result<Response<LeaseHardwareResponse>, Status> {
+        let LeaseHardwareRequest { deployment_id, holder, seconds } = request.into_inner();
+        in_range("holder: its length in bytes", holder.len(), 1..=MAX_ID_BYTES)?;
+        let granted = if in_range("seconds", seconds, 0..=MAX_LEASE_SECONDS)? == 0 {
+            self.store.release_machines(&holder).await.map(|()| false)
+        } else {
+            let (deployment, now) = (self.describe(self.find(&deployment_id).await?).await?.into_inner(), now_millis());
+            self.store.lease_machines(&holder, &deployment.machines, [now, now + i64::from(seconds) * 1000]).await
+        };
+        Ok(Response::new(LeaseHardwareResponse { granted: granted.map_err(unavailable)? }))
     }
 
     async fn wake_deployment(&self, request: Request<WakeDeploymentRequest>) -> Result<Response<Deployment>, Status> {

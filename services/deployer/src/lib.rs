@@ -47,6 +47,8 @@ pub struct Args {
     #[arg(long, env = "GAUNTLET_ADAPTER_MEMORY_MIB", default_value = "4096", value_name = "MIB")]
     adapter_memory_mib: u32,
     #[command(flatten)]
+    vllm: gauntlet_requests::engine::VllmArgs,
+    #[command(flatten)]
     scaling: scaler::ScalingArgs,
 }
 

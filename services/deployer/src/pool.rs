@@ -15,8 +15,8 @@ pub fn id_of(member: &DeploymentSpec) -> Option<String> {
 /// What a pool runs, given any of its members. Its cache is sized for the default settings, so that no member's own can
 /// keep it from starting.
 pub fn spec_of(member: &DeploymentSpec) -> DeploymentSpec {
-    let DeploymentSpec { model_artifact, reward_artifact, .. } = member.clone();
-    DeploymentSpec { model_artifact, reward_artifact, ..DeploymentSpec::default() }
+    let DeploymentSpec { model_artifact, reward_artifact, engine, gpus, takes_adapters, .. } = member.clone();
+    DeploymentSpec { model_artifact, reward_artifact, engine, gpus, takes_adapters, ..DeploymentSpec::default() }
 }
 
 /// A pool scales as far as any member may, and sleeps only if all may.
@@ -51,6 +51,8 @@ pub fn describe(mut member: Deployment, pool: Option<&Deployment>) -> Deployment
         address: member.addresses.first().cloned().unwrap_or_default(),
         process_id: pool.process_id,
         restarts: pool.restarts,
+        machines: pool.machines.clone(),
+        no_room_for_copy: pool.no_room_for_copy,
         last_error: if fails_alone { member.last_error } else { pool.last_error.clone() },
         no_room_in_pool: fails_alone && member.no_room_in_pool,
         wanted_replicas: pool.wanted_replicas.min(most),

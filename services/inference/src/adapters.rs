@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
 use anyhow::Context;
-use gauntlet_artifacts::{Key, Store};
+use gauntlet_artifacts::{Held, Key, Store};
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{AdapterWeights, MANIFEST_FILE, Network, verify_artifact};
 use gauntlet_engine::{Adapter, Engine};
@@ -27,7 +27,10 @@ pub struct LoadedAdapter {
 }
 
 pub struct Adapters {
-    base: Arc<Network>,
+    /// It is `None` for a model that only another engine reads.
+    base: Option<Arc<Network>>,
+    /// The highest rank that the engine was started for, if it has such a limit.
+    pub max_rank: Option<usize>,
     bytes_per_weight: u64,
     budget_bytes: u64,
     /// Where artifacts come from. Without a store, the deployer has put them in `artifacts`.
@@ -38,27 +41,44 @@ pub struct Adapters {
 }
 
 impl Adapters {
-    pub fn new(base: &FetchedModel, store: Option<Store>, budget_mib: u32) -> Self {
+    pub fn new(base: Option<&FetchedModel>, store: Option<Store>, budget_mib: u32) -> Self {
         Self {
-            base: Arc::new(base.checkpoint.network().clone()),
+            base: base.map(|base| Arc::new(base.checkpoint.network().clone())),
+            max_rank: None,
             // A GPU holds int8 factors in two bytes each, and one budget must suit either device.
-            bytes_per_weight: if base.profile == Profile::None { 4 } else { 2 },
+            bytes_per_weight: if base.is_some_and(|base| base.profile == Profile::None) { 4 } else { 2 },
             budget_bytes: u64::from(budget_mib) << 20,
             store,
-            artifacts: base.checkpoint.folder().parent().map(Path::to_owned).unwrap_or_default(),
+            artifacts: base.and_then(|base| base.checkpoint.folder().parent()).map(Path::to_owned).unwrap_or_default(),
             loaded: Mutex::default(),
         }
     }
 
-    pub async fn load_artifact(&self, engine: &Engine, key: &str) -> anyhow::Result<Arc<LoadedAdapter>> {
+    /// Returns the folder of an adapter's artifact, and what keeps it there.
+    pub async fn find_artifact(&self, key: &str) -> anyhow::Result<(PathBuf, Option<Held>)> {
         let key: Key = key.parse()?;
+        let Some(store) = &self.store else { return Ok((self.artifacts.join(key.to_string()), None)) };
+        let held = store.hold(&key).await?;
+        Ok((held.folder.clone(), Some(held)))
+    }
+
+    pub async fn load_artifact(&self, engine: &Engine, key: &str) -> anyhow::Result<Arc<LoadedAdapter>> {
         let load = async {
-            match &self.store {
-                Some(store) => self.load(engine, &store.hold(&key).await?.folder).await,
-                None => self.load(engine, &self.artifacts.join(key.to_string())).await,
-            }
+            let (folder, _held) = self.find_artifact(key).await?;
+            self.load(engine, &folder).await
         };
         load.await.with_context(|| format!("the adapter's artifact {key}"))
+    }
+
+    /// Returns the adapter's weights, and its revision if it is an artifact whose source is on the hub.
+    pub async fn read(&self, folder: &Path) -> anyhow::Result<(AdapterWeights, Option<String>)> {
+        let base = self.base.clone().context("our own engine cannot read its base, so it must be merged with peft")?;
+        let path = folder.to_owned();
+        let read = move || {
+            let manifest = path.join(MANIFEST_FILE).is_file().then(|| verify_artifact(&path)).transpose()?;
+            anyhow::Ok((AdapterWeights::read(&path, &base)?, manifest.and_then(|it| it.source_revision)))
+        };
+        spawn_blocking(read).await?
     }
 
     pub async fn load(&self, engine: &Engine, folder: &Path) -> anyhow::Result<Arc<LoadedAdapter>> {
@@ -67,13 +87,10 @@ impl Adapters {
         if let Some(adapter) = loaded.get(folder).and_then(Weak::upgrade) {
             return Ok(adapter);
         }
-        let (base, path) = (self.base.clone(), folder.to_owned());
-        let read = move || {
-            let manifest = path.join(MANIFEST_FILE).is_file().then(|| verify_artifact(&path)).transpose()?;
-            anyhow::Ok((AdapterWeights::read(&path, &base)?, manifest.and_then(|it| it.source_revision)))
-        };
-        let (weights, revision) = spawn_blocking(read).await??;
-
+        let (weights, revision) = self.read(folder).await?;
+        if let Some(most) = self.max_rank.filter(|&most| weights.highest_rank() > most) {
+            return Err(NoRoom(format!("its rank is above the {most} that the shared engine takes")).into());
+        }
         let bytes = weights.parameters() as u64 * self.bytes_per_weight;
         let taken: u64 = loaded.values().filter_map(Weak::upgrade).map(|adapter| adapter.bytes).sum();
         if taken + bytes > self.budget_bytes {

@@ -151,7 +151,9 @@ impl InferenceService for Inference {
             false => vec![for_tenant!(self.0, request).1],
         };
         let replica = if let [only] = tenants.as_slice() { only } else { &self.0.base };
-        let (load, [memory_bytes, peak_memory_bytes]) = (replica.engine.load(), crate::memory::resident());
+        // Nearly all of an external engine's memory is in other processes, which may be in another container.
+        let resident = if replica.engine.is_external() { [None; 2] } else { crate::memory::resident() };
+        let (load, [memory_bytes, peak_memory_bytes]) = (replica.engine.load(), resident);
         let loads = || tenants.iter().map(|tenant| tenant.engine.load());
         Ok(Response::new(api::Replica {
             hardware: Some(replica.hardware.clone()),

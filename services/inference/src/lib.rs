@@ -6,6 +6,7 @@ mod cache_size;
 mod decide;
 mod endpoint;
 mod error;
+mod external;
 mod grpc;
 mod load;
 mod memory;
@@ -14,19 +15,18 @@ pub mod offline;
 mod openai;
 mod pool;
 mod replica;
+mod serve_args;
 pub mod sizing;
+mod start;
 mod tenants;
 mod usage;
 
 use std::io::Read;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
-use gauntlet_artifacts::Store;
-use gauntlet_checkpoint::quantization::Profile;
-use gauntlet_diagnostics::selftest::open_tested;
+use anyhow::Context;
+use futures::future::OptionFuture;
 use gauntlet_proto::v1::Hardware;
 use gauntlet_proto::v1::inference_service_server::InferenceServiceServer;
 use gauntlet_proto::v1::tenant_service_server::TenantServiceServer;
@@ -34,13 +34,13 @@ use gauntlet_spine::{Server, trace};
 use tokio_util::sync::CancellationToken;
 use tracing::Instrument;
 
-use crate::adapters::Adapters;
-use crate::pool::Pool;
+use crate::external::Running;
 use crate::tenants::{Others, Tenants};
 
 pub use args::ModelArgs;
 pub use model::FetchedModel;
 pub use replica::Replica;
+pub use serve_args::ServeArgs;
 
 /// The server accepts this many more requests than the engine's queue, so that the engine can refuse them with its
 /// reason.
@@ -51,54 +51,6 @@ const FULL_QUEUES: usize = 16;
 const MAX_TENANTS_BYTES: usize = 256 << 20;
 /// How long a chat template may stay overdue before the replica exits. The delay allows for a slow machine.
 const STUCK_TEMPLATE_SECONDS: u32 = 3;
-
-#[derive(clap::Args)]
-pub struct ServeArgs {
-    #[command(flatten)]
-    pub model: ModelArgs,
-    /// A JSON, YAML or TOML file with the generation_params and formatter of chat requests
-    #[arg(long, value_name = "FILE")]
-    pub settings: Option<PathBuf>,
-    /// Also serve this folder's LoRA adapter, for requests whose model or submission_id is NAME. Repeat it for several
-    #[arg(long = "adapter", value_name = "NAME=FOLDER", value_parser = named_folder)]
-    pub adapters: Vec<(String, PathBuf)>,
-    /// The most memory that adapters may take
-    #[arg(long, env = "GAUNTLET_ADAPTER_MEMORY_MIB", default_value = "4096", value_name = "MIB")]
-    pub adapter_memory_mib: u32,
-    /// The most requests that may be queued or running, for each adapter or submission. Further ones are refused at once
-    #[arg(long, env = "GAUNTLET_MAX_REQUESTS", default_value = "512", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=65_536))]
-    pub max_requests: u32,
-    /// Where to listen; port 0 takes a free one
-    #[arg(long, default_value = "127.0.0.1:8000", value_name = "ADDR")]
-    pub listen: String,
-    /// How long open requests have to finish after SIGINT or SIGTERM
-    #[arg(long, env = "GAUNTLET_DRAIN_SECONDS", default_value = "5", value_name = "SECONDS")]
-    pub drain_seconds: u32,
-    /// For the deployer: exit when standard input closes, which happens however the deployer dies
-    #[arg(long, hide = true)]
-    pub supervised: bool,
-    /// For the deployer: serve the deployments of this pool, as it names them
-    #[arg(long, hide = true)]
-    pub pool: Option<String>,
-    /// For the deployer: apply the adapter with this key to every request
-    #[arg(long, hide = true, conflicts_with = "pool")]
-    pub adapter_artifact: Option<String>,
-    /// Where adapters' artifacts are fetched from, if the replica does that itself.
-    #[arg(skip)]
-    pub store: Option<Store>,
-    /// For the deployer: relay chats to this server, with MODEL as the model's name there
-    #[arg(long, hide = true)]
-    pub endpoint: Option<String>,
-    #[arg(long, hide = true, requires = "endpoint")]
-    pub endpoint_key_file: Option<PathBuf>,
-}
-
-fn named_folder(text: &str) -> Result<(String, PathBuf), &'static str> {
-    let parts = text.split_once('=').filter(|(name, folder)| !name.is_empty() && !folder.is_empty());
-    parts
-        .map(|(name, folder)| (name.into(), folder.into()))
-        .ok_or("expected NAME=FOLDER, such as polite=runs/7/checkpoint-500")
-}
 
 /// Loads the models and serves them until `shutdown`. With `json`, prints `{"address": ...}` once ready.
 pub async fn serve(
@@ -130,49 +82,35 @@ pub async fn serve(
         announce();
         return relay.server().max_open_requests(max_requests).drain_timeout(drain).serve(listener, shutdown).await;
     }
+    args.engine.engine.check_gpus(args.engine.gpus)?;
+    let mut external = None;
     let loading = async {
-        let (model, gpu) = (args.model.clone(), args.model.device.gpu()?);
-        let models = model.fetch(Profile::None, on_download).await?;
-        let adapters = Adapters::new(&models[0], args.store.clone(), args.adapter_memory_mib);
-        let start = move || model.start(&open_tested(&model.device, gpu)?, &models, defaults, max_requests);
-        tenants(&args, tokio::task::spawn_blocking(start).await??, adapters).await
+        match args.engine.engine.is_external() {
+            true => start::external(&args, defaults, on_download, &mut external).await,
+            false => start::native(&args, defaults, on_download).await.map(Some),
+        }
     };
-    let loading = loading.instrument(span.clone());
-    let tenants = shutdown.run_until_cancelled(loading).await.context("interrupted while loading")??;
-
-    let Hardware { device, kernels, threads, .. } = &tenants.base.hardware;
-    span.in_scope(
-        || tracing::info!(%address, device, kernels, threads, kv_cache_mib = tenants.base.cache_bytes >> 20, "serving"),
-    );
-    drop(span);
-    announce();
-    tokio::select! {
-        result = server(tenants, max_requests).drain_timeout(drain).serve(listener, shutdown) => result,
-        () = template_is_stuck() => anyhow::bail!("the chat template does not end, so the replica is exiting to stop it"),
-    }
-}
-
-async fn tenants(args: &ServeArgs, mut base: Replica, adapters: Adapters) -> anyhow::Result<Tenants> {
-    if let Some(key) = &args.adapter_artifact {
-        base = base.for_tenant(base.defaults.clone(), Some(adapters.load_artifact(&base.engine, key).await?));
-    }
-    let (base, mut named) = (Arc::new(base), Vec::<(String, _)>::new());
-    for (name, folder) in &args.adapters {
-        let is_taken = *name == base.model || named.iter().any(|(other, _)| other == name);
-        ensure!(!is_taken, "--adapter: the name {name} is taken");
-        let adapter = adapters.load(&base.engine, folder).await.map_err(|error| {
-            let can_merge = matches!(error.downcast_ref(), Some(gauntlet_checkpoint::Error::CannotShare(_)));
-            let hint = if can_merge { " (to serve it merged, give it as the model)" } else { "" };
-            error.context(format!("--adapter {name}{hint}"))
-        })?;
-        named.push((name.clone(), Arc::new(base.for_tenant(base.defaults.clone(), Some(adapter)))));
-    }
-    let others = match &args.pool {
-        Some(id) => Others::Pool(Arc::new(Pool::new(id.clone(), base.clone(), adapters))),
-        None if named.is_empty() => Others::None,
-        None => Others::Named(named),
+    let loaded = shutdown.run_until_cancelled(loading.instrument(span.clone())).await;
+    let serving = async {
+        let tenants = loaded.context("interrupted while loading")??;
+        if let Some(Tenants { base, .. }) = &tenants {
+            let (Hardware { device, kernels, threads, .. }, kv_cache_mib) = (&base.hardware, base.cache_bytes >> 20);
+            span.in_scope(|| tracing::info!(%address, device, kernels, threads, kv_cache_mib, "serving"));
+        }
+        drop(span);
+        announce();
+        let takes_requests = tenants.is_some();
+        let server = tenants.map_or_else(|| Server::new("inference"), |tenants| server(tenants, max_requests));
+        tokio::select! {
+            result = server.drain_timeout(drain).serve(listener, shutdown) => result,
+            () = template_is_stuck() => anyhow::bail!("the chat template does not end, so the replica is exiting to stop it"),
+            Some(error) = OptionFuture::from(external.as_ref().map(Running::ended)) => Err(error),
+            Some(error) = OptionFuture::from(external.as_ref().map(Running::gone_silent)), if takes_requests => Err(error),
+        }
     };
-    Ok(Tenants { base, others })
+    let result = serving.await;
+    OptionFuture::from(external.map(Running::stop)).await;
+    result
 }
 
 async fn template_is_stuck() {

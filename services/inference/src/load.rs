@@ -16,6 +16,8 @@ use crate::args::ModelArgs;
 use crate::model::FetchedModel;
 use crate::replica::{ClassifierHead, Replica};
 
+pub type LoadedClassifier = (Box<dyn Classifier>, ClassifierHead);
+
 impl ModelArgs {
     /// Loads `models`, which come from [`Self::fetch`], and starts an engine that holds up to `requests`.
     pub fn start(
@@ -42,9 +44,10 @@ impl ModelArgs {
             let cache = self.cache.for_chat(on_gpu, &settings, 0)?;
             return self.start_deciding(device, &models[0], cache, config).with_context(|| self.model.clone());
         }
-        let reward_name = self.reward_model.as_ref().unwrap_or(&self.model);
-        let reward =
-            reward.map(|reward| self.classifier(device, reward, chat.is_some()).with_context(|| reward_name.clone()));
+        let reward = reward.map(|reward| match chat {
+            Some(_) => self.reward_model(device, reward),
+            None => self.classifier(device, reward).with_context(|| self.model.clone()),
+        });
         let (classifier, head) = reward.transpose()?.unzip();
 
         let reward_cache = classifier.as_ref().map_or(0, |classifier| classifier.cache_bytes());
@@ -116,16 +119,20 @@ impl ModelArgs {
         })
     }
 
+    pub(crate) fn reward_model(&self, device: &Device, model: &FetchedModel) -> anyhow::Result<LoadedClassifier> {
+        let load = || {
+            model.checkpoint.architecture().check_gives_reward()?;
+            self.classifier(device, model)
+        };
+        load().with_context(|| self.reward_model.clone().unwrap_or_default())
+    }
+
     fn classifier(
         &self,
         device: &Device,
         FetchedModel { checkpoint, profile, .. }: &FetchedModel,
-        as_reward: bool,
-    ) -> anyhow::Result<(Box<dyn Classifier>, ClassifierHead)> {
+    ) -> anyhow::Result<LoadedClassifier> {
         let architecture = checkpoint.architecture();
-        if as_reward {
-            architecture.check_gives_reward()?;
-        }
         let (classifier, tokenizer) = together(
             || on_device!(device, |ops| load_classifier(ops, checkpoint, *profile)),
             || PassageTokenizer::of(checkpoint),

@@ -9,6 +9,7 @@ use gauntlet_requests::blinding::{Names, without_reasoning, without_thoughts};
 use gauntlet_requests::sampled::{self, conversation_id};
 use gauntlet_spine::back_off;
 use gauntlet_spine::client::{self, Inference};
+use gauntlet_spine::hardware::is_here;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use tonic::{Code, Status};
 
@@ -47,8 +48,7 @@ impl Pipeline {
         };
         let mut stored = read().await?;
         if !ids.iter().all(|id| stored.contains_key(id)) {
-            let turn = self.reply_slots.of(id);
-            let _alone = turn.lock().await;
+            let _alone = self.reply_slots.of_submission(id).acquire_owned().await;
             let (submission, stored_meanwhile) = (self.store.find(id).await?, read().await?);
             let lacking = ids.iter().zip(chats).filter(|(id, _)| !stored_meanwhile.contains_key(*id));
             let lacking = Vec::from_iter(HashMap::<_, _>::from_iter(lacking).into_values().cloned());
@@ -95,8 +95,10 @@ impl Pipeline {
         if submission.is_endpoint() {
             return ask_all.await;
         }
-        let _turn = self.reply_slots.replicas.acquire().await;
-        self.machine.heavy(ask_all).await
+        let deployment = self.stages.replicas.unleased(&submission.id).await?;
+        let machine = deployment.machines.first().map_or("", String::as_str);
+        let _turn = self.reply_slots.of_machine(machine).acquire_owned().await;
+        if is_here(&deployment) { self.machine.heavy(ask_all).await } else { ask_all.await }
     }
 
     /// Stores the reply, or the submission's own failure. A platform fault is returned and not stored, so it is charged

@@ -116,6 +116,7 @@ fn cause_of(given: String, action: &str) -> Result<String, Error> {
 impl IntakeService for Intake {
     type WatchSubmissionStream = ResponseStream<Submission>;
     type CheckSafetyScorerStream = ResponseStream<SafetyCheck>;
+    type ReadSubmissionArtifactStream = tonic::Streaming<FilePiece>;
 
     async fn create_submission(
         &self,
@@ -215,6 +216,20 @@ impl IntakeService for Intake {
         request: Request<TeardownSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
         Ok(Response::new(self.teardown(request).await?))
+    }
+
+    async fn read_submission_artifact(
+        &self,
+        request: Request<ReadSubmissionArtifactRequest>,
+    ) -> Result<Response<Self::ReadSubmissionArtifactStream>, Status> {
+        let (caller, ReadSubmissionArtifactRequest { id, key }) = (Caller::of(&request), request.into_inner());
+        self.pipeline.check_owner(&caller, &id).await?;
+        let Submission { artifact, reward_artifact, .. } = self.pipeline.store.find(&id).await?;
+        if !artifact.iter().chain(&reward_artifact).flat_map(Artifact::keys).any(|own| *own == key) {
+            return Err(Status::invalid_argument(format!("key: it is not that of an artifact of {id}")));
+        }
+        let pieces = self.pipeline.stages.quantizer.clone().read_artifact(ReadArtifactRequest { key }).await?;
+        Ok(Response::new(pieces.into_inner()))
     }
 
     async fn collect_artifacts(

@@ -29,6 +29,7 @@ use std::sync::Arc;
 
 use gauntlet_bus::Bus;
 use gauntlet_db::Location;
+use gauntlet_proto::v1::Submission;
 use gauntlet_proto::v1::intake_service_server::IntakeServiceServer;
 use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
@@ -46,6 +47,11 @@ pub struct Upstreams {
     pub stress: Channel,
     pub bus: Bus,
     pub machine: Machine,
+}
+
+/// Reads a submission's record with no service running.
+pub async fn stored_submission(database: &Location, id: &str) -> anyhow::Result<Submission> {
+    Ok(store::Store::open(database, &Bus::default()).await?.find(id).await?)
 }
 
 pub async fn serve(

@@ -93,7 +93,7 @@ async fn check_model(spec: &SubmissionSpec, chat: Option<ChatRequest>) -> Result
         }
         other => refusal(other),
     })?;
-    let cannot_chat = || format!("model: {}", validate::why_it_cannot_chat(&report.architecture));
+    let cannot_chat = || format!("model: {}", validate::why_it_cannot_chat(report.architecture.as_ref()));
     let chat = report.chat.ok_or_else(|| Status::invalid_argument(cannot_chat()))?;
     Ok(SubmissionPreview {
         model_input: chat.sample,

@@ -1,6 +1,7 @@
 //! Submissions that differ so little that one can use another's work. Nothing here does any I/O.
 
 use gauntlet_proto::v1::{Answer, Artifact, ChatResponse, GenerationParams, LatencyProfile, Submission};
+use gauntlet_requests::engine::EngineKind;
 
 /// A profile whose replies filled less than this share of their limit depends on how terse its model and sampling are.
 const LEAST_SHARE_OF_OUTPUT: f64 = 0.5;
@@ -8,10 +9,15 @@ const LEAST_SHARE_OF_OUTPUT: f64 = 0.5;
 /// factor of the budget cannot say which side of it another submission is on.
 const NEAR_THE_BUDGET: f64 = 1.5;
 
-/// Names the pool of replicas that can serve a submission: one for each pair of chat model and reward model.
+/// Names the pool of replicas that can serve a submission: one for each chat model, reward model and way of running them.
 pub fn pool(submission: &Submission) -> Option<String> {
     let (model, reward) = (submission.artifact.as_ref()?, submission.reward_artifact.as_ref()?);
-    Some(format!("{:.16}-{:.16}", model.content(), reward.content()))
+    let (spec, models) = (submission.spec.as_ref()?, format!("{:.16}-{:.16}", model.content(), reward.content()));
+    Some(match (EngineKind::of(spec), spec.gpus.unwrap_or(1), model.served_keys().1) {
+        (EngineKind::Native, ..) => models,
+        (engine, gpus, None) => format!("{models}-{engine}-{gpus}"),
+        (engine, gpus, Some(_)) => format!("{models}-{engine}-{gpus}-adapters"),
+    })
 }
 
 /// Returns a sibling's latency profile, if one of `live` does the same work on the same hardware, and was measured
@@ -113,7 +119,7 @@ mod tests {
     #[test]
     fn work_is_shared_only_where_the_difference_cannot_change_it() {
         // Each row says whether the profile is shared, and whether the candidates are.
-        let cases: [(Change, [bool; 2]); 13] = [
+        let cases: [(Change, [bool; 2]); 14] = [
             (|_| {}, [true, true]),
             (|it| params(it).temperature = Some(0.3), [true, false]),
             (|it| spec(it).seed = Some(1), [true, false]),
@@ -124,6 +130,7 @@ mod tests {
             (|it| profile(it).levels[0].output_tokens = 30.0, [false, true]),
             (|it| profile(it).hardware = Some(Hardware::default()), [false, true]),
             (|it| params(it).max_input_tokens = Some(99), [false, false]),
+            (|it| spec(it).engine = "vllm".into(), [false, false]),
             (|it| spec(it).formatter = Some(Formatter::default()), [false, false]),
             (|it| it.artifact.get_or_insert_default().digest = "other".into(), [false, false]),
             (|it| it.reward_artifact.get_or_insert_default().digest = "other".into(), [false, false]),

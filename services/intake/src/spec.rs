@@ -4,6 +4,7 @@ use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_hub::{DEFAULT_REWARD_MODEL, Source, Sources, own_revision};
 use gauntlet_proto::v1::{ChatSettings, Endpoint, Submission, SubmissionSpec};
 use gauntlet_quantize::Options;
+use gauntlet_requests::engine::EngineKind;
 use gauntlet_requests::{Invalid, Problems, Settings, endpoint, in_range, latency_budget, one_line};
 use prost::Message;
 
@@ -69,6 +70,9 @@ pub fn complete(mut spec: SubmissionSpec) -> Result<SubmissionSpec, Invalid> {
 
 /// Returns the model without its revision.
 fn complete_weights(spec: &mut SubmissionSpec) -> Result<String, Invalid> {
+    let engine: EngineKind = spec.engine.parse()?;
+    engine.check_gpus(spec.gpus.unwrap_or(1))?;
+    spec.engine = engine.to_string();
     let settings = spec.quantization_settings.get_or_insert_default();
     one_line("reference_model", &settings.reference_model)?;
     settings.reference_model = Source::canonical(&settings.reference_model);
@@ -92,6 +96,8 @@ fn check_endpoint(endpoint: &Endpoint, spec: &SubmissionSpec) -> Result<(), Inva
         ("base", !spec.base.is_empty()),
         ("tokenizer", !spec.tokenizer.is_empty()),
         ("merge_adapter", spec.merge_adapter()),
+        ("engine", !spec.engine.is_empty()),
+        ("gpus", spec.gpus.is_some()),
         ("reward_model", !spec.reward_model.is_empty()),
         ("quantization", !spec.quantization.is_empty()),
         ("quantization_settings", spec.quantization_settings.as_ref().is_some_and(|it| *it != Default::default())),
@@ -284,6 +290,9 @@ mod tests {
             ("name", SubmissionSpec { name: "../up".into(), ..spec("a/b") }),
             ("developer", SubmissionSpec { developer: "\u{1b}[2J".into(), ..spec("a/b") }),
             ("quantization", SubmissionSpec { quantization: "int3".into(), ..spec("a/b") }),
+            ("engine", SubmissionSpec { engine: "sh -c id".into(), ..spec("a/b") }),
+            ("gpus", SubmissionSpec { gpus: Some(2), ..spec("a/b") }),
+            ("gpus", SubmissionSpec { gpus: Some(0), engine: "vLLM".into(), ..spec("a/b") }),
             ("latency_budget_seconds", SubmissionSpec { latency_budget_seconds: Some(0.0), ..spec("a/b") }),
         ] {
             assert!(complete(bad).unwrap_err().0.starts_with(&format!("{field}: ")));

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use gauntlet_checkpoint::Architecture;
 use gauntlet_proto::v1::*;
+use gauntlet_requests::engine::EngineKind;
 use gauntlet_spine::client::{self, Channel, Quantizer, Stress};
+use gauntlet_spine::hardware::is_here;
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 use gauntlet_spine::streams::Reporter;
 use gauntlet_text::Style;
@@ -46,8 +48,7 @@ impl Stages {
             StageName::Template => template(spec, submission).await,
             StageName::Deploy => self.deploy(&spec, submission, reporter).await,
             StageName::StressCheck => self.stress_check(submission, reporter).await,
-            StageName::LatencyProfile => self.latency_profile(&spec, submission, reporter).await,
-            // The pipeline runs the safety stage itself, to save it as it goes.
+            // The pipeline runs the profile and the safety stage itself, to save them as it goes.
             _ => Err(StageError::Platform("the timeline has a stage that this release does not know".into())),
         }
     }
@@ -69,6 +70,7 @@ impl Stages {
             quantization_settings: spec.quantization_settings.clone(),
             chat_settings: Some(chat_settings(spec)),
             share_base: !spec.merge_adapter(),
+            allow_foreign: EngineKind::of(spec).is_external(),
         };
         let reward = QuantizeRequest {
             model: spec.reward_model.clone(),
@@ -131,8 +133,12 @@ impl Stages {
             self.quantize(spec, submission, reporter).await?;
         }
         let (model, adapter) = submission.artifact.as_ref().map(Artifact::served_keys).unwrap_or_default();
+        let engine = Some(EngineKind::of(spec)).filter(|engine| engine.is_external());
         let spec = DeploymentSpec {
             quantize_job: None,
+            engine: engine.map(|engine| engine.to_string()).unwrap_or_default(),
+            gpus: engine.map_or(0, |_| spec.gpus.unwrap_or(1)),
+            takes_adapters: engine.is_some() && adapter.is_some(),
             model_artifact: model.into(),
             adapter_artifact: adapter.unwrap_or_default().into(),
             reward_artifact: submission.reward_artifact.as_ref().map(|it| it.key.clone()).unwrap_or_default(),
@@ -197,17 +203,29 @@ impl Stages {
         Ok(relay.get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default())).await?.into_inner().warnings)
     }
 
-    async fn latency_profile(
+    /// Whether a submission must be profiled on its own replica. A second would not fit, or with an external engine would
+    /// take minutes to start and the same GPUs again.
+    pub async fn has_no_copy(&self, id: &str) -> Result<bool, Status> {
+        let deployment = self.replicas.get(id).await?;
+        Ok(deployment.no_room_for_copy || deployment.spec.is_some_and(|spec| spec.has_external_engine()))
+    }
+
+    /// Whether a submission's replicas run on this process's machine. In doubt, they are taken to.
+    pub async fn runs_here(&self, id: &str) -> bool {
+        self.replicas.get(id).await.ok().is_none_or(|deployment| is_here(&deployment))
+    }
+
+    pub async fn latency_profile(
         &self,
-        spec: &SubmissionSpec,
-        submission: &mut Submission,
+        submission: &Submission,
         reporter: &Reporter,
-    ) -> Result<Detail, StageError> {
-        let request =
-            RunProfileRequest { deployment_id: submission.id.clone(), budget_seconds: spec.latency_budget_seconds };
-        let events = self.stress.clone().run_profile(request).await?;
-        let profile = submission.latency_profile.insert(reporter.follow(events).await?);
-        Ok(detail([("levels", profile.levels.len().to_string())]))
+    ) -> Result<LatencyProfile, Status> {
+        let request = RunProfileRequest {
+            deployment_id: submission.id.clone(),
+            budget_seconds: submission.spec.as_ref().and_then(|spec| spec.latency_budget_seconds),
+            in_place: self.has_no_copy(&submission.id).await?,
+        };
+        reporter.follow(self.stress.clone().run_profile(request).await?).await
     }
 }
 
@@ -219,13 +237,13 @@ pub fn scaling(submission: &Submission) -> Scaling {
     submission.spec.as_ref().map(of).unwrap_or_default()
 }
 
-fn as_chat_model(report: Option<ChatReport>, architecture: &Architecture) -> Result<ChatReport, StageError> {
+fn as_chat_model(report: Option<ChatReport>, architecture: Option<&Architecture>) -> Result<ChatReport, StageError> {
     report.ok_or_else(|| StageError::Submission(validate::why_it_cannot_chat(architecture).into()))
 }
 
 async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
     let Report { info, warnings, profile, chat, architecture, .. } = validate::check(spec, None).await?;
-    as_chat_model(chat, &architecture)?;
+    as_chat_model(chat, architecture.as_ref())?;
     let reward = validate::check_reward_model(&spec.reward_model, reward_profile(spec)).await;
     submission.reward_model_info = Some(reward.map_err(|error| error.of("reward model", &spec.reward_model))?);
     submission.spec = Some(SubmissionSpec { quantization: profile.to_string(), ..spec.clone() });
@@ -239,7 +257,7 @@ async fn template(spec: SubmissionSpec, submission: &mut Submission) -> Result<D
     let pinned = submission.model_info.as_ref().map(|info| info.revision.as_str());
     let model = SubmissionSpec { quantization_settings: None, ..spec.clone() };
     let Report { chat, architecture, .. } = validate::check(&model, pinned).await?;
-    let ChatReport { settings, sample, .. } = as_chat_model(chat, &architecture)?;
+    let ChatReport { settings, sample, .. } = as_chat_model(chat, architecture.as_ref())?;
     let ChatSettings { generation_params, formatter } = settings.to_api();
     let style = match (&settings.style, &spec.formatter) {
         (Style::ChatTemplate, _) => "the model's chat template",

@@ -1,10 +1,13 @@
 //! Whether a model can be served, from its config, tokenizer and tensor headers. No weights are read.
 
+use std::path::Path;
+
 use gauntlet_checkpoint::quantization::Profile;
 use gauntlet_checkpoint::{Architecture, Checkpoint};
-use gauntlet_hub::{Inspected, Source};
+use gauntlet_hub::{Found, Inspected, InspectedForeign, Source};
 use gauntlet_proto::v1::{ChatRequest, ChatSettings, ModelInfo, Submission, SubmissionSpec};
 use gauntlet_requests::Settings;
+use gauntlet_requests::engine::EngineKind;
 use gauntlet_text::{DecisionPrompt, PassageTokenizer, Style, Tokenizer};
 
 use crate::{StageError, spec, template_trial};
@@ -12,7 +15,8 @@ use crate::{StageError, spec, template_trial};
 pub struct Report {
     pub info: ModelInfo,
     pub warnings: Vec<String>,
-    pub architecture: Architecture,
+    /// Absent for a chat model that only another engine reads.
+    pub architecture: Option<Architecture>,
     /// What its weights are stored as.
     pub stored: Profile,
     /// The profile that was asked for, or else its default.
@@ -22,8 +26,8 @@ pub struct Report {
 }
 
 /// Says why a model that has no [`ChatReport`] cannot be submitted.
-pub(crate) fn why_it_cannot_chat(architecture: &Architecture) -> &'static str {
-    match architecture.is_decision_model() {
+pub(crate) fn why_it_cannot_chat(architecture: Option<&Architecture>) -> &'static str {
+    match architecture.is_some_and(Architecture::is_decision_model) {
         true => "it is a decision model, not a chat model: `gauntlet serve` runs it, for Decide and /v1/systemone",
         false => "it is a reward model or classifier, not a chat model",
     }
@@ -47,7 +51,18 @@ pub(crate) async fn check_on(
     pinned: Option<&str>,
     chat: Option<ChatRequest>,
 ) -> Result<Report, StageError> {
-    let found = spec::sources(spec)?.inspect(pinned).await?;
+    let (is_external, mut profile) = (
+        EngineKind::of(spec).is_external(),
+        Profile::parse_optional(&spec.quantization).map_err(StageError::submission)?,
+    );
+    let found = match spec::sources(spec)?.find_any(pinned, None, is_external).await? {
+        Found::Known(found) => *found,
+        Found::Foreign(found) => return examine_foreign(found, profile, spec::chat_settings(spec), chat).await,
+    };
+    // Another engine may have no kernel for a profile, so a model is quantized for it only on request.
+    if is_external {
+        profile.get_or_insert(Profile::stored_in(&found.checkpoint));
+    }
     let reference = spec.quantization_settings.as_ref().map_or("", |settings| &settings.reference_model);
     if !reference.is_empty() {
         let inspect = async { Source::parse(reference)?.inspect(None).await };
@@ -56,13 +71,7 @@ pub(crate) async fn check_on(
     }
     let unmeasured =
         reference.is_empty() && found.checkpoint.listing().manifest.as_ref().is_none_or(|it| it.report.is_none());
-    let mut report = examine(
-        found,
-        Profile::parse_optional(&spec.quantization).map_err(StageError::submission)?,
-        spec::chat_settings(spec),
-        chat,
-    )
-    .await?;
+    let mut report = examine(found, profile, spec::chat_settings(spec), chat).await?;
     if unmeasured && report.stored != Profile::None {
         report
             .warnings
@@ -93,11 +102,12 @@ async fn examine(
         base: base.unwrap_or_default(),
         tokenizer: tokenizer.unwrap_or_default(),
     };
-    let mut report = Report { info, warnings, architecture: architecture.clone(), stored, profile, chat: None };
+    let mut report = Report { info, warnings, architecture: Some(architecture.clone()), stored, profile, chat: None };
     let read_tokenizer = move || {
         match checkpoint.architecture().classes {
             None => {
-                report.chat = Some(chat_model(&checkpoint, &mut report.info, &mut report.warnings, settings, chat)?)
+                let files = (checkpoint.folder(), checkpoint.architecture().vocabulary());
+                report.chat = Some(chat_model(files, &mut report.info, &mut report.warnings, settings, chat)?)
             }
             Some(_) if checkpoint.decision_head().is_some() => {
                 drop(DecisionPrompt::of(&checkpoint).map_err(StageError::submission)?)
@@ -105,6 +115,30 @@ async fn examine(
             Some(_) => classifier(&checkpoint)?,
         }
         Ok(report)
+    };
+    tokio::task::spawn_blocking(read_tokenizer).await.map_err(panicked)?
+}
+
+/// Only the other engine can tell whether it knows the architecture, so that shows when the replica starts.
+async fn examine_foreign(
+    found: InspectedForeign,
+    profile: Option<Profile>,
+    settings: ChatSettings,
+    chat: Option<ChatRequest>,
+) -> Result<Report, StageError> {
+    gauntlet_quantize::check_foreign_profile(&found.model, profile)?;
+    let (mut warnings, InspectedForeign { revision, model }) = (vec![found.warning()], found);
+    let mut info = ModelInfo {
+        revision,
+        architecture: model.name,
+        parameters: model.parameters,
+        size_bytes: model.size_bytes,
+        context_tokens: model.context.try_into().unwrap_or(u32::MAX),
+        ..ModelInfo::default()
+    };
+    let read_tokenizer = move || {
+        let chat = Some(chat_model((&model.folder, model.vocabulary), &mut info, &mut warnings, settings, chat)?);
+        Ok(Report { info, warnings, architecture: None, stored: Profile::None, profile: Profile::None, chat })
     };
     tokio::task::spawn_blocking(read_tokenizer).await.map_err(panicked)?
 }
@@ -117,7 +151,7 @@ pub(crate) fn panicked(error: tokio::task::JoinError) -> StageError {
 pub async fn check_reward_model(model: &str, profile: Option<Profile>) -> Result<ModelInfo, StageError> {
     let found = Source::parse(model)?.inspect(None).await?;
     let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default(), None).await?;
-    architecture.check_gives_reward().map_err(StageError::submission)?;
+    architecture.iter().try_for_each(Architecture::check_gives_reward).map_err(StageError::submission)?;
     Ok(info)
 }
 
@@ -135,7 +169,10 @@ pub(crate) fn check_size(submission: &Submission, limit_mib: u32) -> Result<(), 
 
 fn classifier(checkpoint: &Checkpoint) -> Result<(), StageError> {
     let architecture = checkpoint.architecture();
-    fits_vocabulary(PassageTokenizer::of(checkpoint).map_err(StageError::submission)?.size(), checkpoint)?;
+    fits_vocabulary(
+        PassageTokenizer::of(checkpoint).map_err(StageError::submission)?.size(),
+        architecture.vocabulary(),
+    )?;
     if architecture.is_causal() && checkpoint.trained_head().is_none() {
         template_trial::as_reward_model(checkpoint.folder(), architecture.context)?;
     }
@@ -143,14 +180,14 @@ fn classifier(checkpoint: &Checkpoint) -> Result<(), StageError> {
 }
 
 fn chat_model(
-    checkpoint: &Checkpoint,
+    (folder, vocabulary): (&Path, usize),
     info: &mut ModelInfo,
     warnings: &mut Vec<String>,
     mut given: ChatSettings,
     chat: Option<ChatRequest>,
 ) -> Result<ChatReport, StageError> {
-    let tokenizer = Tokenizer::load(checkpoint.folder()).map_err(StageError::submission)?;
-    fits_vocabulary(tokenizer.size(), checkpoint)?;
+    let tokenizer = Tokenizer::load(folder).map_err(StageError::submission)?;
+    fits_vocabulary(tokenizer.size(), vocabulary)?;
     info.has_chat_template = tokenizer.has_chat_template();
     gauntlet_requests::context::check_limits(&given, info.context_tokens as usize)?;
     let lowered = gauntlet_requests::fit_default_input(&mut given, info.context_tokens as usize);
@@ -161,7 +198,7 @@ fn chat_model(
     let (chat, limits) = (chat.unwrap_or_else(template_trial::sample_conversation), [input, settings.truncation_step]);
     let chat = ChatRequest { generation_params: given.generation_params.clone(), ..chat };
     let sample = match &settings.style {
-        Style::ChatTemplate => template_trial::as_chat_model(checkpoint.folder(), &chat, limits)?,
+        Style::ChatTemplate => template_trial::as_chat_model(folder, &chat, limits)?,
         formatter => template_trial::render(formatter, &tokenizer, chat.clone(), limits)?,
     };
 
@@ -197,8 +234,7 @@ fn chat_model(
     Ok(ChatReport { settings, sample: sample.model_input, sample_tokens: sample.input_tokens })
 }
 
-fn fits_vocabulary(tokens: usize, checkpoint: &Checkpoint) -> Result<(), StageError> {
-    let vocabulary = checkpoint.architecture().vocabulary();
+fn fits_vocabulary(tokens: usize, vocabulary: usize) -> Result<(), StageError> {
     if tokens <= vocabulary {
         return Ok(());
     }

@@ -49,7 +49,9 @@ impl Pipeline {
         match submission.current_stage().map(|stage| stage.name()) {
             // An endpoint runs elsewhere, and one that hangs must hold up nobody.
             _ if submission.is_endpoint() => attempt.await,
-            Some(StageName::StressCheck | StageName::LatencyProfile) => self.machine.timed(attempt).await,
+            Some(StageName::StressCheck | StageName::LatencyProfile) if self.stages.runs_here(&submission.id).await => {
+                self.machine.timed(attempt).await
+            }
             Some(StageName::Quantize | StageName::Deploy) => self.machine.heavy(attempt).await,
             _ => attempt.await,
         }
@@ -64,6 +66,7 @@ impl Pipeline {
         let run = async {
             match stage.name() {
                 StageName::SafetyScore => self.score_safety(lease, &mut advanced, reporter).await,
+                StageName::StressCheck => self.check(lease, &mut advanced, reporter).await,
                 StageName::LatencyProfile => self.profile(lease, &mut advanced, reporter).await,
                 name @ StageName::Validate => {
                     let detail = self.stages.run(name, &mut advanced, reporter).await?;
@@ -87,17 +90,39 @@ impl Pipeline {
         }))
     }
 
-    /// Takes a sibling's latency profile, or else measures one.
-    async fn profile(&self, lease: &Lease, own: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
-        let live = self.store.all(&[SubmissionStatus::Deployed]).await.map_err(Error::from)?;
-        if let Some(profile) = siblings::profile_for(own, &live) {
-            return Ok(detail([("measured_on", own.latency_profile.insert(profile).measured_on.clone())]));
+    /// Runs the stress check. A submission that can have no second replica is profiled too, before users can reach it.
+    async fn check(&self, lease: &Lease, own: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
+        let mut detail = self.stages.run(StageName::StressCheck, own, reporter).await?;
+        if own.latency_profile.is_none() && self.stages.has_no_copy(&own.id).await? {
+            match self.profile(lease, own, reporter).await {
+                Ok(_) => _ = detail.insert("profiled".into(), "before going live".into()),
+                // That does not keep it from going live. The profile's own stage tries again, and reports the cause.
+                Err(StageError::Submission(_)) => {}
+                Err(fault) => return Err(fault),
+            }
         }
-        let detail = self.stages.run(StageName::LatencyProfile, own, reporter).await?;
+        Ok(detail)
+    }
+
+    /// Takes a sibling's latency profile, or else measures one, unless the submission has one already.
+    async fn profile(&self, lease: &Lease, own: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
+        if own.latency_profile.is_none() {
+            let others = self.store.all(&[SubmissionStatus::Pending, SubmissionStatus::Deployed]).await;
+            own.latency_profile = siblings::profile_for(own, &others.map_err(Error::from)?);
+        }
+        let profile = match own.latency_profile.take() {
+            Some(profile) => profile,
+            None => self.stages.latency_profile(own, reporter).await?,
+        };
+        let found = match profile.measured_on.as_str() {
+            "" => ("levels", profile.levels.len().to_string()),
+            sibling => ("measured_on", sibling.to_owned()),
+        };
+        own.latency_profile = Some(profile);
         // It is saved while this stage still has the machine, so that the sibling that is next in line finds it.
         let save = |stored: &mut Submission| stored.latency_profile.clone_from(&own.latency_profile);
         self.store.renew(lease, now_millis(), save).await.map_err(Error::from)?;
-        Ok(detail)
+        Ok(detail([found]))
     }
 }
 

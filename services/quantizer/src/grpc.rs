@@ -5,8 +5,8 @@ use std::time::SystemTime;
 use gauntlet_artifacts::{Key, Store};
 use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerServiceServer};
 use gauntlet_proto::v1::{
-    CheckArtifactRequest, CheckArtifactResponse, CollectedArtifacts, QuantizeRequest, QuantizeResponse,
-    SweepArtifactsRequest,
+    CheckArtifactRequest, CheckArtifactResponse, CollectedArtifacts, FilePiece, QuantizeRequest, QuantizeResponse,
+    ReadArtifactRequest, SweepArtifactsRequest,
 };
 use gauntlet_spine::Server;
 use gauntlet_spine::streams::{ResponseStream, with_progress};
@@ -52,6 +52,7 @@ struct Quantizer {
 #[tonic::async_trait]
 impl QuantizerService for Quantizer {
     type QuantizeStream = ResponseStream<QuantizeResponse>;
+    type ReadArtifactStream = ResponseStream<FilePiece>;
 
     async fn quantize(&self, request: Request<QuantizeRequest>) -> Result<Response<Self::QuantizeStream>, Status> {
         let (destination, worker) = (Destination::Store(self.store.clone()), self.worker.clone());
@@ -73,6 +74,13 @@ impl QuantizerService for Quantizer {
         let intact = crate::check::is_intact(self.store.clone(), key).await;
         let intact = intact.map_err(|error| Status::unavailable(format!("cannot check the artifact: {error}")))?;
         Ok(Response::new(CheckArtifactResponse { intact }))
+    }
+
+    async fn read_artifact(
+        &self,
+        request: Request<ReadArtifactRequest>,
+    ) -> Result<Response<Self::ReadArtifactStream>, Status> {
+        crate::read::read_artifact(self.store.clone(), &request.get_ref().key).map(Response::new)
     }
 
     async fn sweep_artifacts(

@@ -3,7 +3,7 @@
 //! The call is forwarded to the pod, so its progress, its artifact and its errors are those of any other quantizer.
 
 use gauntlet_artifacts::{Key, Store};
-use gauntlet_hub::{Inspected, Source, Sources};
+use gauntlet_hub::{Found, Inspected, Source, Sources};
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
@@ -25,7 +25,10 @@ impl Jobs {
 
     pub async fn quantize(&self, mut request: QuantizeRequest, reporter: Reporter) -> Result<Artifact, Status> {
         let (source, reference) = inspect(&request).await?;
-        request.revision = source.revision.clone();
+        request.revision = match &source {
+            Found::Known(source) => source.revision.clone(),
+            Found::Foreign(source) => source.revision.clone(),
+        };
         let note = note_for(&request, reference.as_ref());
         if let Some(artifact) = self.made_before(&note).await.map_err(|error| Status::unavailable(error.to_string()))? {
             return Ok(artifact);
@@ -67,16 +70,21 @@ impl Jobs {
 }
 
 /// Inspects the model and its reference model from their headers, without downloading weights.
-async fn inspect(request: &QuantizeRequest) -> Result<(Inspected, Option<Inspected>), Error> {
+async fn inspect(request: &QuantizeRequest) -> Result<(Found, Option<Inspected>), Error> {
     let pinned = Some(request.revision.as_str()).filter(|pinned| !pinned.is_empty());
-    let source = Sources::parse(&request.model, &request.base, &request.tokenizer)?.inspect(pinned).await?;
+    let sources = Sources::parse(&request.model, &request.base, &request.tokenizer)?;
+    let source = sources.find_any(pinned, None, request.allow_foreign).await?;
     let named = request.quantization_settings.as_ref().map(|settings| &settings.reference_model);
     let Some(name) = named.filter(|name| !name.is_empty()) else { return Ok((source, None)) };
     let reference = async { Source::parse(name)?.inspect(None).await };
     Ok((source, Some(reference.await.map_err(|error| Error::Reference(name.clone(), error))?)))
 }
 
-fn size(source: &Inspected, reference: Option<&Inspected>) -> QuantizeJob {
+fn size(source: &Found, reference: Option<&Inspected>) -> QuantizeJob {
+    let source: &Inspected = match source {
+        Found::Known(source) => source,
+        Found::Foreign(source) => return QuantizeJob { source_bytes: source.model.size_bytes, ..Default::default() },
+    };
     let matrices = source.checkpoint.network().matrices().map(|dense| (dense.rows * dense.columns) as u64);
     QuantizeJob {
         source_bytes: [source].into_iter().chain(reference).map(|model| model.checkpoint.size_bytes()).sum(),

@@ -4,17 +4,21 @@
 mod check;
 mod grpc;
 mod jobs;
+mod read;
 
 use std::sync::Arc;
 
+use gauntlet_checkpoint::ForeignModel;
 use gauntlet_cpu::Cpu;
-use gauntlet_hub::{InUse, OnDownload, Source, Sources, own_revision};
+use gauntlet_hub::{Found, InUse, InspectedForeign, OnDownload, Source, Sources, own_revision};
 use gauntlet_proto::v1::{Artifact, LayerError, Progress, QuantizationReport, QuantizeRequest};
 pub use gauntlet_quantize::Destination;
-use gauntlet_quantize::{Job, Made, Options};
+use gauntlet_quantize::{Job, Made, Options, check_foreign_profile, store_foreign};
+use gauntlet_requests::Invalid;
 use gauntlet_spine::streams::Reporter;
 pub use grpc::{Worker, server, server_with};
 pub use jobs::Jobs;
+pub use read::read_artifact;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -34,20 +38,33 @@ pub async fn quantize(
     destination: Destination,
     reporter: Reporter,
 ) -> Result<Artifact, Error> {
-    let (job, in_use) = InUse::gather(fetch(request, reporter.clone())).await;
-    let job = job?;
+    let (work, in_use) = InUse::gather(fetch(request, reporter.clone())).await;
+    let work = work?;
     let progress = move |activity: &str, done, total| {
         reporter.report(Progress::items(activity, done, total));
         if reporter.is_abandoned() { Err(gauntlet_quantize::Error::Abandoned) } else { Ok(()) }
     };
     let made = tokio::task::spawn_blocking(move || {
         let _in_use = in_use;
-        job.run(&Cpu::whole_machine()?, &destination, &progress)
+        match (work, &destination) {
+            (Work::Quantize(job), _) => job.run(&Cpu::whole_machine()?, &destination, &progress),
+            (Work::Copy { model, source_revision }, Destination::Store(store)) => {
+                store_foreign(&model, source_revision, store, &progress)
+            }
+            (Work::Copy { .. }, Destination::Folder(_)) => {
+                Err(Invalid("allow_foreign: only the store takes a model that we cannot read".into()).into())
+            }
+        }
     });
     Ok(to_api(made.await??))
 }
 
-async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Job, Error> {
+enum Work {
+    Quantize(Box<Job>),
+    Copy { model: ForeignModel, source_revision: Option<String> },
+}
+
+async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Work, Error> {
     let settings = request.quantization_settings.unwrap_or_default();
     let options = Options::resolve(&request.quantization, &settings, request.chat_settings.unwrap_or_default());
     let mut options = options.map_err(gauntlet_quantize::Error::from)?;
@@ -57,21 +74,27 @@ async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Job, Erro
 
     let sources = Sources::parse(&request.model, &request.base, &request.tokenizer)?;
     let pinned = Some(request.revision).filter(|pinned| !pinned.is_empty());
-    let found = sources.fetch(pinned.as_deref(), on_download.clone()).await?;
+    // Only a hub revision is recorded. A folder's depends on its files' times, so the same weights would give artifacts
+    // with different bytes.
+    let on_hub = |revision: &str| match &sources.model {
+        Source::Hub { repo, .. } => Some(format!("{repo}@{}", own_revision(revision))),
+        _ => None,
+    };
+    let found = match sources.find_any(pinned.as_deref(), Some(on_download.clone()), request.allow_foreign).await? {
+        Found::Known(found) => *found,
+        Found::Foreign(InspectedForeign { model, revision }) => {
+            check_foreign_profile(&model, options.profile).map_err(gauntlet_quantize::Error::from)?;
+            return Ok(Work::Copy { model, source_revision: on_hub(&revision) });
+        }
+    };
     let mut reference = None;
     if !settings.reference_model.is_empty() {
         let fetch = async { Source::parse(&settings.reference_model)?.fetch(None, on_download).await };
         reference = Some(fetch.await.map_err(|error| Error::Reference(settings.reference_model, error))?.checkpoint);
     }
-    // Only a hub revision is recorded. A folder's depends on its files' times, so the same weights would give artifacts
-    // with different bytes.
-    let source_revision = if let Source::Hub { repo, .. } = sources.model {
-        Some(format!("{repo}@{}", own_revision(&found.revision)))
-    } else {
-        None
-    };
+    let source_revision = on_hub(&found.revision);
     let base_revision = found.base.filter(|base| matches!(Source::parse(base), Ok(Source::Hub { .. })));
-    Ok(Job { source: found.checkpoint, source_revision, base_revision, reference, options })
+    Ok(Work::Quantize(Job { source: found.checkpoint, source_revision, base_revision, reference, options }.into()))
 }
 
 fn to_api(

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use gauntlet_bus::Listener;
 use gauntlet_proto::v1::{BattleSide, ListRoundsRequest};
 use gauntlet_requests::sampled::{self, BATCH, Sampled};
+use gauntlet_spine::hardware::is_here;
 use gauntlet_spine::{back_off, trace};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -167,10 +168,13 @@ impl Arena {
         }
     }
 
-    /// Timing a submission, or racing an engine, needs the machine to itself.
+    /// Timing a submission on this machine, or racing an engine, needs the machine to itself. On other machines, only the
+    /// calls to leased hardware wait.
     async fn is_machine_wanted(&self) -> bool {
-        if self.shared.roster.active().iter().any(|it| !it.is_endpoint() && is_about_to_be_timed(it)) {
-            return true;
+        for submission in self.shared.roster.active().into_iter().filter(|it| is_about_to_be_timed(it)) {
+            if self.shared.replicas.get(&submission.id).await.is_ok_and(|deployment| is_here(&deployment)) {
+                return true;
+            }
         }
         let Some(mut campaigns) = self.shared.campaigns.clone() else { return false };
         let under_way = ListRoundsRequest { unfinished: true, page_size: 1, ..ListRoundsRequest::default() };

@@ -1,5 +1,7 @@
 //! The stress check: five requests, one after another, on the built-in conversations.
 
+use std::sync::Arc;
+
 use gauntlet_proto::v1::workload_row::Input;
 use gauntlet_proto::v1::{FailureKind, Percentile, Progress, StressCheck};
 use gauntlet_spine::streams::Reporter;
@@ -9,13 +11,17 @@ use tonic::Status;
 
 use crate::Stress;
 use crate::plan::CHECK_REQUESTS;
-use crate::target::Request;
+use crate::target::{Request, Target};
 
 const PERCENTS: [u32; 12] = [5, 10, 20, 30, 40, 50, 60, 70, 80, 90, 95, 99];
 
 impl Stress {
     pub(crate) async fn check(&self, deployment_id: &str, reporter: &Reporter) -> Result<StressCheck, Status> {
         let target = self.target(deployment_id).await?;
+        self.replicas.with_hardware(deployment_id, self.send_checks(target, reporter)).await
+    }
+
+    async fn send_checks(&self, target: Arc<dyn Target>, reporter: &Reporter) -> Result<StressCheck, Status> {
         let (mut seconds, mut sample_reply) = (Vec::new(), None);
         for (seed, conversation) in (0..CHECK_REQUESTS).zip(gauntlet_requests::conversations::built_in()) {
             reporter.report(Progress::items("requests", seed as usize, CHECK_REQUESTS as usize));

@@ -1,11 +1,11 @@
 //! Whether a replica has its hardware to itself.
 
 use std::collections::HashSet;
-use std::net::SocketAddr;
 use std::time::Duration;
 
 use gauntlet_proto::v1::{Deployment, GetReplicaRequest, Progress};
 use gauntlet_spine::client;
+use gauntlet_spine::hardware::is_here;
 use gauntlet_spine::replicas::Replicas;
 use gauntlet_spine::streams::Reporter;
 use tokio::time::{sleep, timeout};
@@ -47,10 +47,8 @@ impl ContentionMonitor<'_> {
     }
 
     pub async fn during<T>(&self, work: impl Future<Output = T>) -> (T, Contention) {
-        if !self.deployment.address.parse::<SocketAddr>().is_ok_and(|address| address.ip().is_loopback()) {
-            return (work.await, Contention::default());
-        }
-        let (before, mut other_replicas_worked) = (CpuTicks::now(self.deployment.process_id), false);
+        let ticks_now = || is_here(&self.deployment).then(|| CpuTicks::of_tree(self.deployment.process_id)).flatten();
+        let (before, mut other_replicas_worked) = (ticks_now(), false);
         // Work on a GPU hardly shows in CPU time, so the other replicas are asked whether they have requests.
         let watch = async {
             while !other_replicas_worked {
@@ -63,20 +61,27 @@ impl ContentionMonitor<'_> {
             result = work => result,
             never = watch => never,
         };
-        let ticks = before.zip(CpuTicks::now(self.deployment.process_id));
-        let ticks = ticks.filter(|_| endpoint_of(&self.deployment).is_none());
-        let processor_share = ticks.map(|(before, after)| after.used_by_others_since(before));
+        let processor_share = before.zip(ticks_now()).map(|(before, after)| after.used_by_others_since(before));
         (result, Contention { processor_share, other_replicas_worked })
     }
 
     async fn another_replica_is_working(&self) -> bool {
         let deployments = client::deployments(&self.replicas.deployer()).await.unwrap_or_default();
-        let is_neighbour =
-            |it: &&Deployment| it.id != self.deployment.id && endpoint_of(it) == endpoint_of(&self.deployment);
-        // The members of a pool have the same addresses, and each replica answers for all of them.
-        for address in HashSet::<_>::from_iter(deployments.iter().filter(is_neighbour).flat_map(|it| &it.addresses)) {
+        let own = &self.deployment;
+        let is_neighbour = |it: &&Deployment| {
+            let shares_machine = it.machines.iter().any(|machine| own.machines.contains(machine));
+            it.id != own.id && (shares_machine || endpoint_of(own).is_some_and(|url| endpoint_of(it) == Some(url)))
+        };
+        // The members of a pool have the same addresses, and each replica answers for all of them. Only on the replica that
+        // is being timed must they be asked for one by one.
+        let mut questions = HashSet::new();
+        for Deployment { id, addresses, .. } in deployments.iter().filter(is_neighbour) {
+            questions.extend(addresses.iter().map(|it| (it, own.addresses.contains(it).then_some(id))));
+        }
+        for (address, tenant) in questions {
             let Ok(channel) = self.replicas.connect(address.clone()) else { continue };
-            let replica = channel.inference().get_replica(GetReplicaRequest::default()).await;
+            let request = GetReplicaRequest { submission_id: tenant.cloned().unwrap_or_default() };
+            let replica = channel.inference().get_replica(request).await;
             if replica.is_ok_and(|replica| replica.get_ref().requests > 0) {
                 return true;
             }

@@ -22,9 +22,12 @@ impl StressService for Stress {
         &self,
         request: Request<RunProfileRequest>,
     ) -> Result<Response<Self::RunProfileStream>, Status> {
-        let (stress, RunProfileRequest { deployment_id, budget_seconds }) = (self.clone(), request.into_inner());
+        let (stress, RunProfileRequest { deployment_id, budget_seconds, in_place }) =
+            (self.clone(), request.into_inner());
         let budget = gauntlet_requests::latency_budget("budget_seconds", budget_seconds)?;
-        Ok(Response::new(with_progress(async move |reporter| stress.profile(&deployment_id, budget, &reporter).await)))
+        Ok(Response::new(with_progress(async move |reporter| {
+            stress.profile(&deployment_id, budget, in_place, &reporter).await
+        })))
     }
 
     async fn compare_reports(&self, request: Request<CompareReportsRequest>) -> Result<Response<Comparison>, Status> {

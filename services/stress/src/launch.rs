@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use gauntlet_proto::v1::{FailureKind, Probe, ProbeOutcome, StressPlan, StressReport};
-use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::streams::Reporter;
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
@@ -15,6 +14,7 @@ use crate::probe;
 use crate::run::{Run, Watcher};
 use crate::target::Address;
 
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(600);
 const POLL_INTERVAL: Duration = Duration::from_millis(200);
 /// How long after dropping a request a crashing engine may take to end.
 const CRASH_TIMEOUT: Duration = Duration::from_secs(2);
@@ -52,7 +52,7 @@ pub async fn start_and_probe(
         }
         anyhow::Ok(())
     };
-    let patience = plan.timeout_seconds.map_or(START_TIMEOUT, Duration::from_secs_f64);
+    let patience = plan.timeout_seconds.map_or(DEFAULT_PATIENCE, Duration::from_secs_f64);
     let mut ending = tokio::select! {
         status = engine.child.wait() => Some(status?),
         answer = timeout(patience, answered) => answer.unwrap_or(Ok(())).map(|()| None)?,

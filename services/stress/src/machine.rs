@@ -42,6 +42,18 @@ impl CpuTicks {
         Some(Self::of(&system, process.utime + process.stime))
     }
 
+    /// As [`Self::now`], for a process together with all that it has started, such as an external engine.
+    pub fn of_tree(process_id: u32) -> Option<Self> {
+        let all =
+            Vec::from_iter(procfs::process::all_processes().ok()?.filter_map(|process| process.ok()?.stat().ok()));
+        let (mut unvisited, mut own) = (vec![all.iter().find(|it| it.pid == process_id as i32)?], 0);
+        while let Some(process) = unvisited.pop() {
+            own += process.utime + process.stime + (process.cutime + process.cstime).unsigned_abs();
+            unvisited.extend(all.iter().filter(|child| child.ppid == process.pid));
+        }
+        Some(Self::of(&KernelStats::current().ok()?, own))
+    }
+
     /// Counts everything but this process as other work, less the `ticks` that its sandboxes have used.
     pub fn besides(ticks: u64) -> Option<Self> {
         Self::now(std::process::id()).map(|Self { all, others }| Self { all, others: others.saturating_sub(ticks) })

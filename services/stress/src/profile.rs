@@ -24,20 +24,30 @@ impl Stress {
         &self,
         deployment_id: &str,
         budget: f64,
+        in_place: bool,
         reporter: &Reporter,
     ) -> Result<LatencyProfile, Status> {
         let original = self.replicas.get(deployment_id).await?;
         let settings = original.spec.as_ref().and_then(|spec| spec.chat_settings.clone()).unwrap_or_default();
         let input_tokens = Settings::resolve(&settings, true)?.max_input_tokens;
 
-        reporter.report(Progress::items("starting a replica", 0, 0));
-        let id = format!("{deployment_id}.profile-{:08x}", rand::random::<u32>());
+        let id = if in_place {
+            deployment_id.into()
+        } else {
+            format!("{deployment_id}.profile-{:08x}", rand::random::<u32>())
+        };
+        // A replica that has been profiled before, as another submission's, may still have those prompts in its cache.
+        let first_number = if in_place { CONVERSATIONS * rand::random_range(1..4096) } else { 0 };
         let measure = async {
-            match self.measure(&id, plan(input_tokens, budget, self.deadline()), reporter).await {
+            match self.measure(&id, plan(input_tokens, first_number, budget, self.deadline()), reporter).await {
                 Err(lost) if lost.code() == Code::Unavailable => Err(self.replicas.explain(&id, lost.message()).await),
                 result => result,
             }
         };
+        if in_place {
+            return measure.await;
+        }
+        reporter.report(Progress::items("starting a replica", 0, 0));
         self.replicas
             .during(&id, DeploymentSpec { pool: String::new(), ..original.spec.unwrap_or_default() }, measure)
             .await
@@ -47,9 +57,13 @@ impl Stress {
         let (target, budget) = (self.target(id).await?, plan.budget.unwrap_or_default().latency_seconds());
         let watcher = Watcher { reporter: reporter.clone(), on_level: Box::new(|_| {}) };
         let mut run = Run::new(id.into(), target, plan, watcher).await?;
-        let monitor = ContentionMonitor { replicas: &self.replicas, deployment: self.replicas.get(id).await? };
-        monitor.wait_for_quiet(Duration::from_secs(self.config.quiet_wait.into()), reporter).await;
-        let (executed, contention) = monitor.during(run.execute()).await;
+        let timed = async {
+            let monitor = ContentionMonitor { replicas: &self.replicas, deployment: self.replicas.get(id).await? };
+            monitor.wait_for_quiet(Duration::from_secs(self.config.quiet_wait.into()), reporter).await;
+            Ok(monitor.during(run.execute()).await)
+        };
+        reporter.report(Progress::items("waiting for its hardware", 0, 0));
+        let (executed, contention) = self.replicas.with_hardware(id, timed).await?;
         executed?;
 
         let mut report = run.into_report();
@@ -73,9 +87,10 @@ impl Stress {
     }
 }
 
-fn plan(input_tokens: usize, budget: f64, timeout: Duration) -> StressPlan {
+fn plan(input_tokens: usize, first_number: usize, budget: f64, timeout: Duration) -> StressPlan {
     let conversations = gauntlet_requests::conversations::built_in();
-    let measured = (0..CONVERSATIONS).map(|number| full_length(&conversations, number, input_tokens));
+    let measured =
+        (first_number..first_number + CONVERSATIONS).map(|number| full_length(&conversations, number, input_tokens));
     let row = |chat| WorkloadRow { input: Some(Input::Chat(chat)), ..WorkloadRow::default() };
     // The first row only warms the replica up, so it is a short one.
     let rows = [conversations[0].clone()].into_iter().chain(measured).map(row).collect();
@@ -106,9 +121,10 @@ fn summary(level: &StressLevel) -> LatencyLevel {
 /// Builds a conversation that is longer than the input limit. The memory and every message begin with the request's
 /// number, so no two requests share a prefix, wherever they are truncated and whichever templates are empty.
 fn full_length(conversations: &[ChatRequest], number: usize, input_tokens: usize) -> ChatRequest {
-    let base = &conversations[number % conversations.len()];
+    let start = number % CONVERSATIONS;
+    let base = &conversations[start % conversations.len()];
     let mut messages =
-        conversations.iter().cycle().skip(number).flat_map(|chat| &chat.chat_history).map(|turn| turn.message.as_str());
+        conversations.iter().cycle().skip(start).flat_map(|chat| &chat.chat_history).map(|turn| turn.message.as_str());
     let turn = |sender: &str, text: &str| Turn { sender: sender.to_owned(), message: format!("({number}) {text}") };
     let (mut chat_history, mut bytes) = (Vec::new(), 0);
     while bytes < input_tokens * BYTES_PER_TOKEN {

@@ -7,6 +7,7 @@ use minijinja::value::Serde;
 use serde_json::{Value, json};
 
 use super::{TITLES, row};
+use crate::view::markdown::{fenced, literal};
 use crate::view::{battle, judge, or_dash, safety, units};
 
 /// The width of a text plot in characters. It is odd, so that the middle one marks 50%.
@@ -99,24 +100,4 @@ fn sections(Examples { comparison, wins, losses }: &Examples) -> Vec<Value> {
     };
     let section = |(kind, battles): (&str, &Vec<Battle>)| json!({"title": format!("Clearest {kind} of {id} against {against}"), "battles": Vec::from_iter(battles.iter().map(shown))});
     [("wins", wins), ("losses", losses)].into_iter().filter(|(_, battles)| !battles.is_empty()).map(section).collect()
-}
-
-/// Escapes text as one line of Markdown. An underscore inside a word is never markup, so it is left alone.
-fn literal(text: &str) -> String {
-    let letters = Vec::from_iter(text.chars());
-    let is_in_a_word =
-        |at: usize| at > 0 && [at - 1, at + 1].iter().all(|&it| letters.get(it).is_some_and(|it| it.is_alphanumeric()));
-    let escaped = letters.iter().enumerate().map(|(at, &letter)| match letter {
-        '\n' | '\r' => " ".into(),
-        '_' if is_in_a_word(at) => letter.into(),
-        '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '#' | '&' | '~' | '$' | '@' => format!("\\{letter}"),
-        _ => letter.to_string(),
-    });
-    escaped.collect()
-}
-
-/// Wraps text in a Markdown code fence longer than any run of backticks in it.
-fn fenced(text: &str) -> String {
-    let fence = "`".repeat(text.split(|letter| letter != '`').map(str::len).fold(2, usize::max) + 1);
-    format!("{fence}text\n{text}\n{fence}")
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use gauntlet_text::Tokenizer;
 
+use crate::external::ExternalModel;
 use crate::models::DecoderShape;
 use crate::{BLOCK_TOKENS, GenerateRequest, states_needed};
 
@@ -14,22 +15,41 @@ pub(crate) struct ChatModel {
     pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: BTreeSet<u32>,
     pub closing_of_thought: Arc<[u32]>,
+    /// If another engine runs the model, the cache is that engine's business, and `shape` has an empty one.
+    pub external: Option<Arc<dyn ExternalModel>>,
 }
 
 impl ChatModel {
+    pub fn new(
+        shape: DecoderShape,
+        step_tokens: usize,
+        tokenizer: Arc<Tokenizer>,
+        mut eos_tokens: BTreeSet<u32>,
+    ) -> Self {
+        eos_tokens.extend(tokenizer.eos_token());
+        // A model that cannot read the closing tag cannot have been trained to write it either.
+        let is_embedded = |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < shape.vocabulary);
+        let closing_of_thought = tokenizer.closing_of_thought().ok().filter(is_embedded).unwrap_or_default().into();
+        Self { shape, step_tokens, tokenizer, eos_tokens, closing_of_thought, external: None }
+    }
+
+    /// Whether the KV cache can hold one request of this size.
+    pub fn fits(&self, prompt: usize, candidates: usize, max_tokens: usize) -> bool {
+        let cache = self.shape.cache;
+        self.external.is_some() || cache.blocks_needed(prompt, candidates, max_tokens, self.step_tokens) <= cache.blocks
+    }
+
     pub fn real_tokens(&self) -> usize {
         self.shape.vocabulary.min(self.tokenizer.size())
     }
 
     /// The most tokens that each of `candidates` can write after a prompt, within the context and the KV cache.
     pub fn room_after(&self, prompt: usize, candidates: usize) -> usize {
-        let DecoderShape { context, cache, .. } = self.shape;
         // This is a binary search, since a longer output never needs fewer blocks.
-        let (mut fitting, mut too_many) = (0, context.saturating_sub(prompt) + 1);
+        let (mut fitting, mut too_many) = (0, self.shape.context.saturating_sub(prompt) + 1);
         while too_many - fitting > 1 {
             let middle = fitting.midpoint(too_many);
-            let fits = cache.blocks_needed(prompt, candidates, middle, self.step_tokens) <= cache.blocks;
-            *(if fits { &mut fitting } else { &mut too_many }) = middle;
+            *(if self.fits(prompt, candidates, middle) { &mut fitting } else { &mut too_many }) = middle;
         }
         fitting
     }
@@ -53,8 +73,11 @@ impl ChatModel {
                 "prompt: its {prompt} tokens and {output} of output exceed the model's context of {context}"
             ));
         }
-        let needed = cache.blocks_needed(prompt, request.candidates, output, self.step_tokens);
-        if needed > cache.blocks {
+        if request.response_format.is_some() && self.external.is_none() {
+            return Err("response_format: our own engine writes only plain text: use --engine vllm".into());
+        }
+        if !self.fits(prompt, request.candidates, output) {
+            let needed = cache.blocks_needed(prompt, request.candidates, output, self.step_tokens);
             let tables = 1 + cache.windowed_tables();
             return Err(format!(
                 "prompt: with its output it needs {} tokens of KV cache, and the replica has {} (see GAUNTLET_KV_CACHE_MIB)",

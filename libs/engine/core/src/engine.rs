@@ -7,13 +7,19 @@ use std::sync::mpsc::{Sender, channel};
 
 use std::{io, thread};
 
+use futures::StreamExt;
+use futures::stream::BoxStream;
 use gauntlet_checkpoint::AdapterWeights;
 use gauntlet_text::{Passage, Tokenizer};
-use tokio::sync::{mpsc, oneshot};
+use serde_json::Value;
+use tokio::sync::oneshot;
 use tokio_util::sync::CancellationToken;
 
+use crate::candidate_writer::CandidateWriter;
 use crate::chat_model::ChatModel;
 use crate::decision_runner::DecisionRunner;
+use crate::external::ExternalModel;
+use crate::external_request::{Events, ExternalRequest};
 use crate::model_runner::ModelRunner;
 use crate::models::{CausalModel, Classifier, ClassifierOutput, DecoderShape};
 use crate::output_processor::RequestState;
@@ -28,6 +34,15 @@ pub struct Generator {
     pub decoder: Box<dyn CausalModel>,
     pub tokenizer: Arc<Tokenizer>,
     /// The tokenizer's own end-of-sequence token is added to these.
+    pub eos_tokens: BTreeSet<u32>,
+}
+
+/// As [`Generator`], for a chat model that another engine runs.
+pub struct ExternalGenerator {
+    pub model: Arc<dyn ExternalModel>,
+    pub context: usize,
+    pub vocabulary: usize,
+    pub tokenizer: Arc<Tokenizer>,
     pub eos_tokens: BTreeSet<u32>,
 }
 
@@ -62,47 +77,45 @@ impl Engine {
         classifier: Option<Box<dyn Classifier>>,
         config: EngineConfig,
     ) -> io::Result<Self> {
-        Self::spawn(generator, classifier, None, config)
+        let describe = |Generator { decoder, tokenizer, eos_tokens }| {
+            let model = ChatModel::new(decoder.shape(), config.step_tokens, tokenizer, eos_tokens);
+            (decoder, model)
+        };
+        let (decoder, chat_model) = generator.map(describe).unzip();
+        Self::spawn(chat_model, decoder, classifier, None, config)
+    }
+
+    /// Starts an engine whose chat model runs elsewhere. Its own thread runs only the classifier.
+    pub fn start_external(
+        ExternalGenerator { model, context, vocabulary, tokenizer, eos_tokens }: ExternalGenerator,
+        classifier: Option<Box<dyn Classifier>>,
+        config: EngineConfig,
+    ) -> io::Result<Self> {
+        let shape = DecoderShape { vocabulary, context, cache: CacheShape::default(), cache_bytes: 0 };
+        let chat_model =
+            ChatModel { external: Some(model), ..ChatModel::new(shape, config.step_tokens, tokenizer, eos_tokens) };
+        Self::spawn(Some(chat_model), None, classifier, None, config)
     }
 
     /// Starts an engine whose only model is a decision model.
     pub fn start_deciding(decider: Decider, config: EngineConfig) -> io::Result<Self> {
-        Self::spawn(None, None, Some(decider), config)
+        Self::spawn(None, None, None, Some(decider), config)
     }
 
     fn spawn(
-        generator: Option<Generator>,
+        chat_model: Option<ChatModel>,
+        decoder: Option<Box<dyn CausalModel>>,
         classifier: Option<Box<dyn Classifier>>,
         decider: Option<Decider>,
         config: EngineConfig,
     ) -> io::Result<Self> {
-        let (decoder, chat_model) = generator
-            .map(|Generator { decoder, tokenizer, mut eos_tokens }| {
-                eos_tokens.extend(tokenizer.eos_token());
-                let shape = decoder.shape();
-                // A model that cannot read the closing tag cannot have been trained to write it either.
-                let is_embedded = |tokens: &Vec<u32>| tokens.iter().all(|&token| (token as usize) < shape.vocabulary);
-                let closing_of_thought =
-                    tokenizer.closing_of_thought().ok().filter(is_embedded).unwrap_or_default().into();
-                (
-                    decoder,
-                    Arc::new(ChatModel {
-                        shape,
-                        step_tokens: config.step_tokens,
-                        tokenizer,
-                        eos_tokens,
-                        closing_of_thought,
-                    }),
-                )
-            })
-            .unzip();
         let (commands, inbox) = channel();
         let engine = Self {
             commands,
             queue: Queue::new(config.requests),
             adapter: None,
             config,
-            chat_model,
+            chat_model: chat_model.map(Arc::new),
             has_classifier: classifier.is_some(),
             decider: decider.as_ref().map(|decider| decider.backbone.shape()),
             blocks_in_use: Arc::default(),
@@ -150,6 +163,11 @@ impl Engine {
 
     /// Loads an adapter between two steps. `weights` must have been read for the chat model's network.
     pub async fn load_adapter(&self, weights: AdapterWeights) -> Result<Adapter, Error> {
+        if let Some(model) = self.external() {
+            let owner = model.clone();
+            let adapter = Adapter::new(move |id| owner.unload_adapter(id));
+            return model.load_adapter(adapter.id(), weights).await.map(|()| adapter);
+        }
         let (commands, (reply, loaded)) = (self.commands.clone(), oneshot::channel());
         let adapter = Adapter::new(move |id| _ = commands.send(Command::UnloadAdapter(id)));
         self.call(Command::LoadAdapter { id: adapter.id(), weights, reply }, loaded).await.map(|()| adapter)
@@ -159,9 +177,29 @@ impl Engine {
     pub fn has_room_for(&self, prompt: usize, candidates: usize, max_tokens: usize) -> bool {
         let cache = self.cache_shape();
         // A prompt that ends one token short of a full block leaves each candidate the most to copy.
-        cache.blocks_needed(prompt | (BLOCK_TOKENS - 1), candidates, max_tokens, self.config.step_tokens)
-            <= cache.blocks
+        self.chat_model.as_ref().is_some_and(|model| model.fits(prompt | (BLOCK_TOKENS - 1), candidates, max_tokens))
             && (cache.states == 0 || states_needed(candidates) <= cache.states)
+    }
+
+    fn external(&self) -> Option<&Arc<dyn ExternalModel>> {
+        self.chat_model.as_ref()?.external.as_ref()
+    }
+
+    /// Whether another engine runs the chat model.
+    pub fn is_external(&self) -> bool {
+        self.external().is_some()
+    }
+
+    /// As [`ExternalModel::pass_chat`]. The ticket is held until the stream ends.
+    pub fn pass_chat(&self, ticket: Ticket, body: Value) -> Result<BoxStream<'static, Result<Value, Error>>, Error> {
+        let (model, adapter) = (self.external().ok_or(Error::NoModel("external"))?, self.adapter.clone());
+        ticket.start();
+        let chunks = model.pass_chat(adapter.as_ref().map(Adapter::id), body);
+        Ok(chunks
+            .inspect(move |_| {
+                let _held = (&ticket, &adapter);
+            })
+            .boxed())
     }
 
     /// The token is cancelled when the engine panics, stalls or loses its device.
@@ -225,8 +263,15 @@ impl Engine {
     pub fn generate(&self, ticket: &Ticket, request: GenerateRequest) -> Result<Generation, Error> {
         let model = self.chat_model.as_ref().ok_or(Error::NoModel("chat"))?;
         model.check(&request).map_err(Error::Invalid)?;
-        let (request, events) = RequestState::start(request, model, ticket.submit(), self.adapter.clone());
-        self.commands.send(Command::Generate(Box::new(request))).map_err(|_| Error::Stopped)?;
+        let (ticket, adapter) = (ticket.submit(), self.adapter.clone());
+        let events = if let Some(external) = &model.external {
+            let writers = CandidateWriter::for_each(&request, model);
+            ExternalRequest { model: external.clone(), request, adapter }.events(writers, ticket)
+        } else {
+            let (request, mut events) = RequestState::start(request, model, ticket, adapter);
+            self.commands.send(Command::Generate(Box::new(request))).map_err(|_| Error::Stopped)?;
+            futures::stream::poll_fn(move |context| events.poll_recv(context)).boxed()
+        };
         Ok(Generation { events, stopped: self.stopped.clone() })
     }
 
@@ -252,13 +297,13 @@ impl Engine {
 
 /// The stream of a running request's events.
 pub struct Generation {
-    events: mpsc::Receiver<Result<Event, Error>>,
+    events: Events,
     stopped: CancellationToken,
 }
 
 impl Generation {
     /// Nothing follows an error or [`Event::Done`].
     pub async fn next(&mut self) -> Result<Event, Error> {
-        self.stopped.run_until_cancelled(self.events.recv()).await.flatten().ok_or(Error::Stopped)?
+        self.stopped.run_until_cancelled(self.events.next()).await.flatten().ok_or(Error::Stopped)?
     }
 }

@@ -17,6 +17,8 @@ mod delta_net;
 mod engine;
 mod error;
 mod experts;
+pub mod external;
+mod external_request;
 mod likelihood;
 mod linear;
 mod model_runner;
@@ -38,7 +40,7 @@ pub use batch::{AdapterId, BLOCK_TOKENS, Batch, BlockCopy, BlockId, KvTables, Kv
 pub use cache::{CacheShape, blocks_for_any_prompt, blocks_needed, states_needed};
 pub use config::EngineConfig;
 pub use delta_net::{DeltaNetInputs, DeltaNetWeights, KEY_NORM_EPSILON, LEAST_LOG_DECAY};
-pub use engine::{Engine, EngineLoad, Generation, Generator};
+pub use engine::{Engine, EngineLoad, ExternalGenerator, Generation, Generator};
 pub use error::{Error, Fault, LoadError};
 pub use experts::{Assignments, ExpertLinears};
 pub use likelihood::LikelihoodQuery;

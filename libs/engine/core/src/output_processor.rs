@@ -1,20 +1,17 @@
 //! The output processor: it turns a request's logits into tokens, text and events.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
-use gauntlet_text::{Phase, TextStream};
-use rand::rngs::Xoshiro256PlusPlus;
-use rand::{RngExt, SeedableRng};
+use gauntlet_text::Phase;
+use rand::RngExt;
 use tokio::sync::mpsc;
 
 use crate::candidate_writer::CandidateWriter;
 use crate::chat_model::ChatModel;
 use crate::scheduler::{Purpose, Request};
 use crate::{
-    Adapter, Error, Event, FinishReason, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage,
-    prompt_lookup, sampler,
+    Adapter, Error, Event, GenerateRequest, Sampler, SamplingParams, Ticket, TokenScore, Usage, prompt_lookup, sampler,
 };
 
 /// What the engine keeps for a request, besides the scheduler's record.
@@ -23,7 +20,6 @@ pub struct RequestState {
     sampling: SamplingParams,
     penalised_prompt: Arc<[u32]>,
     writers: Vec<CandidateWriter>,
-    stop_tokens: BTreeSet<u32>,
     max_tokens: usize,
     logprobs: Option<usize>,
     next_tokens: Vec<u32>,
@@ -41,32 +37,19 @@ pub struct TokenPosition {
 
 impl RequestState {
     pub fn start(
-        mut request: GenerateRequest,
-        ChatModel { tokenizer, eos_tokens, closing_of_thought, .. }: &ChatModel,
+        request: GenerateRequest,
+        model: &ChatModel,
         ticket: Ticket,
         adapter: Option<Adapter>,
     ) -> (Request<Self>, mpsc::Receiver<Result<Event, Error>>) {
         // The channel can hold every event of the request, so a slow reader never blocks the engine.
         let (events, receiver) = mpsc::channel(request.prompt.len() + request.candidates * request.max_tokens + 2);
-        if !request.ignore_eos {
-            request.stopping_words.append(&mut request.end_of_turn);
-        }
-        let mut stop_tokens = if request.ignore_eos { BTreeSet::new() } else { eos_tokens.clone() };
-        stop_tokens.extend(request.stopping_words.iter().filter_map(|word| tokenizer.special_token(word)));
-        let stopping_words: Arc<[String]> = request.stopping_words.into();
-        let mut seeds = Xoshiro256PlusPlus::seed_from_u64(request.seed);
-        let writers = (0..request.candidates).map(|_| {
-            let rng = Xoshiro256PlusPlus::seed_from_u64(rand::Rng::next_u64(&mut seeds));
-            let stream = TextStream::new(tokenizer.clone(), &request.prompt, stopping_words.clone());
-            CandidateWriter::new(rng, stream, request.reasoning, closing_of_thought.clone())
-        });
         let (tenant, adapter_id) = (ticket.tenant(), adapter.as_ref().map(Adapter::id));
         let state = Self {
             events,
-            writers: writers.collect(),
+            writers: CandidateWriter::for_each(&request, model),
             penalised_prompt: request.sampling.penalised_in(&request.prompt),
             sampling: request.sampling,
-            stop_tokens,
             max_tokens: request.max_tokens,
             logprobs: request.logprobs,
             next_tokens: request.next_tokens,
@@ -138,7 +121,7 @@ impl Request<RequestState> {
         let at = TokenPosition { candidate: index, position: candidate.tokens.len() };
         candidate.tokens.push(placeholder);
         // Before the answer begins, a token in flight may still be a thought, which would move the answer's limit.
-        let is_full = writer.stream.phase() == Phase::Answer && writer.is_full_at(candidate.tokens.len());
+        let is_full = writer.stream.phase() == Phase::Answer && writer.room_after(candidate.tokens.len()) == 0;
         candidate.finished = is_full || candidate.tokens.len() == state.max_tokens;
         (sampler, at)
     }
@@ -204,26 +187,13 @@ impl Request<RequestState> {
 
     fn write(&mut self, at: TokenPosition, token: u32, score: Option<TokenScore>) -> Result<(), Error> {
         let (state, candidate) = (&mut self.state, &mut self.candidates[at.candidate]);
-        let (writer, length) = (&mut state.writers[at.candidate], at.position + 1);
         candidate.tokens[at.position] = token;
-
-        let is_stop_token = state.stop_tokens.contains(&token);
-        let mut text = if is_stop_token {
-            String::new()
-        } else {
-            writer.stream.push(token).map_err(|error| Error::Decoding(error.to_string()))?
-        };
-        writer.count(length);
-        let is_last =
-            is_stop_token || writer.stream.stopped() || length == state.max_tokens || writer.is_full_at(length);
-        if is_last {
+        let event = state.writers[at.candidate].write(at.position, token, score)?;
+        if event.ends_candidate() {
             candidate.finished = true;
-            candidate.tokens.truncate(length);
-            text += &writer.stream.flush();
+            candidate.tokens.truncate(at.position + 1);
         }
-        let reason = if is_stop_token || writer.stream.stopped() { FinishReason::Stop } else { FinishReason::Length };
-        let (thoughts, finish) = (writer.stream.take_thoughts(), is_last.then_some(reason));
-        state.send(Ok(Event::Token { candidate: at.candidate, token, text, thoughts, score, finish }));
+        state.send(Ok(event));
         Ok(())
     }
 }

@@ -52,6 +52,8 @@ pub struct GenerateRequest {
     pub shared_tokens: Option<usize>,
     /// This is `None` for a raw prompt, whose output is never searched for thoughts.
     pub reasoning: Option<Reasoning>,
+    /// OpenAI's `response_format`, which only an external model can follow.
+    pub response_format: Option<serde_json::Value>,
 }
 
 /// The limits of a reply that may begin with thoughts. Stopping words apply only to its answer.
@@ -103,4 +105,10 @@ pub enum Event {
     },
     /// The last event.
     Done(Usage),
+}
+
+impl Event {
+    pub(crate) fn ends_candidate(&self) -> bool {
+        matches!(self, Self::Token { finish: Some(_), .. })
+    }
 }

@@ -5,6 +5,7 @@ mod cache_plan;
 mod config;
 mod decision;
 mod files;
+mod foreign;
 mod fused_experts;
 mod header;
 mod layout;
@@ -38,9 +39,11 @@ pub use files::{
     ADAPTER_CONFIG, ADAPTER_FILES, ADAPTER_WEIGHTS, CONFIG_FILE, WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX,
     has_whole_weights,
 };
+pub use foreign::{FOREIGN_FILES, ForeignModel};
+pub use fused_experts::FusedTensor;
 pub use header::Header;
 pub use layout::{ResidualBlock, Stack};
-pub use listing::{Listing, SUPPORT_FILES, has_tokenizer, missing_tokenizer};
+pub use listing::{CHAT_TEMPLATE, GENERATION_CONFIG, Listing, SUPPORT_FILES, has_tokenizer, missing_tokenizer};
 use location::{FLOATS, Location};
 pub use manifest::*;
 pub use matrix::MappedMatrix;
@@ -224,6 +227,11 @@ impl Checkpoint {
         Ok(self)
     }
 
+    /// Whether an adapter is merged into the weights as they are read.
+    pub fn has_adapter(&self) -> bool {
+        self.listing.has_adapter
+    }
+
     pub fn trained_head(&self) -> Option<&TrainedHead> {
         self.listing.trained_head.as_deref()
     }
@@ -262,6 +270,10 @@ impl Checkpoint {
         parts.map(|location| location.bytes as u64).sum::<u64>() + self.vector_bytes()
     }
 
+    pub fn fused_tensors(&self) -> Vec<FusedTensor> {
+        FusedTensor::all(&self.architecture().name, self.matrices.keys().map(String::as_str))
+    }
+
     pub fn vector_bytes(&self) -> u64 {
         self.vectors.values().map(|location| location.bytes as u64).sum()
     }
@@ -281,6 +293,11 @@ impl Checkpoint {
         self.listing.rounded_on_load.contains(&dense.module)
     }
 
+    /// Has a matrix read as the floats that its codes stand for, by whatever writes a copy of this checkpoint.
+    pub fn decode(&mut self, dense: &Dense) {
+        self.matrices.entry(dense.module.clone()).and_modify(|stored| stored.is_decoded = true);
+    }
+
     /// Maps some rows of one matrix. Mapping on demand keeps the other weights out of the process's memory.
     pub fn rows(&self, dense: &Dense, rows: impl IntoIterator<Item = u32>) -> Result<MappedMatrix, Error> {
         MappedMatrix::map(self.folder(), &self.matrices[&dense.module], rows.into_iter().collect())
@@ -290,10 +307,10 @@ impl Checkpoint {
         self.rows(dense, 0..dense.rows as u32)
     }
 
-    /// Maps a vector, or a matrix as it is stored. A matrix that an adapter changes is merged in memory instead, as
-    /// f32.
+    /// Maps a vector, or a matrix as it is stored. A matrix that an adapter changes, or that is decoded, is made
+    /// in memory instead, as f32.
     pub fn tensor(&self, name: &str) -> Result<Tensor, Error> {
-        match self.merged(name) {
+        match self.computed(name) {
             Some(stored) => {
                 let matrix = self.matrix(&stored.dense)?;
                 Tensor::of_rows(stored.weight(), [matrix.rows(), matrix.columns()], |row, out| {
@@ -305,13 +322,16 @@ impl Checkpoint {
     }
 
     /// The type and the stored shape of [`Self::tensor`], without reading it.
-    pub fn tensor_layout(&self, name: &str) -> Result<(Dtype, &[usize]), Error> {
-        let Location { dtype, shape, .. } = self.location(name)?;
-        Ok((if self.merged(name).is_some() { Dtype::F32 } else { *dtype }, shape))
+    pub fn tensor_layout(&self, name: &str) -> Result<(Dtype, Vec<usize>), Error> {
+        Ok(match self.computed(name) {
+            Some(Stored { is_decoded: true, dense, .. }) => (Dtype::F32, vec![dense.rows, dense.columns]),
+            Some(stored) => (Dtype::F32, stored.weight().shape.clone()),
+            None => self.location(name).map(|location| (location.dtype, location.shape.clone()))?,
+        })
     }
 
-    fn merged(&self, name: &str) -> Option<&Stored> {
-        self.matrices.get(name.strip_suffix(".weight")?).filter(|stored| stored.update.is_some())
+    fn computed(&self, name: &str) -> Option<&Stored> {
+        self.matrices.get(name.strip_suffix(".weight")?).filter(|stored| stored.is_computed())
     }
 
     fn location(&self, name: &str) -> Result<&Location, Error> {
@@ -343,6 +363,7 @@ pub fn verify_artifact(folder: &Path) -> Result<Manifest, Error> {
             ADAPTER_FILES.into_iter().try_for_each(require)?;
             manifest.verify(&hash_files(folder, &ADAPTER_FILES)?)?
         }
+        None if manifest.settings.is_foreign => manifest.verify(&ForeignModel::open(folder)?.hashes()?)?,
         None => Checkpoint::open(folder)?.verify()?,
     }
     Ok(manifest)

@@ -14,8 +14,8 @@ use crate::{
     WEIGHTS_FIELD, WEIGHTS_FILE, WEIGHTS_INDEX, config, read_json,
 };
 
-pub(crate) const GENERATION_CONFIG: &str = "generation_config.json";
-pub(crate) const CHAT_TEMPLATE: &str = "chat_template.jinja";
+pub const GENERATION_CONFIG: &str = "generation_config.json";
+pub const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const TOKENIZER: &str = "tokenizer.json";
 /// Older checkpoints, and Mistral's, may have one of the others in place of the first.
 const VOCABULARIES: [&str; 4] = [TOKENIZER, "vocab.txt", "vocab.json", "tekken.json"];
@@ -89,8 +89,7 @@ impl Listing {
         }
         // An artifact of an earlier release may have kept the field, which then names its source's file.
         let named = config[WEIGHTS_FIELD].as_str().filter(|_| manifest.is_none());
-        let weights_file = choose_weights(named, files, &mut warnings)?;
-        let index = (weights_file == WEIGHTS_INDEX).then(|| read_json::<Index>(folder, WEIGHTS_INDEX)).transpose()?;
+        let (weights_file, weight_map) = locate_weights(folder, files, named, &mut warnings)?;
 
         let mut listing = Self {
             folder: folder.to_owned(),
@@ -101,8 +100,8 @@ impl Listing {
             decision_head: None,
             schemes,
             rounded_on_load: scheme::rounded_on_load(config)?,
-            weight_map: index.map(|index| index.weight_map),
-            weights_file: weights_file.to_owned(),
+            weight_map,
+            weights_file,
             has_adapter: false,
             warnings,
         };
@@ -112,8 +111,6 @@ impl Listing {
             listing.attach(Arc::new(head?))?;
         }
         listing.attach_decision_head(config)?;
-        // This also keeps an index from naming a file outside the checkpoint.
-        listing.shards().into_iter().try_for_each(|shard| require(shard, files))?;
         Ok(listing)
     }
 
@@ -170,6 +167,21 @@ pub fn missing_tokenizer(files: &BTreeSet<String>) -> Error {
     explain_missing(TOKENIZER, files)
 }
 
+/// Returns the file of the weights or of their index, and for an index the shard of each tensor.
+pub(crate) fn locate_weights(
+    folder: &Path,
+    files: &BTreeSet<String>,
+    named: Option<&str>,
+    warnings: &mut Vec<String>,
+) -> Result<(String, Option<BTreeMap<String, String>>), Error> {
+    let file = choose_weights(named, files, warnings)?;
+    require(file, files)?;
+    let index = (file == WEIGHTS_INDEX).then(|| read_json::<Index>(folder, WEIGHTS_INDEX)).transpose()?;
+    // This also keeps an index from naming a file outside the checkpoint.
+    index.iter().flat_map(|index| index.weight_map.values()).try_for_each(|shard| require(shard, files))?;
+    Ok((file.to_owned(), index.map(|index| index.weight_map)))
+}
+
 /// Chooses the weights as `transformers` does: the file that the config names, else the single file, else the index.
 fn choose_weights<'a>(
     named: Option<&'a str>,
@@ -194,7 +206,7 @@ fn choose_weights<'a>(
     }
 }
 
-fn all_eos_tokens(folder: &Path, config: &Value) -> Result<BTreeSet<u32>, Error> {
+pub(crate) fn all_eos_tokens(folder: &Path, config: &Value) -> Result<BTreeSet<u32>, Error> {
     let mut tokens = eos_tokens(config, config::FILE)?;
     if folder.join(GENERATION_CONFIG).is_file() {
         tokens.extend(eos_tokens(&read_json(folder, GENERATION_CONFIG)?, GENERATION_CONFIG)?);

@@ -48,6 +48,9 @@ pub struct ArtifactSettings {
     /// out, since it would change their keys.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub base_artifact: Option<String>,
+    /// Whether the files are a copy of a model that only another engine reads.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_foreign: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -28,6 +28,8 @@ pub(crate) struct Stored {
     pub parts: BTreeMap<&'static str, Location>,
     /// Present where an adapter changes the matrix.
     pub update: Option<LoraUpdate>,
+    /// Whether the matrix is to be taken as the floats that its codes stand for.
+    pub is_decoded: bool,
 }
 
 impl Stored {
@@ -43,7 +45,8 @@ impl Stored {
             Some(packed) => (part::PACKED, packed),
             None => (part::WEIGHT, find(&dense.weight())?),
         };
-        let mut stored = Self { dense: dense.clone(), scheme: None, parts: BTreeMap::new(), update: None };
+        let mut stored =
+            Self { dense: dense.clone(), scheme: None, parts: BTreeMap::new(), update: None, is_decoded: false };
         if schemes.is_empty() || (kind == part::WEIGHT && FLOATS.contains(&weight.dtype)) {
             weight.transposed = dense.transposed;
             weight.expect(&dense.weight(), &shape, &FLOATS)?;
@@ -100,10 +103,15 @@ impl Stored {
         self.parts.get(part::PACKED).unwrap_or_else(|| &self.parts[part::WEIGHT])
     }
 
+    /// Whether its floats are worked out as it is read.
+    pub fn is_computed(&self) -> bool {
+        self.update.is_some() || self.is_decoded
+    }
+
     pub fn storage(&self) -> Storage {
-        let Some(Scheme { format, symmetric, block }) = self.scheme else {
+        let Some(Scheme { format, symmetric, block }) = self.scheme.filter(|_| !self.is_decoded) else {
             // Rounding a merged weight to its base's type would lose much of a small update.
-            return Storage::Float(if self.update.is_some() { Dtype::F32 } else { self.weight().dtype });
+            return Storage::Float(if self.is_computed() { Dtype::F32 } else { self.weight().dtype });
         };
         let group = block[1].min(self.dense.columns);
         let fits_kernels = group == self.dense.columns || group.is_multiple_of(format.least_group());

@@ -48,7 +48,9 @@ impl Tensor {
             let elements = memory.as_chunks_mut().0[row * row_step..].iter_mut().step_by(column_step);
             elements.zip(&values).for_each(|(element, value)| *element = value.to_le_bytes());
         }
-        let Location { shape, transposed, .. } = location.clone();
+        // A packed matrix's own shape counts words.
+        let (shape, transposed) =
+            (if location.transposed { vec![columns, rows] } else { vec![rows, columns] }, location.transposed);
         Ok(Self { map: memory.make_read_only().map_err(failed)?, dtype: Dtype::F32, shape, transposed })
     }
 

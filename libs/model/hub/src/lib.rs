@@ -4,6 +4,7 @@ mod base_name;
 mod built_in;
 mod client;
 mod folders;
+mod foreign;
 mod package;
 mod sources;
 mod version;
@@ -18,6 +19,7 @@ pub use crate::built_in::{BuiltIn, DEFAULT_JUDGE, DEFAULT_REWARD_MODEL, DEFAULT_
 pub use crate::client::InUse;
 use crate::client::Repo;
 pub use crate::folders::{FolderArgs, allowed_folder, is_confined};
+pub use crate::foreign::{Found, InspectedForeign};
 pub use crate::sources::{PartArgs, Sources, own_revision};
 
 #[derive(Debug, thiserror::Error)]

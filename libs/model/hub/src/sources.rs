@@ -84,6 +84,10 @@ impl Sources {
         })
     }
 
+    pub(crate) fn is_model_alone(&self) -> bool {
+        self.base.is_none() && self.tokenizer.is_none()
+    }
+
     /// Validates the model without downloading its weights. `pinned` is a revision that an earlier call found.
     pub async fn inspect(&self, pinned: Option<&str>) -> Result<Inspected, Error> {
         self.find(pinned, None).boxed().await
@@ -216,7 +220,7 @@ impl Sources {
 }
 
 impl Files {
-    async fn of(source: &Source, pinned: Option<&str>) -> Result<Self, Error> {
+    pub(crate) async fn of(source: &Source, pinned: Option<&str>) -> Result<Self, Error> {
         let (revision, folder, names, on_hub) = match source {
             Source::Folder(folder) => (source.unchanged(pinned)?, folder.clone(), file_names(folder)?, None),
             Source::Hub { repo, revision } => {

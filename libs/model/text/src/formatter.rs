@@ -1,6 +1,8 @@
 //! Five templates with placeholders, for models that were tuned on a format of their own.
 
-use crate::{Error, Role, Window};
+use serde_json::Value;
+
+use crate::{Error, Role, Tokenizer, Window};
 
 const MAX_TEMPLATE_BYTES: usize = 16 << 10;
 const CONTENTS: [&str; 3] = ["{memory}", "{prompt}", "{message}"];
@@ -85,6 +87,35 @@ impl Formatter {
         }
         fill(&self.response_template, "");
         text
+    }
+
+    /// Returns a chat template that renders OpenAI's messages as this formatter does. Its own text is written only in
+    /// string literals, so none of it can act as Jinja.
+    pub fn as_chat_template(&self, tokenizer: &Tokenizer) -> Result<String, Error> {
+        let literal = |text: &str| Value::from(text).to_string();
+        let expression = |template: &str, content: &str| {
+            let terms = pieces(template).filter(|piece| !piece.is_empty()).map(|piece| match piece {
+                "{bot_name}" => "chat.bot_name".into(),
+                "{user_name}" => "chat.user_name".into(),
+                _ if CONTENTS.contains(&piece) => content.into(),
+                _ => literal(piece),
+            });
+            String::from_iter(terms.map(|term| format!("{{{{- {term} -}}}}")))
+        };
+        let opening = String::from_iter(
+            tokenizer.opening().iter().map(|&it| tokenizer.spell(it)).collect::<Result<Vec<_>, _>>()?,
+        );
+        // That file is a format string, so each of its own braces is doubled.
+        Ok(format!(
+            include_str!("formatter.jinja"),
+            opening = literal(if self.memory_template.starts_with(&opening) { "" } else { &opening }),
+            memory = expression(&self.memory_template, r#"chat.memory | join("\n\n")"#),
+            prompt = expression(&self.prompt_template, r#"prompt | default("")"#),
+            system = expression(&self.prompt_template, "message.content"),
+            user = expression(&self.user_template, "message.content"),
+            bot = expression(&self.bot_template, "message.content"),
+            response = expression(&self.response_template, ""),
+        ))
     }
 }
 

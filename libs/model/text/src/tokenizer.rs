@@ -110,7 +110,7 @@ impl Tokenizer {
 
     /// The markers with which the chat template ends the bot's turn. They come from the template because a fine-tune's
     /// configs often name only its base's EOS.
-    pub(crate) fn end_of_turn(&self) -> Result<Vec<String>, Error> {
+    pub fn end_of_turn(&self) -> Result<Vec<String>, Error> {
         let added = self.inner.get_added_vocabulary().get_vocab().keys().filter(|token| !token.trim().is_empty());
         self.chat_template()?.end_of_turn(|text| {
             added.clone().filter(|token| text.starts_with(*token)).max_by_key(|it| it.len()).cloned()

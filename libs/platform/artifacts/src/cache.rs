@@ -42,7 +42,10 @@ impl Store {
             if store.touch(&key)? {
                 return Ok(store.path(&key));
             }
-            restored.and(Err(io::Error::other(format!("the artifact {key} is missing from the store, or damaged"))))
+            restored.and(Err(io::Error::new(
+                io::ErrorKind::NotFound,
+                format!("the artifact {key} is missing from the store, or damaged"),
+            )))
         };
         tokio::task::spawn_blocking(fetch).await?
     }

@@ -125,6 +125,14 @@ impl Artifact {
 }
 
 impl DeploymentSpec {
+    pub fn has_external_engine(&self) -> bool {
+        !self.engine.is_empty()
+    }
+
+    pub fn gpu_count(&self) -> u32 {
+        self.gpus.max(1)
+    }
+
     pub fn adapter(&self) -> Option<&String> {
         Some(&self.adapter_artifact).filter(|key| !key.is_empty())
     }

@@ -4,6 +4,7 @@ pub mod blinding;
 pub mod context;
 pub mod conversations;
 pub mod endpoint;
+pub mod engine;
 pub mod json;
 mod problems;
 pub mod sampled;

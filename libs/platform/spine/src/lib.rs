@@ -7,6 +7,7 @@ mod connections;
 pub mod credentials;
 pub mod deployment_id;
 pub mod disk;
+pub mod hardware;
 mod http_error;
 mod layers;
 pub mod memory;

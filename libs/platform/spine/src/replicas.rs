@@ -17,11 +17,12 @@ use tracing::Instrument;
 use crate::client::{Channel, Deployer};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const LEASED_POLL_INTERVAL: Duration = Duration::from_millis(500);
 const CAUSE_TIMEOUT: Duration = Duration::from_secs(5);
 /// A connection keeps its buffers after its replica has ended, so the cache drops any that has been unused this long.
 const KEEP_UNUSED_FOR: Duration = Duration::from_secs(5);
-/// This is long enough for a large model to load from a cold disk.
-pub const START_TIMEOUT: Duration = Duration::from_secs(600);
+/// This is long enough for a large model to be fetched and loaded, and for vLLM to compile it.
+pub const START_TIMEOUT: Duration = Duration::from_secs(1800);
 
 pub const BORROWED_SECONDS: u32 = 120;
 const RENEW_EVERY: Duration = Duration::from_secs(15);
@@ -123,10 +124,13 @@ impl Replicas {
         result
     }
 
-    /// Creates or renews a deployment, and connects to it. It expires [`BORROWED_SECONDS`] after the last such call.
+    /// Creates or renews a deployment, and connects to it once nothing is being timed on its machines. It expires
+    /// [`BORROWED_SECONDS`] after the last such call.
     pub async fn borrow(&self, id: &str, spec: DeploymentSpec) -> Result<Channel, Status> {
         let request = CreateDeploymentRequest { id: id.into(), spec: Some(spec), lifetime_seconds: BORROWED_SECONDS };
-        self.deployer().create_deployment(request).await?;
+        while self.deployer().create_deployment(request.clone()).await?.get_ref().hardware_leased {
+            sleep(LEASED_POLL_INTERVAL).await;
+        }
         self.ready(id, START_TIMEOUT).await
     }
 

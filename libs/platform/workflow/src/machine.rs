@@ -9,7 +9,7 @@ use tokio::time::timeout;
 /// A long download must not keep other submissions from going live.
 const LONGEST_HOLD_ON_TIMED_WORK: Duration = Duration::from_secs(120);
 
-/// Services that run in one process share a clone. Separate processes do not wait for each other.
+/// Services that run in one process share a clone. Work on other machines is kept apart by the deployer's leases.
 #[derive(Clone, Default)]
 pub struct Machine(Arc<RwLock<()>>);
 

@@ -4,6 +4,7 @@
 //! what depends on the deployment.
 
 use gauntlet_proto::v1::{DeploymentSpec, Endpoint};
+use gauntlet_requests::engine::VllmArgs;
 use gauntlet_spine::deployment_id::DEPLOYMENT_VARIABLE;
 use gauntlet_spine::replicas::START_TIMEOUT;
 use gauntlet_spine::trace;
@@ -17,6 +18,12 @@ use crate::store::Desired;
 
 pub const PORT: u16 = 8000;
 pub const CONTAINER: &str = "main";
+pub const ENGINE_CONTAINER: &str = "engine";
+/// The template mounts one volume here in both containers.
+const ENGINE_VOLUME: &str = "/run/engine";
+/// The network policy lets pods with this label reach each other on any port.
+const SPANS_NODES: &str = "gauntlet/spans-nodes";
+const SCORER: &str = "gauntlet/scorer";
 const SETTINGS: &str = "gauntlet/settings";
 const ENDPOINT_KEYS: &str = "gauntlet-endpoint-keys";
 const FILES: &str = "/run/gauntlet";
@@ -29,14 +36,16 @@ pub struct Manifests<'a> {
     pub host: Option<String>,
     pub drain_seconds: u32,
     pub adapter_memory_mib: u32,
+    pub vllm: &'a VllmArgs,
     pub has_tls: bool,
 }
 
-pub fn template_name(spec: &DeploymentSpec) -> &'static str {
+pub fn template_name(spec: &DeploymentSpec) -> String {
     match spec {
-        DeploymentSpec { quantize_job: Some(_), .. } => "gauntlet-quantize-job",
-        DeploymentSpec { endpoint: Some(_), .. } => "gauntlet-relay",
-        _ => "gauntlet-replica",
+        DeploymentSpec { quantize_job: Some(_), .. } => "gauntlet-quantize-job".into(),
+        DeploymentSpec { endpoint: Some(_), .. } => "gauntlet-relay".into(),
+        _ if spec.has_external_engine() => format!("gauntlet-{}-replica", spec.engine),
+        _ => "gauntlet-replica".into(),
     }
 }
 
@@ -46,26 +55,68 @@ pub fn grace_seconds(drain_seconds: u32) -> u64 {
 
 impl Manifests<'_> {
     pub fn deployment(&self, template: &Value, replicas: u32) -> DynamicObject {
-        let mut pod = self.pod(template, self.replica_args());
-        pod["spec"]["terminationGracePeriodSeconds"] = grace_seconds(self.drain_seconds).into();
-        let (health, container) = (self.health(), &mut pod["spec"]["containers"][0]);
-        container["lifecycle"]["preStop"] = json!({"sleep": {"seconds": UNLISTED_FOR.as_secs()}});
-        container["livenessProbe"] = json!({"httpGet": health, "periodSeconds": 5, "timeoutSeconds": 5});
-        self.add_files(&mut pod);
         let spec = json!({
             "replicas": replicas,
             "selector": {"matchLabels": names::selector(&self.desired.id)},
             "strategy": {"rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}},
             "revisionHistoryLimit": 1,
-            "template": pod,
+            "template": self.replica_pod(template),
         });
         self.object("apps/v1", "Deployment", spec)
+    }
+
+    /// Each replica is a run of consecutive pods, which find the first of them by its stable name.
+    pub fn stateful_set(&self, template: &Value, replicas: u32) -> DynamicObject {
+        let mut pod = self.replica_pod(template);
+        pod["metadata"]["labels"][SPANS_NODES] = "true".into();
+        let spec = json!({
+            "replicas": replicas * self.nodes(),
+            "selector": {"matchLabels": names::selector(&self.desired.id)},
+            "serviceName": names::name_of(&self.desired.id),
+            "podManagementPolicy": "Parallel",
+            "revisionHistoryLimit": 1,
+            "template": pod,
+        });
+        self.object("apps/v1", "StatefulSet", spec)
+    }
+
+    fn nodes(&self) -> u32 {
+        self.args.nodes_of(&self.desired.spec)
+    }
+
+    fn replica_pod(&self, template: &Value) -> Value {
+        let mut pod = self.pod(template, self.replica_args());
+        pod["spec"]["terminationGracePeriodSeconds"] = grace_seconds(self.drain_seconds).into();
+        let (health, container) = (self.health(), &mut pod["spec"]["containers"][0]);
+        container["lifecycle"]["preStop"] = json!({"sleep": {"seconds": UNLISTED_FOR.as_secs()}});
+        container["livenessProbe"] = json!({"httpGet": health, "periodSeconds": 5, "timeoutSeconds": 5});
+        if self.nodes() > 1 {
+            push(
+                &mut container["env"],
+                json!({"name": "POD_NAME", "valueFrom": {"fieldRef": {"fieldPath": "metadata.name"}}}),
+            );
+            push(&mut container["args"], "--pod-name=$(POD_NAME)".into());
+        }
+        if self.desired.is_scorer() && !self.args.scorer_gpu_resource.is_empty() {
+            pod["metadata"]["labels"][SCORER] = "true".into();
+            let together =
+                json!({"labelSelector": {"matchLabels": {SCORER: "true"}}, "topologyKey": "kubernetes.io/hostname"});
+            let preferred =
+                &mut pod["spec"]["affinity"]["podAffinity"]["preferredDuringSchedulingIgnoredDuringExecution"];
+            push(preferred, json!({"weight": 100, "podAffinityTerm": together}));
+        }
+        self.add_files(&mut pod);
+        pod
     }
 
     /// The Service is headless, since the gateways balance across the pods themselves.
     pub fn service(&self) -> DynamicObject {
         let ports = [json!({"name": "api", "port": PORT, "targetPort": "api"})];
-        let spec = json!({"clusterIP": "None", "selector": names::selector(&self.desired.id), "ports": ports});
+        let mut spec = json!({"clusterIP": "None", "selector": names::selector(&self.desired.id), "ports": ports});
+        // The first pod of a replica is not ready until the others have found it.
+        if self.nodes() > 1 {
+            spec["publishNotReadyAddresses"] = true.into();
+        }
         self.object("v1", "Service", spec)
     }
 
@@ -85,7 +136,7 @@ impl Manifests<'_> {
 
     /// The API server has validated `template`, so it has at least one container.
     fn pod(&self, template: &Value, args: Vec<String>) -> Value {
-        let (mut pod, Size { memory, disk, gpu_memory }) = (template.clone(), self.size);
+        let (mut pod, Size { memory, disk, gpu_memory, engine_memory }) = (template.clone(), self.size);
         names::mark(&mut pod["metadata"], &self.desired.id);
         let container = &mut pod["spec"]["containers"][0];
         container["name"] = CONTAINER.into();
@@ -111,8 +162,17 @@ impl Manifests<'_> {
         let adapters = if self.desired.is_pool() && gpu_memory.is_none() { self.adapter_memory_mib.into() } else { 0 };
         for (bound, memory) in [("requests", memory), ("limits", memory + adapters)] {
             resources[bound]["memory"] = format!("{memory}Mi").into();
-            if gpu_memory.is_some() {
-                resources[bound][&self.args.gpu_resource] = "1".into();
+        }
+        let runs_model = if engine_memory.is_some() { ENGINE_CONTAINER } else { CONTAINER };
+        for container in
+            pod["spec"]["containers"].as_array_mut().into_iter().flatten().filter(|it| it["name"] == runs_model)
+        {
+            if let Some(mib) = engine_memory {
+                container["resources"]["requests"]["memory"] = format!("{mib}Mi").into();
+            }
+            for bound in ["requests", "limits"].into_iter().filter(|_| gpu_memory.is_some()) {
+                let count = self.desired.spec.gpu_count() / self.nodes();
+                container["resources"][bound][self.args.gpu_resource_of(self.desired)] = count.to_string().into();
             }
         }
         if let Some(mib) = gpu_memory.filter(|_| !self.args.gpu_memory_label.is_empty()) {
@@ -128,9 +188,16 @@ impl Manifests<'_> {
     }
 
     fn replica_args(&self) -> Vec<String> {
-        let (spec, device) = (&self.desired.spec, if self.size.gpu_memory.is_some() { "cuda" } else { "cpu" });
+        let (spec, has_gpus) = (&self.desired.spec, self.size.gpu_memory.is_some());
+        let device = if has_gpus && !spec.has_external_engine() { "cuda" } else { "cpu" };
         let mut args = vec![format!("--device={device}"), format!("--drain-seconds={}", self.drain_seconds)];
         args.extend(self.desired.sharing_args(self.adapter_memory_mib));
+        if spec.has_external_engine() {
+            args.extend(self.desired.engine_args(self.vllm));
+            args.push(format!("--engine-volume={ENGINE_VOLUME}"));
+            args.extend(has_gpus.then(|| "--engine-has-gpus".into()));
+            args.extend((self.nodes() > 1).then(|| format!("--nodes={}", self.nodes())));
+        }
         args.extend(spec.chat_settings.as_ref().map(|_| format!("--settings={FILES}/settings.json")));
         if let Some(Endpoint { url, key_secret }) = &spec.endpoint {
             args.extend((!key_secret.is_empty()).then(|| format!("--endpoint-key-file={FILES}/key")));

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 use kube::api::DynamicObject;
 use serde_json::Value;
 
-use super::manifests::{CONTAINER, PORT};
+use super::manifests::{CONTAINER, ENGINE_CONTAINER, PORT};
 use super::objects::Object;
 use crate::backend::Observed;
 
@@ -19,10 +19,14 @@ struct Trouble {
     is_lasting: bool,
 }
 
-/// An unscheduled pod counts as failing if it was created by `overdue`, in seconds since the epoch.
-pub fn observe(pods: &[Object], owner: Option<&DynamicObject>, overdue: i64) -> Observed {
+/// An unscheduled pod counts as failing if it was created by `overdue`, in seconds since the epoch. Each replica is
+/// a run of `nodes` pods, and only the first of them takes requests.
+pub fn observe(pods: &[Object], owner: Option<&DynamicObject>, overdue: i64, nodes: u32) -> Observed {
     let pods = || pods.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
-    let mut addresses: Vec<_> = pods().filter_map(|pod| address(&pod.data["status"])).collect();
+    let index = |pod: &Object| pod.metadata.name.as_ref()?.rsplit('-').next()?.parse::<u32>().ok();
+    let is_first = |pod: &&Object| nodes == 1 || index(pod).is_some_and(|index| index % nodes == 0);
+    let machines = BTreeSet::from_iter(pods().filter_map(|pod| pod.data["spec"]["nodeName"].as_str()));
+    let mut addresses: Vec<_> = pods().filter(is_first).filter_map(|pod| address(&pod.data["status"])).collect();
     addresses.sort();
     let troubles: Vec<_> = pods().filter_map(|pod| trouble(pod, overdue)).chain(owner.and_then(refusal)).collect();
     let is_failing = troubles.iter().any(|trouble| trouble.is_lasting);
@@ -34,6 +38,8 @@ pub fn observe(pods: &[Object], owner: Option<&DynamicObject>, overdue: i64) -> 
         process_id: None,
         restarts: pods().map(|pod| restarts(container(pod))).sum(),
         is_failing,
+        machines: machines.into_iter().map(String::from).collect(),
+        no_room_for_copy: false,
         last_error: Vec::from_iter(causes.into_iter().take(MAX_CAUSES)).join("; "),
     }
 }
@@ -46,13 +52,13 @@ fn condition<'a>(status: &'a Value, kind: &str, state: &str) -> Option<&'a Value
     status["conditions"].as_array()?.iter().find(|it| it["type"] == kind && it["status"] == state)
 }
 
-/// Finds our container by name, since a service mesh may have added a sidecar.
-fn ours(containers: &Value) -> &Value {
-    containers.as_array().into_iter().flatten().find(|it| it["name"] == CONTAINER).unwrap_or(&Value::Null)
+/// Finds a container by name, since a service mesh may have added a sidecar.
+fn named<'a>(containers: &'a Value, name: &str) -> &'a Value {
+    containers.as_array().into_iter().flatten().find(|it| it["name"] == name).unwrap_or(&Value::Null)
 }
 
 fn container(pod: &DynamicObject) -> &Value {
-    ours(&pod.data["status"]["containerStatuses"])
+    named(&pod.data["status"]["containerStatuses"], CONTAINER)
 }
 
 fn restarts(container: &Value) -> u32 {
@@ -72,7 +78,6 @@ fn refusal(owner: &DynamicObject) -> Option<Trouble> {
 
 fn trouble(pod: &DynamicObject, overdue: i64) -> Option<Trouble> {
     let (status, spec, container) = (&pod.data["status"], &pod.data["spec"], container(pod));
-    let lasting = |cause| Some(Trouble { cause, is_lasting: true });
     if let Some(unscheduled) = condition(status, "PodScheduled", "False") {
         let is_lasting = pod.metadata.creation_timestamp.as_ref().is_some_and(|made| made.0.as_second() <= overdue);
         return Some(Trouble {
@@ -80,17 +85,10 @@ fn trouble(pod: &DynamicObject, overdue: i64) -> Option<Trouble> {
             is_lasting,
         });
     }
-    let (waiting, is_final) = (&container["state"]["waiting"], spec["restartPolicy"] == "Never");
-    let (reason, message) = (text(&waiting["reason"]), text(&waiting["message"]));
-    if PULL_FAILURES.contains(&reason) {
-        return lasting(format!(
-            "its image {} cannot be pulled: {reason}: {message}",
-            text(&ours(&spec["containers"])["image"])
-        ));
+    if let Some(cause) = [CONTAINER, ENGINE_CONTAINER].into_iter().find_map(|name| why_it_cannot_start(pod, name)) {
+        return Some(Trouble { cause, is_lasting: true });
     }
-    if !USUAL_WAITS.contains(&reason) && reason != "CrashLoopBackOff" {
-        return lasting(format!("its container cannot start: {reason}: {message}"));
-    }
+    let is_final = spec["restartPolicy"] == "Never";
     // A Deployment replaces an evicted pod, but keeps it on record.
     if let Some(reason) = status["reason"].as_str().filter(|_| status["phase"] == "Failed") {
         return Some(Trouble {
@@ -101,16 +99,34 @@ fn trouble(pod: &DynamicObject, overdue: i64) -> Option<Trouble> {
     if status["phase"] == "Succeeded" {
         return None;
     }
-    let ending = ["state", "lastState"].into_iter().find_map(|state| container[state].get("terminated"))?;
+    // The first container reports the engine's failures, except for one that takes the engine's whole container.
+    let engine = named(&status["containerStatuses"], ENGINE_CONTAINER);
+    let is_engine_killed = ending(engine).is_some_and(|ending| ending["reason"] == "OOMKilled");
+    let (name, container) = if is_engine_killed { (ENGINE_CONTAINER, engine) } else { (CONTAINER, container) };
     Some(Trouble {
-        cause: cause_of(ending, ours(&spec["containers"])),
-        is_lasting: is_final || reason == "CrashLoopBackOff",
+        cause: cause_of(ending(container)?, named(&spec["containers"], name)),
+        is_lasting: is_final || container["state"]["waiting"]["reason"] == "CrashLoopBackOff",
     })
+}
+
+fn why_it_cannot_start(pod: &DynamicObject, name: &str) -> Option<String> {
+    let waiting = &named(&pod.data["status"]["containerStatuses"], name)["state"]["waiting"];
+    let (reason, message) = (text(&waiting["reason"]), text(&waiting["message"]));
+    if PULL_FAILURES.contains(&reason) {
+        let image = text(&named(&pod.data["spec"]["containers"], name)["image"]);
+        return Some(format!("its image {image} cannot be pulled: {reason}: {message}"));
+    }
+    (!USUAL_WAITS.contains(&reason) && reason != "CrashLoopBackOff")
+        .then(|| format!("its container cannot start: {reason}: {message}"))
+}
+
+fn ending(container: &Value) -> Option<&Value> {
+    ["state", "lastState"].into_iter().find_map(|state| container[state].get("terminated"))
 }
 
 fn cause_of(ending: &Value, container: &Value) -> String {
     if ending["reason"] == "OOMKilled" {
-        let limit = text(&container["resources"]["limits"]["memory"]);
+        let limit = container["resources"]["limits"]["memory"].as_str().unwrap_or("node's share");
         return format!("it was killed for using more than its {limit} of memory (OOMKilled)");
     }
     // The termination message holds the end of the container's log.
@@ -131,7 +147,7 @@ mod tests {
     }
 
     fn verdict(status: Value, overdue: i64) -> (bool, String) {
-        let observed = observe(&[pod(status)], None, overdue);
+        let observed = observe(&[pod(status)], None, overdue, 1);
         (observed.is_failing, observed.last_error)
     }
 
@@ -154,6 +170,14 @@ mod tests {
     }
 
     #[test]
+    fn an_engines_container_that_cannot_be_pulled_is_the_cause() {
+        let engine =
+            json!({"name": ENGINE_CONTAINER, "state": {"waiting": {"reason": "ErrImagePull", "message": "gone"}}});
+        let (is_failing, cause) = verdict(json!({"containerStatuses": [{"name": CONTAINER}, engine]}), 0);
+        assert!(is_failing && cause.ends_with("ErrImagePull: gone"), "{cause}");
+    }
+
+    #[test]
     fn an_evicted_pod_does_not_fail_its_successor() {
         assert!(!verdict(json!({"phase": "Failed", "reason": "Evicted"}), 0).0);
     }
@@ -161,6 +185,6 @@ mod tests {
     #[test]
     fn an_ipv6_address_gets_its_brackets() {
         let ready = pod(json!({"podIP": "::1", "conditions": [{"type": "Ready", "status": "True"}]}));
-        assert_eq!(observe(&[ready], None, 0).addresses, ["[::1]:8000"]);
+        assert_eq!(observe(&[ready], None, 0, 1).addresses, ["[::1]:8000"]);
     }
 }

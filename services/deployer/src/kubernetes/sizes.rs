@@ -2,6 +2,8 @@
 
 use gauntlet_proto::v1::QuantizeJob;
 
+use crate::gpu::EXTERNAL_WORKING_MIB;
+
 const MIB: u64 = 1 << 20;
 /// A relay holds no model.
 const RELAY_MIB: u64 = 256;
@@ -15,10 +17,12 @@ pub struct Size {
     pub disk: u64,
     /// The least memory that the pod's GPU must have, or `None` for a pod on the CPU.
     pub gpu_memory: Option<u64>,
+    /// The memory of the second container, which runs an external engine and then has the GPUs.
+    pub engine_memory: Option<u64>,
 }
 
 impl Size {
-    pub const RELAY: Self = Self { memory: RELAY_MIB, disk: 0, gpu_memory: None };
+    pub const RELAY: Self = Self { memory: RELAY_MIB, disk: 0, gpu_memory: None, engine_memory: None };
 
     /// `spare` is for the KV cache, the tokenizers and working space.
     pub fn of_replica(artifact_bytes: u64, spare: u64, on_gpu: bool) -> Self {
@@ -29,12 +33,25 @@ impl Size {
             memory: in_passing + spare + if on_gpu { context } else { weights },
             disk: weights,
             gpu_memory: on_gpu.then_some(weights + context + spare),
+            engine_memory: None,
+        }
+    }
+
+    /// The first container holds only the reward model, on the CPU. `gpus` are the whole replica's, and each pod's.
+    pub fn of_external(model_bytes: u64, other_bytes: u64, spare: u64, gpus: Option<[u32; 2]>) -> Self {
+        let (weights, own) = (model_bytes.div_ceil(MIB), Self::of_replica(other_bytes, spare, false));
+        let on_host = gpus.map_or(2 * weights, |[_, in_pod]| u64::from(in_pod) * EXTERNAL_WORKING_MIB);
+        Self {
+            disk: own.disk + weights,
+            gpu_memory: gpus.map(|[all, _]| weights / u64::from(all) + EXTERNAL_WORKING_MIB + spare),
+            engine_memory: Some(on_host + EXTERNAL_WORKING_MIB),
+            ..own
         }
     }
 
     pub fn of_job(job: QuantizeJob, spare: u64) -> Self {
         let memory = spare + job.largest_matrix_weights.saturating_mul(JOB_BYTES_PER_WEIGHT).div_ceil(MIB);
         // The source, and the three artifacts that `auto` may make of it.
-        Self { memory, disk: job.source_bytes.div_ceil(MIB) * 5 / 2, gpu_memory: None }
+        Self { memory, disk: job.source_bytes.div_ceil(MIB) * 5 / 2, gpu_memory: None, engine_memory: None }
     }
 }

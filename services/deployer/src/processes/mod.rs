@@ -1,6 +1,7 @@
 //! The back end whose replicas are child processes.
 
 mod files;
+mod memory;
 mod placement;
 mod replica;
 mod slot;
@@ -8,9 +9,11 @@ mod slot;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use gauntlet_proto::v1::DeploymentSpec;
+use gauntlet_spine::hardware::this_machine;
 use tokio::sync::watch;
 use tonic::Status;
 
+use self::placement::Gpus;
 pub use self::replica::Launcher;
 use self::slot::{Slot, Slots};
 use crate::backend::{Backend, Observed};
@@ -26,6 +29,12 @@ impl Backend for Launcher {
         if spec.quantize_job.is_some() {
             return Err(Status::unimplemented("spec.quantize_job: the deployer was started without --kubernetes"));
         }
+        let (wanted, found) = (spec.gpu_count() as usize, self.gpus.as_ref().map_or(0, Gpus::count));
+        if wanted > found.max(1) {
+            return Err(Status::failed_precondition(format!(
+                "gpus: it needs {wanted}, and the deployer's machine has {found}"
+            )));
+        }
         let key_file = spec.endpoint.as_ref().map(|endpoint| self.endpoints.key_file(endpoint));
         key_file.transpose().map(drop).map_err(|error| Status::failed_precondition(error.0))
     }
@@ -33,12 +42,14 @@ impl Backend for Launcher {
     async fn keep_running(&self, desired: &Desired, mut wanted: watch::Receiver<u32>, report: watch::Sender<Observed>) {
         let (slots, mut seen) = watch::channel(Slots::default());
         let mut fillers = FuturesUnordered::new();
+        // An endpoint's work is done elsewhere.
+        let machines = Vec::from_iter(desired.spec.endpoint.is_none().then(|| this_machine().to_owned()));
         loop {
             let replicas = *wanted.borrow_and_update() as usize;
             while fillers.len() < replicas {
                 fillers.push(self.fill(Slot::next(desired, &slots, wanted.clone())));
             }
-            report.send_replace(seen.borrow_and_update().observed(replicas));
+            report.send_replace(Observed { machines: machines.clone(), ..seen.borrow_and_update().observed(replicas) });
             let goes_on = tokio::select! {
                 changed = wanted.changed() => changed.is_ok(),
                 _ = seen.changed() => true,

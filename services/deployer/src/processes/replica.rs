@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow, bail};
 use gauntlet_artifacts::{Held, Store};
+use gauntlet_requests::engine::VllmArgs;
 use gauntlet_spine::client::Channel;
 use gauntlet_spine::deployment_id::DEPLOYMENT_VARIABLE;
 use gauntlet_spine::replicas::START_TIMEOUT;
@@ -24,12 +25,13 @@ use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::health_client::HealthClient;
 
-use super::placement::{Gpus, Need, Reservation};
+use super::memory::{Files, Room};
+use super::placement::Gpus;
 use super::slot::Slot;
+use crate::Config;
 use crate::backend::RESTARTS;
 use crate::endpoints::Endpoints;
 use crate::store::Desired;
-use crate::{Config, gpu};
 
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
@@ -41,10 +43,11 @@ const STOP_TIMEOUT: Duration = Duration::from_secs(7);
 pub struct Launcher {
     command: Vec<OsString>,
     pub(super) artifacts: Store,
-    gpus: Option<Gpus>,
+    pub(super) gpus: Option<Gpus>,
     pub(super) endpoints: Endpoints,
     drain_seconds: u32,
     adapter_memory_mib: u32,
+    vllm: VllmArgs,
     /// Each replica's log and settings.
     pub(super) folder: PathBuf,
 }
@@ -61,6 +64,7 @@ impl Launcher {
             endpoints: Endpoints::new(config)?,
             drain_seconds: config.args.drain_seconds,
             adapter_memory_mib: config.args.adapter_memory_mib,
+            vllm: config.args.vllm.clone(),
             folder,
         })
     }
@@ -89,15 +93,15 @@ impl Launcher {
         let models = held.iter().take(desired.spec.artifacts().count());
         let artifacts = models.map(|held| std::path::absolute(&held.folder)).collect::<Result<Vec<_>, _>>()?;
         let settings = self.write_settings(slot)?;
-        let mut place = None;
-        if let Some(gpus) = self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none()) {
-            let memory = gpu::memory(&self.command[0], settings.as_deref(), &artifacts).await?;
-            place = Some(gpus.place(Need::of(&memory))?);
-        }
+        let files = Files { artifacts: &artifacts, settings: settings.as_deref() };
+        let room = match self.gpus.as_ref().filter(|_| desired.spec.endpoint.is_none()) {
+            Some(gpus) => Room::on_gpus(gpus, &self.command[0], desired, &files).await?,
+            None => Room::on_cpu(&files)?,
+        };
         // A span is exported only when it ends, so this one does not last as long as the replica.
-        let start = || self.spawn(slot, &artifacts, settings.as_deref(), place.as_ref(), &log);
+        let start = || self.spawn(slot, &files, &room, &log);
         let mut child = trace::resume("start replica", &desired.traceparent).in_scope(start)?;
-        slot.note_process(child.id());
+        slot.note_start(child.id(), room.has_room_for_copy);
         let (lifeline, stdout) =
             (child.stdin.take(), child.stdout.take().context("the replica has no standard output")?);
         let failure = tokio::select! {
@@ -141,9 +145,8 @@ impl Launcher {
     fn spawn(
         &self,
         slot: &Slot<'_>,
-        artifacts: &[PathBuf],
-        settings: Option<&Path>,
-        place: Option<&Reservation>,
+        Files { artifacts, settings }: &Files<'_>,
+        room: &Room,
         log: &Path,
     ) -> anyhow::Result<Child> {
         let (mut command, spec) = (Command::new(&self.command[0]), &slot.desired.spec);
@@ -154,12 +157,7 @@ impl Launcher {
         for (index, artifact) in artifacts.iter().enumerate() {
             command.args((index > 0).then_some("--reward-model")).arg(artifact);
         }
-        match place {
-            Some(Reservation { gpu, cache_mib, .. }) => {
-                command.args([format!("--device=cuda:{gpu}"), format!("--kv-cache-mib={cache_mib}")])
-            }
-            None => command.arg("--device=cpu"),
-        };
+        command.args(&room.flags).args(slot.desired.engine_args(&self.vllm));
         if let Some(file) = settings {
             command.arg("--settings").arg(file);
         }

@@ -22,6 +22,7 @@ struct Seen {
     address: Option<String>,
     process_id: Option<u32>,
     failed_starts: u32,
+    no_room_for_copy: bool,
 }
 
 impl Slots {
@@ -33,6 +34,8 @@ impl Slots {
             restarts: self.restarts,
             last_error: self.last_error.clone(),
             is_failing: listed().any(|seen| seen.failed_starts >= FAILED_STARTS),
+            no_room_for_copy: listed().any(|seen| seen.no_room_for_copy),
+            machines: Vec::new(),
         }
     }
 }
@@ -71,8 +74,11 @@ impl<'a> Slot<'a> {
         self.replicas.clone().wait_for(|&replicas| (replicas as usize > self.number) == is_wanted).await.is_ok()
     }
 
-    pub fn note_process(&self, id: Option<u32>) {
-        self.slots.send_modify(|slots| slots.each[self.number].process_id = id);
+    pub fn note_start(&self, process_id: Option<u32>, has_room_for_copy: bool) {
+        let (number, no_room_for_copy) = (self.number, !has_room_for_copy);
+        self.slots.send_modify(|slots| {
+            slots.each[number] = Seen { process_id, no_room_for_copy, ..slots.each[number].clone() }
+        });
     }
 
     pub fn address(&self) -> Option<String> {

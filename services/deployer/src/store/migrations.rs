@@ -5,7 +5,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3), Box::new(V4)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -79,5 +79,23 @@ impl MigrationTrait for V3 {
 
     async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
         manager.alter_table(Table::alter().table("deployments").add_column(string_null("pool")).take()).await
+    }
+}
+
+struct V4;
+
+impl MigrationName for V4 {
+    fn name(&self) -> &str {
+        "v4_hardware_leases"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V4 {
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        let mut table = Table::create();
+        table.table("hardware_leases").if_not_exists().col(string("machine").primary_key());
+        table.col(string("holder")).col(big_integer("ends_at"));
+        manager.create_table(table).await
     }
 }

@@ -1,6 +1,7 @@
 //! Stores the desired deployments, which copy supervises each, and their last observed state.
 
 mod entity;
+mod hardware;
 mod leases;
 mod migrations;
 mod pools;
@@ -9,6 +10,7 @@ mod tests;
 
 use gauntlet_db::{Location, text};
 use gauntlet_proto::v1::{Deployment, DeploymentSpec, ReplicaState, Scaling};
+use gauntlet_requests::engine::VllmArgs;
 use prost::Message;
 use sea_orm::sea_query::{Expr, ExprTrait, OnConflict};
 use sea_orm::{
@@ -28,6 +30,20 @@ pub struct Desired {
 impl Desired {
     pub fn is_pool(&self) -> bool {
         self.id.starts_with(pool::ID_PREFIX)
+    }
+
+    /// Whether it is a judge or a safety scorer, which belongs to no submission.
+    pub fn is_scorer(&self) -> bool {
+        !self.is_pool() && self.spec.submission_id.is_empty() && self.spec.artifacts().next().is_some()
+    }
+
+    /// The flags that tell a replica of its external engine, if it has one.
+    pub fn engine_args(&self, vllm: &VllmArgs) -> Vec<String> {
+        let DeploymentSpec { engine, takes_adapters, .. } = &self.spec;
+        let choice = [format!("--engine={engine}"), format!("--gpus={}", self.spec.gpu_count())];
+        let flags =
+            choice.into_iter().chain(vllm.for_replica()).chain(takes_adapters.then(|| "--takes-adapters".into()));
+        flags.filter(|_| self.spec.has_external_engine()).collect()
     }
 
     /// The flags that tell a replica of its pool or its adapter. A replica with one adapter of its own has no budget.

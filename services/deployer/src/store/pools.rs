@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use gauntlet_proto::v1::Deployment;
+use gauntlet_spine::now_millis;
 use prost::Message;
 use sea_orm::sea_query::{Expr, ExprTrait, SelectStatement};
 use sea_orm::{ColumnTrait, DbErr, EntityTrait, QueryFilter, QueryOrder, QuerySelect, QueryTrait};
@@ -76,9 +77,13 @@ impl Store {
             pools = self.records(Entity::find().filter(Column::Id.is_in(ids)).filter(Column::Ending.eq(false))).await?;
         }
         let pools = HashMap::<_, Deployment>::from_iter(pools.into_iter().map(|it| (it.desired.id.clone(), it.into())));
-        let describe = |record: Record| match pool_of(&record) {
-            Some(id) => pool::describe(record.into(), pools.get(&id)),
-            None => record.into(),
+        let leased = self.leased_machines(now_millis()).await?;
+        let describe = |record: Record| {
+            let deployment = match pool_of(&record) {
+                Some(id) => pool::describe(record.into(), pools.get(&id)),
+                None => record.into(),
+            };
+            Deployment { hardware_leased: deployment.machines.iter().any(|it| leased.contains(it)), ..deployment }
         };
         Ok(records.into_iter().map(describe).collect())
     }

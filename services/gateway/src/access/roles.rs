@@ -36,6 +36,7 @@ impl Rule {
                 | "ResubmitSubmission"
                 | "DeactivateSubmission"
                 | "RedeploySubmission"
+                | "ReadSubmissionArtifact"
                 | "TeardownSubmission",
             )) => (Role::Developer, true),
             Some((_, method)) => (Role::Admin, !method.starts_with("Get") && !method.starts_with("List")),

@@ -45,6 +45,10 @@ impl BodyFields {
         value.map_err(|error| self.invalid(field, error))
     }
 
+    pub fn get(&self, field: &str) -> Option<&Value> {
+        self.fields.get(field)
+    }
+
     pub fn require<T: DeserializeOwned>(&mut self, field: &str) -> Result<T, Error> {
         self.take(field)?.ok_or_else(|| self.invalid(field, "it is required"))
     }
@@ -60,6 +64,16 @@ impl BodyFields {
             .map(|count| in_range(field, count, 0..=MAX_LOGPROBS))
             .transpose()?
             .map(|count| count as usize))
+    }
+
+    /// Reads a chat's limit on output, which has two names.
+    pub fn max_tokens(&mut self) -> Result<Option<i32>, Error> {
+        match (self.take::<i32>("max_completion_tokens")?, self.take("max_tokens")?) {
+            (Some(new), Some(old)) if new != old => {
+                Err(self.invalid("max_tokens", "differs from max_completion_tokens"))
+            }
+            (new, old) => Ok(new.or(old)),
+        }
     }
 
     /// Accepts an unsupported field if it has its default value, which many clients send.
@@ -92,6 +106,8 @@ pub struct Common {
     pub params: GenerationParams,
     pub seed: Option<u64>,
     pub ignore_eos: bool,
+    /// It is `None` for plain text.
+    pub response_format: Option<Value>,
     pub tokens_as_ids: bool,
     pub stream: bool,
     pub stream_usage: bool,
@@ -168,6 +184,7 @@ impl Common {
                 Seed::Signed(seed) => seed.cast_unsigned(),
             }),
             ignore_eos: body.flag("ignore_eos")?,
+            response_format: body.take::<Map<_, _>>("response_format")?.map(Value::from),
             tokens_as_ids: body.flag("return_tokens_as_token_ids")?,
             stream,
             stream_usage,

@@ -17,14 +17,18 @@ use serde_json::{Map, Value, json};
 
 use super::body::{BodyFields, Common, check_scores, in_openai_terms, most_scored_tokens};
 use super::response::{Choice, ResponsePart, join, respond};
-use super::{messages, spell};
+use super::{messages, spell, tools};
 use crate::error::Error;
 use crate::replica::{Replica, ThoughtRoom, best_first, for_reward};
 
 pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Error> {
     let ticket = replica.engine.admit()?;
+    let body = BodyFields::parse(body)?;
+    if replica.engine.is_external() && tools::are_used(&body) {
+        return tools::pass_on(&replica, ticket, body).await.map_err(in_openai_terms);
+    }
     let (common, PreparedChat { request, conversation, after_a_colon }) =
-        job(&replica, BodyFields::parse(body)?).await.map_err(in_openai_terms)?;
+        job(&replica, body).await.map_err(in_openai_terms)?;
     let mut writer = MessageWriter {
         tokenizer: replica.tokenizer()?,
         tokens_as_ids: common.tokens_as_ids,
@@ -74,12 +78,7 @@ struct PreparedChat {
 
 async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, PreparedChat), Error> {
     let (common, conversation) = (Common::take(&mut body)?, messages::conversation(body.require("messages")?)?);
-    let max_tokens = match (body.take::<i32>("max_completion_tokens")?, body.take("max_tokens")?) {
-        (Some(new), Some(old)) if new != old => {
-            return Err(body.invalid("max_tokens", "differs from max_completion_tokens"));
-        }
-        (new, old) => new.or(old),
-    };
+    let max_tokens = body.max_tokens()?;
     let logprobs = match (body.flag("logprobs")?, body.alternatives("top_logprobs")?) {
         (false, Some(1..)) => return Err(body.invalid("top_logprobs", "needs logprobs to be true")),
         (wanted, alternatives) => wanted.then(|| alternatives.unwrap_or(0)),
@@ -122,6 +121,9 @@ async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, Prepare
         body.allow(field, &default);
     }
     body.pass_over::<bool>(&["parallel_tool_calls"])?;
+    if body.get("tools").is_some() {
+        return Err(body.invalid("tools", "our own engine calls none: use --engine vllm"));
+    }
     body.finish()?;
 
     let mut settings = replica.settings(ChatSettings { generation_params: Some(params.clone()), formatter: None })?;
@@ -145,11 +147,17 @@ async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, Prepare
         let room = replica.engine.room_after(input.tokens.len(), settings.best_of);
         (settings.max_output_tokens, thoughts) = (room.clamp(1, most_in_all), ThoughtRoom::WithinAnswer);
     }
-    let request = GenerateRequest {
+    let mut request = GenerateRequest {
         ignore_eos: common.ignore_eos,
         logprobs,
+        response_format: common.response_format.clone(),
         ..replica.chat_request(&input, &settings, common.seed, thoughts)
     };
+    // The format holds from the first token, so there can be no thoughts. A formatter's newline would cut JSON short.
+    if request.response_format.is_some() {
+        (request.reasoning, request.max_tokens) = (None, settings.max_output_tokens);
+        request.stopping_words = common.params.stopping_words.clone().unwrap_or_default().words;
+    }
     check_scores(&request, 1)?;
     Ok((common, PreparedChat { request, conversation, after_a_colon: matches!(settings.style, Style::Formatter(_)) }))
 }

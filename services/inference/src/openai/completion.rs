@@ -71,6 +71,7 @@ pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Er
                 max_tokens,
                 ignore_eos: common.ignore_eos,
                 logprobs,
+                response_format: common.response_format.clone(),
                 score_from: (echo && logprobs.is_some()).then_some(1),
                 ..generate_request(tokens, &settings, common.seed)
             };

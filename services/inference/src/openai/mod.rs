@@ -6,6 +6,7 @@ mod choices;
 mod completion;
 mod messages;
 mod response;
+mod tools;
 
 use std::sync::Arc;
 

@@ -1,6 +1,7 @@
 //! What it costs to serve a submission, as its latency profile measured it.
 
 use gauntlet_proto::v1::Submission;
+use gauntlet_requests::engine::EngineKind;
 use gauntlet_stats::percentile;
 
 /// Smaller gains than these are noise: two profiles of one model can differ by nearly as much.
@@ -10,6 +11,10 @@ const LEAST_GAIN_IN_SECONDS: f64 = 0.01;
 
 pub fn peak_throughput(submission: &Submission) -> Option<f64> {
     Some(submission.latency_profile.as_ref()?.peak_throughput)
+}
+
+pub fn gpus(submission: &Submission) -> u32 {
+    submission.spec.as_ref().and_then(|spec| spec.gpus).unwrap_or(1)
 }
 
 fn seconds_alone(submission: &Submission) -> Option<f64> {
@@ -23,10 +28,11 @@ fn work(submission: &Submission) -> Option<impl PartialEq> {
     let thinking = spec.generation_params.as_ref().map(|it| (&it.chat_template_kwargs, it.thinking_token_budget));
     // These do not depend on the artifact's format version, and leave out an adapter, which is free once it is merged.
     let size = (submission.model_info.as_ref()?.parameters, artifact.report.as_ref().map(|it| it.bits_per_weight));
-    Some((size, &artifact.quantization, &spec.reward_model, limits, thinking))
+    let engine = (EngineKind::of(spec), gpus(submission));
+    Some((size, &artifact.quantization, &spec.reward_model, limits, thinking, engine))
 }
 
-/// The figures by which two entrants' costs are compared.
+/// The figures by which two entrants' costs are compared. A replica on several GPUs is charged for each.
 #[derive(Clone, Copy)]
 pub struct Cost {
     pub throughput: f64,
@@ -45,7 +51,8 @@ impl Cost {
                 let alike = (0..submissions.len()).filter(is_alike).filter_map(|other| figure(submissions[other]));
                 percentile(&Vec::from_iter(alike), 50)
             };
-            Some(Self { throughput: median(peak_throughput)?, seconds_alone: median(seconds_alone)? })
+            let gpus = f64::from(gpus(submissions[own]));
+            Some(Self { throughput: median(peak_throughput)? / gpus, seconds_alone: median(seconds_alone)? * gpus })
         };
         (0..submissions.len()).map(cost).collect()
     }

@@ -55,7 +55,11 @@ fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
     let is_timed_as_cheaper = timed[0].zip(timed[1]).is_some_and(|(theirs, own)| theirs.is_below(own));
     match (&other.ineligible, contest.gain_in_throughput(pair)) {
         (Some(why), _) if is_behind => sentence += &format!(" But {} is left out: {why}.", other.id()),
-        (_, Some(gain)) if is_behind => sentence += &format!(" It is cheaper, with {gain:.1} times the throughput."),
+        (_, Some(gain)) if is_behind => {
+            let [own, theirs] = pair.map(|index| cost::gpus(&contest.entrants[index].submission));
+            let unit = if own == theirs { "" } else { " on each GPU" };
+            sentence += &format!(" It is cheaper, with {gain:.1} times the throughput{unit}.");
+        }
         _ if is_behind && contest.baseline == Some(chosen) && contest.is_cheaper([rival, chosen]) => {
             sentence += &format!(" {} is cheaper, but is not shown to be as good.", other.id());
         }

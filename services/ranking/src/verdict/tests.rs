@@ -80,6 +80,19 @@ fn a_baseline_stays_unless_a_candidate_is_better_or_equal_and_cheaper() {
 }
 
 #[test]
+fn a_replica_is_charged_for_each_of_its_gpus_and_an_engine_has_its_own_cost() {
+    let on_vllm = |gpus, throughput| Submission {
+        spec: Some(SubmissionSpec { engine: "vllm".into(), gpus: Some(gpus), ..SubmissionSpec::default() }),
+        model_info: entry("a", 1.0).model_info,
+        ..entry("b", throughput)
+    };
+    for (gpus, throughput, expected) in [(1, 2.0, "b"), (4, 2.0, "a"), (4, 8.0, "b")] {
+        let entries = vec![entry("a", 1.0), on_vllm(gpus, throughput)];
+        assert_eq!(contest(entries, Some(0), &[(0, 1, ALL_TIED)]).verdict().recommended, expected, "{gpus} GPUs");
+    }
+}
+
+#[test]
 fn noise_in_timing_never_makes_one_fine_tune_cheaper_than_another() {
     let mut entries = vec![entry("a", 3.0), entry("b", 1.0)];
     entries[0].model_info = entries[1].model_info.clone();

@@ -11,6 +11,7 @@ const ROWS: usize = 132;
 /// A rank of 0 leaves a matrix unchanged.
 fn update(seed: u64, ranks: [usize; 3], gated: bool) -> StackUpdate {
     let factors = (0..3).filter(|&part| ranks[part] > 0).map(|part| Factors {
+        module: String::new(),
         first_row: PARTS[..part].iter().sum(),
         rank: ranks[part],
         scales: vec![0.5 + part as f32; ranks[part]],
@@ -21,7 +22,7 @@ fn update(seed: u64, ranks: [usize; 3], gated: bool) -> StackUpdate {
 }
 
 fn change(update: &StackUpdate, row: usize, column: usize) -> f64 {
-    let of = |Factors { first_row, rank, scales, a, b }: &Factors| {
+    let of = |Factors { first_row, rank, scales, a, b, .. }: &Factors| {
         let shares = b.chunks(*rank).nth(row.checked_sub(*first_row)?)?;
         let terms = shares.iter().zip(scales).zip(a.chunks(COLUMNS));
         Some(terms.map(|((share, scale), a)| f64::from(scale * share * a[column])).sum::<f64>())

@@ -27,6 +27,7 @@ pub fn checks() -> Vec<Check> {
 /// An adapter of one site, with a rank for each matrix of the stack. A rank of 0 leaves a matrix unchanged.
 fn adapter(linear: &Linear, seed: u64, ranks: [usize; 2]) -> AdapterWeights {
     let factors = (0..linear.stack.len()).filter(|&part| ranks[part] > 0).map(|part| Factors {
+        module: String::new(),
         first_row: part * OUTPUTS,
         rank: ranks[part],
         scales: vec![0.5 + part as f32; ranks[part]],

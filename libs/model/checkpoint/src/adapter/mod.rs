@@ -2,6 +2,7 @@
 
 mod config;
 mod experts;
+mod plain;
 mod saved;
 mod shared;
 mod update;

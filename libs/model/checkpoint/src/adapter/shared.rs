@@ -75,6 +75,8 @@ pub struct StackUpdate {
 /// Some rows of a stack gain `b × diag(scales) × a`.
 #[derive(Clone)]
 pub struct Factors {
+    /// The module of the matrix that they change.
+    pub module: String,
     pub first_row: usize,
     pub rank: usize,
     /// One for each rank.
@@ -190,7 +192,7 @@ impl Factors {
         if !a.iter().chain(&b).chain([&scale]).all(|value| value.is_finite()) {
             return Err(Error::tensor(&format!("{}.lora", dense.module), "holds NaN or infinity"));
         }
-        Ok(Self { first_row, rank, scales: vec![scale; rank], a, b })
+        Ok(Self { module: dense.module.clone(), first_row, rank, scales: vec![scale; rank], a, b })
     }
 }
 

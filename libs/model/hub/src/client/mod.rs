@@ -15,8 +15,8 @@ use std::path::PathBuf;
 use futures::future::BoxFuture;
 use futures::{FutureExt, StreamExt, TryStreamExt};
 use gauntlet_checkpoint::{
-    ADAPTER_CONFIG, ADAPTER_FOLDER, BACKBONE_FOLDER, CONFIG_FILE, Checkpoint, DECISION_FILES, Header, Listing,
-    MANIFEST_FILE, PACKAGE_MANIFEST, SUPPORT_FILES, WEIGHTS_INDEX,
+    ADAPTER_CONFIG, ADAPTER_FOLDER, BACKBONE_FOLDER, CONFIG_FILE, Checkpoint, DECISION_FILES, FOREIGN_FILES, Header,
+    Listing, MANIFEST_FILE, PACKAGE_MANIFEST, SUPPORT_FILES, WEIGHTS_INDEX,
 };
 
 use self::cache::Cache;
@@ -38,7 +38,8 @@ const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 pub fn is_small_file(file: &str) -> bool {
     let template = file.strip_prefix(TEMPLATES).and_then(|rest| rest.strip_prefix('/'));
     SUPPORT_FILES.contains(&file)
-        || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG, "tokenizer.model"].contains(&file)
+        || FOREIGN_FILES.contains(&file)
+        || [WEIGHTS_INDEX, MANIFEST_FILE, ADAPTER_CONFIG].contains(&file)
         || is_small_file_of_package(file)
         || template.is_some_and(|name| name.ends_with(".jinja") && !name.contains('/'))
 }
