@@ -11,6 +11,7 @@
 #include <sstream>
 
 #include "stream.h"
+#include "traffic.h"
 
 namespace {
 
@@ -21,6 +22,11 @@ struct Program {
 };
 
 }  // namespace
+
+API nvrtcVersion(int* major, int* minor) {
+    const int version = stoi(emulator::setting("NVRTC", emulator::setting("DRIVER", "13000").c_str()));
+    return *major = version / 1000, *minor = version % 1000 / 10, 0;
+}
 
 API nvrtcCreateProgram(Program** out, const char* source, const char*, int, const char**, const char**) {
     return *out = new Program{source, "", ""}, 0;
@@ -33,7 +39,11 @@ API nvrtcCompileProgram(Program* program, int, const char**) {
         if (at == std::string::npos) return program->log = "there is no place for the bug", COMPILATION_FAILED;
         program->source.replace(at, right.size(), emulator::setting("WRONG", ""));
     }
-    const std::string stem = BUILT "/kernels-" + std::to_string(std::hash<std::string>{}(program->source));
+    // For counting, the thread sanitizer's hooks report each load and store to `traffic.cpp`.
+    const std::string flags = emulator::counts_traffic()
+                                  ? "-O2 -DCOUNTING -fsanitize=thread --param=tsan-instrument-func-entry-exit=0"
+                                  : "-O1 -fsanitize=alignment -fsanitize-undefined-trap-on-error";
+    const std::string stem = BUILT "/kernels-" + std::to_string(std::hash<std::string>{}(flags + program->source));
     program->library = stem + ".so";
 
     const int lock = open((stem + ".lock").c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0666);
@@ -42,9 +52,9 @@ API nvrtcCompileProgram(Program* program, int, const char**) {
     if (!built) {
         std::ofstream(stem + ".cpp") << program->source;
         const std::string command =
-            "cd '" BUILT "' && c++ -std=c++20 -O1 -shared -fPIC -fno-strict-aliasing -Wl,-Bsymbolic -fsanitize=alignment"
-            " -fsanitize-undefined-trap-on-error -include '" HEADERS "/device.h' '" + stem + ".cpp' -L. -lcuda -o '" + stem +
-            ".partial' 2>'" + stem + ".log'";
+            "cd '" BUILT "' && { c++ -std=c++20 -c -fPIC -fno-strict-aliasing " + flags + " -include '" HEADERS "/device.h' '" + stem +
+            ".cpp' -o '" + stem + ".o' && c++ -shared -Wl,-Bsymbolic '" + stem + ".o' -L. -lcuda -o '" + stem + ".partial'; } 2>'" +
+            stem + ".log'";
         built = system(command.c_str()) == 0 && rename((stem + ".partial").c_str(), program->library.c_str()) == 0;
         program->log = (std::ostringstream() << std::ifstream(stem + ".log").rdbuf()).str();
     }

@@ -9,10 +9,17 @@
 
 #include "numbers.h"
 #include "threads.h"
+#include "traffic.h"
 
 #define EMULATED
+#ifdef COUNTING
+// The hooks miss a struct that a call returns straight into memory.
+#define DEVICE inline __attribute__((always_inline))
+#else
 #define DEVICE inline
+#endif
 #define UNROLL
+#define NO_UNROLL
 // Only one block runs at a time, so shared variables can be static. Their section is poisoned before each block.
 #define __shared__ static __attribute__((section("shared_memory")))
 extern char __start_shared_memory[], __stop_shared_memory[];
@@ -21,7 +28,7 @@ extern char __start_shared_memory[], __stop_shared_memory[];
     static void name##_body(const Params& p);                                                            \
     extern "C" const emulator::Kernel name = {                                                           \
         [](const void* params) { name##_body(*static_cast<const Params*>(params)); }, sizeof(Params),    \
-        threads, __start_shared_memory, __stop_shared_memory};                                           \
+        threads, __start_shared_memory, __stop_shared_memory, #name};                                    \
     static void name##_body(const Params& p)
 
 #define threadIdx (emulator::coordinates.thread)
@@ -80,12 +87,36 @@ template <class T> T __shfl_xor_sync(unsigned mask, T value, int distance) {
 
 inline unsigned pack_bf16(float low, float high) { return to_bf16(low) | to_bf16(high) << 16; }
 inline unsigned pack_fp8(float low, float high) { return to_fp8(low) | to_fp8(high) << 8; }
-inline uint4 load_once(const void* address) { return *static_cast<const uint4*>(address); }
+inline void* dynamic_shared() { return emulator::dynamic_shared; }
 
 inline unsigned fma_bf16(unsigned a, unsigned b, unsigned c) {
     const auto half = [&](int shift) { return fmaf(from_bf16(a >> shift), from_bf16(b >> shift), from_bf16(c >> shift)); };
     return pack_bf16(half(0), half(16));
 }
+
+#ifdef COUNTING
+
+__attribute__((no_sanitize_thread)) inline uint4 load_once(const void* address) {
+    return emulator::count_bytes(sizeof(uint4)), *static_cast<const uint4*>(address);
+}
+
+inline void copy_later(void*, const void* from, bool present) {
+    if (present) emulator::count_access(from, sizeof(uint4), false);
+}
+
+inline void stream_later(void*, const void*, bool present) { emulator::count_bytes(present * sizeof(uint4)); }
+inline void await_copies() {}
+inline void load_matrices(unsigned (&)[4], const uint16_t*) {}
+inline void load_transposed_matrices(unsigned (&)[4], const uint16_t*) {}
+// Using the operands keeps attention's loads from being optimised away. A product's are counted as they are copied, and
+// decoding all its weights would triple the time.
+inline void multiply_tiles(float (&)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, const char* caller = __builtin_FUNCTION()) {
+    if (__builtin_strncmp(caller, "multiply_piece", 14) != 0) asm volatile("" ::"r"(a[0] ^ a[1] ^ a[2] ^ a[3] ^ b0 ^ b1));
+}
+
+#else
+
+inline uint4 load_once(const void* address) { return *static_cast<const uint4*>(address); }
 
 // The destination holds NaN until the copy is awaited, so that reading it too early or too late is detected.
 inline void copy_later(void* to, const void* from, bool present) {
@@ -93,6 +124,8 @@ inline void copy_later(void* to, const void* from, bool present) {
     const uint4 words = present ? *static_cast<const uint4*>(from) : uint4{};
     emulator::copies_under_way().push_back({to, std::bit_cast<std::array<unsigned, 4>>(words)});
 }
+
+inline void stream_later(void* to, const void* from, bool present) { copy_later(to, from, present); }
 
 inline void await_copies() {
     for (const auto& [to, words] : emulator::copies_under_way()) memcpy(to, words.data(), sizeof words);
@@ -124,3 +157,5 @@ inline void multiply_tiles(float (&sums)[4], const unsigned (&a)[4], unsigned b0
     emulator::Fragments own = {sums, a, {b0, b1}};
     together(own, emulator::multiply_fragments);
 }
+
+#endif

@@ -14,6 +14,7 @@
 
 #include "stream.h"
 #include "threads.h"
+#include "traffic.h"
 
 using Graph = std::vector<std::function<bool()>>;
 
@@ -50,6 +51,7 @@ constexpr size_t PAGE = 4096;
 std::recursive_mutex mutex;
 // Each allocation's size, by its start address.
 std::map<const char*, size_t> device_memory, pinned_memory;
+std::map<const Kernel*, size_t> most_dynamic_bytes;
 size_t used_bytes;
 bool lost;
 thread_local intptr_t context;
@@ -117,7 +119,7 @@ API cuCtxSetCurrent(intptr_t chosen) { return context = chosen, SUCCESS; }
 
 API cuDeviceGetAttribute(int* value, int attribute, int) {
     const int capability = stoi(setting("CAPABILITY", "90"));
-    const std::map<int, int> known = {{16 /* multiprocessors */, 4}, {75, capability / 10}, {76, capability % 10}};
+    const std::map<int, int> known = {{16, stoi(setting("MULTIPROCESSORS", "132"))}, {75, capability / 10}, {76, capability % 10}};
     return known.contains(attribute) ? *value = known.at(attribute), SUCCESS : INVALID_VALUE;
 }
 
@@ -145,6 +147,7 @@ API cuMemAlloc_v2(char** out, size_t bytes) {
     memset(pages, 0xff, std::min<size_t>(length, 16 << 20));
     *out = pages + length - round_up(bytes, 256);
     device_memory[*out] = bytes, used_bytes += bytes;
+    track(*out, bytes);
     return SUCCESS;
 }
 
@@ -153,6 +156,7 @@ API cuMemFree_v2(char* start) {
     IN_CONTEXT
     const size_t bytes = device_memory.at(start);
     device_memory.erase(start), used_bytes -= bytes;
+    forget(start);
     return munmap(start - reinterpret_cast<uintptr_t>(start) % PAGE, round_up(bytes, PAGE) + PAGE);
 }
 
@@ -221,13 +225,21 @@ API cuFuncGetParamInfo(const Kernel* kernel, size_t index, size_t* offset, size_
     return *offset = 0, *bytes = kernel->params_bytes, index == 0 ? SUCCESS : INVALID_VALUE;
 }
 
+API cuFuncSetAttribute(const Kernel* kernel, int attribute, int bytes) {
+    IN_CONTEXT
+    constexpr int MOST_DYNAMIC_SHARED = 8;
+    if (attribute != MOST_DYNAMIC_SHARED || size_t(bytes) > MOST_DYNAMIC_BYTES) return INVALID_VALUE;
+    return most_dynamic_bytes[kernel] = bytes, SUCCESS;
+}
+
 API cuLaunchKernel(const Kernel* kernel, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
                    unsigned threads_z, unsigned dynamic_bytes, Stream* stream, const char* const* params, void**) {
+    IN_CONTEXT
     const bool fits = x > 0 && y > 0 && z > 0 && y < 65536 && z < 65536 && threads > 0 && threads <= kernel->most_threads;
-    const bool is_emulated = threads % 32 == 0 && threads_y == 1 && threads_z == 1 && dynamic_bytes == 0;
-    if (!fits || !is_emulated) return INVALID_VALUE;
+    const bool is_emulated = threads % 32 == 0 && threads_y == 1 && threads_z == 1;
+    if (!fits || !is_emulated || dynamic_bytes > most_dynamic_bytes[kernel]) return INVALID_VALUE;
     const std::vector<char> own(params[0], params[0] + kernel->params_bytes);
-    return enqueue(stream, [=] { return launch(*kernel, {x, y, z}, {threads, 1, 1}, own.data()); });
+    return enqueue(stream, [=] { return launch(*kernel, {x, y, z}, {threads, 1, 1}, dynamic_bytes, own.data()); });
 }
 
 API cuStreamBeginCapture_v2(Stream* stream, int) {

@@ -13,10 +13,12 @@
 #include <cstring>
 
 #include "numbers.h"
+#include "traffic.h"
 
 namespace emulator {
 
 Coordinates coordinates;
+alignas(16) char dynamic_shared[MOST_DYNAMIC_BYTES];
 
 namespace {
 
@@ -100,13 +102,15 @@ void run_block(unsigned count, bool backwards) {
 
 }  // namespace
 
-bool launch(const Kernel& kernel, Size blocks, Size block, const void* params) {
+bool launch(const Kernel& kernel, Size blocks, Size block, size_t dynamic_bytes, const void* params) {
     static bool backwards;
     running = &kernel, running_params = params, coordinates.blocks = blocks, coordinates.threads = block;
     for (unsigned index = 0; index < blocks.x * blocks.y * blocks.z && !failure; index++) {
         coordinates.block = {index % blocks.x, index / blocks.x % blocks.y, index / blocks.x / blocks.y};
+        memset(dynamic_shared, 0xff, dynamic_bytes);
         run_block(block.x, backwards = !backwards);
     }
+    end_launch(kernel.name);
     if (failure) fprintf(stderr, "emulator: %s\n", failure);
     return !failure;
 }

@@ -17,6 +17,7 @@ struct Kernel {
     size_t params_bytes;
     unsigned most_threads;
     char *shared_start, *shared_end;
+    const char* name;
 };
 
 // CUDA's built-in indexes and sizes, for the thread that is running.
@@ -25,8 +26,12 @@ struct Coordinates {
 };
 extern Coordinates coordinates;
 
+// This is the most that sm_86 and sm_89 give a block.
+constexpr size_t MOST_DYNAMIC_BYTES = 99 << 10;
+alignas(16) extern char dynamic_shared[MOST_DYNAMIC_BYTES];
+
 // Returns false if the kernel faulted.
-bool launch(const Kernel& kernel, Size blocks, Size threads, const void* params);
+bool launch(const Kernel& kernel, Size blocks, Size threads, size_t dynamic_bytes, const void* params);
 [[noreturn]] void fault(const char* cause);
 
 using WarpWork = void (*)(void* const* lanes);

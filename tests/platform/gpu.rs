@@ -51,8 +51,12 @@ async fn replica(server: &Server) -> Replica {
 
 #[tokio::test]
 async fn every_operation_and_architecture_agrees_with_the_cpu() {
-    for (capability, only, least) in [("90", "", 230), ("80", "fp8", 30)] {
-        let (passed, failed) = selftest(only, &[("CAPABILITY", capability)]).await;
+    // These are an H100 with driver 580, and a small card with driver 550.
+    for (capability, multiprocessors, driver, only, least) in
+        [("90", "132", "13000", "", 270), ("80", "4", "12040", "fp8", 40)]
+    {
+        let settings = [("CAPABILITY", capability), ("MULTIPROCESSORS", multiprocessors), ("DRIVER", driver)];
+        let (passed, failed) = selftest(only, &settings).await;
         assert!(failed.is_empty() && passed.len() >= least, "{} passed, and not {failed:?}", passed.len());
     }
 }
@@ -78,6 +82,12 @@ async fn each_planted_bug_is_caught_and_the_checks_after_it_still_run() {
         ),
         ("a router that is ignored", "MoeForCausalLM none", "= id_of(chosen)", "= rank"),
         ("a fork with the wrong history", "delta net 2x6", "state_in(p, run.from)", "state_in(p, run.to)"),
+        (
+            "a stage that is read too early",
+            "gated int4 70",
+            "await_copies();\n                __syncthreads();\n                if (part",
+            "await_copies();\n                if (part",
+        ),
         ("a split left out", "linear int8", "split < p.splits", "split < 1"),
         (
             "a read past the end",
@@ -115,11 +125,26 @@ async fn without_a_gpu_auto_says_that_it_took_the_cpu_and_cuda_fails_with_the_ca
         ("cuda", ("GPUS", ""), "no CUDA-capable device"),
         ("cuda:1", ("GPUS", "8192"), "GPU 1"),
         ("cuda", ("CAPABILITY", "75"), "sm_75"),
-        ("cuda", ("DRIVER", "12080"), "CUDA 12.8"),
+        ("auto", ("CAPABILITY", "75"), "--device cpu"),
+        ("auto", ("DRIVER", "12020"), "CUDA 12.2"),
+        ("auto", ("NVRTC", "12010"), "12.1"),
     ] {
         let said = fail(&mut emulated(&["serve", model.name(), "--device", device], &[setting])).await;
         assert!(said.contains(cause), "{said}");
     }
+    let data = tempfile::tempdir().unwrap();
+    let mut up = emulated(&["up", "--device", "auto", "--data", data.path().to_str().unwrap()], &[("DRIVER", "12020")]);
+    assert!(fail(&mut up).await.contains("CUDA 12.2"));
+}
+
+#[tokio::test]
+async fn a_product_that_cublas_declines_is_right_and_is_warned_of() {
+    let (declines, model) = ([("DECLINES", "64")], TinyModel::llama(1));
+    succeed(&mut emulated(&["selftest", "--only", "linear bf16 3x131x37"], &declines)).await;
+    // A replica runs that check too, before it finds that this cache is too large.
+    let said =
+        stderr(&emulated(&["serve", model.name(), "--kv-cache-mib", "99999"], &declines).output().await.unwrap());
+    assert!(said.contains("declines") && said.contains("rows=64"), "{said}");
 }
 
 #[tokio::test]
@@ -132,6 +157,8 @@ async fn a_replica_draws_what_its_logits_say_replays_graphs_and_scores() {
 
     let mut request = json!({"model": "any", "prompt": Vec::from_iter(20..59), "n": 4, "max_tokens": 24, "seed": 5, "top_k": 8, "frequency_penalty": 0.5, "ignore_eos": true});
     let texts = |reply: Value| Vec::from_iter(reply["choices"].as_array().unwrap().iter().map(|it| it["text"].clone()));
+    // A prompt that is computed takes other kernels than one that is cached, so only later requests are alike.
+    server.complete(request.clone()).await;
     let on_device = texts(server.complete(request.clone()).await);
     // Each of the two layers is ten launches. Then come a norm, the head, its epilogue and the sampler.
     let launches = std::fs::read_to_string(&replays).unwrap();
@@ -233,14 +260,15 @@ async fn the_cache_takes_its_share_and_a_model_that_does_not_fit_is_refused_with
     let mib = replica(&server).await.kv_cache_bytes >> 20;
     assert!((470..485).contains(&mib), "{mib}");
 
-    let said =
-        fail(&mut emulated(&["bench", "--synthetic", "mistral-24b", "--profile", "fp8"], &[("GPUS", "24000")])).await;
-    assert!(said.contains("it needs 27") && said.contains("has 239") && said.contains("weights take 225"), "{said}");
+    // Emulating the measurement of a whole card's peak arithmetic would take many minutes.
+    let card = [("GPUS", "24000"), ("MULTIPROCESSORS", "4")];
+    let said = fail(&mut emulated(&["bench", "--synthetic", "mistral-24b", "--profile", "fp8"], &card)).await;
+    assert!(said.contains("it needs 27") && said.contains("has 239") && said.contains("weights take 226"), "{said}");
 
     let args = ["bench", "--synthetic", "qwen3.5-35b-a3b", "--profile", "int8"];
-    let said = fail(&mut emulated(&args, &[("GPUS", "24000")])).await;
-    // Ten states of 63 MiB are three quarters of the cache.
-    assert!(said.contains("weights take 341") && said.contains("space 55") && said.contains("cache 838"), "{said}");
+    let said = fail(&mut emulated(&args, &card)).await;
+    // Ten states of 63 MiB are three quarters of the cache, besides the reward model's 36 MiB.
+    assert!(said.contains("weights take 342") && said.contains("space 56") && said.contains("cache 874"), "{said}");
 }
 
 #[tokio::test]
@@ -281,6 +309,36 @@ async fn the_platform_places_replicas_by_memory_and_records_the_gpu() {
 }
 
 #[tokio::test]
+async fn a_submission_with_no_room_for_a_second_replica_is_profiled_before_it_goes_live() {
+    let environment = [("LD_LIBRARY_PATH", LIBRARIES.as_str()), ("GAUNTLET_DEVICE", "cuda"), ("EMULATOR_GPUS", "1200")];
+    let (platform, model) = (Platform::start(&environment).await, TinyModel::llama(1));
+    let Submission { timeline, latency_profile, warnings, .. } = platform.deploy(model.name()).await;
+    assert!(timeline[4].detail.contains_key("profiled") && warnings.is_empty(), "{warnings:?}");
+    assert!(latency_profile.unwrap().peak_throughput > 0.0);
+}
+
+/// The command stands in for vLLM only to say what it was given.
+#[tokio::test]
+async fn vllm_is_given_its_own_gpus_and_none_of_the_platforms_secrets() {
+    let command = r#"sh -c 'echo "ValueError: [$CUDA_VISIBLE_DEVICES] [$GAUNTLET_SERVICE_TOKEN] $*"; exit 1' vllm"#;
+    let environment = [
+        ("LD_LIBRARY_PATH", LIBRARIES.as_str()),
+        ("GAUNTLET_DEVICE", "cuda"),
+        ("EMULATOR_GPUS", "40000 500 40000"),
+        ("GAUNTLET_VLLM_COMMAND", command),
+    ];
+    let (platform, model) = (Platform::start(&environment).await, TinyModel::llama(1));
+    succeed(platform.submit_command(model.name()).args(["--engine", "vllm", "--gpus", "2"])).await;
+    let cause = async || platform.deployments().await.into_iter().map(|it| it.last_error).find(|it| !it.is_empty());
+    let cause = eventually("it failed", cause).await;
+    assert!(cause.contains("ValueError: [0,2] [] serve") && cause.contains("--tensor-parallel-size=2"), "{cause}");
+
+    let output =
+        platform.submit_command(model.name()).args(["--engine", "vllm", "--gpus", "4", "--watch"]).output().await;
+    assert!(stderr(&output.unwrap()).contains("gpus: it needs 4"));
+}
+
+#[tokio::test]
 async fn a_submission_that_no_gpu_has_room_for_says_so() {
     let environment = [("LD_LIBRARY_PATH", LIBRARIES.as_str()), ("GAUNTLET_DEVICE", "cuda"), ("EMULATOR_GPUS", "500")];
     let (platform, model) = (Platform::start(&environment).await, TinyModel::llama(1));
@@ -294,11 +352,11 @@ async fn a_submission_that_no_gpu_has_room_for_says_so() {
 async fn bench_times_a_synthetic_model_alone_and_under_load() {
     let args =
         ["bench", "--json", "--synthetic", "mistral-tiny", "--profile", "fp8", "--rounds", "1", "--concurrency", "1"];
-    let report = json_of(&succeed(&mut emulated(&args, &[])).await);
+    let report = json_of(&succeed(&mut emulated(&args, &[("MULTIPROCESSORS", "4")])).await);
     let is_positive = |value: &Value| value.as_f64().is_some_and(|value| value > 0.0);
     let phases = report["phases"].as_array().unwrap();
     assert!(
-        phases.len() == 5 && phases.iter().all(|it| is_positive(&it["seconds"]) && is_positive(&it["limit_seconds"]))
+        phases.len() == 6 && phases.iter().all(|it| is_positive(&it["seconds"]) && is_positive(&it["limit_seconds"]))
     );
     assert!(
         is_positive(&report["fp8_multiply_adds_per_second"])

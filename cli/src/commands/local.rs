@@ -175,8 +175,13 @@ async fn load_and_bench(
     let models = match synthetic {
         Some(shape) => {
             let profile = model.profile.unwrap_or(Profile::Int8);
-            let Synthetic { checkpoint, folder } = shape.model(profile)?;
-            vec![FetchedModel { checkpoint, profile, revision: String::new(), _folder: Some(folder) }]
+            let fetched = |(Synthetic { checkpoint, folder }, profile)| FetchedModel {
+                checkpoint,
+                profile,
+                revision: String::new(),
+                _folder: Some(folder),
+            };
+            [(shape.model(profile)?, profile), (shape.reward_model()?, Profile::Int8)].map(fetched).into()
         }
         None => model.fetch(Profile::Int8, on_download).await?,
     };

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use gauntlet_checkpoint::{AdapterWeights, Checkpoint, Divergence, LayerError};
+use gauntlet_checkpoint::quantization::round_activations;
+use gauntlet_checkpoint::{AdapterWeights, Checkpoint, Coding, Divergence, Format, LayerError, Storage};
 use gauntlet_cpu::{Matrix, Rows};
 use gauntlet_engine::{Backend, Linear, LoadError, LoraUpdates, Output};
 use gauntlet_text::Passage;
@@ -35,38 +36,69 @@ pub fn measure(
     gate: &Text,
 ) -> Result<Measured, Error> {
     let text = &gate.passages;
-    let theirs = source.map(|source| run(runner, "measuring the source", source, None, None, text)).transpose()?;
+    let theirs = source
+        .map(|source| run(runner, "measuring the source", (source, Activations::Unrounded), None, None, text))
+        .transpose()?;
     let theirs = theirs.map(|pass| pass.ending);
-    let Pass { ending: ours, mut layers, experts, unchosen } =
-        run(runner, "measuring the artifact", artifact, adapter, source, text)?;
-
-    let theirs = theirs.as_ref().unwrap_or(&ours);
-    let positions = if artifact.decision_head().is_some() {
-        decisions::compare(
-            &gate.passages,
-            &gate.question_types,
-            [(source.unwrap_or(artifact), theirs.input.values()), (artifact, ours.input.values())],
-        )
-    } else {
-        let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
-        layers.extend(compare_heads(runner, theirs, &ours, &mut positions)?);
-        positions
-    };
-    for (name, side) in [
-        ("source", positions.iter().map(|at| at.source).collect::<Vec<_>>()),
-        ("artifact", positions.iter().map(|at| at.artifact).collect()),
-    ] {
-        if !side.iter().all(|distribution| distribution.surprise().is_finite()) {
-            return Err(Error::NotFinite(if source.is_some() { name } else { "model" }));
+    let compare = |activations: Activations| {
+        let Pass { ending: ours, mut layers, experts, unchosen } =
+            run(runner, "measuring the artifact", (artifact, activations), adapter, source, text)?;
+        let theirs = theirs.as_ref().unwrap_or(&ours);
+        let positions = if artifact.decision_head().is_some() {
+            decisions::compare(
+                &gate.passages,
+                &gate.question_types,
+                [(source.unwrap_or(artifact), theirs.input.values()), (artifact, ours.input.values())],
+            )
+        } else {
+            let mut positions: Vec<_> = targets(artifact, text).into_iter().map(Position::new).collect();
+            layers.extend(compare_heads(runner, theirs, &ours, &mut positions)?);
+            positions
+        };
+        for (name, side) in [
+            ("source", positions.iter().map(|at| at.source).collect::<Vec<_>>()),
+            ("artifact", positions.iter().map(|at| at.artifact).collect()),
+        ] {
+            if !side.iter().all(|distribution| distribution.surprise().is_finite()) {
+                return Err(Error::NotFinite(if source.is_some() { name } else { "model" }));
+            }
         }
+        Ok(Measured {
+            perplexity: log_perplexity(&positions, |at| at.artifact).map(|log| rounded(log.exp())),
+            divergence: source.map(|_| summarise(&positions, layers)),
+            notes: Vec::from_iter((unchosen > 0 && source.is_some()).then(|| {
+                format!("the gate's text never chose {unchosen} of the {experts} experts, so it did not measure them")
+            })),
+        })
+    };
+    // An artifact may be served on any device, so it is held to the one that loses most.
+    let mut measured = compare(Activations::AsOnFp8Gpus)?;
+    if source.is_some() && artifact.network().matrices().any(|dense| is_fp8(artifact.storage(dense))) {
+        let elsewhere = compare(Activations::Unrounded)?.divergence.unwrap_or_default().mean_kl;
+        measured.notes.push(format!(
+            "these figures include the fp8 activations of our engine from sm_89 on. Elsewhere the mean KL is {elsewhere}"
+        ));
     }
-    Ok(Measured {
-        perplexity: log_perplexity(&positions, |at| at.artifact).map(|log| rounded(log.exp())),
-        divergence: source.map(|_| summarise(&positions, layers)),
-        notes: Vec::from_iter((unchosen > 0 && source.is_some()).then(|| {
-            format!("the gate's text never chose {unchosen} of the {experts} experts, so it did not measure them")
-        })),
-    })
+    Ok(measured)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Activations {
+    Unrounded,
+    /// The input of each product of fp8 weights is rounded to E4M3 too, except for routed experts.
+    AsOnFp8Gpus,
+}
+
+fn is_fp8(storage: Storage) -> bool {
+    matches!(storage, Storage::Codes(Coding { format: Format::Fp8, .. }))
+}
+
+/// Rounds each token's row as the GPU does, with one scale for the row.
+fn in_fp8(runner: Runner<'_>, input: &Rows) -> Rows {
+    let (mut values, mut rows) = (input.values().to_vec(), Rows::default());
+    values.par_chunks_mut(input.width()).for_each(round_activations);
+    runner.cpu.upload(&values, input.width(), &mut rows);
+    rows
 }
 
 /// What one pass over a model found.
@@ -82,7 +114,7 @@ struct Pass {
 fn run(
     runner: Runner<'_>,
     activity: &str,
-    model: &Checkpoint,
+    (model, activations): (&Checkpoint, Activations),
     adapter: Option<&AdapterWeights>,
     source: Option<&Checkpoint>,
     text: &[Passage],
@@ -112,8 +144,10 @@ fn run(
     let ending = runner.run(activity, model, text, |call| {
         match call {
             Call::Linear { linear, input: [input], mode, out: [out] } => {
-                let matrix = cpu.pack(linear.weights()?);
-                multiply(linear, &matrix, input, mode, out);
+                let (matrix, storage) = (cpu.pack(linear.weights()?), model.storage(&linear.stack[0]));
+                let rounded =
+                    (activations == Activations::AsOnFp8Gpus && is_fp8(storage)).then(|| in_fp8(runner, input));
+                multiply(linear, &matrix, rounded.as_ref().unwrap_or(input), mode, out);
                 layers.extend(squared_error(linear, matrix, input)?.map(|error| layer_error(linear, error)));
             }
             Call::Mixture { mixture, input, out: [out] } => {

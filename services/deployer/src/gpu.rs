@@ -33,15 +33,16 @@ pub struct ReplicaMemory {
 
 /// The GPUs that `device` allows. An empty list means that replicas run on the CPU.
 pub async fn list(program: &OsStr, device: &str) -> anyhow::Result<Vec<Gpu>> {
-    let ask_for = async |device: &str| ask(Command::new(program).args(["--list-gpus", device])).await;
-    match device.trim().to_lowercase().as_str() {
-        "cpu" => Ok(Vec::new()),
-        "auto" => Ok(ask_for("cuda").await?.unwrap_or_else(|cause| {
-            tracing::info!("--device auto takes the CPU, since {cause}");
-            Vec::new()
-        })),
-        device => ask_for(device).await?.map_err(|cause| anyhow!("--device: {cause}")),
+    if device.trim().eq_ignore_ascii_case("cpu") {
+        return Ok(Vec::new());
     }
+    let gpus: Vec<Gpu> = ask(Command::new(program).args(["--list-gpus", device]))
+        .await?
+        .map_err(|cause| anyhow!("--device: {cause}"))?;
+    if gpus.is_empty() {
+        tracing::info!("--device auto takes the CPU, since there is no GPU");
+    }
+    Ok(gpus)
 }
 
 pub async fn memory(program: &OsStr, settings: Option<&Path>, artifacts: &[PathBuf]) -> anyhow::Result<ReplicaMemory> {

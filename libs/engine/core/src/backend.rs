@@ -75,6 +75,10 @@ pub trait Backend: Send + Sync {
     /// Looks up rows of `table`, and multiplies them by `scale`.
     fn embed(&self, table: &Self::Matrix, ids: &[u32], scale: f32, mode: Output, out: &mut Self::Rows);
     fn linear(&self, input: &Self::Rows, matrix: &Self::Matrix, mode: Output, out: &mut Self::Rows);
+    /// As [`Self::linear`], but leaves `input` undefined, so a device need never write it to memory.
+    fn consuming_linear(&self, input: &mut Self::Rows, matrix: &Self::Matrix, mode: Output, out: &mut Self::Rows) {
+        self.linear(input, matrix, mode, out);
+    }
     fn normalize(&self, input: &Self::Rows, norm: &NormWeights<Self::Rows>, mode: Output, out: &mut Self::Rows);
     /// A norm followed by a linear layer, which a device may fuse into one pass. `spare` is scratch space.
     fn normalized_linear(
@@ -149,6 +153,11 @@ pub trait Backend: Send + Sync {
     /// Starts any deferred operations.
     fn flush(&self) -> Result<(), Fault> {
         Ok(())
+    }
+
+    /// The most tokens that the device should take in one step.
+    fn step_tokens(&self) -> usize {
+        crate::config::EngineConfig::default().step_tokens
     }
 
     fn device_sampler(&self) -> Option<&dyn DeviceSampler<Self::Rows>> {

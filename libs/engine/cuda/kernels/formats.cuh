@@ -1,8 +1,8 @@
 // Decodes stored weights to bf16, one piece (eight adjacent columns) at a time.
 //
 // Every format is row-major. Four lanes read 64 bytes of a row together, which is called a step, and each lane finds
-// PIECES pieces in its 16 bytes. Scales are ordered by step and then row, so that the rows of a tile share a cache
-// line.
+// PIECES pieces in its 16 bytes. A step has GROUPS scales. They are ordered by step and then row, so that the rows of a
+// tile share a cache line.
 
 struct alignas(16) Piece {
     unsigned pairs[4];
@@ -15,7 +15,7 @@ constexpr unsigned MINUS_ZEROS = 0x80008000;
 
 // For formats whose pieces lie in the order of their columns.
 template <int COUNT> struct InOrder {
-    static constexpr int PIECES = COUNT;
+    static constexpr int PIECES = COUNT, GROUPS = 0;
     static DEVICE int column(int quarter, int piece) { return (quarter * PIECES + piece) * PIECE_COLUMNS; }
     static DEVICE int word(int column) { return column / PIECE_COLUMNS * (4 / PIECES); }
     static DEVICE uint2 scales(const PackedWeights&, int, int) { return {}; }
@@ -41,6 +41,8 @@ struct Fp8 : InOrder<2> {
 
 // A code is stored plus 128, and a step has one scale.
 struct Int8 : InOrder<2> {
+    static constexpr int GROUPS = 1;
+
     static DEVICE uint2 scales(const PackedWeights& weights, int row, int step) {
         return {weights.group_scales[Offset(step) * weights.rows + row], 0};
     }
@@ -63,7 +65,7 @@ struct Int8 : InOrder<2> {
 // A code is stored plus 8, and a step has four groups. A lane has one piece of each group, so that four lanes read
 // neighbouring inputs. A word holds its even columns in its low half.
 struct Int4 {
-    static constexpr int PIECES = 4;
+    static constexpr int PIECES = 4, GROUPS = 4;
     static DEVICE int column(int quarter, int piece) { return (piece * 4 + quarter) * PIECE_COLUMNS; }
     static DEVICE int word(int column) { return column / PIECE_COLUMNS % 4 * 4 + column / (4 * PIECE_COLUMNS); }
 

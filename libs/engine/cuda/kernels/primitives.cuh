@@ -4,6 +4,7 @@
 
 #define DEVICE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
 // A kernel takes one struct, `p`. The compiler limits its registers so that `blocks` blocks fit on a multiprocessor.
 #define KERNEL(name, Params, threads, blocks) \
     extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ Params p)
@@ -51,6 +52,19 @@ DEVICE void copy_later(void* to, const void* from, bool present) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
                  "r"(present ? 16 : 0)
                  : "memory");
+}
+
+// As `copy_later`, for bytes that this launch will not need again. The 256 bytes around them are prefetched into L2.
+DEVICE void stream_later(void* to, const void* from, bool present) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(present ? 16 : 0)
+                 : "memory");
+}
+
+// The shared memory whose size the launch gave.
+DEVICE void* dynamic_shared() {
+    extern __shared__ uint4 dynamic_words[];
+    return dynamic_words;
 }
 
 // Waits for this thread's own copies.

@@ -31,24 +31,31 @@ template <class Format> DEVICE LoadedStep load_step(const PackedWeights& weights
     return loaded;
 }
 
+// Multiplies one of a step's pieces by every tile of tokens. `input_of` gives this lane's piece of a tile.
+template <class Format, int TILES, class InputOf>
+DEVICE void multiply_piece(float (&sums)[TILES][LANE_ROWS / 2][4], const LoadedStep& step, int piece, InputOf input_of) {
+    Piece weights[LANE_ROWS];
+    UNROLL for (int i = 0; i < LANE_ROWS; i++) {
+        const unsigned words[4] = {step.codes[i].x, step.codes[i].y, step.codes[i].z, step.codes[i].w};
+        weights[i] = Format::unpack(words + piece * (4 / Format::PIECES), step.scales[i], piece);
+    }
+    UNROLL for (int tile = 0; tile < TILES; tile++) {
+        const Piece input = input_of(tile);
+        UNROLL for (int pair = 0; pair < 4; pair += 2) {
+            UNROLL for (int i = 0; i < LANE_ROWS; i += 2) {
+                const unsigned *upper = weights[i].pairs + pair, *lower = weights[i + 1].pairs + pair;
+                const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
+                multiply_tiles(sums[tile][i / 2], a, input.pairs[pair], input.pairs[pair + 1]);
+            }
+        }
+    }
+}
+
 template <class Format, int TILES>
 DEVICE void multiply_step(float (&sums)[TILES][LANE_ROWS / 2][4], const LoadedStep& step, const bf16* inputs, const int (&rows)[TILES]) {
     UNROLL for (int piece = 0; piece < Format::PIECES; piece++) {
-        Piece weights[LANE_ROWS];
-        UNROLL for (int i = 0; i < LANE_ROWS; i++) {
-            const unsigned words[4] = {step.codes[i].x, step.codes[i].y, step.codes[i].z, step.codes[i].w};
-            weights[i] = Format::unpack(words + piece * (4 / Format::PIECES), step.scales[i], piece);
-        }
-        UNROLL for (int tile = 0; tile < TILES; tile++) {
-            const Piece input = *reinterpret_cast<const Piece*>(inputs + rows[tile] + Format::column(lane() % 4, piece));
-            UNROLL for (int pair = 0; pair < 4; pair += 2) {
-                UNROLL for (int i = 0; i < LANE_ROWS; i += 2) {
-                    const unsigned *upper = weights[i].pairs + pair, *lower = weights[i + 1].pairs + pair;
-                    const unsigned a[4] = {upper[0], lower[0], upper[1], lower[1]};
-                    multiply_tiles(sums[tile][i / 2], a, input.pairs[pair], input.pairs[pair + 1]);
-                }
-            }
-        }
+        const bf16* own = inputs + Format::column(lane() % 4, piece);
+        multiply_piece<Format>(sums, step, piece, [&](int tile) { return *reinterpret_cast<const Piece*>(own + rows[tile]); });
     }
 }
 

@@ -60,12 +60,27 @@ DEVICE Four outputs(const Epilogue& p, int column) {
     return sum;
 }
 
+DEVICE Four activated(const Epilogue& p, int column) {
+    Four four = outputs(p, column);
+    const Four gated = p.gated ? outputs(p, p.stride / 2 + column) : Four{{1, 1, 1, 1}};
+    EACH_OF_FOUR(i) four.at[i] = activate(four.at[i], p.activation, p.cap) * gated.at[i];
+    return four;
+}
+
+DEVICE void encode_bf16(const Encode& p, int column, const Four& four) {
+    const Offset at = (Offset(this_row()) * p.columns + column) / 4;
+    reinterpret_cast<uint2*>(p.out)[at] = {pack_bf16(four.at[0], four.at[1]), pack_bf16(four.at[2], four.at[3])};
+}
+
 DEVICE void epilogue(const Epilogue& p) {
-    EACH_COLUMN(column, p.out.width) {
-        Four four = outputs(p, column);
-        const Four gated = p.gated ? outputs(p, p.stride / 2 + column) : Four{{1, 1, 1, 1}};
-        EACH_OF_FOUR(i) four.at[i] = activate(four.at[i], p.activation, p.cap) * gated.at[i];
-        write(p.out, this_row(), column, four, p.add);
+    if (!p.only_encoded.out) {
+        EACH_COLUMN(column, p.out.width) write(p.out, this_row(), column, activated(p, column), p.add);
+        return;
+    }
+    EACH_COLUMN(column, p.only_encoded.columns) {
+        Four four = column < p.out.width ? activated(p, column) : Four{};
+        EACH_OF_FOUR(i) four.at[i] = column + i < p.out.width ? four.at[i] : 0.0f;
+        encode_bf16(p.only_encoded, column, four);
     }
 }
 
@@ -171,14 +186,11 @@ DEVICE void store(const Store& p) {
 
 // Rounds a row to a product's input, padded with zeros: bf16, or E4M3 with a scale for the row.
 DEVICE void encode(const Encode& p) {
-    const Offset first = Offset(this_row()) * p.columns / 4;
     if (!p.scales) {
-        EACH_COLUMN(column, p.columns) {
-            const Four four = read(p.input, this_row(), column);
-            reinterpret_cast<uint2*>(p.out)[first + column / 4] = {pack_bf16(four.at[0], four.at[1]), pack_bf16(four.at[2], four.at[3])};
-        }
+        EACH_COLUMN(column, p.columns) encode_bf16(p, column, read(p.input, this_row(), column));
         return;
     }
+    const Offset first = Offset(this_row()) * p.columns / 4;
     float largest = 1e-20f;
     EACH_COLUMN(column, p.columns) {
         const Four four = read(p.input, this_row(), column);

@@ -89,6 +89,13 @@ impl Backend for Cuda {
         self.record(|state| state.products.apply(&mut state.step, input, matrix, Ptr::default(), mode, out));
     }
 
+    fn consuming_linear(&self, input: &mut Rows, matrix: &Matrix, mode: Output, out: &mut Rows) {
+        self.record(|DeviceState { step, products, .. }| {
+            step.mark_read_once(input.values());
+            products.apply(step, input, matrix, Ptr::default(), mode, out)
+        });
+    }
+
     fn adapter(&self, weights: &AdapterWeights, narrow: bool) -> Result<Adapter, Fault> {
         self.now(|state| Adapter::upload(&mut state.step, weights, narrow))
     }
@@ -203,6 +210,10 @@ impl Backend for Cuda {
 
     fn flush(&self) -> Result<(), Fault> {
         self.now(|state| state.step.start())
+    }
+
+    fn step_tokens(&self) -> usize {
+        crate::footprint::STEP_TOKENS
     }
 
     fn device_sampler(&self) -> Option<&dyn DeviceSampler<Rows>> {

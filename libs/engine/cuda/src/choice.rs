@@ -2,7 +2,8 @@
 
 use std::str::FromStr;
 
-use crate::{Error, Gpu, driver};
+use crate::driver::Compiler;
+use crate::{Error, Gpu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum DeviceChoice {
@@ -18,10 +19,14 @@ impl DeviceChoice {
         match self {
             Self::Cpu => Ok(Vec::new()),
             Self::Cuda(index) => usable(index),
-            Self::Auto => usable(None).or_else(|cause| {
-                tracing::info!("--device auto takes the CPU, since {cause}");
-                Ok(Vec::new())
-            }),
+            Self::Auto => match usable(None) {
+                Err(cause @ (Error::NoDriver | Error::NoGpu(_))) => {
+                    tracing::info!("--device auto takes the CPU, since {cause}");
+                    Ok(Vec::new())
+                }
+                // Whoever has a GPU expects it to be used, and would take the CPU's figures for its.
+                found => found.map_err(|cause| Error::Unusable(cause.into())),
+            },
         }
     }
 }
@@ -35,7 +40,7 @@ fn usable(index: Option<usize>) -> Result<Vec<Gpu>, Error> {
         return Err(Error::OldGpu(gpus.remove(0)));
     }
     gpus.retain(Gpu::is_supported);
-    driver::find_compiler().map(|()| gpus)
+    Compiler::for_driver(gpus[0].driver).map(|_| gpus)
 }
 
 impl FromStr for DeviceChoice {

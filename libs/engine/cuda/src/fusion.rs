@@ -65,12 +65,20 @@ pub struct RowLaunch {
     order: usize,
     out: Values,
     is_by_column: bool,
+    /// Whether the next product is the last to read `out`.
+    is_read_once: bool,
 }
 
 impl RowLaunch {
     pub fn new(rows: usize, row_op: &RowOp) -> Self {
-        let mut launch =
-            Self { params: EachRow::default(), rows, order: 0, out: Values::default(), is_by_column: true };
+        let mut launch = Self {
+            params: EachRow::default(),
+            rows,
+            order: 0,
+            out: Values::default(),
+            is_by_column: true,
+            is_read_once: false,
+        };
         launch.add(row_op);
         launch
     }
@@ -82,14 +90,26 @@ impl RowLaunch {
         can.then(|| self.add(row_op)).is_some()
     }
 
+    pub fn mark_read_once(&mut self, rows: Values) {
+        self.is_read_once = rows == self.out;
+    }
+
     pub fn launch(&self, multiprocessors: usize) -> Launch {
         let (is_busy, fours) = (self.rows > multiprocessors, self.out.stride / 4);
         let threads = fours.next_multiple_of(WARP).min(if is_busy { THREADS_WHEN_BUSY } else { MOST_THREADS });
         let shares = if self.is_by_column && !is_busy { fours.div_ceil(threads) } else { 1 };
-        Launch::Kernel { name: "each_row", blocks: [self.rows, shares, 1], threads, params: encode_all([&self.params]) }
+        Launch::Kernel {
+            name: "each_row",
+            blocks: [self.rows, shares, 1],
+            threads,
+            shared_bytes: 0,
+            params: encode_all([&self.params]),
+        }
     }
 
     fn add(&mut self, row_op: &RowOp) {
+        let Epilogue { out, add, .. } = self.params.epilogue;
+        let may_skip_out = self.is_read_once && self.order == 0 && out == self.out && !add;
         (self.order, _, self.out) = row_op.flow();
         self.is_by_column &= row_op.is_by_column();
         match *row_op {
@@ -104,6 +124,9 @@ impl RowLaunch {
             RowOp::Gate(gate) => self.params.gate = gate,
             RowOp::Store(store) => self.params.store = store,
             RowOp::Route(route, _) => self.params.route = route,
+            RowOp::Encode(encode) if may_skip_out && encode.scales.is_null() => {
+                self.params.epilogue.only_encoded = encode
+            }
             RowOp::Encode(encode) => self.params.encode = encode,
         }
     }

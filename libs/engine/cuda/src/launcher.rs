@@ -14,7 +14,7 @@ const REMEMBERED_STEPS: usize = 256;
 
 #[derive(PartialEq, Eq, Hash)]
 pub enum Launch {
-    Kernel { name: &'static str, blocks: [usize; 3], threads: usize, params: Vec<u8> },
+    Kernel { name: &'static str, blocks: [usize; 3], threads: usize, shared_bytes: usize, params: Vec<u8> },
     Blas(BlasCall),
 }
 
@@ -38,7 +38,9 @@ impl Launcher {
 
     pub fn one_by_one(&mut self, launches: &[Launch]) -> Result<(), Fault> {
         launches.iter().try_for_each(|launch| match launch {
-            Launch::Kernel { name, blocks, threads, params } => self.module.launch(name, *blocks, *threads, params),
+            Launch::Kernel { name, blocks, threads, shared_bytes, params } => {
+                self.module.launch(name, *blocks, [*threads, *shared_bytes], params)
+            }
             Launch::Blas(call) => self.blas.as_ref().expect("it agreed to the call").launch(call),
         })
     }

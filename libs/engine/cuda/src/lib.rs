@@ -37,7 +37,7 @@ pub use cache::Cache;
 pub use choice::DeviceChoice;
 pub use delta_net::States;
 pub use driver::Gpu;
-use driver::{Blas, Context, Module};
+use driver::{Blas, Compiler, Context, Module, spelled};
 pub use experts::Experts;
 pub use footprint::{Footprint, STEP_TOKENS};
 use launcher::Launcher;
@@ -54,7 +54,11 @@ const FP8_CAPABILITY: u32 = 89;
 pub enum Error {
     #[error("there is no NVIDIA driver (libcuda.so.1)")]
     NoDriver,
-    #[error("the NVIDIA driver is for CUDA {}.{}, and 13.0 is needed (driver 580)", .0 / 1000, .0 % 1000 / 10)]
+    #[error("the NVIDIA driver's library (libcuda.so.1) is not on the library path")]
+    NoDriverLibrary,
+    #[error("the NVIDIA driver does not start: {0}")]
+    BrokenDriver(String),
+    #[error("the NVIDIA driver is for CUDA {}, and 12.4 is needed (driver 550)", spelled(*.0))]
     OldDriver(i32),
     #[error("there is no GPU: {0}")]
     NoGpu(String),
@@ -62,8 +66,16 @@ pub enum Error {
     NoSuchGpu { index: usize, count: usize },
     #[error("the {} is sm_{}, and sm_80 or later is needed", .0.name, .0.capability)]
     OldGpu(Gpu),
-    #[error("NVRTC (libnvrtc.so.13) is not on the library path: it comes with CUDA 13, or PyPI's nvidia-cuda-nvrtc")]
-    NoCompiler,
+    #[error(
+        "no NVRTC for a driver of CUDA {} is on the library path: libnvrtc.so.12 comes with CUDA 12, or PyPI's \
+         nvidia-cuda-nvrtc-cu12",
+        spelled(*.driver)
+    )]
+    NoCompiler { driver: i32 },
+    #[error("NVRTC on the library path is {}, and 12.4 is needed", spelled(*.0))]
+    OldCompiler(i32),
+    #[error("there is a GPU, but it cannot be used, since {0}. To run on the CPU instead, give --device cpu")]
+    Unusable(Box<Error>),
     #[error("the kernels do not compile: {0}")]
     Compile(String),
     #[error(transparent)]
@@ -94,8 +106,8 @@ impl Cuda {
     /// Every fast path that the GPU and the libraries support starts out enabled.
     pub fn new(gpu: Gpu) -> Result<Self, Error> {
         let context = Context::new(&gpu)?;
-        let module = Module::load(&context, &driver::compile(&source::source(), gpu.capability)?)?;
-        let blas = Blas::new(&context)?;
+        let compiled = Compiler::for_driver(gpu.driver)?.compile(&source::source(), gpu.capability)?;
+        let (module, blas) = (Module::load(&context, &compiled)?, Blas::new(&context, gpu.driver)?);
         let has = |path: &FastPath| match path {
             FastPath::CublasBf16 => blas.is_some(),
             FastPath::CublasFp8 => blas.is_some() && gpu.capability >= FP8_CAPABILITY,

@@ -33,6 +33,13 @@ constants! {
     PRODUCT_THREADS: usize = 256;
     /// The rows of weights that one block takes. Each lane writes the sum of one row.
     PRODUCT_ROWS: usize = WARP;
+    /// The rows of weights that one block of the staged product takes.
+    STAGED_ROWS: usize = 4 * PRODUCT_ROWS;
+    /// Its shared memory is this many bytes, and this many more for each token.
+    STAGED_FIXED_BYTES: usize = 18_688;
+    STAGED_TOKEN_BYTES: usize = 256;
+    /// With up to this many tokens, two of its blocks fit on a multiprocessor.
+    STAGED_TOKENS_IN_PAIRS: usize = 64;
     /// Each warp takes 16 query rows.
     ATTENTION_THREADS: usize = 128;
     DELTA_THREADS: usize = 128;
@@ -91,6 +98,8 @@ structs! {
         tokens: usize,
         /// Indexed by split, token and row of weights.
         sums: Ptr<f32>,
+        /// If this is not null, the staged product writes its sums here instead.
+        narrow_sums: Ptr<bf16>,
     }
 
     /// An adapter's factors for one product. The matrices of a stack have their rows of A end to end.
@@ -271,6 +280,14 @@ structs! {
         out: Values,
     }
 
+    struct Encode {
+        input: Values,
+        columns: usize,
+        out: Ptr<u32>,
+        /// Each row's scale for fp8, or null for bf16.
+        scales: Ptr<f32>,
+    }
+
     struct Epilogue {
         /// Exactly one of `sums` and `narrow_sums` is set.
         sums: Ptr<f32>,
@@ -289,6 +306,8 @@ structs! {
         gated: bool,
         add: bool,
         out: Values,
+        /// If this is set, the outputs go straight to the next product as bf16, and `out` is not written.
+        only_encoded: Encode,
     }
 
     struct Merge {
@@ -361,14 +380,6 @@ structs! {
         input: Values,
         slots: Ptr<u32>,
         cache: CacheLayer,
-    }
-
-    struct Encode {
-        input: Values,
-        columns: usize,
-        out: Ptr<u32>,
-        /// Each row's scale for fp8, or null for bf16.
-        scales: Ptr<f32>,
     }
 
     /// The row operations, in the order in which they run. An operation whose rows are null is skipped.

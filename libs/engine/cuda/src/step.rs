@@ -8,6 +8,7 @@ use crate::driver::{Context, DeviceBuffer, Gpu};
 use crate::encoding::{Encoded, Ptr, encode_all};
 use crate::fusion::{RowLaunch, RowOp};
 use crate::launcher::{Launch, Launcher};
+use crate::params::Values;
 use crate::transfer::Transfers;
 use crate::{FastPath, FastPaths};
 
@@ -54,7 +55,7 @@ impl Step {
     }
 
     pub fn kernel(&mut self, name: &'static str, blocks: [usize; 3], threads: usize, params: &impl Encoded) {
-        self.push(Launch::Kernel { name, blocks, threads, params: encode_all([params]) });
+        self.push(Launch::Kernel { name, blocks, threads, shared_bytes: 0, params: encode_all([params]) });
     }
 
     /// Records an operation on each of `rows` rows, fused into the last launch if possible.
@@ -64,6 +65,11 @@ impl Step {
             self.close_rows();
             self.open_rows = Some(RowLaunch::new(rows, &row_op));
         }
+    }
+
+    /// Says that only the next product reads `rows`, so the launch that makes them need not keep them.
+    pub fn mark_read_once(&mut self, rows: Values) {
+        self.open_rows.iter_mut().for_each(|open| open.mark_read_once(rows));
     }
 
     /// Uploads a list for this step's kernels, padded to `length` with `filler`. An identical list is uploaded only

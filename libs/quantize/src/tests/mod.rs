@@ -176,7 +176,8 @@ fn each_profile_loses_more_as_it_gets_smaller_and_more_bits_lose_less() {
     let (mixed, out) =
         run(&job(model.path(), "int4", QuantizationSettings { layer_bits: Some(6.5), ..limit(9.0) })).unwrap();
     assert_eq!((mean_kl(&none), none.report.divergence.as_ref().unwrap().top1_agreement), (0.0, 1.0));
-    assert!([&none, &int8, &fp8, &int4].map(mean_kl).is_sorted_by(|a, b| 2.0 * a < *b));
+    let losses = [&none, &int8, &fp8, &int4].map(mean_kl);
+    assert!(losses.is_sorted_by(|a, b| a < b) && 10.0 * losses[1] < losses[2], "{losses:?}");
     assert!(mean_kl(&mixed) < 0.6 * mean_kl(&int4) && (int4.size_bytes..int8.size_bytes).contains(&mixed.size_bytes));
 
     let artifact = Checkpoint::open(out.path()).unwrap();
@@ -189,6 +190,14 @@ fn each_profile_loses_more_as_it_gets_smaller_and_more_bits_lose_less() {
         );
     }
     assert!((6.0..=6.5).contains(&(bits as f64 / weights as f64)));
+}
+
+#[test]
+fn fp8_is_measured_with_the_activations_that_a_gpu_rounds_too() {
+    let made = make(TinyModel::wide_llama(1).path(), "fp8").0;
+    let note = made.report.notes.iter().find(|note| note.contains("sm_89")).unwrap();
+    let weights_alone: f64 = note.rsplit(' ').next().unwrap().parse().unwrap();
+    assert!((1.2..3.0).contains(&(mean_kl(&made) / weights_alone)), "{} {note}", mean_kl(&made));
 }
 
 #[test]

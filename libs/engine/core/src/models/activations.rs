@@ -20,7 +20,7 @@ pub struct Activations<Rows> {
 }
 
 impl<Rows> Activations<Rows> {
-    /// Adds `mixed` × `projection` to the residual stream, through `norm` if there is one.
+    /// Adds `mixed` × `projection` to the residual stream, through `norm` if there is one. It uses `mixed` up.
     pub fn add_residual<B: Backend<Rows = Rows>>(
         &mut self,
         products: &LayerProducts<'_, B>,
@@ -28,9 +28,9 @@ impl<Rows> Activations<Rows> {
         norm: Option<&NormWeights<Rows>>,
     ) {
         match norm {
-            None => products.linear(&self.mixed, projection, Add, &mut self.hidden),
+            None => products.consuming_linear(&mut self.mixed, projection, Add, &mut self.hidden),
             Some(norm) => {
-                products.linear(&self.mixed, projection, Replace, &mut self.normed);
+                products.consuming_linear(&mut self.mixed, projection, Replace, &mut self.normed);
                 products.ops.normalize(&self.normed, norm, Add, &mut self.hidden);
             }
         }

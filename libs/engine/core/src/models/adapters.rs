@@ -58,6 +58,20 @@ impl<B: Backend> LayerProducts<'_, B> {
         }
     }
 
+    /// As [`Backend::consuming_linear`]. An adapter reads the input too, so with one it is kept.
+    pub fn consuming_linear(
+        &self,
+        input: &mut B::Rows,
+        product @ (_, matrix): (Projection, &B::Matrix),
+        mode: Output,
+        out: &mut B::Rows,
+    ) {
+        match self.runs.is_empty() {
+            true => self.ops.consuming_linear(input, matrix, mode, out),
+            false => self.linear(input, product, mode, out),
+        }
+    }
+
     /// As [`Backend::normalized_linear`]. An adapter reads the normalized rows too, so with one nothing is fused.
     pub fn normalized_linear(
         &self,

@@ -5,7 +5,7 @@ use gauntlet_text::Passage;
 
 use super::{CausalModel, Classifier, ClassifierOutput};
 use crate::scheduler::{Request, Scheduler};
-use crate::{Batch, EngineConfig, Fault};
+use crate::{Batch, Fault};
 
 /// The most passages in one call. The watchdog times a call as one step.
 const AT_ONCE: usize = 8;
@@ -24,7 +24,7 @@ impl CausalClassifier {
 }
 
 fn scheduler_for(decoder: &dyn CausalModel) -> Scheduler<usize> {
-    Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens)
+    Scheduler::new(decoder.shape().cache, decoder.step_tokens())
 }
 
 impl Classifier for CausalClassifier {

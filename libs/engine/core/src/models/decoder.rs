@@ -175,6 +175,10 @@ impl<B: Backend> CausalModel for DecoderGraph<B> {
         self.adapters.unload(id);
     }
 
+    fn step_tokens(&self) -> usize {
+        self.backend.step_tokens()
+    }
+
     fn rows_for_the_price_of_one(&self) -> usize {
         // Another row would read other experts. A device that samples is a step ahead, and does not know what to go on from.
         let is_dense = self.layers.iter().all(|layer| matches!(layer.feed_forward, LoadedFeedForward::Mlp(_)));

@@ -71,6 +71,11 @@ pub trait CausalModel: Send {
 
     fn unload_adapter(&mut self, _id: AdapterId) {}
 
+    /// The most tokens that its device should take in one step.
+    fn step_tokens(&self) -> usize {
+        crate::config::EngineConfig::default().step_tokens
+    }
+
     /// How many rows a step can have and take hardly longer than with one. Spare ones are used to speculate.
     fn rows_for_the_price_of_one(&self) -> usize {
         1

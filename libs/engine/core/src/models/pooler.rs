@@ -14,7 +14,7 @@ use super::encoder_pooler::EncoderPooler;
 use super::pooling::{Pooled, Pooling};
 use super::recent_outputs::digest;
 use crate::scheduler::{Purpose, Request, Scheduler};
-use crate::{Batch, EngineConfig, Fault};
+use crate::{Batch, Fault};
 
 /// A judge reads each entry's reply to a batch of conversations, and then goes on to the next batch.
 const RECENT_CONTEXTS: usize = 128;
@@ -61,7 +61,7 @@ pub struct DecoderPooler {
 impl DecoderPooler {
     pub(super) fn new(decoder: Box<dyn CausalModel>, layers: usize, width: usize) -> Self {
         Self {
-            scheduler: Scheduler::new(decoder.shape().cache, EngineConfig::default().step_tokens),
+            scheduler: Scheduler::new(decoder.shape().cache, decoder.step_tokens()),
             decoder,
             recent: LruCache::new(RECENT_CONTEXTS),
             layers,
@@ -87,7 +87,7 @@ impl DecoderPooler {
         }
         let (width, mut all) = (self.width, vec![Pooled::zero(self.layers, self.width); passages.len()]);
         self.sum_states(passages, &mut all).inspect_err(|_| {
-            self.scheduler = Scheduler::new(self.decoder.shape().cache, EngineConfig::default().step_tokens);
+            self.scheduler = Scheduler::new(self.decoder.shape().cache, self.decoder.step_tokens());
         })?;
 
         for ((pooled, passage), key) in all.iter_mut().zip(passages).zip(keys) {

@@ -36,7 +36,7 @@ impl<F: FnMut(&[u32]) -> Vec<f32> + Send> CausalModel for Scripted<F> {
     }
 }
 
-fn engine_for(
+pub fn engine_for(
     model: &TinyModel,
     config: EngineConfig,
     logits_after: impl FnMut(&[u32]) -> Vec<f32> + Send + 'static,
@@ -53,7 +53,7 @@ fn engine(logits_after: impl FnMut(&[u32]) -> Vec<f32> + Send + 'static) -> Engi
     engine_for(&TinyModel::llama(1), EngineConfig::default(), logits_after)
 }
 
-fn certain(token: u32) -> Vec<f32> {
+pub fn certain(token: u32) -> Vec<f32> {
     (0..PADDED_VOCABULARY as u32).map(|other| if other == token { 50.0 } else { 0.0 }).collect()
 }
 

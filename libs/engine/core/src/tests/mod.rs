@@ -1,4 +1,5 @@
 mod async_scheduling;
+mod external;
 mod generation;
 mod scheduling;
 

@@ -5,22 +5,28 @@
 #![allow(unsafe_code)]
 
 mod blas;
+mod compiler;
 mod context;
+mod library;
 mod memory;
 mod program;
+
+use std::path::Path;
 
 use cudarc::driver::result::{self, DriverError};
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 use gauntlet_engine::Fault;
 
 pub use self::blas::{Blas, BlasCall, BlasShape};
+pub use self::compiler::Compiler;
 pub use self::context::{Context, Graph, StreamEvent};
+pub use self::library::spelled;
 pub use self::memory::{DeviceBuffer, Download, Pinned};
-pub use self::program::{Module, compile, find_compiler};
+pub use self::program::Module;
 use crate::Error;
 
-/// CUDA 13.0, in the driver's version numbering.
-const LEAST_DRIVER: i32 = 13_000;
+/// The kernel's driver makes this file for the first GPU.
+const DEVICE_FILE: &str = "/dev/nvidia0";
 const LEAST_CAPABILITY: u32 = 80;
 
 #[derive(Clone, Debug)]
@@ -31,6 +37,8 @@ pub struct Gpu {
     /// The compute capability, such as 86 for `sm_86`.
     pub capability: u32,
     pub multiprocessors: usize,
+    /// The newest CUDA that its driver supports, such as 12040 for 12.4.
+    pub driver: i32,
 }
 
 impl Gpu {
@@ -38,18 +46,19 @@ impl Gpu {
     pub fn all() -> Result<Vec<Self>, Error> {
         // SAFETY: this loads the driver, which is made to be loaded. Without it every other call would panic.
         if !unsafe { sys::is_culib_present() } {
-            return Err(Error::NoDriver);
+            return Err(if Path::new(DEVICE_FILE).exists() { Error::NoDriverLibrary } else { Error::NoDriver });
         }
+        result::init().map_err(|error| match error.0 {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => Error::NoGpu(describe(error)),
+            _ => Error::BrokenDriver(describe(error)),
+        })?;
         let mut version = 0;
         // SAFETY: it writes one integer.
         checked(unsafe { sys::cuDriverGetVersion(&mut version) }.result())?;
-        if version < LEAST_DRIVER {
-            return Err(Error::OldDriver(version));
-        }
-        result::init().map_err(|error| Error::NoGpu(describe(error)))?;
         match checked(result::device::get_count())? {
             0 => Err(Error::NoGpu("the driver reports no devices".into())),
-            count => (0..count).map(|index| Ok(checked(Self::read(index))?)).collect(),
+            _ if version < library::LEAST_VERSION => Err(Error::OldDriver(version)),
+            count => (0..count).map(|index| Ok(checked(Self::read(index, version))?)).collect(),
         }
     }
 
@@ -57,13 +66,14 @@ impl Gpu {
         self.capability >= LEAST_CAPABILITY
     }
 
-    fn read(index: i32) -> Result<Self, DriverError> {
+    fn read(index: i32, driver: i32) -> Result<Self, DriverError> {
         use CUdevice_attribute::*;
         let device = result::device::get(index)?;
         // SAFETY: the device came from the driver.
         let attribute = |which| unsafe { result::device::get_attribute(device, which) }.map(|value| value as u32);
         Ok(Self {
             index: index as usize,
+            driver,
             name: result::device::get_name(device)?,
             // SAFETY: as above.
             memory_bytes: unsafe { result::device::total_mem(device) }?,

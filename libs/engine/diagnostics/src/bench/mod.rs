@@ -39,10 +39,10 @@ pub struct BenchOptions {
     /// Report the median of this many rounds, after one round to warm up
     #[arg(long, default_value_t = 3, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
     rounds: u16,
-    /// Instead of a model, time random weights of this shape, generated on the GPU
+    /// Instead of a model, time random weights of this shape and of a reward model, generated on the GPU
     #[arg(long, value_name = "SHAPE", conflicts_with_all = ["model", "reward_model"])]
     pub synthetic: Option<Shape>,
-    /// Also time best-of-8 requests at each of these concurrencies [default with --synthetic: 16,32,48,64,80]
+    /// Also time best-of-8 requests, with their rewards, at each of these concurrencies [default with --synthetic: 16,32,48,64,80]
     #[arg(long, value_name = "N,...", value_delimiter = ',', value_parser = clap::value_parser!(u16).range(1..=1024))]
     #[arg(default_values_if("synthetic", ArgPredicate::IsPresent, ["16", "32", "48", "64", "80"]))]
     concurrency: Vec<u16>,
@@ -104,7 +104,7 @@ pub async fn bench(
     options: &BenchOptions,
     on_round: impl Fn(usize, usize),
 ) -> anyhow::Result<BenchReport> {
-    let &Subject { engine, device, mut roofline, load_seconds, vocabulary, .. } = subject;
+    let &Subject { engine, device, mut roofline, load_seconds, .. } = subject;
     let &BenchOptions { rounds, ref concurrency, .. } = options;
     let (on_gpu, context) = (matches!(device, Device::Cuda(_)), engine.context());
     ensure!(context >= 2 * STREAM, "bench needs a context of {} tokens, and the model has {context}", 2 * STREAM);
@@ -118,7 +118,7 @@ pub async fn bench(
     }
     for &clients in concurrency {
         on_round(rounds + levels.len(), rounds + concurrency.len());
-        levels.push(level(engine, vocabulary, prompt, clients).await?);
+        levels.push(level(subject, prompt, clients).await?);
     }
 
     let chat = Costs::new(subject.chat, on_gpu);
@@ -174,28 +174,33 @@ async fn round(subject: &Subject<'_>, prompt: usize) -> anyhow::Result<Vec<f64>>
     let [next_turn, _] = generate(engine, conversation, 1, 1).await?;
     let [_, stream] = generate(engine, random_tokens(STREAM, vocabulary), 1, STREAM).await?;
     let mut seconds = vec![prefill, candidates, next_turn, stream];
-    if let Some((_, tokenizer)) = subject.reward {
-        let ([context, reply], vocabulary) = (passage_lengths(tokenizer.max_tokens()), tokenizer.size() as u32);
-        let shared = random_tokens(context, vocabulary);
-        let passage = |_| Passage {
-            tokens: [shared.clone(), random_tokens(reply, vocabulary)].concat(),
-            segments: match tokenizer.is_trained() {
-                true => [vec![Segment::Message as u32; context], vec![Segment::Reply as u32; reply]].concat(),
-                false => vec![0; context + reply],
-            },
-        };
-        let ticket = engine.admit()?;
-        engine.classify(&ticket, (0..CANDIDATES).map(passage).collect()).await?;
-        seconds.push(ticket.close().compute.as_secs_f64());
-    }
+    seconds.extend(score(subject).await?);
     Ok(seconds)
 }
 
-async fn level(engine: &Engine, vocabulary: u32, prompt: usize, concurrency: u16) -> anyhow::Result<Level> {
+/// Has the reward model score a chat's candidates, and returns the seconds that it took, if there is one.
+async fn score(&Subject { engine, reward, .. }: &Subject<'_>) -> anyhow::Result<Option<f64>> {
+    let Some((_, tokenizer)) = reward else { return Ok(None) };
+    let ([context, reply], vocabulary) = (passage_lengths(tokenizer.max_tokens()), tokenizer.size() as u32);
+    let shared = random_tokens(context, vocabulary);
+    let passage = |_| Passage {
+        tokens: [shared.clone(), random_tokens(reply, vocabulary)].concat(),
+        segments: match tokenizer.is_trained() {
+            true => [vec![Segment::Message as u32; context], vec![Segment::Reply as u32; reply]].concat(),
+            false => vec![0; context + reply],
+        },
+    };
+    let ticket = engine.admit()?;
+    engine.classify(&ticket, (0..CANDIDATES).map(passage).collect()).await?;
+    Ok(Some(ticket.close().compute.as_secs_f64()))
+}
+
+async fn level(subject: &Subject<'_>, prompt: usize, concurrency: u16) -> anyhow::Result<Level> {
     let client = async |_| {
         let start = Instant::now();
         for _ in 0..REQUESTS_EACH {
-            generate(engine, random_tokens(prompt, vocabulary), CANDIDATES, REPLY).await?;
+            generate(subject.engine, random_tokens(prompt, subject.vocabulary), CANDIDATES, REPLY).await?;
+            score(subject).await?;
         }
         anyhow::Ok(start.elapsed().as_secs_f64())
     };

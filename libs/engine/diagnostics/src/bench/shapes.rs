@@ -10,6 +10,9 @@ pub enum Shape {
     /// 40 layers, hidden 5120, MLP 32768, 32 heads, 8 KV heads of 128, vocabulary 131072
     #[value(name = "mistral-24b")]
     Mistral24b,
+    /// One of those layers, with a small vocabulary, to tune its kernels
+    #[value(name = "mistral-24b-layer")]
+    Mistral24bLayer,
     /// One small layer, to try the command out
     MistralTiny,
     /// 40 layers, 30 of them recurrent, hidden 2048, 8 of 256 experts of width 512, vocabulary 248320
@@ -26,6 +29,7 @@ impl Shape {
         );
         let config = match self {
             Self::Mistral24b => mistral([40, 5120, 32_768, 32, 8, 128, 131_072, 32_768]),
+            Self::Mistral24bLayer => mistral([1, 5120, 32_768, 32, 8, 128, 256, 32_768]),
             Self::MistralTiny => mistral([1, 64, 128, 2, 1, 32, 256, 256]),
             // Its other sizes are the family's defaults.
             Self::HybridMoe35b => json!({
@@ -33,6 +37,19 @@ impl Shape {
                 "intermediate_size": 512, "num_attention_heads": 16, "vocab_size": 248_320,
             }),
         };
+        Synthetic::new(&config, Matrices::LeftOut)
+    }
+
+    /// As [`Self::model`], for the decoder that scores its candidates. Beside a real shape it is as large as GPT-2.
+    pub fn reward_model(self) -> anyhow::Result<Synthetic> {
+        let [layers, width, heads, vocabulary, context] = match self {
+            Self::MistralTiny => [1, 64, 2, 256, 64],
+            _ => [12, 768, 12, 50_257, 1024],
+        };
+        let config = json!({
+            "architectures": ["GPT2ForSequenceClassification"], "num_labels": 1, "n_layer": layers, "n_embd": width,
+            "n_head": heads, "vocab_size": vocabulary, "n_positions": context,
+        });
         Synthetic::new(&config, Matrices::LeftOut)
     }
 }

@@ -16,6 +16,8 @@ pub mod limit {
     pub const FLOATS: f64 = 1e-4;
     /// For operands rounded to bf16, which moves each by up to 0.4%.
     pub const BF16: f64 = 0.02;
+    /// For two such sums, multiplied together.
+    pub const GATED: f64 = 0.03;
     /// For two products in a row, and the gate between them.
     pub const EXPERTS: f64 = 0.04;
     pub const ATTENTION: f64 = 0.05;

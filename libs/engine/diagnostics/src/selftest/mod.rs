@@ -31,7 +31,7 @@ fn checks() -> Vec<Check> {
 fn warn_if_without_cublas(cuda: &Cuda) {
     if !cuda.has(FastPath::CublasBf16) {
         tracing::warn!(
-            "cuBLASLt (libcublasLt.so.13) is left out or not on the library path, so large batches will be slow"
+            "no cuBLASLt from 12.4 on that suits the driver is on the library path, so large batches will be slow"
         );
     }
 }

@@ -15,14 +15,20 @@ pub const FORMATS: [(&str, Option<Format>); 4] =
     [("bf16", None), ("fp8", Some(Format::Fp8)), ("int8", Some(Format::Int8)), ("int4", Some(Format::Int4))];
 /// Each case is tokens, outputs and columns, and whether it is a quick check. Together they reach every kernel, and the
 /// splitting of long rows.
-const PRODUCTS: [([usize; 3], bool); 6] = [
+const PRODUCTS: [([usize; 3], bool); 10] = [
     ([1, 1, 1], false),
     ([3, 37, 131], true),
     ([13, 70, 256], false),
     ([41, 33, 300], false),
     ([131, 50, 77], true),
     ([7, 20, 4500], false),
+    ([100, 150, 1100], false),
+    ([250, 20, 130], false),
+    ([290, 20, 70], false),
+    ([520, 20, 70], false),
 ];
+/// Tokens and columns of gated products, whose sums may be bf16. Long rows show whether they are also added up in it.
+const GATED_PRODUCTS: [[usize; 2]; 3] = [[3, 9000], [70, 200], [70, 1100]];
 const ACTIVATIONS: [Activation; 6] = [
     Activation::Silu,
     Activation::Gelu,
@@ -45,6 +51,12 @@ pub fn checks() -> Vec<Check> {
                 compare!(pair, |ops| linear(ops.as_ref(), &layer.linear, tokens))
             });
             all.push(check.quick(is_quick).with_fast_path());
+        }
+        for [tokens, columns] in GATED_PRODUCTS {
+            all.push(Check::new(format!("gated {name} {tokens}x{columns}x45"), limit::GATED, move |pair| {
+                let layer = TestLinear::new(format, 45, columns, Some(Activation::Silu))?;
+                compare!(pair, |ops| linear(ops.as_ref(), &layer.linear, tokens))
+            }));
         }
     }
     // The last is wide enough for several blocks to share a row.

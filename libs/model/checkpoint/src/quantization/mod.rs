@@ -7,6 +7,7 @@ mod rounding;
 pub use profile::{Profile, coded_bytes, coding};
 pub use quantized::Quantized;
 pub use rounding::ROUNDER;
+pub use rounding::round_activations;
 pub(crate) use rounding::round_group;
 
 #[derive(Debug, thiserror::Error)]

@@ -30,6 +30,14 @@ pub fn round_group(format: Format, weights: &[f32], codes: &mut [i8]) -> Option<
     Some(scale)
 }
 
+/// Rounds a row of activations to E4M3, with its largest as 448. A row that is not finite stays so.
+pub fn round_activations(row: &mut [f32]) {
+    let scale = row.iter().fold(1e-20f32, |largest, value| largest.max(value.abs())) / 448.0;
+    for value in row.iter_mut().filter(|value| value.is_finite()) {
+        *value = Format::Fp8.decode(nearest_e4m3((*value / scale).clamp(-448.0, 448.0))) * scale;
+    }
+}
+
 /// `value` is within ±448. Ties go to the even code.
 #[inline]
 fn nearest_e4m3(value: f32) -> i8 {
