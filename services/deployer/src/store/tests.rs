@@ -129,7 +129,23 @@ async fn a_pool_takes_a_members_artifact_only_once_it_has_no_replica(location: L
     assert_eq!(artifact().await, "y");
 }
 
+async fn machines_are_leased_all_or_none_until_the_lease_ends(location: Location) {
+    let store = Store::open(&location).await.unwrap();
+    let lease = async |holder, machines: &[&str], now| {
+        let machines = Vec::from_iter(machines.iter().map(ToString::to_string));
+        store.lease_machines(holder, &machines, [now, now + 10]).await.unwrap()
+    };
+    assert!(lease("a", &["x"], 0).await && !lease("b", &["y", "x"], 1).await && lease("c", &["y"], 2).await);
+    assert!(lease("a", &["x"], 9).await && !lease("b", &["x"], 15).await);
+    assert_eq!(store.leased_machines(15).await.unwrap(), ["x".to_owned()].into());
+    assert!(lease("b", &["x"], 19).await && !lease("a", &["x"], 20).await);
+    store.release_machines("b").await.unwrap();
+    let rivals = futures::future::join_all(["p", "q", "r"].map(|holder| lease(holder, &["x"], 21))).await;
+    assert_eq!(rivals.into_iter().filter(|won| *won).count(), 1);
+}
+
 gauntlet_db::on_both_databases!(
+    machines_are_leased_all_or_none_until_the_lease_ends,
     one_copy_holds_a_pool_for_as_long_as_it_has_members,
     a_pool_takes_a_members_artifact_only_once_it_has_no_replica,
     a_repeated_put_renews_the_lifetime_unless_its_spec_differs,
