@@ -3,7 +3,7 @@
 import json
 import os
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -14,9 +14,9 @@ GAUNTLET = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")) / "debug/ga
 
 
 @contextmanager
-def serving(*args: str | Path) -> Iterator[openai.OpenAI]:
+def serving(*args: str | Path, environment: Mapping[str, str] | None = None) -> Iterator[openai.OpenAI]:
     command = [GAUNTLET, *args, "--json", "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env=environment) as process:
         try:
             assert process.stdout
             address = json.loads(process.stdout.readline())["address"]

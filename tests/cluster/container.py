@@ -2,10 +2,13 @@
 
 import base64
 import http.client
+import os
 import re
+import signal
 import ssl
 import subprocess
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 from cluster import BINARIES
@@ -16,9 +19,9 @@ IMAGE_ENVIRONMENT = {"HOME": "/data", "GAUNTLET_DATA": "/data", "GAUNTLET_LOG_FO
 
 
 class Container:
-    def __init__(self, plane: ControlPlane, pod: Json, address: str, folder: Path) -> None:
+    def __init__(self, plane: ControlPlane, pod: Json, address: str, folder: Path, index: int = 0) -> None:
         self.plane, self.pod, self.address, self.folder = plane, pod, address, folder
-        [self.spec] = pod["spec"]["containers"]
+        self.spec = pod["spec"]["containers"][index]
         self.log = folder / "log"
 
     def program(self) -> Path | None:
@@ -38,6 +41,21 @@ class Container:
         with self.log.open("a") as log:
             return subprocess.Popen([str(self.program()), *arguments], env=environment, stdout=log, stderr=log)
 
+    @contextmanager
+    def with_sidecars(self) -> Iterator[None]:
+        """Runs the commands of the pod's other containers meanwhile, with this machine's programs as their image."""
+        with ExitStack() as running, self.log.open("a") as log:
+            for index in range(1, len(self.pod["spec"]["containers"])):
+                other = Container(self.plane, self.pod, self.address, self.folder, index)
+                environment, folder = other.variables() | {"PATH": os.defpath}, other.localize(other.spec["workingDir"])
+                command = other.spec["command"]
+                process = subprocess.Popen(
+                    command, env=environment, cwd=folder, stdout=log, stderr=log, process_group=0
+                )
+                running.enter_context(process)
+                running.callback(os.killpg, process.pid, signal.SIGKILL)
+            yield
+
     def has_token(self) -> bool:
         return any(mount["mountPath"].endswith("/serviceaccount") for mount in self.spec["volumeMounts"])
 
@@ -54,11 +72,13 @@ class Container:
     def field(self, path: str) -> str:
         if path == "status.podIP":
             return self.address
+        if path == "metadata.name":
+            return str(self.pod["metadata"]["name"])
         return str(self.pod["metadata"]["annotations"][path.removeprefix("metadata.annotations['")[:-2]])
 
     def variables(self) -> dict[str, str]:
         found: dict[str, str] = {}
-        for source in self.spec["envFrom"]:
+        for source in self.spec.get("envFrom", []):
             found |= self.plane.request("GET", f"configmaps/{source['configMapRef']['name']}")["data"]
         for variable in self.spec["env"]:
             match variable.get("valueFrom"):

@@ -13,8 +13,8 @@ from typing import Any
 from servers import eventually, free_port, program
 
 NAMESPACE = "gauntlet"
-GROUPS = {"deployments": "apis/apps/v1", "jobs": "apis/batch/v1"}
-CONTROLLERS = "deployment,replicaset,serviceaccount,garbagecollector,job,resourcequota"
+GROUPS = {"deployments": "apis/apps/v1", "statefulsets": "apis/apps/v1", "jobs": "apis/batch/v1"}
+CONTROLLERS = "deployment,replicaset,statefulset,serviceaccount,garbagecollector,job,resourcequota"
 
 type Json = dict[str, Any]
 

@@ -7,7 +7,8 @@ import secrets
 import socket
 import ssl
 import subprocess
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from cluster import ROOT, SERVICES, TINY
@@ -86,14 +87,19 @@ class Installation:
             raise RuntimeError(done.stderr)
         return dict(json.loads(done.stdout[done.stdout.rfind("\n{") + 1 :]))
 
-    def post(self, gateway: str, route: str, **body: object) -> Json:
+    @contextmanager
+    def posting(self, gateway: str, route: str, **body: object) -> Iterator[http.client.HTTPResponse]:
         host, port = gateway.split(":")
         tls = ssl.create_default_context(cafile=self.folder / "ca.crt")
         with closing(http.client.HTTPConnection(gateway)) as connection:
             connection.sock = tls.wrap_socket(socket.create_connection((host, port), 120), server_hostname=TLS_NAME)
             headers = {"authorization": f"Bearer {self.secret['GAUNTLET_ADMIN_KEY']}"}
             connection.request("POST", route, json.dumps(body), headers)
-            answer: Json = json.load(connection.getresponse())
+            yield connection.getresponse()
+
+    def post(self, gateway: str, route: str, **body: object) -> Json:
+        with self.posting(gateway, route, **body) as response:
+            answer: Json = json.load(response)
         if "error" in answer:
             raise RuntimeError(answer)
         return answer

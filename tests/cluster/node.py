@@ -26,6 +26,8 @@ class Node:
         self.plane, self.folder = plane, folder
         # Such as "Insufficient memory", for a pod that it has no room for.
         self.refusal: Callable[[Json], str | None] = lambda _: None
+        # The name under which a pod is bound, so that one node can play several.
+        self.name_for: Callable[[Json], str] = lambda _: "node"
         self.runs_out_of_memory: Callable[[Json], bool] = lambda _: False
         # Every pod that there has been, as it was last seen, by its name.
         self.pods: dict[str, Json] = {}
@@ -69,7 +71,8 @@ class Node:
             self.tell("PATCH", f"{name}/status", {"status": {"conditions": conditions}})
             if not self.goes_on(name):
                 return
-        self.tell("POST", f"{name}/binding", {"metadata": {"name": name}, "target": {"name": "node"}})
+        target = {"name": self.name_for(self.pods[name])}
+        self.tell("POST", f"{name}/binding", {"metadata": {"name": name}, "target": target})
         free = self.free.get(self.pods[name]["metadata"]["labels"][COMPONENT], self.free[""])
         container = Container(self.plane, self.pods[name], free.pop(0), self.folder / name)
         try:
@@ -109,8 +112,12 @@ class Node:
 
     def run_once(self, name: str, container: Container, restarts: int, last: Json) -> Json | None:
         """How it ended, or nothing once the pod is to end."""
-        process, is_ready = container.start(self.services), False
-        self.processes[name] = process
+        self.processes[name] = container.start(self.services)
+        with container.with_sidecars():
+            return self.watch(name, container, restarts, last)
+
+    def watch(self, name: str, container: Container, restarts: int, last: Json) -> Json | None:
+        process, is_ready = self.processes[name], False
         self.report(name, container, "Running", {"running": {}}, restartCount=restarts, lastState=last)
         while process.poll() is None:
             if self.runs_out_of_memory(self.pods[name]):

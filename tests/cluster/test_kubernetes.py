@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import socket
 import subprocess
 import threading
@@ -53,6 +54,7 @@ def platform(installed, endpoint):
     """Each test ends with a teardown, after which nothing of its submissions may be left."""
     yield installed
     endpoint.release()
+    installed.node.name_for = lambda _: "node"
     installed.node.refusal, installed.node.runs_out_of_memory = lambda _: None, lambda _: False
     statuses = [f"SUBMISSION_STATUS_{name}" for name in ["PENDING", "DEPLOYED", "INACTIVE"]]
     submissions = installed.call("IntakeService/ListSubmissions", statuses=statuses)["submissions"]
@@ -60,9 +62,11 @@ def platform(installed, endpoint):
         list(pool.map(lambda it: installed.call("IntakeService/TeardownSubmission", id=it["id"]), submissions))
 
     def left():
-        kinds = ["deployments", "services", "jobs", "pods"]
+        kinds = ["deployments", "statefulsets", "services", "jobs", "pods"]
         return [it for kind in kinds for it in installed.plane.request("GET", kind)["items"] if deployment_of(it)]
 
+    for borrowed in installed.call("DeployerService/ListDeployments")["deployments"]:
+        installed.call("DeployerService/DeleteDeployment", id=borrowed["id"])
     eventually("nothing was left", lambda: not left())
 
 
@@ -135,7 +139,7 @@ def test_the_example_is_valid(tmp_path):
     subprocess.run(["kustomize", "build", MANIFESTS / "example", "--output", tmp_path / "all.yaml"], check=True)
     subprocess.run(["kubernetes-validate", "-k", "1.34", "--strict", tmp_path / "all.yaml"], check=True)
     images = [line.split()[-1] for line in (tmp_path / "all.yaml").read_text().splitlines() if " image: " in line]
-    assert len(images) == 9 and all(image.startswith("registry.example.com/") for image in images)
+    assert len(images) == 11 and all(image.startswith("registry.example.com/") for image in images)
 
 
 def test_only_the_deployer_has_a_token_and_it_may_not_read_secrets_or_make_pods(platform):
@@ -370,9 +374,47 @@ def test_replicas_outlive_the_deployers(platform, endpoint):
     assert chat(platform, id, "Hello")["reply"] == "Hello"
 
 
-def test_with_gpus_a_replica_asks_for_one_that_its_model_fits(platform):
+def test_a_profile_on_one_pool_of_hardware_does_not_hold_up_the_other(platform):
+    def submit_to(node, name):
+        platform.node.name_for = lambda pod: "a" if deployment_of(pod).startswith("judge-") else node
+        return submit(platform, name, MODEL | {"model": str(TINY / name)})
+
+    def profile_of(id):
+        return platform.call("IntakeService/GetSubmission", id=id)["timeline"][5]
+
+    def battles(id, against):
+        return platform.call("RankingService/ListBattles", submission_id=id, opponent_id=against)["battles"]
+
+    platform.settings |= {"GAUNTLET_BATTLES": "4", "GAUNTLET_QUIET_WAIT": "600"}
+    platform.apply("tls")
+    first, busy = (once_live(platform, submit_to(*place))["id"] for place in [("a", "llama-3"), ("b", "qwen2")])
+    # A profile waits, with its lease, while a neighbour has a request. Nobody reads this one, so it stays open.
+    request = {"model": busy, "prompt": ["a"] * 32, "n": 4, "max_tokens": 500, "ignore_eos": True, "stream": True}
+    with platform.posting(platform.gateways()[0], "/v1/completions", **request), ThreadPoolExecutor() as pool:
+        timed = submit_to("b", "qwen3")
+        eventually("it waited", lambda: "quiet" in (profile_of(timed)["progress"] or {}).get("activity", ""))
+        chats = [{"chat_history": [{"sender": "User", "message": "Is the machine free?"}]}]
+        on_b = pool.submit(platform.call, "IntakeService/AnswerConversations", submission_id=busy, conversations=chats)
+
+        second = once_live(platform, submit_to("a", "mistral"))["id"]
+        eventually("the two on the other pool had met", lambda: len(battles(first, second)) == 4)
+        assert [deployment(platform, id)["hardwareLeased"] for id in [first, busy]] == [False, True]
+        assert profile_of(timed)["state"] == "STAGE_STATE_RUNNING" and not on_b.done()
+        platform.call("IntakeService/TeardownSubmission", id=timed)
+        assert on_b.result()["answers"]
+
+
+@pytest.fixture(scope="module")
+def with_gpus(installed):
+    """No vLLM runs here. Its command only says what it was given, and fails."""
+    command = """sh -c 'echo "ValueError: $*"; exit 1' vllm"""
+    installed.settings |= {"GAUNTLET_BATTLES": "0", "GAUNTLET_QUIET_WAIT": "0", "GAUNTLET_VLLM_COMMAND": command}
+    installed.settings["GAUNTLET_SCORER_GPU_RESOURCE"] = "nvidia.com/gpu.shared"
+    installed.apply("tls", "gpu")
+
+
+def test_with_gpus_a_replica_asks_for_one_that_its_model_fits(platform, with_gpus):
     platform.node.refusal = lambda pod: "Insufficient nvidia.com/gpu" if "nvidia.com/gpu" in json.dumps(pod) else None
-    platform.apply("tls", "gpu")
     id = submit(platform, "hungry", MODEL)
     stated_cause(platform, id, "STAGE_NAME_DEPLOY", "Insufficient nvidia.com/gpu")
     [pod] = platform.objects("pods", pool_of(platform, id))
@@ -382,3 +424,34 @@ def test_with_gpus_a_replica_asks_for_one_that_its_model_fits(platform):
         "nodeSelectorTerms"
     ]
     assert term["matchExpressions"] == [{"key": "nvidia.com/gpu.memory", "operator": "Gt", "values": ["1792"]}]
+
+    spec = {"reward_artifact": deployment(platform, id)["spec"]["rewardArtifact"]}
+    platform.call("DeployerService/CreateDeployment", id="scorer", spec=spec)
+    [pod] = eventually("a scorer had a pod", lambda: platform.objects("pods", "scorer"))
+    assert pod["spec"]["containers"][0]["resources"]["limits"].keys() == {"cpu", "memory", "nvidia.com/gpu.shared"}
+    assert pod["spec"]["affinity"]["podAffinity"]
+
+
+@pytest.mark.parametrize(("gpus", "kind", "pods"), [(4, "deployments", 1), (16, "statefulsets", 2)])
+def test_vllm_gets_its_gpus_in_a_second_container_and_its_failure_is_the_cause(platform, with_gpus, gpus, kind, pods):
+    id = submit(platform, f"wide-{gpus}", MODEL | {"engine": "vllm", "gpus": gpus})
+    stated_cause(platform, id, "STAGE_NAME_DEPLOY", "ValueError: serve ")
+    [owner], found = (platform.objects(it, pool_of(platform, id)) for it in [kind, "pods"])
+    name = owner["metadata"]["name"]
+    assert len(found) == pods
+    for rank, pod in enumerate(found):
+        main, engine = pod["spec"]["containers"]
+        assert engine["resources"]["limits"] == {"nvidia.com/gpu": str(gpus // pods)}
+        assert "nvidia.com/gpu" not in main["resources"]["limits"] and "GAUNTLET" not in json.dumps(engine)
+
+        log = platform.node.folder / pod["metadata"]["name"] / "log"
+        said = eventually("it was started", lambda log=log: re.search("^ValueError: (.*)", log.read_text(), re.M))
+        flags = set(said[1].split())
+        assert {f"--tensor-parallel-size={gpus}", "--gpu-memory-utilization=0.900"} <= flags
+        spanning = {"--nnodes=2", f"--node-rank={rank}", f"--master-addr={name}-0.{name}"}
+        assert (spanning <= flags, "--headless" in flags) == (pods > 1, rank > 0)
+
+
+def test_gpus_that_cannot_be_split_over_nodes_are_refused(platform, with_gpus):
+    id = submit(platform, "odd", MODEL | {"engine": "vllm", "gpus": 9})
+    assert platform.call("IntakeService/WatchSubmission", id=id)["failure"]["cause"].startswith("gpus: 9")

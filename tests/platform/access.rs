@@ -68,7 +68,10 @@ async fn each_role_may_call_what_the_manual_says_and_no_more() {
         ("InferenceService/Chat", developer),
         ("IntakeService/CreateSubmission", developer),
         ("IntakeService/TeardownSubmission", developer),
+        ("IntakeService/ReadSubmissionArtifact", developer),
         ("IntakeService/PinSubmission", admin),
+        ("QuantizerService/ReadArtifact", admin),
+        ("DeployerService/LeaseHardware", admin),
         ("IntakeService/CollectArtifacts", admin),
         ("QuantizerService/CheckArtifact", admin),
         ("QuantizerService/SweepArtifacts", admin),
@@ -137,6 +140,25 @@ async fn a_developer_changes_only_their_own_and_the_audit_has_each_try() {
     assert_eq!(lines[0], ["Ánn", "TeardownSubmission", "Ok"]);
     assert_eq!(lines[5], ["bob", "DeactivateSubmission", "PermissionDenied"]);
     assert_eq!((lines[6], &entries[6]["trace_id"]), (["Ánn", "CreateSubmission", "Ok"], &made["trace_id"]));
+}
+
+#[tokio::test]
+async fn a_developer_exports_only_their_own_weights() {
+    let (platform, out) = (with_operator(&[]).await, tempfile::tempdir().unwrap());
+    let mut made = Vec::new();
+    for (seed, name) in [(1, "ann"), (2, "bob")] {
+        let (key, model) = (new_key(&platform, OPERATOR, name, "developer").await, TinyModel::llama(seed));
+        let mut submit = platform.submit_command(model.name());
+        let submission = json_of(&succeed(submit.args(["--name", name, "--watch"]).env(KEY, &key)).await);
+        made.push((key, submission["artifact"]["key"].as_str().unwrap().to_owned()));
+    }
+    let [(ann, artifact), (bob, _)] = <[_; 2]>::try_from(made).unwrap();
+    let mut export = platform.command(&["export", "ann_v1", "--out", out.path().to_str().unwrap()]);
+    assert!(fail(export.env(KEY, &bob)).await.contains("ann_v1 is ann's"));
+    let through_own = ReadSubmissionArtifactRequest { id: "bob_v1".into(), key: artifact };
+    assert!(holder(&platform, &bob).intake().read_submission_artifact(through_own).await.is_err());
+    succeed(export.env(KEY, &ann)).await;
+    assert!(out.path().join("serve.sh").exists());
 }
 
 #[tokio::test]

@@ -19,7 +19,7 @@ rules:
     resources: [services]
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [apps]
-    resources: [deployments]
+    resources: [deployments, statefulsets]
     verbs: [get, list, watch, create, update, delete]
   - apiGroups: [batch]
     resources: [jobs]

@@ -41,4 +41,4 @@ patches:
   - path: patches/worker.yaml
     target: {kind: PodTemplate}
   - path: patches/worker-bucket.yaml
-    target: {kind: PodTemplate, name: gauntlet-replica|gauntlet-quantize-job}
+    target: {kind: PodTemplate, name: gauntlet-replica|gauntlet-vllm-replica|gauntlet-quantize-job}

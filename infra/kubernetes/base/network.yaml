@@ -45,6 +45,18 @@ spec:
         - podSelector:
             matchExpressions: [{key: app.kubernetes.io/component, operator: In, values: [deployer, gateway, intake, ranking, stress]}]
 ---
+# The pods of a replica that spans nodes reach each other on ports that vLLM and NCCL choose.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata: {name: spanning-replicas}
+spec:
+  podSelector:
+    matchLabels: {gauntlet/spans-nodes: "true"}
+  ingress:
+    - from:
+        - podSelector:
+            matchLabels: {gauntlet/spans-nodes: "true"}
+---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {name: jobs}

@@ -13,6 +13,46 @@ template:
         # It takes one thread for each core of its limit.
         resources: {limits: {cpu: "4"}}
 ---
+# The first container fetches the model, runs the reward model on the CPU, and writes the script that starts vLLM. The
+# second gets the GPUs, and none of the platform's secrets.
+apiVersion: v1
+kind: PodTemplate
+metadata: {name: gauntlet-vllm-replica}
+template:
+  metadata:
+    labels: {app.kubernetes.io/component: replica}
+  spec:
+    volumes: [{name: engine, emptyDir: {}}, {name: shared-memory, emptyDir: {medium: Memory}}]
+    containers:
+      - name: main
+        image: gauntlet-inference
+        resources: {limits: {cpu: "4"}}
+        volumeMounts: [{name: engine, mountPath: /run/engine}]
+      - name: engine
+        image: vllm/vllm-openai:v0.32.0
+        workingDir: /run/engine
+        command:
+          - sh
+          - -c
+          - |
+            trap exit TERM
+            nvidia-smi --query-gpu=name,memory.total --format=csv,noheader,nounits >gpus
+            until [ -e start ]; do sleep 1; done
+            exec sh start
+        resources: {requests: {cpu: "4"}}
+        securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
+        env:
+          - {name: HOME, value: /tmp}
+          # PyTorch looks up the user's name, and the image has none for this id.
+          - {name: USER, value: vllm}
+          - name: VLLM_HOST_IP
+            valueFrom: {fieldRef: {fieldPath: status.podIP}}
+        volumeMounts:
+          - {name: data, mountPath: /data, readOnly: true}
+          - {name: tmp, mountPath: /tmp}
+          - {name: engine, mountPath: /run/engine}
+          - {name: shared-memory, mountPath: /dev/shm}
+---
 apiVersion: v1
 kind: PodTemplate
 metadata: {name: gauntlet-relay}

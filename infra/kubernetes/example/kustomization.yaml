@@ -24,3 +24,4 @@ images:
   - {name: gauntlet-quantizer, newName: registry.example.com/gauntlet-quantizer, newTag: 0.1.0}
   - {name: gauntlet-ranking, newName: registry.example.com/gauntlet-ranking, newTag: 0.1.0}
   - {name: gauntlet-stress, newName: registry.example.com/gauntlet-stress, newTag: 0.1.0}
+  - {name: vllm/vllm-openai, newName: registry.example.com/vllm-openai, newTag: v0.32.0}

@@ -90,8 +90,8 @@ impl Formatter {
     }
 
     /// Returns a chat template that renders OpenAI's messages as this formatter does. Its own text is written only in
-    /// string literals, so none of it can act as Jinja.
-    pub fn as_chat_template(&self, tokenizer: &Tokenizer) -> Result<String, Error> {
+    /// string literals, so none of it can act as Jinja. `gap` follows the tokenizer's opening token.
+    pub fn as_chat_template(&self, tokenizer: &Tokenizer, gap: &str) -> Result<String, Error> {
         let literal = |text: &str| Value::from(text).to_string();
         let expression = |template: &str, content: &str| {
             let terms = pieces(template).filter(|piece| !piece.is_empty()).map(|piece| match piece {
@@ -108,7 +108,7 @@ impl Formatter {
         // That file is a format string, so each of its own braces is doubled.
         Ok(format!(
             include_str!("formatter.jinja"),
-            opening = literal(if self.memory_template.starts_with(&opening) { "" } else { &opening }),
+            opening = literal(&if self.memory_template.starts_with(&opening) { String::new() } else { opening + gap }),
             memory = expression(&self.memory_template, r#"chat.memory | join("\n\n")"#),
             prompt = expression(&self.prompt_template, r#"prompt | default("")"#),
             system = expression(&self.prompt_template, "message.content"),

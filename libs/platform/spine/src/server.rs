@@ -179,7 +179,7 @@ impl Server {
             .layer(from_fn(wrong_deployment::apply))
             .layer(map_response(lost_peer::apply))
             .layer(DefaultBodyLimit::max(MAX_REQUEST_BYTES));
-        let router = match credentials::token()?.filter(|_| !self.has_own_guard) {
+        let router = match credentials::token()?.filter(|_| !self.has_own_guard && self.router.has_routes()) {
             Some(secret) => self.router.route_layer(from_fn_with_state(blake3::hash(secret.as_bytes()), token::apply)),
             None => self.router,
         };

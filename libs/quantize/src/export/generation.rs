@@ -26,10 +26,17 @@ pub fn write(folder: &Path, eos_tokens: &BTreeSet<u32>, given: &ChatSettings) ->
             warnings.extend(rewrites.map(|rewrite| format!("{rewrite}, which only Gauntlet does")));
         }
         Style::Formatter(formatter) => {
-            fs::write(folder.join(CHAT_TEMPLATE), formatter.as_chat_template(&tokenizer)?)?;
-            let unlike =
-                "the chat template gives other tokens than the formatter did, so other engines' replies may differ";
-            warnings.extend((!is_like_template(&settings.style, &Tokenizer::load(folder)?)?).then(|| unlike.into()));
+            let write_and_compare = |gap| {
+                fs::write(folder.join(CHAT_TEMPLATE), formatter.as_chat_template(&tokenizer, gap)?)?;
+                is_like_template(&settings.style, &Tokenizer::load(folder)?)
+            };
+            // SentencePiece puts a space before a text, but not before one that follows a special token.
+            if !write_and_compare("")? && !write_and_compare(" ")? {
+                warnings.push(
+                    "the chat template gives other tokens than the formatter did, so other engines' replies may differ"
+                        .into(),
+                );
+            }
         }
     }
     let (tokens, texts): (Vec<_>, Vec<_>) =

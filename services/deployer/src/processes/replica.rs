@@ -199,6 +199,12 @@ async fn watch_health(stdout: ChildStdout, slot: &Slot<'_>) -> anyhow::Result<()
                 missed = 0;
                 slot.note_address(Some(address));
             }
+            // One that has closed its port is ending. It may first have to stop its engine, and then it says why.
+            Ok(Err(_)) if missed + 1 == MISSED_PROBES => {
+                slot.note_address(None);
+                sleep(STOP_TIMEOUT).await;
+                break;
+            }
             _ => missed += 1,
         }
         sleep(PROBE_INTERVAL).await;
