@@ -10,7 +10,7 @@ let
   host = service: if service == "gateway" then settings.gatewayHost else "127.0.0.1";
   address = service: "${host service}:${toString settings.ports.${service}}";
   upstreams = lib.mapAttrs' (service: _: lib.nameValuePair "GAUNTLET_${lib.toUpper service}" (address service)) ports;
-  cuda = lib.makeLibraryPath (with pkgs.cudaPackages_13_0; [ cuda_nvrtc libcublas ]);
+  cuda = lib.makeLibraryPath (with pkgs.cudaPackages_12; [ cuda_nvrtc libcublas ]);
 
   unit =
     service:

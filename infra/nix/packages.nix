@@ -36,7 +36,7 @@ let
         ${toString (map lib.getExe programs)}
     '';
 
-  cuda = map lib.getLib (with pkgs.cudaPackages_13_0; [ cuda_nvrtc libcublas ]);
+  cuda = map lib.getLib (with pkgs.cudaPackages_12; [ cuda_nvrtc libcublas ]);
   # Where container runtimes put the host's driver.
   driver = "/usr/local/nvidia/lib64:/usr/lib64:/usr/lib/${pkgs.stdenv.hostPlatform.system}-gnu";
   cudaImage =

@@ -28,7 +28,7 @@ fakes [ "bubblewrap" "buf" "cacert" "cargo" "clippy" "coreutils" "deadnix" "gitM
   stdenv.hostPlatform = { inherit system; };
   go.GOARCH = "amd64";
   prometheus = fakes [ "cli" ];
-  cudaPackages_13_0 = fakes [ "cuda_nvrtc" "libcublas" ];
+  cudaPackages_12 = fakes [ "cuda_nvrtc" "libcublas" ];
   closureInfo = { rootPaths }: fake "closure" { inherit rootPaths; };
   mkShell = { packages }: fake "shell" { inherit packages; };
   runCommand = name: { meta ? { }, nativeBuildInputs ? [ ] }: script: fake name { inherit nativeBuildInputs script; } // { inherit meta; };
