@@ -10,7 +10,8 @@ use gauntlet_proto::v1::{ChatRequest, QuantizationSettings};
 #[derive(clap::Args)]
 #[command(next_help_heading = "Quantization", allow_negative_numbers = true)]
 pub struct QuantizationArgs {
-    /// int8, int4, fp8, none, or auto for the smallest that passes the gate [default: int8, or that of a quantized model]
+    /// int8, int4, fp8, none, or auto for the smallest that passes the gate [default: int8, or as the model is
+    /// stored if it is quantized or runs on vLLM]
     #[arg(long, visible_alias = "quantization", value_parser = Profile::names(), ignore_case = true)]
     #[arg(hide_possible_values = true)]
     profile: Option<String>,

@@ -60,13 +60,17 @@ def test_transformers_writes_the_submissions_reply_from_the_exports_defaults(pla
     assert reply.strip() == ours.choices[0].message.content.strip() != ""
 
 
-def test_what_run_left_is_exported_with_no_platform_and_its_script_serves_the_same_replies(tmp_path):
+def test_what_run_left_is_exported_and_its_script_serves_the_same_replies(platform, tmp_path, monkeypatch):
     data, export = ["--data", tmp_path / "data"], tmp_path / "the export"
     flags = ["--reward-model", REWARD, "--judge", REWARD, "--safety-model", "none", "--quiet-wait", "0", *QUICK]
     [row] = gauntlet("run", TINY / "llama-3", "--top-k", "7", "--bot-template", "{message}|", *flags, *data)[
         "leaderboard"
     ]
+    # An empty folder keeps its permissions, and --data wins over the environment's platform.
+    export.mkdir(mode=0o700)
+    monkeypatch.setenv("GAUNTLET_SERVER", platform.address)
     assert '"stop"' in gauntlet("export", id := row["submission_id"], "--out", export, *data)["warnings"][0]
+    assert export.stat().st_mode & 0o777 == 0o700 and not list(export.glob(".*"))
     config = json.loads((export / "generation_config.json").read_text())
     assert (config["top_k"], config["max_new_tokens"], config["stop_strings"]) == (7, 8, ["\n"])
     assert "Mean KL" in (card := (export / "README.md").read_text()) and "Requests/s" in card
@@ -87,9 +91,8 @@ def test_what_run_left_is_exported_with_no_platform_and_its_script_serves_the_sa
             exported = reply(openai.OpenAI(base_url=f"http://{address}/v1", api_key="unused", http_client=direct))
         finally:
             script.terminate()
-    with running(tmp_path / "data") as platform:
-        platform.gauntlet("redeploy", id, "--watch")
-        assert exported == reply(platform.client) != ""
+    with running(tmp_path / "data") as resumed:
+        assert exported == reply(resumed.client) != ""
 
 
 def test_peft_loads_an_exported_adapter_with_its_base(platform, tmp_path):

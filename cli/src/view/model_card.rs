@@ -27,7 +27,7 @@ pub fn render(of: &Submission, commands: &Commands, differences: &[String]) -> a
         "facts": [
             ["Source", format!("{} at {}", spec.model, info.revision)],
             ["Architecture", format!("{}, {} parameters", info.architecture, units::count(info.parameters))],
-            ["Weights", format!("{} as {}", units::bytes(artifact.size_bytes), artifact.quantization)],
+            ["Weights", format!("{}, with the quantization profile {}", units::bytes(artifact.size_bytes), artifact.quantization)],
             ["Reward model", spec.reward_model],
         ],
         "is_adapter": !artifact.base_key.is_empty(),

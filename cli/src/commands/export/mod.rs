@@ -32,9 +32,9 @@ pub struct ExportArgs {
     /// The folder to write, which must be new or empty
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
-    /// The platform's address. If it needs an API key, set GAUNTLET_API_KEY [default: 127.0.0.1:7070, if a platform
-    /// runs there and --data is not given]
-    #[arg(long, env = "GAUNTLET_SERVER", value_name = "ADDR")]
+    /// The platform's address. If it needs an API key, set GAUNTLET_API_KEY [default: GAUNTLET_SERVER, or 127.0.0.1:7070
+    /// if a platform runs there]
+    #[arg(long, value_name = "ADDR", conflicts_with = "data")]
     server: Option<String>,
     #[command(flatten)]
     data: DataArgs,
@@ -44,13 +44,15 @@ pub async fn export(ExportArgs { id, out: folder, server, data }: ExportArgs, ou
     let folder = std::path::absolute(folder).context("--out")?;
     let is_free = !folder.exists() || folder.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     ensure!(is_free, "--out: {} is not an empty folder", folder.display());
+    // Either flag wins over both variables, since a platform and a folder may each have a submission of this id.
+    let server = server.or_else(|| std::env::var("GAUNTLET_SERVER").ok().filter(|_| data.data.is_none()));
     let is_optional = server.is_none();
     let of_platform = async |gateway: &_| match Origin::of_platform(gateway, &id).await {
         Err(error) if is_optional && error.downcast_ref().is_some_and(never_connected) => Ok(None),
         found => found.map(Some),
     };
     let found = match server {
-        None if data.data.is_some() => None,
+        None if data.folder().is_some() => None,
         server => ServerArgs { server: server.unwrap_or(DEFAULT_SERVER.into()) }.call(of_platform).await?,
     };
     let (origin, submission) = match found {
@@ -66,7 +68,7 @@ pub async fn export(ExportArgs { id, out: folder, server, data }: ExportArgs, ou
     )
 }
 
-/// Everything is written beside `destination` and then renamed, so a failure leaves nothing that looks finished.
+/// Everything is written to a hidden folder and then moved, so a failure leaves nothing that looks finished.
 async fn write(
     origin: &Origin,
     submission: &Submission,
@@ -74,8 +76,11 @@ async fn write(
 ) -> anyhow::Result<(Commands, Vec<String>)> {
     ensure!(!submission.is_endpoint(), "it is an endpoint, so the platform has no weights of it");
     let artifacts = submission.artifact.as_ref().zip(submission.reward_artifact.as_ref());
-    let (artifact, reward) = artifacts.filter(|_| submission.hardware.is_some()).context("it has not been deployed")?;
-    let parent = destination.parent().context("--out: it has no parent folder")?;
+    let (artifact, reward) =
+        artifacts.filter(|_| submission.stress_check.is_some()).context("it has never been live")?;
+    // A folder that exists is kept, with its permissions. It may be a mount point, a link or the current folder.
+    let is_new = !destination.exists();
+    let parent = destination.parent().filter(|_| is_new).unwrap_or(destination);
     let work = fs::create_dir_all(parent).and_then(|()| TempDir::with_prefix_in(".export-", parent));
     let work = work.with_context(|| format!("--out: cannot write in {}", parent.display()))?;
     let ([model, adapter, root], bar) =
@@ -105,6 +110,12 @@ async fn write(
         format!("#!/bin/sh\ncd \"$(dirname \"$0\")\" && exec {} \"$@\"\n", commands.gauntlet),
     )?;
     fs::set_permissions(root.join("serve.sh"), PermissionsExt::from_mode(0o755))?;
-    fs::rename(root, destination).with_context(|| format!("--out: cannot make {}", destination.display()))?;
+    let moved = if is_new { fs::rename(root, destination) } else { move_entries(&root, destination) };
+    moved.with_context(|| format!("--out: cannot make {}", destination.display()))?;
     Ok((commands, warnings))
+}
+
+fn move_entries(from: &Path, to: &Path) -> std::io::Result<()> {
+    let entries = fs::read_dir(from)?.collect::<Result<Vec<_>, _>>()?;
+    entries.iter().try_for_each(|entry| fs::rename(entry.path(), to.join(entry.file_name())))
 }

@@ -14,13 +14,19 @@ use crate::platform::data_folder;
 #[derive(clap::Args)]
 #[command(next_help_heading = "With no platform running")]
 pub struct DataArgs {
-    /// The data folder to read, such as the one that `run` used [default: ~/.local/share/gauntlet]
-    #[arg(long, env = "GAUNTLET_DATA", value_name = "DIR")]
+    /// The data folder to read, such as the one that `run` used [default: GAUNTLET_DATA, or ~/.local/share/gauntlet]
+    #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
     #[command(flatten)]
     database: gauntlet_db::Args,
     #[command(flatten)]
     artifacts: gauntlet_artifacts::Args,
+}
+
+impl DataArgs {
+    pub fn folder(&self) -> Option<PathBuf> {
+        self.data.clone().or_else(|| std::env::var_os("GAUNTLET_DATA").map(PathBuf::from))
+    }
 }
 
 pub enum Origin {
@@ -35,7 +41,7 @@ impl Origin {
     }
 
     pub async fn of_data(args: &DataArgs, id: &str) -> anyhow::Result<(Self, Submission)> {
-        let data = data_folder(args.data.clone())?;
+        let data = data_folder(args.folder())?;
         let read = async {
             ensure!(data.is_dir(), "there is no such folder: give the --data that `run` had, or a platform's --server");
             let submission = gauntlet_intake::stored_submission(&args.database.location(&data)?, id).await?;

@@ -61,7 +61,7 @@ impl fmt::Display for EngineKind {
 #[group(id = "vllm")]
 pub struct VllmArgs {
     /// The command that runs vLLM, to which `serve MODEL` and its flags are added
-    #[arg(long, env = "GAUNTLET_VLLM_COMMAND", default_value = "vllm", value_name = "COMMAND", value_parser = words)]
+    #[arg(long, env = "GAUNTLET_VLLM_COMMAND", default_value = "vllm", value_name = "COMMAND", value_parser = command)]
     vllm_command: Words,
     /// Further flags for vLLM, which override ours, such as '--enforce-eager --dtype float32'
     #[arg(long, env = "GAUNTLET_VLLM_FLAGS", value_name = "FLAGS", value_parser = words, allow_hyphen_values = true)]
@@ -74,6 +74,10 @@ struct Words(String, Vec<String>);
 
 fn words(text: &str) -> Result<Words, &'static str> {
     Ok(Words(text.into(), shlex::split(text).ok_or("a quote is not closed")?))
+}
+
+fn command(text: &str) -> Result<Words, &'static str> {
+    Some(words(text)?).filter(|words| !words.1.is_empty()).ok_or("it is empty")
 }
 
 impl VllmArgs {

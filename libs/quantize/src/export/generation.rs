@@ -63,6 +63,7 @@ pub fn write(folder: &Path, eos_tokens: &BTreeSet<u32>, given: &ChatSettings) ->
     if !texts.is_empty() {
         config["stop_strings"] = json!(texts);
         warnings.push(format!("vLLM takes stopping words only from a request, so send \"stop\": {}", json!(texts)));
+        warnings.push("transformers needs the tokenizer for stopping words, so call generate with tokenizer=".into());
     }
     fs::write(folder.join(GENERATION_CONFIG), format!("{config:#}\n"))?;
     Ok(warnings)

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{JudgeCheck, Submission, SubmissionSpec};
+use gauntlet_requests::engine::EngineKind;
 use serde_json::Value;
 
 use super::contest::{Contest, Entrant};
@@ -91,6 +92,8 @@ fn settings(spec: &SubmissionSpec) -> Value {
     let mut params = spec.generation_params.clone().unwrap_or_default();
     params.repetition_penalty.get_or_insert(1.0);
     let mut settings = json::to_value(&params);
+    settings["engine"] = EngineKind::of(spec).to_string().into();
+    settings["gpus"] = spec.gpus.unwrap_or(1).into();
     settings["reward_model"] = spec.reward_model.as_str().into();
     settings["quantization"] = spec.quantization.as_str().into();
     settings["seed"] = spec.seed().into();
