@@ -14,8 +14,8 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::server::SubmissionArgs;
 use commands::{
-    battle, battles, board, campaign, chat, collect, compare, export, judge_check, keys, lifecycle, local, rate, run,
-    safety_check, stress, submissions, train, up,
+    battle, battles, board, campaign, chat, collect, compare, export, judge_check, keys, lifecycle, local, names, rate,
+    run, safety_check, stress, submissions, train, up,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -127,6 +127,15 @@ enum Command {
     /// Write all that is needed to serve a submission elsewhere: its weights, settings, reward model and model card
     #[command(after_help = "Example:\n  gauntlet export smol_v1 --out smol")]
     Export(export::ExportArgs),
+    /// Point a stable name, which clients call, at a submission
+    #[command(after_help = "Example:\n  gauntlet promote smol_v2 --as chat")]
+    Promote(names::PromoteArgs),
+    /// Point a stable name back at the submission before
+    #[command(after_help = "Example:\n  gauntlet rollback chat --cause 'its replies are too long'")]
+    Rollback(names::RollbackArgs),
+    /// List the stable names, show one's history, or delete one
+    #[command(after_help = "Example:\n  gauntlet names chat")]
+    Names(names::NamesArgs),
     /// Take a submission out of battles. It is torn down after the grace period
     #[command(after_help = "Example:\n  gauntlet deactivate smol_v1 --cause 'v2 replaces it'")]
     Deactivate(lifecycle::ChangeArgs),
@@ -231,6 +240,9 @@ impl Command {
             Self::History(args) => board::history(args, out).await,
             Self::ExportVotes(args) => board::export_votes(args, out).await,
             Self::Export(args) => export::export(args, out).await,
+            Self::Promote(args) => names::promote(args, out).await,
+            Self::Rollback(args) => names::rollback(args, out).await,
+            Self::Names(args) => names::names(args, out).await,
             Self::Deactivate(args) => lifecycle::deactivate(args, out).await,
             Self::Redeploy(args) => lifecycle::redeploy(args, out).await,
             Self::Resubmit(args) => lifecycle::resubmit(args, out).await,

@@ -53,6 +53,7 @@ def fill(folder: Path, **settings: str) -> None:
             tiny.vote(cluster, "It is kept.")
         eventually("the battles ended", lambda: cluster.gauntlet(*READINGS[2])["battles_remaining"] == 0)
         cluster.gauntlet("pin", IDS[0])
+        cluster.gauntlet("promote", IDS[1], "--as", "chat")
         # With the system's Python, so that the record holds no path of this machine's own.
         arena = Arena(cluster)
         spec_text = arena.file.read_text().replace(str(TINY), str(models)).replace('"$PYTHON_PREFIX"', "")
@@ -63,7 +64,7 @@ def fill(folder: Path, **settings: str) -> None:
         key = cluster.environment["GAUNTLET_API_KEY"] = cluster.gauntlet("keys", "create", "ops", "--role", "admin")[
             "secret"
         ]
-        commands = [*READINGS, ["keys", "list"], ["audit"], ["campaign", "show", "letters"]]
+        commands = [*READINGS, ["keys", "list"], ["audit"], ["campaign", "show", "letters"], ["names", "chat"]]
         expected = {
             "settings": judge | {"GAUNTLET_API_KEY": key},
             "commands": commands,

@@ -69,6 +69,10 @@ async fn each_role_may_call_what_the_manual_says_and_no_more() {
         ("IntakeService/CreateSubmission", developer),
         ("IntakeService/TeardownSubmission", developer),
         ("IntakeService/ReadSubmissionArtifact", developer),
+        ("IntakeService/GetName", reader),
+        ("IntakeService/Promote", developer),
+        ("IntakeService/Rollback", developer),
+        ("IntakeService/DeleteName", developer),
         ("IntakeService/PinSubmission", admin),
         ("QuantizerService/ReadArtifact", admin),
         ("DeployerService/LeaseHardware", admin),
@@ -143,7 +147,7 @@ async fn a_developer_changes_only_their_own_and_the_audit_has_each_try() {
 }
 
 #[tokio::test]
-async fn a_developer_exports_only_their_own_weights() {
+async fn a_developer_exports_and_promotes_only_their_own() {
     let (platform, out) = (with_operator(&[]).await, tempfile::tempdir().unwrap());
     let mut made = Vec::new();
     for (seed, name) in [(1, "ann"), (2, "bob")] {
@@ -159,6 +163,26 @@ async fn a_developer_exports_only_their_own_weights() {
     assert!(holder(&platform, &bob).intake().read_submission_artifact(through_own).await.is_err());
     succeed(export.env(KEY, &ann)).await;
     assert!(out.path().join("serve.sh").exists());
+
+    for (key, command, refusal) in [
+        (ann.as_str(), "promote ann_v1 --as chat", None),
+        (&bob, "promote ann_v1 --as other", Some("ann_v1 is ann's")),
+        (&bob, "promote bob_v1 --as CHAT", Some("chat is ann's")),
+        (OPERATOR, "promote bob_v1 --as chat", None),
+        (&bob, "rollback chat", Some("chat is ann's")),
+        (&bob, "names chat --delete", Some("chat is ann's")),
+        (&ann, "rollback chat", None),
+        (OPERATOR, "promote bob_v1 --as main", None),
+        (&bob, "names main --delete", Some("main is the admins'")),
+    ] {
+        let mut command = platform.command(&Vec::from_iter(command.split(' ')));
+        match refusal {
+            Some(refusal) => assert!(fail(command.env(KEY, key)).await.contains(refusal), "{refusal}"),
+            None => _ = succeed(command.env(KEY, key)).await,
+        }
+    }
+    let audit = json_of(&succeed(platform.command(&["audit", "chat", "--json"]).env(KEY, OPERATOR)).await);
+    assert_eq!(["caller", "method", "outcome"].map(|it| &audit["entries"][0][it]), ["ann", "Rollback", "Ok"]);
 }
 
 #[tokio::test]

@@ -23,6 +23,7 @@ mod long_lists;
 mod mending;
 mod mock_hub;
 mod modernbert;
+mod names;
 mod origin;
 mod quantization;
 mod quirks;

@@ -14,9 +14,23 @@ use crate::view::Output;
 pub struct ChangeArgs {
     #[command(flatten)]
     submission: SubmissionArgs,
+    #[command(flatten)]
+    cause: CauseArgs,
+}
+
+#[derive(clap::Args)]
+pub struct CauseArgs {
     /// The reason for the change, which is recorded with your user name
     #[arg(long, value_name = "TEXT")]
     cause: Option<String>,
+}
+
+impl CauseArgs {
+    pub fn of(&self, action: &str) -> String {
+        let by = std::env::var("USER").map(|user| format!(" by {user}")).unwrap_or_default();
+        let why = self.cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default();
+        format!("{action} was requested{by}{why}")
+    }
 }
 
 impl ChangeArgs {
@@ -26,9 +40,7 @@ impl ChangeArgs {
         action: &str,
         call: impl AsyncFnOnce(Intake, String, String) -> Result<Response<Submission>, Status>,
     ) -> anyhow::Result<Submission> {
-        let by = std::env::var("USER").map(|user| format!(" by {user}")).unwrap_or_default();
-        let why = self.cause.as_ref().map(|cause| format!(": {cause}")).unwrap_or_default();
-        let (SubmissionArgs { id, server }, cause) = (&self.submission, format!("{action} was requested{by}{why}"));
+        let (SubmissionArgs { id, server }, cause) = (&self.submission, self.cause.of(action));
         server.call(async |gateway| Ok(call(gateway.intake(), id.clone(), cause).await?.into_inner())).await
     }
 

@@ -11,6 +11,7 @@ pub mod judge_check;
 pub mod keys;
 pub mod lifecycle;
 pub mod local;
+pub mod names;
 mod output_file;
 mod platform_flags;
 pub mod rate;

@@ -8,6 +8,7 @@ pub mod judge;
 pub mod leaderboard;
 mod markdown;
 pub mod model_card;
+pub mod names;
 pub mod progress;
 pub mod quantization;
 pub mod ratings;

@@ -1,4 +1,4 @@
-//! Passes inference calls to one of a live submission's replicas.
+//! Passes inference calls to one of the replicas of a live submission, or of a name's champion.
 
 use futures::TryStreamExt;
 use gauntlet_proto::v1::inference_service_server::InferenceService;
@@ -17,11 +17,21 @@ pub fn replica_error(status: Status) -> Status {
     if client::is_from_transport(&status) { Status::unavailable("the replica was lost; try again") } else { status }
 }
 
+/// Says which submission answered, which a caller of a name does not know.
+fn served_by<T>(mut response: Response<T>, id: &str) -> Response<T> {
+    if let Ok(id) = id.parse() {
+        response.metadata_mut().insert("gauntlet-submission", id);
+    }
+    response
+}
+
 fn relay<T: Send + 'static>((response, open): (Response<Streaming<T>>, Open)) -> Response<ResponseStream<T>> {
-    Response::new(Box::pin(response.into_inner().map_err(move |status| {
-        let _held_until_the_stream_is_dropped = &open;
-        replica_error(status)
-    })))
+    response.map(|stream| {
+        Box::pin(stream.map_err(move |status| {
+            let _held_until_the_stream_is_dropped = &open;
+            replica_error(status)
+        })) as ResponseStream<T>
+    })
 }
 
 fn whole<T>((response, _): (Response<T>, Open)) -> Response<T> {
@@ -30,9 +40,13 @@ fn whole<T>((response, _): (Response<T>, Open)) -> Response<T> {
 
 macro_rules! pass_on {
     ($routes:expr, $method:ident, $request:expr) => {{
-        let request = $request.get_ref();
+        let mut request = $request.into_inner();
+        let champion = $routes.names.champion(&request.submission_id).await?;
+        request.submission_id = champion.unwrap_or(request.submission_id);
+        let request = &request;
         let call = |replica: client::Channel| async move { replica.inference().$method(request.clone()).await };
-        $routes.call("submission_id", &request.submission_id, request, call).await.map_err(replica_error)
+        let answer = $routes.call("submission_id", &request.submission_id, request, call).await;
+        answer.map_err(replica_error).map(|(response, open)| (served_by(response, &request.submission_id), open))
     }};
 }
 

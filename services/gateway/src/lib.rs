@@ -6,6 +6,7 @@ mod balance;
 mod console;
 mod inference;
 mod json_calls;
+mod names;
 mod openai;
 mod prefix;
 mod routes;

@@ -17,6 +17,7 @@ use tonic::Status;
 
 use crate::Upstreams;
 use crate::balance::{self, Open, Replica};
+use crate::names::Names;
 use crate::prefix::HasPrefix;
 
 /// How long a request waits for a replica that is being replaced.
@@ -36,6 +37,7 @@ struct Route {
 #[derive(Clone)]
 pub struct Routes {
     pub intake: Intake,
+    pub names: Names,
     replicas: Replicas,
     loads: Loads,
     /// The cached routes. Each has a task that refreshes it, and only that task removes it.
@@ -46,6 +48,7 @@ impl Routes {
     pub fn new(upstreams: &Upstreams) -> Self {
         Self {
             intake: upstreams.intake.intake(),
+            names: Names::new(upstreams.intake.intake()),
             replicas: Replicas::new(upstreams.deployer.deployer()),
             loads: Loads::new(upstreams.bus.clone()),
             known: Arc::default(),
@@ -65,7 +68,7 @@ impl Routes {
         Call: Future<Output = Result<T, Status>>,
     {
         if id.is_empty() {
-            return Err(Status::invalid_argument(format!("{field}: must be the id of a submission")));
+            return Err(Status::invalid_argument(format!("{field}: must be a name, or the id of a submission")));
         }
         let (now, mut first_failure, mut has_looked) = (Instant::now(), None, false);
         let kept = self.known().get_mut(id).map(|route| {

@@ -8,7 +8,7 @@ use gauntlet_spine::trace;
 
 use crate::error::Error;
 use crate::pipeline::Pipeline;
-use crate::{lifecycle, names, spec, timeline, versions};
+use crate::{lifecycle, spec, submission_names, timeline, versions};
 
 const MAX_REQUEST_ID_BYTES: usize = 128;
 
@@ -56,7 +56,7 @@ impl Pipeline {
             return Ok(earlier);
         }
         if developer.is_some() {
-            names::claim(&self.store, &mut spec, is_named).await?;
+            submission_names::claim(&self.store, &mut spec, is_named).await?;
         }
         self.check_room(&spec).await?;
         let cause = cause.unwrap_or_else(|| format!("submitted by {}", spec.developer));

@@ -19,6 +19,11 @@ pub enum Error {
     OverQuota { developer: String, quota: u32 },
     #[error("the queue is full, with {0} pending submissions: try again later")]
     QueueFull(u32),
+    /// The call does not suit the state of a stable name.
+    #[error("{0}")]
+    Conflict(String),
+    #[error("{0}")]
+    TooMany(String),
     #[error("{0}")]
     Denied(String),
     #[error("{0}")]
@@ -32,8 +37,8 @@ impl From<Error> for Status {
         let code = match error {
             Error::Invalid(_) => Code::InvalidArgument,
             Error::NotFound(_) => Code::NotFound,
-            Error::WrongStatus { .. } => Code::FailedPrecondition,
-            Error::OverQuota { .. } | Error::QueueFull(_) => Code::ResourceExhausted,
+            Error::WrongStatus { .. } | Error::Conflict(_) => Code::FailedPrecondition,
+            Error::OverQuota { .. } | Error::QueueFull(_) | Error::TooMany(_) => Code::ResourceExhausted,
             Error::Denied(_) => Code::PermissionDenied,
             Error::Unavailable(_) | Error::Database(_) => Code::Unavailable,
         };

@@ -65,7 +65,7 @@ impl Intake {
         let (cause, grace) = (cause_of(cause, "deactivate")?, self.pipeline.config.teardown_grace);
         let by_policy = by_policy && !caller.is_developer();
         let deactivate = |submission: &mut Submission| lifecycle::deactivate(submission, &cause, by_policy, grace);
-        let by_admin = !by_policy && !caller.is_developer();
+        let (by_admin, _unnamed) = (!by_policy && !caller.is_developer(), self.pipeline.while_unnamed(&id).await?);
         self.pipeline.store.overrule(&id, |submission| lifecycle::stop(submission, &cause, by_admin, deactivate)).await
     }
 
@@ -87,7 +87,9 @@ impl Intake {
         let cause = cause_of(cause, "teardown")?;
         let tear_down = |submission: &mut Submission| lifecycle::tear_down(submission, &cause);
         let stop = |submission: &mut Submission| lifecycle::stop(submission, &cause, !caller.is_developer(), tear_down);
+        let unnamed = self.pipeline.while_unnamed(&id).await?;
         let submission = self.pipeline.store.overrule(&id, stop).await?;
+        drop(unnamed);
         reaper::reap(&self.pipeline).await;
         Ok(submission)
     }
@@ -216,6 +218,29 @@ impl IntakeService for Intake {
         request: Request<TeardownSubmissionRequest>,
     ) -> Result<Response<Submission>, Status> {
         Ok(Response::new(self.teardown(request).await?))
+    }
+
+    async fn promote(&self, request: Request<PromoteRequest>) -> Result<Response<StableName>, Status> {
+        let (caller, PromoteRequest { id, submission_id, cause }) = (Caller::of(&request), request.into_inner());
+        Ok(Response::new(self.pipeline.promote(&caller, &id, &submission_id, cause_of(cause, "promote")?).await?))
+    }
+
+    async fn rollback(&self, request: Request<RollbackRequest>) -> Result<Response<StableName>, Status> {
+        let (caller, RollbackRequest { id, from, cause }) = (Caller::of(&request), request.into_inner());
+        Ok(Response::new(self.pipeline.roll_back(&caller, &id, &from, cause_of(cause, "rollback")?).await?))
+    }
+
+    async fn get_name(&self, request: Request<GetNameRequest>) -> Result<Response<StableName>, Status> {
+        let GetNameRequest { id, brief } = request.into_inner();
+        Ok(Response::new(self.pipeline.find_name(&id, brief).await?))
+    }
+
+    async fn list_names(&self, _: Request<ListNamesRequest>) -> Result<Response<ListNamesResponse>, Status> {
+        Ok(Response::new(ListNamesResponse { names: self.pipeline.store.names().await.map_err(Error::from)? }))
+    }
+
+    async fn delete_name(&self, request: Request<DeleteNameRequest>) -> Result<Response<StableName>, Status> {
+        Ok(Response::new(self.pipeline.delete_name(&Caller::of(&request), &request.get_ref().id).await?))
     }
 
     async fn read_submission_artifact(

@@ -19,6 +19,8 @@ pub struct Pipeline {
     pub admission: Lock,
     /// Held from finding that a submission has ended until its replica has stopped, so that no redeploy comes between.
     pub reaping: Lock,
+    /// Held while a stable name changes, and while a submission that none may point to is stopped.
+    pub naming: Lock,
     pub machine: Machine,
     pub reply_slots: ReplySlots,
 }
@@ -26,7 +28,7 @@ pub struct Pipeline {
 impl Pipeline {
     pub fn new(store: Store, stages: Stages, config: Config, machine: Machine) -> Self {
         let (ended, reply_slots) = Default::default();
-        let (admission, reaping) = (store.lock("admission"), store.lock("reaping"));
-        Self { store, stages, config, ended, admission, reaping, machine, reply_slots }
+        let [admission, reaping, naming] = ["admission", "reaping", "naming"].map(|name| store.lock(name));
+        Self { store, stages, config, ended, admission, reaping, naming, machine, reply_slots }
     }
 }

@@ -199,7 +199,7 @@ fn title_of(family: &str) -> &str {
     family.rsplit('/').find(|part| !part.is_empty()).unwrap_or_default()
 }
 
-fn is_name_letter(letter: char) -> bool {
+pub fn is_name_letter(letter: char) -> bool {
     letter.is_ascii_alphanumeric() || "._-".contains(letter)
 }
 

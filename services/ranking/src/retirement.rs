@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use gauntlet_proto::v1::{DeactivateSubmissionRequest, StatusChange, Submission, SubmissionStatus};
+use gauntlet_proto::v1::{DeactivateSubmissionRequest, ListNamesRequest, StatusChange, Submission, SubmissionStatus};
 use gauntlet_spine::trace;
 use gauntlet_stats::Record;
 use gauntlet_stats::retirement::{Policy, Reason};
@@ -65,6 +65,10 @@ async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut PriorRe
                 format!("after {} battles it is not among the {} leaders", record.battles(), policy.leaders)
             }
         };
+        let names = shared.intake.clone().list_names(ListNamesRequest {}).await?.into_inner().names;
+        if names.iter().any(|name| name.needs(&entry.id)) {
+            continue;
+        }
         let (id, cause) = (entry.id.clone(), format!("retired by the {name} board: {why}"));
         let (mut intake, request) = (shared.intake.clone(), DeactivateSubmissionRequest { id, cause, by_policy: true });
         intake.deactivate_submission(request).instrument(trace::resume("retire", &entry.traceparent)).await?;

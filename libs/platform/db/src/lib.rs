@@ -5,7 +5,7 @@ mod lock;
 pub mod scratch;
 
 pub use location::{Args, Location};
-pub use lock::{Lock, alone};
+pub use lock::{Held, Lock, alone};
 use sea_orm::{Database, DatabaseConnection, DbErr};
 use sea_orm_migration::MigratorTrait;
 

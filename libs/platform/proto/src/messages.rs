@@ -96,6 +96,13 @@ impl SafetyCheck {
     }
 }
 
+impl StableName {
+    /// Whether the name points to the submission, or would roll back to it.
+    pub fn needs(&self, submission_id: &str) -> bool {
+        !submission_id.is_empty() && (self.champion == submission_id || self.previous == submission_id)
+    }
+}
+
 impl SubmissionStatus {
     pub fn has_ended(self) -> bool {
         matches!(self, Self::Failed | Self::TornDown)

@@ -12,6 +12,7 @@ mod http_error;
 mod layers;
 pub mod memory;
 pub mod metrics;
+pub mod names;
 pub mod openai;
 pub mod out_of_memory;
 pub mod process;

@@ -14,7 +14,7 @@ pub struct Rule {
 impl Rule {
     pub fn of(path: &str) -> Self {
         let (least, is_audited) = match path.strip_prefix("/gauntlet.v1.").and_then(|rpc| rpc.split_once("Service/")) {
-            Some(("Intake", "GetSubmission" | "WatchSubmission")) => (Role::Reader, false),
+            Some(("Intake", "GetName" | "GetSubmission" | "WatchSubmission")) => (Role::Reader, false),
             Some(("Access", "GetPlatformInfo") | ("Stress", "CompareReports")) => (Role::Reader, false),
             Some(("Intake", method)) if method.starts_with("List") => (Role::Reader, false),
             Some(("Ranking", "GetLeaderboard" | "GetVerdict" | "GetStanding" | "GetRatingHistory" | "ListBattles")) => {
@@ -29,7 +29,7 @@ impl Rule {
             Some(("Inference", _) | ("Intake", "PreviewSubmission") | ("Ranking", "Compare")) => {
                 (Role::Developer, false)
             }
-            // Intake checks who owns the submission. Pinning needs an admin, since it prevents retirement.
+            // Intake checks who owns the submission or the name. Pinning needs an admin, since it prevents retirement.
             Some((
                 "Intake",
                 "CreateSubmission"
@@ -37,6 +37,9 @@ impl Rule {
                 | "DeactivateSubmission"
                 | "RedeploySubmission"
                 | "ReadSubmissionArtifact"
+                | "Promote"
+                | "Rollback"
+                | "DeleteName"
                 | "TeardownSubmission",
             )) => (Role::Developer, true),
             Some((_, method)) => (Role::Admin, !method.starts_with("Get") && !method.starts_with("List")),

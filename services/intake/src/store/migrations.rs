@@ -6,7 +6,7 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2), Box::new(V3), Box::new(V4)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3), Box::new(V4), Box::new(V5)]
     }
 
     fn migration_table_name() -> DynIden {
@@ -91,5 +91,26 @@ impl MigrationTrait for V4 {
         let mut checks = Table::create();
         checks.table("safety_checks").col(big_pk_auto("sequence")).col(string("scorer")).col(blob("figures"));
         manager.create_table(checks).await
+    }
+}
+
+struct V5;
+
+impl MigrationName for V5 {
+    fn name(&self) -> &str {
+        "v5_names"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V5 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        let mut names = Table::create();
+        names.table("names").col(string("id").primary_key()).col(blob("brief")).col(blob("record"));
+        manager.create_table(names).await
     }
 }

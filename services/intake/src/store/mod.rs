@@ -1,7 +1,8 @@
-//! Intake's tables: submissions, their answers, and checks of safety scorers.
+//! Intake's tables: submissions, their answers, stable names, and checks of safety scorers.
 
 mod answers;
 mod migrations;
+mod names;
 mod safety_checks;
 
 use std::ops::Deref;
