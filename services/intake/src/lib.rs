@@ -9,6 +9,7 @@ mod grpc;
 mod lifecycle;
 mod pipeline;
 mod preview;
+mod profiling;
 mod promotion;
 mod reaper;
 mod repair;

@@ -203,11 +203,10 @@ impl Stages {
         Ok(relay.get_replica(client::within(CALL_TIMEOUT, GetReplicaRequest::default())).await?.into_inner().warnings)
     }
 
-    /// Whether a submission must be profiled on its own replica. A second would not fit, or with an external engine would
-    /// take minutes to start and the same GPUs again.
-    pub async fn has_no_copy(&self, id: &str) -> Result<bool, Status> {
-        let deployment = self.replicas.get(id).await?;
-        Ok(deployment.no_room_for_copy || deployment.spec.is_some_and(|spec| spec.has_external_engine()))
+    pub async fn is_profiled_in_place(&self, submission: &Submission) -> Result<bool, Status> {
+        let (own, all) =
+            (self.replicas.get(&submission.id).await?, client::deployments(&self.replicas.deployer()).await?);
+        Ok(crate::profiling::is_in_place(submission, &own, &all))
     }
 
     /// Whether a submission's replicas run on this process's machine. In doubt, they are taken to.
@@ -223,7 +222,7 @@ impl Stages {
         let request = RunProfileRequest {
             deployment_id: submission.id.clone(),
             budget_seconds: submission.spec.as_ref().and_then(|spec| spec.latency_budget_seconds),
-            in_place: self.has_no_copy(&submission.id).await?,
+            in_place: self.is_profiled_in_place(submission).await?,
         };
         reporter.follow(self.stress.clone().run_profile(request).await?).await
     }

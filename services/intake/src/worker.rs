@@ -93,7 +93,7 @@ impl Pipeline {
     /// Runs the stress check. A submission that can have no second replica is profiled too, before users can reach it.
     async fn check(&self, lease: &Lease, own: &mut Submission, reporter: &Reporter) -> Result<Detail, StageError> {
         let mut detail = self.stages.run(StageName::StressCheck, own, reporter).await?;
-        if own.latency_profile.is_none() && self.stages.has_no_copy(&own.id).await? {
+        if own.latency_profile.is_none() && self.stages.is_profiled_in_place(own).await? {
             match self.profile(lease, own, reporter).await {
                 Ok(_) => _ = detail.insert("profiled".into(), "before going live".into()),
                 // That does not keep it from going live. The profile's own stage tries again, and reports the cause.
