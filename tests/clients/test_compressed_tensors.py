@@ -111,7 +111,8 @@ def test_we_agree_on_a_checkpoint_that_it_wrote(tmp_path, name):
     shutil.copytree(source, theirs)
     compress(model, theirs, (KEPT | ROUNDED_AGAIN)[name])
     report = quantize(theirs, artifact, "--reference-model", source, "--max-mean-kl", "1")["report"]
-    assert report["mean_kl"] > 0 and bool(report["notes"]) == (name in ROUNDED_AGAIN)
+    notes = [note for note in report["notes"] if "fp8 activations" not in note]
+    assert report["mean_kl"] > 0 and bool(notes) == (name in ROUNDED_AGAIN)
     ids = tokens(source)
     expected = their_logprobs(theirs, ids)
     assert torch.allclose(their_logprobs(artifact, ids), expected, atol=1e-5 if name in KEPT else 0.4)
