@@ -14,8 +14,8 @@ use anyhow::Context;
 use clap::{CommandFactory, Parser, Subcommand};
 use commands::server::SubmissionArgs;
 use commands::{
-    battle, battles, board, campaign, chat, collect, compare, export, judge_check, keys, lifecycle, local, names, rate,
-    run, safety_check, stress, submissions, train, up,
+    battle, battles, board, campaign, chat, collect, compare, export, export_votes, judge_check, keys, lifecycle,
+    local, names, rate, run, safety_check, stress, submissions, train, up,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -121,9 +121,9 @@ enum Command {
     /// Print the ratings
     #[command(after_help = "Example:\n  gauntlet leaderboard --board human --control style --max-size 8B")]
     Leaderboard(board::LeaderboardArgs),
-    /// Export people's rated votes with their replies, as input for `rate` and `judge-check`
+    /// Export people's rated votes with their conversations, for `rate`, `judge-check`, `train-reward` or TRL
     #[command(after_help = "Example:\n  gauntlet export-votes votes.csv")]
-    ExportVotes(board::ExportVotesArgs),
+    ExportVotes(export_votes::ExportVotesArgs),
     /// Write all that is needed to serve a submission elsewhere: its weights, settings, reward model and model card
     #[command(after_help = "Example:\n  gauntlet export smol_v1 --out smol")]
     Export(export::ExportArgs),
@@ -238,7 +238,7 @@ impl Command {
             Self::Vote(args) => battle::vote(args, out).await,
             Self::Feedback(args) => board::feedback(args, out).await,
             Self::History(args) => board::history(args, out).await,
-            Self::ExportVotes(args) => board::export_votes(args, out).await,
+            Self::ExportVotes(args) => export_votes::export_votes(args, out).await,
             Self::Export(args) => export::export(args, out).await,
             Self::Promote(args) => names::promote(args, out).await,
             Self::Rollback(args) => names::rollback(args, out).await,

@@ -59,6 +59,43 @@ async fn sides_are_random_and_peoples_votes_make_a_board_of_their_own() {
 }
 
 #[tokio::test]
+async fn exported_votes_keep_their_whole_conversations_in_both_forms() {
+    let troupe = Troupe::start("first", &[], &["good", "bad"]).await;
+    let turns = [("Theo", "=1+1, \"é\"\n"), ("Mara", "Two"), ("Theo", "Why?")];
+    let chat = ChatRequest {
+        bot_name: "Mara".into(),
+        user_name: "Theo".into(),
+        memory: "Mara bakes.".into(),
+        chat_history: turns.map(|(sender, message)| Turn { sender: sender.into(), message: message.into() }).into(),
+        ..ChatRequest::default()
+    };
+    let mut preferred = Vec::new();
+    for outcome in [Outcome::Left, Outcome::Right, Outcome::Tie] {
+        let request = CreateBattleRequest { conversation: Some(chat.clone()) };
+        let blind = troupe.ranking().create_battle(request).await.unwrap().into_inner();
+        troupe.vote(&blind, outcome).await.unwrap();
+        preferred.push(if outcome == Outcome::Left { blind.left_reply } else { blind.right_reply });
+    }
+
+    let folder = tempfile::tempdir().unwrap();
+    let [sheet, lines] = ["votes.csv", "dpo.jsonl"].map(|name| folder.path().join(name));
+    succeed(troupe.command(&["export-votes"]).arg(&sheet)).await;
+    succeed(troupe.command(&["export-votes", "--trl"]).arg(&lines)).await;
+    let text = std::fs::read_to_string(&lines).unwrap();
+    let rows = Vec::from_iter(text.lines().map(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()));
+    assert_eq!(Vec::from_iter(rows.iter().map(|row| row["chosen"][0]["content"].as_str().unwrap())), preferred[..2]);
+    let roles = rows[0]["prompt"].as_array().unwrap().iter().map(|message| message["role"].as_str().unwrap());
+    assert!(roles.eq(["system", "user", "assistant", "user"]));
+    for file in [sheet, lines] {
+        let files = gauntlet_datafiles::votes::Files { votes: &file, pairs: None };
+        let read = gauntlet_datafiles::pairs::read(files).unwrap().content.remove(0).conversation.unwrap();
+        assert!(read.chat_history.iter().map(|turn| &turn.message).eq(turns.map(|turn| turn.1)), "{read:?}");
+        assert_eq!(read.memory, chat.memory);
+        succeed(gauntlet(&["rate", "--control", "length"]).arg(&file)).await;
+    }
+}
+
+#[tokio::test]
 async fn of_repeated_votes_one_counts_and_bad_requests_are_refused_by_name() {
     let troupe = Troupe::start("first", &[], &["good", "bad"]).await;
     let blind = troupe.battle("Hello").await.unwrap();

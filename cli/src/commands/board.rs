@@ -1,4 +1,4 @@
-//! `gauntlet leaderboard`, `history`, `feedback` and `export-votes`: the commands that read battle results.
+//! `gauntlet leaderboard`, `history` and `feedback`: the commands that read battle results.
 
 use std::path::PathBuf;
 
@@ -187,45 +187,19 @@ pub async fn feedback(FeedbackArgs { submission, export }: FeedbackArgs, out: Ou
     let id = &submission.id;
     let battles = submission.server.call(async |gateway| {
         gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
-        Ok(human_battles(gateway, id, true).await?)
+        Ok(with_feedback(gateway, id).await?)
     });
     view::battle::print_feedback(id, &battles.await?, export.as_deref(), out)
 }
 
 /// Fetches a submission's battles on the human board, or every submission's if `id` is empty.
-async fn human_battles(gateway: &Channel, id: &str, with_feedback: bool) -> Result<Vec<Battle>, Status> {
+async fn with_feedback(gateway: &Channel, id: &str) -> Result<Vec<Battle>, Status> {
     let page = async |page_token| {
         let (submission_id, board) = (id.into(), HUMAN_BOARD.into());
-        let request = ListBattlesRequest { page_token, submission_id, board, with_feedback, ..Default::default() };
+        let request =
+            ListBattlesRequest { page_token, submission_id, board, with_feedback: true, ..Default::default() };
         let page = gateway.ranking().list_battles(request).await?.into_inner();
         Ok((page.battles, page.next_page_token))
     };
     paging::all(&page).await
-}
-
-#[derive(clap::Args)]
-pub struct ExportVotesArgs {
-    /// The CSV file to write
-    file: PathBuf,
-    #[command(flatten)]
-    server: ServerArgs,
-}
-
-pub async fn export_votes(ExportVotesArgs { file, server }: ExportVotesArgs, out: Output) -> anyhow::Result<()> {
-    let battles = server.call(async |gateway| Ok(human_battles(gateway, "", false).await?)).await?;
-    let row = |battle: Battle| {
-        let [left, right] = battle.sides();
-        serde_json::json!({
-            "left": left.submission_id, "right": right.submission_id, "winner": battle.outcome().to_string().replace(' ', "_"),
-            "prompt": battle.last_turn.as_ref().map(|turn| &turn.message), "left_reply": left.reply, "right_reply": right.reply,
-        })
-    };
-    let has_a_vote = |battle: &Battle| battle.sides().iter().all(|side| side.error.is_empty());
-    let rated = battles.into_iter().filter(|battle| has_a_vote(battle) && battle.left_out.is_empty());
-    let rows = Vec::from_iter(rated.map(row));
-    view::sheet::export(Some(&file), &rows)?;
-    out.print(
-        || serde_json::json!({"votes": rows.len()}),
-        || format!("Votes written to {}: {}", file.display(), rows.len()),
-    )
 }

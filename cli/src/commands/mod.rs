@@ -6,6 +6,7 @@ pub mod chat;
 pub mod collect;
 pub mod compare;
 pub mod export;
+pub mod export_votes;
 mod follow;
 pub mod judge_check;
 pub mod keys;
