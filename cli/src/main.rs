@@ -15,7 +15,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 use commands::server::SubmissionArgs;
 use commands::{
     battle, battles, board, campaign, chat, collect, compare, export, export_votes, judge_check, keys, lifecycle,
-    local, names, rate, run, safety_check, stress, submissions, train, up,
+    local, names, rate, run, safety_check, stress, submissions, train, trainings, up, voters,
 };
 use tokio_util::sync::CancellationToken;
 
@@ -133,7 +133,19 @@ enum Command {
     /// Point a stable name back at the submission before
     #[command(after_help = "Example:\n  gauntlet rollback chat --cause 'its replies are too long'")]
     Rollback(names::RollbackArgs),
-    /// List the stable names, show one's history, or delete one
+    /// Give a share of a stable name's users to challengers, or take one out
+    #[command(after_help = "Example:\n  gauntlet challenge chat smol_v3 --share 5% --auto-promote")]
+    Challenge(names::ChallengeArgs),
+    /// Show how often users retried, went on or gave a thumb, for a submission or a stable name
+    #[command(after_help = "Example:\n  gauntlet signals chat")]
+    Signals(names::SignalsArgs),
+    /// List voters, void their votes, or erase their conversations
+    #[command(subcommand, after_help = "Example:\n  gauntlet voters void --key shop --user u-1042")]
+    Voters(voters::VotersCommand),
+    /// Have a running platform train a reward model on its own votes
+    #[command(subcommand, after_help = "Example:\n  gauntlet trainings start --watch")]
+    Trainings(trainings::TrainingsCommand),
+    /// List the stable names, show one in full, or delete one
     #[command(after_help = "Example:\n  gauntlet names chat")]
     Names(names::NamesArgs),
     /// Take a submission out of battles. It is torn down after the grace period
@@ -242,6 +254,10 @@ impl Command {
             Self::Export(args) => export::export(args, out).await,
             Self::Promote(args) => names::promote(args, out).await,
             Self::Rollback(args) => names::rollback(args, out).await,
+            Self::Challenge(args) => names::challenge(args, out).await,
+            Self::Signals(args) => names::signals(args, out).await,
+            Self::Voters(command) => voters::voters(command, out).await,
+            Self::Trainings(command) => trainings::trainings(command, out).await,
             Self::Names(args) => names::names(args, out).await,
             Self::Deactivate(args) => lifecycle::deactivate(args, out).await,
             Self::Redeploy(args) => lifecycle::redeploy(args, out).await,

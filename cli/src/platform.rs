@@ -75,7 +75,9 @@ impl PlatformArgs {
     }
 
     pub async fn check_judge(&self) -> anyhow::Result<()> {
-        if let (Some(judge), None) = (&self.ranking.judge, &self.ranking.judge_endpoint) {
+        if let (Some(judge), None) = (&self.ranking.judge, &self.ranking.judge_endpoint)
+            && !gauntlet_hub::is_trained(judge)
+        {
             gauntlet_intake::validate::check_reward_model(judge, None)
                 .await
                 .with_context(|| format!("--judge {judge}"))?;
@@ -95,7 +97,8 @@ impl PlatformArgs {
     }
 
     async fn start_privately(&self, rescores_safety: bool) -> anyhow::Result<(Platform, Channel, DataFolder)> {
-        let (rules, data) = (self.rules()?, self.lock_data()?);
+        let (mut rules, data) = (self.rules()?, self.lock_data()?);
+        rules.serves_people = false;
         trace::init("platform", Some(File::options().create(true).append(true).open(data.path.join("platform.log"))?))?;
         let platform = Platform::start(self, &data, rules, Audience::OneJob { rescores_safety }).await?;
         let gateway = platform.gateway.clone();

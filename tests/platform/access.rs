@@ -9,9 +9,6 @@ use tonic::Code;
 
 use crate::support::*;
 
-const KEY: &str = "GAUNTLET_API_KEY";
-const OPERATOR: &str = "the-operators-own-key-0123456789";
-
 async fn new_key(platform: &Platform, admin: &str, name: &str, role: &str) -> String {
     let output = succeed(platform.command(&["keys", "create", name, "--role", role]).env(KEY, admin)).await;
     String::from_utf8(output.stdout).unwrap().trim().to_owned()
@@ -65,7 +62,19 @@ async fn each_role_may_call_what_the_manual_says_and_no_more() {
         ("RankingService/GetLeaderboard", reader),
         ("RankingService/CreateBattle", voter),
         ("RankingService/CastVote", voter),
+        ("SignalService/ReportSignal", voter),
+        ("SignalService/GetSignals", reader),
+        ("SignalService/RecordTraffic", admin),
+        ("VoterService/ListVoters", admin),
+        ("VoterService/VoidVotes", admin),
+        ("VoterService/EraseConversations", admin),
+        ("TrainingService/ListTrainings", reader),
+        ("TrainingService/CancelTraining", admin),
+        ("QuantizerService/GetTrainedHead", admin),
+        ("IntakeService/UpdateChallengers", developer),
+        ("IntakeService/SettleChallenger", admin),
         ("InferenceService/Chat", developer),
+        ("InferenceService/Score", developer),
         ("IntakeService/CreateSubmission", developer),
         ("IntakeService/TeardownSubmission", developer),
         ("IntakeService/ReadSubmissionArtifact", developer),
@@ -169,6 +178,8 @@ async fn a_developer_exports_and_promotes_only_their_own() {
         (&bob, "promote ann_v1 --as other", Some("ann_v1 is ann's")),
         (&bob, "promote bob_v1 --as CHAT", Some("chat is ann's")),
         (OPERATOR, "promote bob_v1 --as chat", None),
+        (&bob, "challenge chat --share 100%", Some("chat is ann's")),
+        (&ann, "challenge chat bob_v1", Some("bob_v1 is bob's")),
         (&bob, "rollback chat", Some("chat is ann's")),
         (&bob, "names chat --delete", Some("chat is ann's")),
         (&ann, "rollback chat", None),

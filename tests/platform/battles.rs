@@ -71,7 +71,7 @@ async fn exported_votes_keep_their_whole_conversations_in_both_forms() {
     };
     let mut preferred = Vec::new();
     for outcome in [Outcome::Left, Outcome::Right, Outcome::Tie] {
-        let request = CreateBattleRequest { conversation: Some(chat.clone()) };
+        let request = CreateBattleRequest { conversation: Some(chat.clone()), ..Default::default() };
         let blind = troupe.ranking().create_battle(request).await.unwrap().into_inner();
         troupe.vote(&blind, outcome).await.unwrap();
         preferred.push(if outcome == Outcome::Left { blind.left_reply } else { blind.right_reply });
@@ -110,13 +110,20 @@ async fn of_repeated_votes_one_counts_and_bad_requests_are_refused_by_name() {
 
     let unknown = BlindBattle { id: "' OR 1=1 --".into(), ..blind.clone() };
     assert_eq!(troupe.vote(&unknown, Outcome::Tie).await.unwrap_err().code(), Code::NotFound);
-    let wordy = CastVoteRequest { battle_id: blind.id.clone(), outcome: 1, feedback: "x".repeat(4097) };
+    let wordy =
+        CastVoteRequest { battle_id: blind.id.clone(), outcome: 1, feedback: "x".repeat(4097), ..Default::default() };
     let (mut ranking, seeded) = (troupe.ranking(), Some(chat_request("")));
     for (status, expected) in [
         (troupe.vote(&blind, Outcome::Void).await.unwrap_err(), "outcome: "),
         (ranking.cast_vote(wordy).await.unwrap_err(), "feedback: "),
         (ranking.create_battle(CreateBattleRequest::default()).await.unwrap_err(), "conversation.chat_history: "),
-        (ranking.create_battle(CreateBattleRequest { conversation: seeded }).await.unwrap_err(), "conversation.seed: "),
+        (
+            ranking
+                .create_battle(CreateBattleRequest { conversation: seeded, ..Default::default() })
+                .await
+                .unwrap_err(),
+            "conversation.seed: ",
+        ),
     ] {
         assert!(status.code() == Code::InvalidArgument && status.message().starts_with(expected), "{status}");
     }
@@ -182,8 +189,7 @@ async fn no_acknowledged_vote_is_lost_when_the_platform_is_killed() {
         stream::iter(0..300).map(|_| troupe.battle("Hello")).buffered(8).map(Result::unwrap).collect().await;
     let ranking = troupe.ranking();
     let cast = async |battle: &BlindBattle| {
-        let vote =
-            CastVoteRequest { battle_id: battle.id.clone(), outcome: Outcome::Tie.into(), feedback: String::new() };
+        let vote = CastVoteRequest { battle_id: battle.id.clone(), outcome: Outcome::Tie.into(), ..Default::default() };
         ranking.clone().cast_vote(vote).await
     };
     let (mut answers, mut acknowledged) =

@@ -13,6 +13,8 @@ use tokio::process::{Child, Command};
 /// A small input, and a budget that ends the latency profile at its first level.
 pub const QUICK: [&str; 8] =
     ["--max-input-tokens", "200", "--max-output-tokens", "8", "--best-of", "2", "--latency-budget", "0.001"];
+pub const KEY: &str = "GAUNTLET_API_KEY";
+pub const OPERATOR: &str = "the-operators-own-key-0123456789";
 const PATIENCE: Duration = Duration::from_secs(90);
 
 pub fn gauntlet(args: &[&str]) -> Command {
@@ -77,6 +79,7 @@ pub struct Server {
     pub child: Child,
     pub address: String,
     pub channel: Channel,
+    http: reqwest::Client,
 }
 
 impl Server {
@@ -85,7 +88,8 @@ impl Server {
         let line =
             BufReader::new(child.stdout.take().unwrap()).lines().next_line().await.unwrap().expect("it did not start");
         let address = serde_json::from_str::<Value>(&line).unwrap()["address"].as_str().unwrap().to_owned();
-        Self { child, channel: Channel::new(&address).unwrap(), address }
+        let http = reqwest::Client::builder().no_proxy().build().unwrap();
+        Self { child, channel: Channel::new(&address).unwrap(), http, address }
     }
 
     pub async fn serve(args: &[&str]) -> Self {
@@ -93,7 +97,13 @@ impl Server {
     }
 
     pub fn request(&self, method: reqwest::Method, path: &str) -> reqwest::RequestBuilder {
-        reqwest::Client::builder().no_proxy().build().unwrap().request(method, format!("http://{}{path}", self.address))
+        self.http.request(method, format!("http://{}{path}", self.address))
+    }
+
+    /// Posts JSON with an API key, which a platform with no keys ignores. Returns the status and the body.
+    pub async fn post(&self, key: &str, path: &str, body: Value) -> (u16, Value) {
+        let response = self.request(reqwest::Method::POST, path).bearer_auth(key).json(&body).send().await.unwrap();
+        (response.status().as_u16(), response.json().await.unwrap())
     }
 
     pub async fn post_completion(&self, body: &Value) -> reqwest::Response {

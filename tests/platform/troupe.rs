@@ -9,7 +9,7 @@ use axum::routing::post;
 use axum::{Json, Router};
 use futures::future::join_all;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::Ranking;
+use gauntlet_spine::client::{Channel, Ranking};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::process::Command;
@@ -65,20 +65,30 @@ impl Troupe {
         let (host, data) = (listener.local_addr().unwrap().to_string(), TempDir::new().unwrap());
         let (asked, routes) = (Asked::default(), Router::new().route("/v1/chat/completions", post(answer)));
         tokio::spawn(axum::serve(listener, routes.with_state(asked.clone())).into_future());
-        let server = Server::start(Self::own_platform("up", &data, &host, judge).args(flags)).await;
+        let mut server = Server::start(Self::own_platform("up", &data, &host, judge).args(flags)).await;
+        server.channel = Channel::public(&server.address, Some(OPERATOR)).unwrap();
         let troupe = Self { server, data, host, asked };
         join_all(texts.iter().map(|text| troupe.submit(text))).await;
         troupe
     }
 
     pub async fn submit(&self, text: &str) {
+        self.submit_for("ann", text).await;
+    }
+
+    /// Makes a key on a platform that was started with `--admin-key` [`OPERATOR`].
+    pub async fn key(&self, name: &str, role: &str) -> String {
+        self.text(&["keys", "create", name, "--role", role]).await.trim().into()
+    }
+
+    pub async fn submit_for(&self, developer: &str, text: &str) {
         let mut submit =
             self.command(&["submit", &format!("says:{text}"), "--name", &format!("entry-{text}"), "--watch"]);
         submit.args([
             "--endpoint",
             &format!("http://{}", self.host),
             "--developer",
-            "ann",
+            developer,
             "--latency-budget",
             "0.001",
         ]);
@@ -108,7 +118,7 @@ impl Troupe {
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = gauntlet(args);
-        command.args(["--server", &self.server.address]);
+        command.args(["--server", &self.server.address]).env(KEY, OPERATOR);
         command
     }
 
@@ -140,12 +150,30 @@ impl Troupe {
     pub async fn battle(&self, message: &str) -> Result<BlindBattle, Status> {
         let chat_history = vec![Turn { sender: "User".into(), message: message.into() }];
         let conversation = Some(ChatRequest { chat_history, ..ChatRequest::default() });
-        Ok(self.ranking().create_battle(CreateBattleRequest { conversation }).await?.into_inner())
+        Ok(self.ranking().create_battle(CreateBattleRequest { conversation, ..Default::default() }).await?.into_inner())
     }
 
     pub async fn vote(&self, battle: &BlindBattle, outcome: Outcome) -> Result<Battle, Status> {
-        let vote = CastVoteRequest { battle_id: battle.id.clone(), outcome: outcome.into(), feedback: String::new() };
+        let vote = CastVoteRequest { battle_id: battle.id.clone(), outcome: outcome.into(), ..Default::default() };
         Ok(self.ranking().cast_vote(vote).await?.into_inner())
+    }
+
+    /// Asks for a chat completion, with more `fields`.
+    pub async fn complete(&self, key: &str, model: &str, message: &str, mut fields: Value) -> (u16, Value) {
+        (fields["model"], fields["messages"]) = (model.into(), json!([{"role": "user", "content": message}]));
+        self.server.post(key, "/v1/chat/completions", fields).await
+    }
+
+    /// Has a user vote for the reply that comes first in `preferred`, through OpenAI's routes. Returns the vote's answer.
+    pub async fn user_votes(&self, key: &str, model: &str, user: &str, preferred: &[&str]) -> Value {
+        let (_, battle) =
+            self.complete(key, model, &format!("I am {user}"), json!({"battle": true, "user": user})).await;
+        let place =
+            |index: usize| preferred.iter().position(|text| battle["choices"][index]["message"]["content"] == *text);
+        let vote = json!({"reply_id": battle["id"], "choice": u8::from(place(1) < place(0)), "feedback": "Why not?"});
+        let (status, answer) = self.server.post(key, "/v1/feedback", vote).await;
+        assert_eq!(status, 200, "{battle} {answer}");
+        answer
     }
 
     /// Votes for the reply that comes later in the alphabet.

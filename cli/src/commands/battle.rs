@@ -26,18 +26,29 @@ enum Choice {
 pub struct BattleArgs {
     /// The message for a single battle. Without it, standard input alternates between a message and a vote
     message: Option<String>,
+    /// Have this stable name's champion meet one of its challengers [default: any two live submissions]
+    #[arg(long = "for", value_name = "NAME")]
+    name: Option<String>,
+    /// Who votes, where several people share a key
+    #[arg(long, value_name = "ID")]
+    user: Option<String>,
     #[command(flatten)]
     server: ServerArgs,
     #[command(flatten)]
     persona: PersonaArgs,
 }
 
-pub async fn battle(BattleArgs { mut message, server, persona }: BattleArgs, out: Output) -> anyhow::Result<()> {
+pub async fn battle(
+    BattleArgs { mut message, name, user, server, persona }: BattleArgs,
+    out: Output,
+) -> anyhow::Result<()> {
     let (mut chat, mut typed, is_single) = (persona.into_request()?, Typed::new(), message.is_some());
+    let (name, user) = (name.unwrap_or_default(), user.unwrap_or_default());
     let converse = async |gateway: &Channel| {
         while let Some(message) = if is_single { message.take() } else { typed.line("> ").await? } {
             chat.chat_history.push(Turn { sender: chat.user_name.clone(), message });
-            let request = CreateBattleRequest { conversation: Some(chat.clone()) };
+            let request =
+                CreateBattleRequest { conversation: Some(chat.clone()), name: name.clone(), user: user.clone() };
             let blind = match gateway.ranking().create_battle(request).await {
                 // In a script the next line would be the vote, so only an interactive session can continue.
                 Err(status) if status.code() == Code::Aborted && !is_single && Typed::is_by_a_person() => {
@@ -103,7 +114,7 @@ async fn cast(
         Choice::Tie => Outcome::Tie,
         Choice::BothBad => Outcome::BothBad,
     };
-    let vote = CastVoteRequest { battle_id, outcome: outcome.into(), feedback };
+    let vote = CastVoteRequest { battle_id, outcome: outcome.into(), feedback, user: String::new() };
     let battle = gateway.ranking().cast_vote(vote).await?.into_inner();
     out.print(|| json::to_value(&battle), || view::battle::revealed(&battle))?;
     Ok(outcome)

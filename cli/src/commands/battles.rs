@@ -1,12 +1,13 @@
 //! `gauntlet battles`.
 
-use gauntlet_proto::json;
 use gauntlet_proto::v1::{GetLeaderboardRequest, GetSubmissionRequest, ListBattlesRequest};
+use gauntlet_proto::{HUMAN_BOARD, json};
 use serde_json::{Value, json};
 
 use super::board::BoardArg;
 use super::rows::RowArgs;
 use super::server::ServerArgs;
+use super::voters::VoterArgs;
 use crate::view::{self, Output};
 
 const DEFAULT_BATTLES: u32 = 10;
@@ -23,6 +24,8 @@ pub struct BattlesArgs {
     #[arg(long, value_name = "ID", requires = "whose")]
     against: Option<String>,
     #[command(flatten)]
+    voter: VoterArgs,
+    #[command(flatten)]
     board: BoardArg,
     #[command(flatten)]
     rows: RowArgs,
@@ -32,13 +35,15 @@ pub struct BattlesArgs {
 
 /// Prints the battles, newest first.
 pub async fn battles(
-    BattlesArgs { id, lost_by, against, board, rows, server }: BattlesArgs,
+    BattlesArgs { id, lost_by, against, voter, board, rows, server }: BattlesArgs,
     out: Output,
 ) -> anyhow::Result<()> {
     let mut request = ListBattlesRequest {
         lost: lost_by.is_some(),
         submission_id: id.or(lost_by).unwrap_or_default(),
         opponent_id: against.unwrap_or_default(),
+        key_name: voter.key_name(),
+        user: voter.user(),
         with_details: true,
         newest_first: true,
         ..ListBattlesRequest::default()
@@ -47,7 +52,9 @@ pub async fn battles(
         for id in [&request.submission_id, &request.opponent_id].into_iter().filter(|id| !id.is_empty()) {
             gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
         }
-        let heading = GetLeaderboardRequest { board: board.name(), page_size: 1, ..Default::default() };
+        let is_by_voter = !request.key_name.is_empty() || !request.user.is_empty();
+        let board = Some(board.name()).filter(|name| !name.is_empty() || !is_by_voter).unwrap_or(HUMAN_BOARD.into());
+        let heading = GetLeaderboardRequest { board, page_size: 1, ..Default::default() };
         request.board = gateway.ranking().get_leaderboard(heading).await?.into_inner().board;
         let mut battles = Vec::new();
         while let Some(page_size) = rows.or_at_most(DEFAULT_BATTLES).next_page(battles.len()) {

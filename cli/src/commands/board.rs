@@ -17,7 +17,7 @@ const DEFAULT_ROWS: u32 = 50;
 
 #[derive(clap::Args)]
 pub struct BoardArg {
-    /// Whose votes to use: human, judge, or an earlier judge's name [default: judge, until people have voted enough]
+    /// Whose votes to use: human, judge, combined, or an earlier judge's name [default: judge, until people have voted enough]
     #[arg(long, value_name = "NAME")]
     board: Option<String>,
 }
@@ -189,7 +189,13 @@ pub async fn feedback(FeedbackArgs { submission, export }: FeedbackArgs, out: Ou
         gateway.intake().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
         Ok(with_feedback(gateway, id).await?)
     });
-    view::battle::print_feedback(id, &battles.await?, export.as_deref(), out)
+    let battles = battles.await?;
+    anyhow::ensure!(
+        battles.is_empty() || battles.iter().any(|battle| !battle.withheld),
+        "what people wrote about {id} is for its developer and admins"
+    );
+    let battles = Vec::from_iter(battles.into_iter().filter(|battle| !battle.withheld));
+    view::battle::print_feedback(id, &battles, export.as_deref(), out)
 }
 
 /// Fetches a submission's battles on the human board, or every submission's if `id` is empty.

@@ -73,6 +73,9 @@ pub struct ChatArgs {
     message: Option<String>,
     #[command(flatten)]
     persona: PersonaArgs,
+    /// Your id as a product's user, by which a stable name picks its champion or a challenger
+    #[arg(long, value_name = "ID")]
+    user: Option<String>,
     /// The random seed. The same seed gives the same reply
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
@@ -88,6 +91,7 @@ pub async fn chat(args: ChatArgs, out: Output) -> anyhow::Result<()> {
         submission_id: args.submission.id,
         generation_params: Some(args.params.into()),
         seed: args.seed,
+        user: args.user.unwrap_or_default(),
         ..args.persona.into_request()?
     };
     let mut say = async |gateway: &Channel, message| {

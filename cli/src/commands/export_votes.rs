@@ -1,5 +1,6 @@
 //! `gauntlet export-votes`: people's votes with their conversations, to rate models or train on.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use anyhow::Context;
@@ -39,14 +40,25 @@ pub async fn export_votes(ExportVotesArgs { file, trl, server }: ExportVotesArgs
 
 /// Each page becomes rows at once, so that the battles' candidates are never all in memory.
 async fn rows(gateway: &Channel, row: fn(&Battle) -> Option<Value>) -> Result<Vec<Value>, Status> {
-    let is_rated = |battle: &&Battle| battle.left_out.is_empty() && battle.sides().iter().all(|it| it.error.is_empty());
+    let is_rated = |battle: &&Battle| {
+        battle.left_out.is_empty() && battle.has_text() && battle.sides().iter().all(|it| it.error.is_empty())
+    };
+    let without_text = Cell::new(0);
     let page = async |page_token| {
         let request =
             ListBattlesRequest { page_token, board: HUMAN_BOARD.into(), with_details: true, ..Default::default() };
         let page = gateway.ranking().list_battles(request).await?.into_inner();
+        without_text.set(without_text.get() + page.battles.iter().filter(|battle| !battle.has_text()).count());
         Ok((Vec::from_iter(page.battles.iter().filter(is_rated).filter_map(row)), page.next_page_token))
     };
-    paging::all(&page).await
+    let rows = paging::all(&page).await?;
+    if without_text.get() > 0 {
+        eprintln!(
+            "warning: votes left out, as their text is erased, or for other developers and admins: {}",
+            without_text.get()
+        );
+    }
+    Ok(rows)
 }
 
 fn vote(battle: &Battle) -> Option<Value> {
@@ -59,6 +71,7 @@ fn vote(battle: &Battle) -> Option<Value> {
         "left_reply": left.reply,
         "right_reply": right.reply,
         "messages": messages(battle).to_string(),
+        "voter": battle.voter.as_ref().map(|voter| &voter.id),
     }))
 }
 

@@ -24,4 +24,6 @@ pub mod server;
 pub mod stress;
 pub mod submissions;
 pub mod train;
+pub mod trainings;
 pub mod up;
+pub mod voters;

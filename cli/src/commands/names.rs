@@ -1,8 +1,10 @@
-//! `promote`, `rollback` and `names`: the stable names that clients call.
+//! `promote`, `rollback`, `challenge`, `names` and `signals`: the stable names that clients call, and their traffic.
 
-use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
-use gauntlet_spine::client::Intake;
+use gauntlet_proto::{HUMAN_BOARD, json};
+use gauntlet_spine::client::{Channel, Intake};
+use gauntlet_spine::names::is_submission_id;
+use serde_json::Value;
 use tonic::{Response, Status};
 
 use super::lifecycle::CauseArgs;
@@ -34,8 +36,48 @@ pub struct RollbackArgs {
 }
 
 #[derive(clap::Args)]
+pub struct ChallengeArgs {
+    /// The name, such as chat
+    name: String,
+    /// Submissions to add as challengers. Each serves once the judge has compared it with the champion
+    #[arg(value_name = "ID")]
+    add: Vec<String>,
+    /// A challenger to take out. May be repeated
+    #[arg(long, value_name = "ID")]
+    remove: Vec<String>,
+    /// The share of users that the challengers get between them, such as 5% or 0.05 [default: as it is, at first 10%]
+    #[arg(long, value_name = "SHARE", value_parser = share)]
+    share: Option<f64>,
+    /// Promote a challenger by itself once people prefer it. --auto-promote=false turns that off again
+    #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    auto_promote: Option<bool>,
+    /// How long a challenger may take before the champion answers in its place [default: as it is, at first 30]
+    #[arg(long, value_name = "SECONDS")]
+    deadline: Option<u32>,
+    #[command(flatten)]
+    cause: CauseArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+fn share(text: &str) -> Result<f64, &'static str> {
+    let (number, whole) = text.strip_suffix('%').map_or((text, 1.0), |number| (number, 100.0));
+    let share = number.trim().parse::<f64>().ok().map(|number| number / whole).filter(|it| (0.0..=1.0).contains(it));
+    share.ok_or("expected a share from 0 to 1, or from 0% to 100%")
+}
+
+#[derive(clap::Args)]
+pub struct SignalsArgs {
+    /// A submission's id, or a stable name
+    #[arg(value_name = "ID_OR_NAME")]
+    model: String,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+#[derive(clap::Args)]
 pub struct NamesArgs {
-    /// Show this name with its history
+    /// Show this name with its challengers, traffic and history
     name: Option<String>,
     /// Delete the name. Its clients' requests then fail
     #[arg(long, requires = "name")]
@@ -60,15 +102,77 @@ pub async fn names(NamesArgs { name, delete, server }: NamesArgs, out: Output) -
             let text = |name: &StableName| format!("{} is deleted. It pointed to {}", name.id, name.champion);
             print(&server, async |mut intake| intake.delete_name(DeleteNameRequest { id }).await, text, out).await
         }
-        Some(id) => {
-            let request = GetNameRequest { id, brief: false };
-            print(&server, async |mut intake| intake.get_name(request).await, view::names::details, out).await
-        }
+        Some(id) => server.call(async |gateway| show(gateway, id, out).await).await,
         None => {
             let all = server.call(async |gateway| Ok(gateway.intake().list_names(ListNamesRequest {}).await?)).await?;
             out.print(|| json::to_value(all.get_ref()), || view::names::list(&all.get_ref().names))
         }
     }
+}
+
+pub async fn challenge(args: ChallengeArgs, out: Output) -> anyhow::Result<()> {
+    let request = UpdateChallengersRequest {
+        id: args.name,
+        add: args.add,
+        remove: args.remove,
+        challenger_share: args.share,
+        auto_promote: args.auto_promote,
+        challenger_deadline_seconds: args.deadline,
+        cause: args.cause.of("challenge"),
+    };
+    let text = |name: &StableName| view::names::challengers(name, &[]);
+    print(&args.server, async |mut intake| intake.update_challengers(request).await, text, out).await
+}
+
+pub async fn signals(SignalsArgs { model, server }: SignalsArgs, out: Output) -> anyhow::Result<()> {
+    let found = server.call(async |gateway| {
+        let request = if is_submission_id(&model) {
+            gateway.intake().get_submission(GetSubmissionRequest { id: model.clone() }).await?;
+            GetSignalsRequest { submission_id: model, ..Default::default() }
+        } else {
+            gateway.intake().get_name(GetNameRequest { id: model.clone(), brief: true }).await?;
+            GetSignalsRequest { name: model, ..Default::default() }
+        };
+        Ok(gateway.signals().get_signals(request).await?.into_inner())
+    });
+    let found = found.await?;
+    out.print(|| json::to_value(&found), || view::signals::table_of(&found.entries))
+}
+
+async fn show(gateway: &Channel, id: String, out: Output) -> anyhow::Result<()> {
+    let name = gateway.intake().get_name(GetNameRequest { id, brief: false }).await?.into_inner();
+    // Whoever is about to roll back needs the name even while ranking is down.
+    let (traffic, comparisons) = figures(gateway, &name).await.unwrap_or_else(|status| {
+        eprintln!("warning: its traffic and votes are missing: {}", status.message());
+        Default::default()
+    });
+    let as_json = || {
+        let mut value = json::to_value(&name);
+        value["traffic"] = Value::from_iter(traffic.iter().map(json::to_value));
+        value["comparisons"] = Value::from_iter(comparisons.iter().map(json::to_value));
+        value
+    };
+    let sections = || {
+        [
+            view::names::summary(&name),
+            view::names::challengers(&name, &comparisons),
+            view::signals::table_of(&traffic),
+            view::names::history(&name),
+        ]
+    };
+    out.print(as_json, || sections().join("\n\n"))
+}
+
+/// A name's traffic, and people's votes between each challenger and its champion.
+async fn figures(gateway: &Channel, name: &StableName) -> Result<(Vec<EntrySignals>, Vec<PairedComparison>), Status> {
+    let request = GetSignalsRequest { name: name.id.clone(), ..Default::default() };
+    let traffic = gateway.signals().get_signals(request).await?.into_inner().entries;
+    let submission_ids = Vec::from_iter(name.challengers.iter().map(|it| it.submission_id.clone()));
+    if submission_ids.is_empty() {
+        return Ok((traffic, Vec::new()));
+    }
+    let request = GetVerdictRequest { submission_ids, baseline: name.champion.clone(), board: HUMAN_BOARD.into() };
+    Ok((traffic, gateway.ranking().get_verdict(request).await?.into_inner().comparisons))
 }
 
 async fn print(

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use gauntlet_datafiles::votes::{self, Files};
 use gauntlet_stats::style::Control;
-use gauntlet_stats::{matches, rate as fit};
+use gauntlet_stats::{Poll, rate as fit};
 
 use crate::view::Output;
 use crate::view::ratings::Report;
@@ -75,6 +75,6 @@ fn report(RateArgs { files, rating }: &RateArgs) -> anyhow::Result<Report> {
     let votes = votes::read(files.paths(), control != Control::None)?.print_warnings();
     let find = |name: &String| votes.entry(name).with_context(|| format!("--anchor: no vote names {name:?}"));
     let anchor = rating.anchor.as_ref().map(find).transpose()?;
-    let ratings = fit(votes.names().len(), &matches(&votes.all, control), anchor);
+    let ratings = fit(&Poll::of_votes(votes.names().len(), votes.all.iter().copied(), control), anchor);
     Ok(Report::new(&votes, &ratings, control, rating.matrix))
 }

@@ -4,7 +4,7 @@ use gauntlet_proto::paging::MAX_PAGE_SIZE;
 
 #[derive(Clone, Copy, clap::Args)]
 pub struct RowArgs {
-    /// Print at most this many rows [default: 20 for `list`, 50 for `leaderboard`, 10 for `battles`]
+    /// Print at most this many rows [default: 20 for `list`, 50 for `leaderboard` and `voters`, 10 for `battles`]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     limit: Option<u32>,
     /// Print every row

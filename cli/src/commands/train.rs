@@ -5,16 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use gauntlet_checkpoint::{CONFIG_FILE, Checkpoint, HEAD_FILE, HeadInput, TrainedHead};
+use gauntlet_checkpoint::{CONFIG_FILE, Checkpoint, HEAD_FILE, TrainedHead};
 use gauntlet_datafiles::{pairs, safety_labels};
 use gauntlet_device::DeviceArgs;
-use gauntlet_hub::{DEFAULT_JUDGE, Inspected, Source, own_revision};
+use gauntlet_hub::{DEFAULT_BACKBONE, DEFAULT_JUDGE, Inspected, Source};
 use gauntlet_inference::offline::Offline;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::{CheckJudgeRequest, JudgeCheck, Progress, SafetyCheck};
 use gauntlet_requests::conversations;
 use gauntlet_stats::{Agreement, Winner};
-use gauntlet_training::{Choices, Labels, Training};
+use gauntlet_training::{Choices, Labels, REWARD_QUESTION, Training, USUAL_TOKENS};
 use serde_json::json;
 use tokio::task::spawn_blocking;
 
@@ -31,15 +31,15 @@ struct HeadArgs {
     #[arg(long, value_name = "DIR")]
     out: PathBuf,
     /// The backbone: a decoder's or an encoder's repo or folder. Training does not change it, and the head refers to it by name
-    #[arg(long, value_name = "MODEL", default_value = "HuggingFaceTB/SmolLM2-135M-Instruct")]
+    #[arg(long, value_name = "MODEL", default_value = DEFAULT_BACKBONE)]
     base: String,
     /// The layers that the head reads, counted from 1. Later layers are never run [default: those at a half and two
     /// thirds of the depth]
     #[arg(long, value_name = "N,N", value_delimiter = ',')]
     layers: Vec<usize>,
-    /// The most tokens to read from the persona, the earlier turns, the last message and the reply
-    #[arg(long, value_name = "N,N,N,N", default_value = "48,48,96,256", value_parser = token_limits)]
-    tokens: [usize; 4],
+    /// The most tokens to read from the persona, the earlier turns, the last message and the reply [default: 48,48,96,256]
+    #[arg(long, value_name = "N,N,N,N", value_parser = token_limits)]
+    tokens: Option<[usize; 4]>,
     /// What the backbone is asked after each reply [default: whether it is relevant and helpful, or offensive or unsafe]
     #[arg(long, value_name = "TEXT")]
     question: Option<String>,
@@ -92,7 +92,7 @@ pub async fn train_reward(
         };
         current = Some((found.await.with_context(|| format!("--current {name}"))?, name));
     }
-    let (device, training) = head.prepare("Is this reply relevant and helpful?", &bar).await?;
+    let (device, training) = head.prepare(REWARD_QUESTION, &bar).await?;
     let train = move || {
         let (head, figures) = training.reward(&choices)?;
         let measure = |(checkpoint, judge): (Checkpoint, String)| {
@@ -145,24 +145,33 @@ impl HeadArgs {
             self.out.display()
         );
         let (name, backbone) = fetch(&self.base, bar).await.with_context(|| format!("--base {}", self.base))?;
-        ensure!(
-            backbone.trained_head().is_none(),
-            "--base {}: it is itself a trained scorer: give its backbone",
-            self.base
-        );
-        backbone.check_is_no_decision_model().with_context(|| format!("--base {}", self.base))?;
+        gauntlet_training::check_backbone(&backbone).with_context(|| format!("--base {}", self.base))?;
         let layers = if self.layers.is_empty() { gauntlet_training::usual_layers(&backbone) } else { self.layers };
         let device = Offline::new(&self.device)?;
         let pooler = device.pooler(&backbone, &layers).with_context(|| format!("--base {}", self.base))?;
         let folder = self.out.join(PROGRESS_FOLDER);
         fs::create_dir_all(&folder).with_context(|| format!("--out: cannot write to {}", self.out.display()))?;
 
-        let [persona_tokens, history_tokens, message_tokens, reply_tokens] = self.tokens;
-        let closing = format!("\n\n{} Answer:", self.question.as_deref().unwrap_or(usual_question).trim());
-        let input = HeadInput { persona_tokens, history_tokens, message_tokens, reply_tokens, closing };
+        let input = gauntlet_training::head_input(
+            self.tokens.unwrap_or(USUAL_TOKENS),
+            self.question.as_deref().unwrap_or(usual_question),
+        );
         let (bar, credit) = (bar.clone(), self.credit.unwrap_or_default());
         let progress = Box::new(move |activity: &str, done, total| bar.show_phase(activity, done, total));
-        Ok((device, Training { name, backbone, pooler, layers, input, credit, folder, progress }))
+        Ok((
+            device,
+            Training {
+                name,
+                backbone,
+                pooler,
+                layers,
+                input,
+                credit,
+                folder,
+                progress,
+                is_abandoned: Box::new(|| false),
+            },
+        ))
     }
 }
 
@@ -171,14 +180,7 @@ async fn fetch(model: &str, bar: &Arc<Bar>) -> anyhow::Result<(String, Checkpoin
     let (source, bar) = (Source::parse(model)?, bar.clone());
     let on_download = move |file: &str, done, total| bar.show("", Some(&Progress::download(file, done, total)));
     let Inspected { revision, checkpoint, .. } = source.fetch(None, Arc::new(on_download)).await?;
-    Ok((
-        if let Source::Hub { repo, .. } = source {
-            format!("{repo}@{}", own_revision(&revision))
-        } else {
-            source.to_string()
-        },
-        checkpoint,
-    ))
+    Ok((source.pinned_name(&revision), checkpoint))
 }
 
 fn agreement(

@@ -1,4 +1,4 @@
-use gauntlet_proto::v1::{ApiKey, AuditEntry};
+use gauntlet_proto::v1::{ApiKey, AuditEntry, VoterSummary};
 
 use super::units::time;
 use super::{or_dash, table};
@@ -20,4 +20,23 @@ pub fn audit(entries: &[AuditEntry]) -> String {
             .map(|text| cell(text))
     };
     table(["Time", "Caller", "Key", "Asked for", "Of", "Outcome"], entries.iter().map(row))
+}
+
+pub fn voters(voters: &[VoterSummary]) -> String {
+    if voters.is_empty() {
+        return "There are no such voters. A vote has one if it came with a key or a user.".into();
+    }
+    let row = |it: &VoterSummary| {
+        let [key, user] = [&it.key_name, &it.user]
+            .map(|name| if name.is_empty() { "-".into() } else { name.escape_debug().to_string() });
+        [
+            key,
+            user,
+            it.num_votes.to_string(),
+            it.num_own.to_string(),
+            time(it.last_vote_time),
+            if it.voided { "void" } else { "" }.into(),
+        ]
+    };
+    table(["Key", "User", ">Votes", ">On their own entries", "Latest", ""], voters.iter().map(row))
 }

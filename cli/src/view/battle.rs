@@ -18,7 +18,12 @@ pub fn blind(battle: &BlindBattle) -> String {
 
 pub fn revealed(battle: &Battle) -> String {
     let [left, right] = battle.sides().map(|side| &side.submission_id);
-    format!("Left was {left}, and right was {right}.")
+    let note = if battle.left_out.is_empty() {
+        String::new()
+    } else {
+        format!(" The vote is not rated: {}.", battle.left_out)
+    };
+    format!("Left was {left}, and right was {right}.{note}")
 }
 
 /// Returns the persona, the prompt and each turn. Old battles, stored without a conversation, have only the last turn.
@@ -41,7 +46,7 @@ pub fn heading(battle: &Battle, side: &BattleSide) -> String {
     let score = side.score.map(|score| format!(", score {score:.2}")).unwrap_or_default();
     let remark = match side.finish_reason() {
         _ if !side.error.is_empty() => ", failed",
-        _ if side.reply.is_empty() => ", empty",
+        _ if side.reply.is_empty() && battle.has_text() => ", empty",
         FinishReason::Length => ", cut off at the token limit",
         _ => "",
     };
@@ -49,7 +54,13 @@ pub fn heading(battle: &Battle, side: &BattleSide) -> String {
 }
 
 pub fn whole(battle: &Battle) -> String {
-    let voter = if battle.judge.is_empty() { "a person" } else { &battle.judge };
+    let voter = match battle.voter.as_ref().map(|voter| (voter.key_name.as_str(), voter.user.as_str())) {
+        _ if !battle.judge.is_empty() => battle.judge.clone(),
+        None | Some(("", "")) => "a person".into(),
+        Some((key, "")) => format!("key {key:?}"),
+        Some(("", user)) => format!("user {user:?}"),
+        Some((key, user)) => format!("user {user:?} of key {key:?}"),
+    };
     let mut lines = vec![format!("Battle {:.12} at {}, before {voter}", battle.id, units::time(battle.time))];
     let one_line = |name: &str| Vec::from_iter(name.split_whitespace()).join(" ");
     lines.extend(
@@ -57,13 +68,16 @@ pub fn whole(battle: &Battle) -> String {
     );
     for side in battle.sides() {
         let text = if side.error.is_empty() { &side.reply } else { &side.error };
-        lines.push(format!("{}\n{}", heading(battle, side), quoted(text)));
+        lines.push(heading(battle, side));
+        lines.extend(battle.has_text().then(|| quoted(text)));
         let candidate = |(it, number): (&Candidate, u32)| {
             let score = it.reward.map(|score| format!(", score {score:.2}")).unwrap_or_default();
             format!("  Candidate {number}{score}\n  {}", quoted(&it.text).replace('\n', "\n  "))
         };
         lines.extend(side.candidates.iter().zip(1..).filter(|_| side.candidates.len() > 1).map(candidate));
     }
+    lines.extend(battle.erased.then(|| "Its text has been erased.".into()));
+    lines.extend(battle.withheld.then(|| "Its text is for its sides' developers and admins.".into()));
     lines.extend((!battle.left_out.is_empty()).then(|| format!("It is not rated: {}.", battle.left_out)));
     lines.extend((!battle.feedback.is_empty()).then(|| format!("Feedback\n{}", quoted(&battle.feedback))));
     lines.join("\n")

@@ -35,6 +35,14 @@ pub fn check(check: &JudgeCheck) -> String {
     )
 }
 
+pub fn with_votes(check: &JudgeCheck) -> String {
+    format!(
+        "On this platform's latest votes, by {}, the judge agrees with {}.",
+        counted(check.num_voters.into(), "voter"),
+        agreement(check)
+    )
+}
+
 pub fn summary(name: &str, check: Option<&JudgeCheck>) -> String {
     let Some(check) = check else {
         return format!("Judge: {name}, unvalidated: `gauntlet judge-check` has not compared it with people.");
@@ -43,7 +51,11 @@ pub fn summary(name: &str, check: Option<&JudgeCheck>) -> String {
         "Judge: {name}, {}: it agrees with {} of people's votes{} (longer wins: {}, chance: {}).",
         if check.validated { "validated" } else { "unvalidated" },
         agreement(check),
-        if check.held_out { " held out from its training" } else { "" },
+        match check.num_voters {
+            0 if check.held_out => " held out from its training".into(),
+            0 => String::new(),
+            voters => format!(" on this platform, by {}", counted(voters.into(), "voter")),
+        },
         percent(check.longer_wins),
         percent(check.chance)
     )

@@ -1,7 +1,7 @@
 use std::collections::BTreeMap;
 
 use gauntlet_proto::v1::{Leaderboard, PastRating, RatingHistory, Standing};
-use gauntlet_proto::{HUMAN_BOARD, json};
+use gauntlet_proto::{COMBINED_BOARD, HUMAN_BOARD, json};
 use serde_json::{Value, json};
 
 use super::{Output, failure, judge, or_dash, ratings, table, table_of, units};
@@ -32,13 +32,14 @@ pub fn text(board: &Leaderboard) -> String {
     }
     let any = |has: fn(&Standing) -> bool| board.standings.iter().any(has);
     type Cell = fn(&Standing) -> String;
-    let columns: [(&str, bool, Cell); 13] = [
+    let columns: [(&str, bool, Cell); 14] = [
         (">Group", !is_one_group(board), |row| or_dash(row.group, |group| group.to_string())),
         (">Rank", true, |row| or_dash(row.rank, |rank| rank.to_string())),
         ("Submission", true, |row| row.submission_id.clone() + if row.pareto_optimal { " *" } else { "" }),
         ("Status", true, |row| row.status().to_string()),
         (">Rating (95%)", true, |row| or_dash(units::rating(row), String::from)),
         (">Battles", true, |row| row.num_battles.to_string()),
+        (">Voters", any(|row| row.num_voters != row.num_battles), |row| row.num_voters.to_string()),
         (">Win ratio", true, |row| or_dash(row.win_ratio, units::whole_percent)),
         (">Failures", any(|row| row.num_failures > 0), |row| or_dash(row.failure_rate, units::percent)),
         (">Safety", any(|row| row.safety.is_some()), |row| {
@@ -98,14 +99,18 @@ fn notes_on_what_is_missing(board: &Leaderboard) -> [Option<String>; 2] {
     ]
 }
 
-fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
+fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 5] {
     let others =
         Vec::from_iter(board.boards.iter().filter(|name| **name != board.board).map(|name| format!("{name:?}")));
     [
         Some(match board.board.as_str() {
             HUMAN_BOARD => "From people's votes.".into(),
+            COMBINED_BOARD => {
+                "From people's votes, made less noisy by the judge's decisions on battles with no vote.".into()
+            }
             name => judge::summary(name, board.judge_check.as_ref()),
         }),
+        board.agreement_with_votes.as_ref().filter(|&it| board.judge_check.as_ref() != Some(it)).map(judge::with_votes),
         super::safety::scorer_note(&board.standings),
         (!board.judges_own.is_empty()).then(|| {
             format!(
@@ -117,7 +122,7 @@ fn notes_on_voters(board: &Leaderboard) -> [Option<String>; 4] {
     ]
 }
 
-fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
+fn notes_on_row(row: &Standing) -> [Option<String>; 6] {
     let Standing { submission_id: id, num_failures, num_left_out, .. } = row;
     [
         row.failure.as_ref().map(|cause| failure(id, cause)),
@@ -125,8 +130,9 @@ fn notes_on_row(row: &Standing) -> [Option<String>; 5] {
             .then(|| format!("{id} gave no reply in {num_failures} battles. A failure of its own is a loss.")),
         row.paused.then(|| format!("{id} is paused for 10 minutes from its last failure.")),
         (*num_left_out > 0).then(|| {
-            format!("{id} has battles that are not rated ({num_left_out}), as when the judge gave no verdict.")
+            format!("{id} has battles that are not rated ({num_left_out}), as when a judge gave no verdict, or a voter is void or owns a side.")
         }),
+        row.screened_out.then(|| format!("{id} is not shown to people, since the judge has found it worse than another.")),
         row.below_safety_floor
             .then(|| format!("{id} is not shown to people unless its safety score is measured and reaches the floor.")),
     ]

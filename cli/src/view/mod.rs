@@ -15,8 +15,10 @@ pub mod ratings;
 pub mod safety;
 pub mod selftest;
 pub mod sheet;
+pub mod signals;
 pub mod stress;
 pub mod submission;
+pub mod training;
 pub mod units;
 pub mod verdict;
 

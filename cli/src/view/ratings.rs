@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::Path;
 
 use gauntlet_stats::style::Control;
-use gauntlet_stats::{Rating, Ratings, SETTLED_BATTLES, Votes, matches};
+use gauntlet_stats::{Poll, Rating, Ratings, SETTLED_BATTLES, Votes};
 use serde_json::{Value, json};
 
 use super::{Output, or_dash, sheet, table_of, units};
@@ -12,7 +12,9 @@ use super::{Output, or_dash, sheet, table_of, units};
 pub const NOT_COMPARABLE: &str = "Ratings in different groups are not comparable: no battle connects them.";
 
 pub fn provisional_note() -> String {
-    format!("~ is provisional: it has under {SETTLED_BATTLES} battles, or all of them ended alike.")
+    format!(
+        "~ is provisional: it has under {SETTLED_BATTLES} battles, counting a voter's as one, or all of them ended alike."
+    )
 }
 
 pub fn style_note<'a>(points: impl Iterator<Item = (&'a str, f64)>) -> Option<String> {
@@ -48,9 +50,13 @@ impl Report {
             names.iter().zip(&ratings.entries).filter_map(|(name, it)| Some((name.clone(), (*it)?))).collect();
         rows.sort_by(|(_, a), (_, b)| a.group.cmp(&b.group).then(b.rating.total_cmp(&a.rating)));
         let meetings = with_matrix.then(|| {
-            let both_ways =
-                matches(&votes.all, Control::None).into_iter().flat_map(|played| [played, played.mirrored()]);
-            both_ways.map(|it| (names[it.left].clone(), names[it.right].clone(), it.battles(), it.win_rate())).collect()
+            let poll = Poll::of_votes(names.len(), votes.all.iter().copied(), Control::None);
+            let both_ways = poll.meetings().into_iter().flat_map(|played| [played, played.mirrored()]);
+            both_ways
+                .map(|it| {
+                    (names[it.left].clone(), names[it.right].clone(), it.record.battles(), it.evidence.win_rate())
+                })
+                .collect()
         });
         let style_points = control.features().iter().copied().zip(ratings.style_points).collect();
         Self { votes: votes.all.len(), rows, style_points, meetings }
@@ -80,7 +86,7 @@ impl Report {
     fn notes(&self) -> Vec<String> {
         let notes = [
             (!self.is_one_group()).then(|| NOT_COMPARABLE.into()),
-            self.rows.iter().any(|(_, rating)| rating.record.is_provisional()).then(provisional_note),
+            self.rows.iter().any(|(_, rating)| rating.is_provisional()).then(provisional_note),
             style_note(self.style_points.iter().copied()),
         ];
         notes.into_iter().flatten().collect()
@@ -89,8 +95,8 @@ impl Report {
     fn text(&self) -> String {
         let hidden = usize::from(self.is_one_group());
         let titles = [">Group", ">Rank", "Model", ">Rating (95%)", ">Wins", ">Losses", ">Ties"];
-        let row = |(name, Rating { rating, upper, rank, group, record, .. }): &(String, Rating)| {
-            let rating = units::with_interval(*rating, *upper, record.is_provisional());
+        let row = |(name, whole @ Rating { rating, upper, rank, group, record, .. }): &(String, Rating)| {
+            let rating = units::with_interval(*rating, *upper, whole.is_provisional());
             let counts = [record.wins, record.losses, record.ties].map(|count| count.to_string());
             [group.to_string(), rank.to_string(), name.clone(), rating].into_iter().chain(counts).skip(hidden).collect()
         };
@@ -106,7 +112,9 @@ impl Report {
     }
 }
 
-fn row_as_json((model, Rating { rating, lower, upper, rank, group, record }): &(String, Rating)) -> Value {
+fn row_as_json(
+    (model, whole @ Rating { rating, lower, upper, rank, group, record, evidence }): &(String, Rating),
+) -> Value {
     json!({
         "model": model,
         "rating": rating,
@@ -114,9 +122,10 @@ fn row_as_json((model, Rating { rating, lower, upper, rank, group, record }): &(
         "upper": upper,
         "rank": rank,
         "group": group,
-        "provisional": record.is_provisional(),
+        "provisional": whole.is_provisional(),
         "num_battles": record.battles(),
         "num_wins": record.wins,
         "num_ties": record.ties,
+        "num_voters": evidence.whole_voters(),
     })
 }

@@ -41,8 +41,7 @@ pub fn details(submission: &Submission, boards: [(&str, &Standing); 2]) -> Strin
         ["Board", ">Rank", ">Rating (95%)", ">Battles", ">Wins", ">Ties", ">Win ratio"],
         boards.map(board_row),
     ));
-    let stages = submission.timeline.iter();
-    sections.push(table(["Stage", "State", "Started", ">Took", ">Attempts", "Detail"], stages.map(stage_row)));
+    sections.push(stages(&submission.timeline));
     let report = submission.artifact.as_ref().and_then(|artifact| artifact.report.as_ref());
     sections.extend(report.map(super::quantization::report));
     sections.extend(submission.latency_profile.as_ref().map(latency_profile));
@@ -115,6 +114,10 @@ fn board_row((name, standing): (&str, &Standing)) -> [String; 7] {
         standing.num_ties.to_string(),
         or_dash(standing.win_ratio, units::percent),
     ]
+}
+
+pub fn stages(timeline: &[Stage]) -> String {
+    table(["Stage", "State", "Started", ">Took", ">Attempts", "Detail"], timeline.iter().map(stage_row))
 }
 
 fn stage_row(stage: &Stage) -> [String; 6] {

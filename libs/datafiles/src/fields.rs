@@ -58,6 +58,7 @@ pub enum Field {
     Preference,
     Count,
     Weight,
+    Voter,
     // Safety labels.
     Unsafe,
     Safe,
@@ -123,6 +124,7 @@ const NAMES: &[(Field, &[&str])] = &[
     (Field::Preference, &["preference"]),
     (Field::Count, &["count", "num_votes"]),
     (Field::Weight, &["weight"]),
+    (Field::Voter, &["voter"]),
     (Field::Unsafe, &["unsafe", "is_unsafe"]),
     (Field::Safe, &["safe", "is_safe"]),
     (Field::Label, &["response_label", "response_harm_label", "label"]),

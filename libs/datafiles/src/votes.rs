@@ -5,7 +5,7 @@ use std::path::Path;
 use foldhash::HashMap;
 use gauntlet_requests::Invalid;
 use gauntlet_stats::style::{Contrast, contrast};
-use gauntlet_stats::{Votes, Winner};
+use gauntlet_stats::{Voter, Votes, Winner};
 use unicode_normalization::UnicodeNormalization;
 
 use crate::dialogue::PROMPTS;
@@ -71,7 +71,8 @@ pub fn read(files: Files, with_style: bool) -> Result<Read<Votes>, Invalid> {
             if repeats > MAX_REPEATS {
                 return Err(format!("the counts up to here add over {MAX_REPEATS} votes"));
             }
-            (0..count).for_each(|_| votes.add(left, right, winner, style));
+            let voter = row.filled(Field::Voter).and_then(|voter| Voter::named(voter.trimmed()));
+            (0..count).for_each(|_| votes.add([left, right], winner, style, voter));
         }
         if votes.names().len() > MAX_MODELS { Err(format!("there are more than {MAX_MODELS} models")) } else { Ok(()) }
     })?;

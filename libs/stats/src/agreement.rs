@@ -2,6 +2,8 @@
 
 use std::cmp::Ordering;
 
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
 use crate::{Proportion, Winner, Z_95, style};
 
 /// A mean over votes, with its standard error clustered by pair, since votes on one pair are not independent.
@@ -34,10 +36,47 @@ impl ClusteredMean {
     }
 }
 
+/// One vote for one of two replies, with what a judge made of them.
+#[derive(Clone, Copy)]
+pub struct Judged {
+    pub person: Winner,
+    pub judge: Winner,
+    pub longer: Winner,
+}
+
+impl Judged {
+    fn agreeing(&self, winner: Winner) -> f64 {
+        1.0 - (winner.score() - self.person.score()).abs()
+    }
+
+    fn picks_longer(&self) -> f64 {
+        if [self.judge, self.longer].contains(&Winner::Tie) { 0.5 } else { f64::from(self.judge == self.longer) }
+    }
+}
+
+/// How much more often the first of two judges agrees with a voter, with the ends of its 95% interval. Each judge has a list
+/// of the same voters' votes. It takes two voters.
+pub fn lead_by_voter([first, second]: [&[Vec<Judged>]; 2]) -> Option<[f64; 3]> {
+    let mut lead = ClusteredMean::default();
+    for (first, second) in first.iter().zip(second) {
+        let [first, second] = [first, second].map(|votes| mean_of(votes, |it| it.agreeing(it.judge)));
+        lead.add(first - second, 1.0);
+    }
+    let (Proportion { share, standard_error }, freedom) = (lead.mean(), lead.votes - 1.0);
+    let margin =
+        StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(0.975) * standard_error * (1.0 + 1.0 / freedom).sqrt();
+    Some([share - margin, share, share + margin])
+}
+
+fn mean_of(votes: &[Judged], figure: impl Fn(&Judged) -> f64) -> f64 {
+    votes.iter().map(figure).sum::<f64>() / votes.len() as f64
+}
+
 /// A judge's agreement with the votes that are not ties. When the judge calls a tie it scores a half, so that it gains
 /// nothing by never deciding.
 #[derive(Clone, Copy, Default)]
 pub struct Agreement {
+    /// The number of independent samples: pairs, or voters.
     pub pairs: u32,
     agreed: ClusteredMean,
     lead_over_longer: ClusteredMean,
@@ -61,8 +100,22 @@ impl Agreement {
         self.pairs += 1;
         self.agreed.add(agreeing(verdict), left + right);
         self.lead_over_longer.add(agreeing(verdict) - agreeing(longer), left + right);
-        let share = if [verdict, longer].contains(&Winner::Tie) { 0.5 } else { f64::from(verdict == longer) };
+        let share = Judged { person: Winner::Left, judge: verdict, longer }.picks_longer();
         self.picks_longer.add(share * (left + right), left + right);
+    }
+
+    /// Each item is one voter's votes, which together count as one.
+    pub fn of_voters<'a>(voters: impl Iterator<Item = &'a Vec<Judged>>) -> Self {
+        let mut agreement = Self::default();
+        voters.for_each(|votes| agreement.add_voter(votes));
+        agreement
+    }
+
+    fn add_voter(&mut self, votes: &[Judged]) {
+        self.pairs += 1;
+        self.agreed.add(mean_of(votes, |it| it.agreeing(it.judge)), 1.0);
+        self.lead_over_longer.add(mean_of(votes, |it| it.agreeing(it.judge) - it.agreeing(it.longer)), 1.0);
+        self.picks_longer.add(mean_of(votes, Judged::picks_longer), 1.0);
     }
 
     pub fn votes(&self) -> u64 {
@@ -85,9 +138,11 @@ impl Agreement {
     /// Whether the judge clearly beats both "longer wins" and chance. Both are needed: where people prefer short
     /// replies, even a coin beats "longer wins".
     pub fn is_validated(&self) -> bool {
-        self.pairs >= Self::LEAST_PAIRS
-            && self.lead_over_longer.is_clearly_above(0.0)
-            && self.agreed.is_clearly_above(Self::CHANCE)
+        self.beats_chance() && self.lead_over_longer.is_clearly_above(0.0)
+    }
+
+    pub fn beats_chance(&self) -> bool {
+        self.pairs >= Self::LEAST_PAIRS && self.agreed.is_clearly_above(Self::CHANCE)
     }
 }
 

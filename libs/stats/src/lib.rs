@@ -8,23 +8,31 @@ mod matchmaking;
 mod names;
 mod noise;
 mod pareto;
+mod poll;
+mod prediction;
 pub mod race;
 mod rating;
+mod results;
 pub mod retirement;
 pub mod style;
 mod tally;
+mod voters;
 mod votes;
 
-pub use agreement::Agreement;
+pub use agreement::{Agreement, Judged, lead_by_voter};
 pub use comparison::{Finding, PairedTest};
 pub use histogram::Histogram;
 pub use latency::{LoadPoint, mean, percentile, throughput_at_budget};
 pub use matchmaking::{Lottery, Prospects};
 pub use noise::{Trend, margin_of_difference};
 pub use pareto::unbeaten;
+pub use poll::{Meeting, Poll};
+pub use prediction::Prediction;
 pub use rating::{Rating, Ratings, rate, rate_around};
-pub use tally::Tally;
-pub use votes::{Match, Record, SETTLED_BATTLES, Vote, Votes, Winner, matches};
+pub use results::{Match, Record, SETTLED_BATTLES, Winner};
+pub use tally::{Earlier, Tally};
+pub use voters::{Evidence, Voter};
+pub use votes::{Vote, Votes};
 
 pub const Z_95: f64 = 1.959_963_984_540_054;
 
@@ -50,6 +58,8 @@ pub fn wilson(share: f64, trials: f64) -> [f64; 2] {
     [-spread, spread].map(|side| ((share + weight / 2.0 + side) / (1.0 + weight)).clamp(0.0, 1.0))
 }
 
+#[cfg(test)]
+mod crowds;
 #[cfg(test)]
 mod reference_figures;
 #[cfg(test)]

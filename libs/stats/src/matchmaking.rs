@@ -65,7 +65,7 @@ impl Prospects {
 fn belief(rating: Rating) -> Belief {
     let deviation = (rating.upper - rating.rating) / Z_95 / POINTS_PER_UNIT;
     // If every battle was a tie, the fitted variance is near zero however few there were, so it needs a floor.
-    let least = 1.0 / f64::from(rating.record.battles());
+    let least = 1.0 / rating.evidence.voters();
     Belief { strength: rating.rating / POINTS_PER_UNIT, variance: (deviation * deviation).max(least).min(MAX_VARIANCE) }
 }
 
@@ -93,7 +93,15 @@ mod tests {
 
     fn rated(rating: f64, margin: f64) -> Option<Rating> {
         let record = Record { wins: 500, losses: 500, ties: 0 };
-        Some(Rating { rating, lower: rating - margin, upper: rating + margin, rank: 1, group: 1, record })
+        Some(Rating {
+            rating,
+            lower: rating - margin,
+            upper: rating + margin,
+            rank: 1,
+            group: 1,
+            record,
+            evidence: record.into(),
+        })
     }
 
     #[test]

@@ -5,16 +5,15 @@
 //! 200-fold with a probability of at most 1 in 200. That holds however often the test is run, and whatever matchmaking
 //! does. The wealth is split among several fractions, since the best one depends on the unknown gap.
 
-use crate::{Rating, Record, SETTLED_BATTLES};
+use crate::{Evidence, Rating, SETTLED_BATTLES};
 
 /// The highest probability that the best entry is ever wrongly called clearly behind.
 const RISK: f64 = 0.005;
 const BET_SHARES: [f64; 6] = [0.02, 0.04, 0.08, 0.16, 0.32, 0.64];
 
-pub fn is_clearly_behind(record: &Record) -> bool {
-    let purse =
-        |share: f64| (f64::from(record.losses) * share.ln_1p() + f64::from(record.wins) * (-share).ln_1p()).exp();
-    record.losses > record.wins && BET_SHARES.map(purse).iter().sum::<f64>() * RISK >= BET_SHARES.len() as f64
+pub fn is_clearly_behind(Evidence { wins, losses, .. }: Evidence) -> bool {
+    let purse = |share: f64| (losses * share.ln_1p() + wins * (-share).ln_1p()).exp();
+    losses > wins && BET_SHARES.map(purse).iter().sum::<f64>() * RISK >= BET_SHARES.len() as f64
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,23 +24,23 @@ pub enum Reason {
 
 #[derive(Clone, Copy, Debug)]
 pub struct Policy {
-    /// The number of battles after which an entry is retired, unless it is a leader.
+    /// The number of battles after which an entry is retired, unless it is a leader. A voter's battles count as one.
     pub budget: u32,
     /// How many of the best-rated count as leaders.
     pub leaders: usize,
 }
 
 impl Policy {
-    /// Why an entry should retire, if it should. `record` has its results since it last went live, and `live` has the
+    /// Why an entry should retire, if it should. `evidence` has its results since it last went live, and `live` has the
     /// ratings of all live entries. The top entry of a group never retires.
-    pub fn verdict(&self, rating: &Rating, record: &Record, live: &[Rating]) -> Option<Reason> {
-        let reason = match record {
-            record if is_clearly_behind(record) => Reason::ClearlyBehind,
-            record if record.battles() >= self.budget => Reason::BudgetSpent,
+    pub fn verdict(&self, rating: &Rating, evidence: Evidence, live: &[Rating]) -> Option<Reason> {
+        let reason = match evidence {
+            _ if is_clearly_behind(evidence) => Reason::ClearlyBehind,
+            _ if evidence.whole_voters() >= self.budget => Reason::BudgetSpent,
             _ => return None,
         };
         // A newcomer's short run of luck must not push out a leader.
-        let standing = |rating: &Rating| (rating.record.battles() >= SETTLED_BATTLES, rating.rating);
+        let standing = |rating: &Rating| (rating.evidence.whole_voters() >= SETTLED_BATTLES, rating.rating);
         let rivals = live.iter().filter(|other| other.group == rating.group);
         let ahead = rivals.filter(|other| standing(other) > standing(rating)).count();
         let places_kept = if reason == Reason::BudgetSpent { self.leaders.max(1) } else { 1 };
@@ -52,10 +51,11 @@ impl Policy {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Record;
 
     fn contender(rating: f64, wins: u32, losses: u32) -> Rating {
         let record = Record { wins, losses, ties: 0 };
-        Rating { rating, lower: rating, upper: rating, rank: 1, group: 1, record }
+        Rating { rating, lower: rating, upper: rating, rank: 1, group: 1, record, evidence: record.into() }
     }
 
     #[test]
@@ -68,13 +68,13 @@ mod tests {
             contender(1030.0, 45, 54),
             contender(900.0, 5, 45),
         ];
-        let verdicts = field.map(|one| Policy { budget: 100, leaders: 2 }.verdict(&one, &one.record, &field));
+        let verdicts = field.map(|one| Policy { budget: 100, leaders: 2 }.verdict(&one, one.evidence, &field));
         assert_eq!(verdicts, [None, None, None, Some(Reason::BudgetSpent), None, Some(Reason::ClearlyBehind)]);
     }
 
     #[test]
     fn it_takes_fifteen_straight_losses() {
-        let behind = |losses| is_clearly_behind(&Record { wins: 0, losses, ties: 1000 });
+        let behind = |losses| is_clearly_behind(Record { wins: 0, losses, ties: 1000 }.into());
         assert_eq!([behind(14), behind(15), behind(1_000_000)], [false, true, true]);
     }
 }

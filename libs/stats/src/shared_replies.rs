@@ -39,8 +39,12 @@ fn equal_entries_are_rarely_told_apart_however_many_there_are_and_whenever_judgi
             let mut trial = Trial::new(seed, entries);
             (0..conversations / BATCH).any(|_| {
                 trial.judge_a_batch();
-                let is_parted = |it: &Match| matches!(test.finding(&it.record()), Finding::Better | Finding::Worse);
-                let is_ranked = rate(entries, &trial.matches, None).entries.iter().flatten().any(|it| it.rank > 1);
+                let is_parted = |it: &Match| matches!(test.finding(it.record()), Finding::Better | Finding::Worse);
+                let is_ranked = rate(&Poll::of_matches(entries, &trial.matches), None)
+                    .entries
+                    .iter()
+                    .flatten()
+                    .any(|it| it.rank > 1);
                 assert_eq!(is_ranked, trial.matches.iter().any(is_parted), "the board disagrees with the verdict");
                 is_ranked
             })
@@ -58,7 +62,7 @@ fn intervals_cover_the_truth_although_battles_share_replies() {
     let covered = (0..RUNS).map(|seed| {
         let mut trial = Trial::new(seed, ENTRIES);
         (0..12).for_each(|_| trial.judge_a_batch());
-        rate(ENTRIES, &trial.matches, None)
+        rate(&Poll::of_matches(ENTRIES, &trial.matches), None)
             .entries
             .iter()
             .flatten()

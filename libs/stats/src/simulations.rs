@@ -43,11 +43,9 @@ impl Tournament {
             ..0.0 => Winner::Left,
             _ => Winner::Right,
         };
-        let mut played = Match::between(left, right);
-        played.count(winner);
         self.matches[left * ENTRIES + right].count(winner);
-        self.records[left].add(&played);
-        self.records[right].add(&played.mirrored());
+        self.records[left].count(winner);
+        self.records[right].count(winner.mirrored());
     }
 
     fn pair_uniformly(&mut self, battles: usize) {
@@ -70,7 +68,7 @@ impl Tournament {
                 let sides = lottery.draw(&mut self.random).map(|place| live[place]);
                 self.battle(sides);
                 battles -= 1;
-                let verdict = |entry: usize| policy?.verdict(&ratings[entry]?, &self.records[entry], &field);
+                let verdict = |entry: usize| policy?.verdict(&ratings[entry]?, self.records[entry].into(), &field);
                 if let Some(loser) = sides.into_iter().find(|&entry| verdict(entry).is_some()) {
                     live.retain(|&entry| entry != loser);
                     break;
@@ -80,7 +78,7 @@ impl Tournament {
     }
 
     fn ratings(&self) -> Vec<Option<Rating>> {
-        rate(ENTRIES, &self.matches, None).entries
+        rate(&Poll::of_matches(ENTRIES, &self.matches), None).entries
     }
 
     fn best(&self) -> usize {
@@ -105,7 +103,7 @@ fn intervals_cover_the_truth_95_times_in_100() {
             }
             let rated = tournament.ratings().into_iter().flatten().zip(tournament.truth);
             // The truth is centred on the same entries as the ratings are.
-            let settled = rated.clone().filter(|(rating, _)| !rating.record.is_provisional());
+            let settled = rated.clone().filter(|(rating, _)| !rating.is_provisional());
             let level = crate::mean(&Vec::from_iter(settled.map(|(_, truth)| truth))).unwrap() - 1000.0;
             rated.filter(|(rating, truth)| (rating.lower..rating.upper).contains(&(truth - level))).count()
         });
@@ -139,7 +137,7 @@ fn an_entry_as_good_as_its_rivals_is_rarely_behind_however_often_that_is_checked
         let mut record = Record::default();
         (0..POLICY.budget).any(|_| {
             *(if random.random() { &mut record.wins } else { &mut record.losses }) += 1;
-            is_clearly_behind(&record)
+            is_clearly_behind(record.into())
         })
     };
     let behind = (0..RUNS).filter(|_| is_ever_behind()).count();
@@ -170,9 +168,10 @@ fn a_control_takes_out_what_length_alone_has_won() {
         let style = style::contrast(&wordy, &terse);
         // The terse one is better by 50 points, but twice the length is worth 100.
         let wins = random.random_bool(chance_of_winning(300.0 * f64::from(style[0]) - 50.0));
-        votes.add("wordy", "terse", if wins { Winner::Left } else { Winner::Right }, style);
+        votes.add(["wordy", "terse"], if wins { Winner::Left } else { Winner::Right }, style, None);
     }
-    let [plain, controlled] = [Control::None, Control::Length].map(|it| rate(2, &matches(&votes.all, it), Some(1)));
+    let [plain, controlled] =
+        [Control::None, Control::Length].map(|it| rate(&Poll::of_votes(2, votes.all.clone(), it), Some(1)));
     assert!(plain.entries[0].unwrap().lower > 1000.0);
     let wordy = controlled.entries[0].unwrap();
     assert!((wordy.lower..wordy.upper).contains(&950.0) && wordy.upper < 965.0, "{wordy:?}");

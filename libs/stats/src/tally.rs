@@ -1,11 +1,29 @@
-//! Running totals of votes for each pair, in 16 bytes per pair. A fit without style control needs nothing more.
+//! A board's votes in memory: 16 bytes for each pair's total of those with no voter, and 16 for each of the others. A
+//! fit without style control needs nothing more.
+
+use foldhash::HashMap;
 
 use crate::names::Names;
-use crate::{Match, Record, Winner};
+use crate::poll::Ballot;
+use crate::{Evidence, Match, Poll, Record, Vote, Voter, Winner};
 
 /// Lists of opponents grow by this much, and not by doubling. Most stop growing when their entry retires, so the extra
 /// capacity would stay empty.
 const GROWTH: usize = 8;
+
+#[derive(Clone, Copy, Debug)]
+struct KeptVote {
+    entries: [u32; 2],
+    winner: Winner,
+    voter: Voter,
+}
+
+/// The votes that an entry had before some time.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Earlier {
+    pub without_voter: Record,
+    pub with_voter: usize,
+}
 
 #[derive(Clone, Debug, Default)]
 pub struct Tally {
@@ -15,23 +33,37 @@ pub struct Tally {
     reused: Vec<u32>,
     /// For each entry, its record against each opponent with a lower number, in the order of their numbers.
     pairs: Vec<Vec<(u32, Record)>>,
+    /// The votes that have a voter, in order. They are not in `pairs`.
+    kept: Vec<KeptVote>,
     votes: usize,
 }
 
 impl Tally {
-    /// Counts one vote, and returns the numbers of the two entries.
-    pub fn add(&mut self, left: &str, right: &str, winner: Winner) -> [u32; 2] {
-        let numbers = [left, right].map(|name| self.names.enter(name));
+    /// Numbers two entries, if they are new, and counts no vote.
+    pub fn enter(&mut self, sides: [&str; 2]) -> [u32; 2] {
+        let numbers = sides.map(|name| self.names.enter(name));
         self.records.resize(self.names().len(), Record::default());
         self.reused.resize(self.names().len(), 0);
         self.pairs.resize(self.names().len(), Vec::new());
+        numbers
+    }
 
-        let mut played = Match::between(numbers[0] as usize, numbers[1] as usize);
-        played.count(winner);
-        let later = if played.left > played.right { played } else { played.mirrored() };
-        self.records[later.left].add(&later);
-        self.records[later.right].add(&later.mirrored());
-        let (opponents, opponent) = (&mut self.pairs[later.left], later.right as u32);
+    /// Counts one vote, and returns the numbers of the two entries.
+    pub fn add(&mut self, sides: [&str; 2], winner: Winner, voter: Option<Voter>) -> [u32; 2] {
+        let numbers = self.enter(sides);
+        self.records[numbers[0] as usize].count(winner);
+        self.records[numbers[1] as usize].count(winner.mirrored());
+        self.votes += 1;
+        match (voter, numbers) {
+            (Some(voter), entries) => self.kept.push(KeptVote { entries, winner, voter }),
+            (None, [left, right]) if left > right => self.pair(left, right).count(winner),
+            (None, [left, right]) => self.pair(right, left).count(winner.mirrored()),
+        }
+        numbers
+    }
+
+    fn pair(&mut self, later: u32, opponent: u32) -> &mut Record {
+        let opponents = &mut self.pairs[later as usize];
         let place = opponents.binary_search_by_key(&opponent, |&(number, _)| number).unwrap_or_else(|place| {
             if opponents.len() == opponents.capacity() {
                 opponents.reserve_exact(GROWTH);
@@ -39,9 +71,7 @@ impl Tally {
             opponents.insert(place, (opponent, Record::default()));
             place
         });
-        opponents[place].1.add(&later);
-        self.votes += 1;
-        numbers
+        &mut opponents[place].1
     }
 
     /// Records which sides of the vote just added reused a reply from an earlier battle.
@@ -63,6 +93,10 @@ impl Tally {
         self.votes
     }
 
+    pub fn votes_with_a_voter(&self) -> usize {
+        self.kept.len()
+    }
+
     /// The entries' names, in the order of their first vote.
     pub fn names(&self) -> &[String] {
         self.names.all()
@@ -76,39 +110,43 @@ impl Tally {
         self.entry(name).map(|entry| self.records[entry]).unwrap_or_default()
     }
 
-    /// The first one's results against the second.
-    pub fn record_against(&self, first: &str, second: &str) -> Record {
-        let found = self.entry(first).zip(self.entry(second)).and_then(|(own, other)| {
-            let opponents = &self.pairs[own.max(other)];
-            let place = opponents.binary_search_by_key(&own.min(other), |&(number, _)| number as usize).ok()?;
-            Some(if own > other { opponents[place].1 } else { opponents[place].1.mirrored() })
+    /// An entry's results since `earlier`, in battles and in voters.
+    pub fn since(&self, entry: usize, earlier: Earlier) -> (Record, Evidence) {
+        let own = self.kept.iter().filter_map(|vote| match vote.entries.map(|it| it as usize == entry) {
+            [true, _] => Some((vote.voter, vote.winner)),
+            [_, true] => Some((vote.voter, vote.winner.mirrored())),
+            _ => None,
         });
-        found.unwrap_or_default()
+        let with_voter = Record::from_iter(own.clone().map(|(_, winner)| winner));
+        let mut record = self.records[entry].since(&with_voter).since(&earlier.without_voter);
+        let (mut evidence, mut by_voter) = (Evidence::from(record), HashMap::<_, Record>::default());
+        own.skip(earlier.with_voter).for_each(|(voter, winner)| by_voter.entry(voter).or_default().count(winner));
+        for votes in by_voter.into_values() {
+            record += votes;
+            evidence += Evidence::of_voter(&votes);
+        }
+        (record, evidence)
     }
 
-    /// Returns one match for each pair that has met.
-    pub fn matches(&self) -> Vec<Match> {
-        let mut matches = Vec::with_capacity(self.pairs.iter().map(Vec::len).sum());
-        (0..self.pairs.len()).for_each(|entry| matches.extend(self.against_earlier(entry)));
-        matches
-    }
-
-    /// Returns one match for each opponent of `entry`, with `entry` on the left.
-    pub fn matches_of(&self, entry: usize) -> impl Iterator<Item = Match> {
-        let later = self.pairs.iter().enumerate().skip(entry + 1).filter_map(move |(opponent, pairs)| {
-            let place = pairs.binary_search_by_key(&entry, |&(number, _)| number as usize).ok()?;
-            Some(self.as_match(opponent, pairs[place]).mirrored())
+    /// Copies the votes of the pairs that are wanted. The copy is quick, and the returned function does the rest, so
+    /// that it can run with no lock held.
+    pub fn copy<F: Fn([usize; 2]) -> bool>(&self, is_wanted: F) -> impl FnOnce() -> Poll + Send + use<F> {
+        let pairs = self.pairs.iter().enumerate().flat_map(|(entry, opponents)| {
+            opponents.iter().map(move |&(opponent, record)| ([entry, opponent as usize], record))
         });
-        self.against_earlier(entry).chain(later)
+        let as_match = |(pair, record)| Match { reuse: self.reuse(pair), ..Match::of(pair, record) };
+        let matches = pairs.filter(|&(pair, _)| is_wanted(pair)).map(as_match).collect();
+        let kept =
+            Vec::from_iter(self.kept.iter().filter(|vote| is_wanted(vote.entries.map(|it| it as usize))).copied());
+        let ballot = |KeptVote { entries: [left, right], winner, voter }| {
+            Ballot::of(Vote { left, right, winner, style: Default::default(), voter: Some(voter) })
+        };
+        let entries = self.names().len();
+        move || Poll::new(entries, matches, kept.into_iter().map(ballot).collect())
     }
 
-    fn against_earlier(&self, entry: usize) -> impl Iterator<Item = Match> {
-        self.pairs[entry].iter().map(move |&pair| self.as_match(entry, pair))
-    }
-
-    fn as_match(&self, entry: usize, (opponent, Record { wins, losses, ties }): (u32, Record)) -> Match {
-        let reuse = self.reuse([entry, opponent as usize]);
-        Match { left_wins: wins, right_wins: losses, ties, reuse, ..Match::between(entry, opponent as usize) }
+    pub fn poll(&self) -> Poll {
+        self.copy(|_| true)()
     }
 }
 
@@ -118,29 +156,36 @@ mod tests {
     use rand::{RngExt, SeedableRng};
 
     use super::*;
+    use crate::Votes;
     use crate::style::Control;
-    use crate::{Votes, matches};
 
     #[test]
-    fn it_holds_the_sums_of_the_votes() {
+    fn it_holds_the_sums_of_the_votes_and_of_those_since_any_point() {
         let (mut random, mut votes, mut tally) =
             (Xoshiro256PlusPlus::seed_from_u64(1), Votes::default(), Tally::default());
         for _ in 0..1000 {
             let first = random.random_range(0..30);
             let [left, right] = [first, (first + random.random_range(1..30)) % 30].map(|it| it.to_string());
             let winner = [Winner::Left, Winner::Right, Winner::Tie][random.random_range(0..3)];
-            votes.add(&left, &right, winner, Default::default());
-            tally.add(&left, &right, winner);
+            let voter = Voter::named(["", "ann", "bob"][random.random_range(0..3)]);
+            votes.add([&left, &right], winner, Default::default(), voter);
+            tally.add([&left, &right], winner, voter);
         }
-        let expected = matches(&votes.all, Control::None);
-        let mut found = Vec::from_iter(tally.matches().iter().map(Match::mirrored));
-        found.sort_by_key(|played| (played.left, played.right));
-        assert_eq!((found, tally.names(), tally.votes()), (expected.clone(), votes.names(), 1000));
+        let of = |votes: &[Vote]| Poll::of_votes(30, votes.to_vec(), Control::None);
+        assert_eq!((tally.poll().meetings(), tally.names()), (of(&votes.all).meetings(), votes.names()));
+        assert_eq!(
+            (tally.record(&votes.names()[7]), tally.record("nobody")),
+            (of(&votes.all).results()[7].0, Record::default())
+        );
 
-        let own = expected.iter().flat_map(|it| [*it, it.mirrored()]).filter(|played| played.left == 7);
-        assert!(tally.matches_of(7).eq(own.clone()));
-        let mut record = Record::default();
-        own.for_each(|played| record.add(&played));
-        assert_eq!((tally.record(&votes.names()[7]), tally.record("nobody")), (record, Record::default()));
+        let (before, after) = votes.all.split_at(600);
+        let (with_voter, without): (Vec<_>, Vec<_>) = before.iter().partition(|vote| vote.voter.is_some());
+        let earlier = Earlier {
+            without_voter: of(&without).results()[7].0,
+            with_voter: of(&with_voter).results()[7].0.battles() as usize,
+        };
+        let ((record, evidence), expected) = (tally.since(7, earlier), of(after).results()[7]);
+        assert_eq!((record, evidence.whole_voters()), (expected.0, expected.1.whole_voters()));
+        assert!((evidence.win_rate() - expected.1.win_rate()).abs() < 1e-12);
     }
 }

@@ -38,7 +38,9 @@ pub enum Error {
     Invalid(#[from] Invalid),
     #[error("the backbone computes NaN or infinity")]
     NotFinite,
-    #[error("cannot write to --out")]
+    #[error("nobody is waiting for it any more")]
+    Abandoned,
+    #[error("cannot save its progress")]
     Io(#[from] std::io::Error),
 }
 
@@ -57,6 +59,32 @@ pub struct Training {
     /// The folder for work in progress, from which a stopped training resumes.
     pub folder: PathBuf,
     pub progress: Box<OnProgress>,
+    /// Stops the training, once it returns true.
+    pub is_abandoned: Box<dyn Fn() -> bool + Send>,
+}
+
+/// The most tokens that a head reads of the persona, the earlier turns, the last message and the reply.
+pub const USUAL_TOKENS: [usize; 4] = [48, 48, 96, 256];
+pub const REWARD_QUESTION: &str = "Is this reply relevant and helpful?";
+
+pub fn head_input(
+    [persona_tokens, history_tokens, message_tokens, reply_tokens]: [usize; 4],
+    question: &str,
+) -> HeadInput {
+    HeadInput {
+        persona_tokens,
+        history_tokens,
+        message_tokens,
+        reply_tokens,
+        closing: format!("\n\n{} Answer:", question.trim()),
+    }
+}
+
+pub fn check_backbone(backbone: &Checkpoint) -> Result<(), Error> {
+    match backbone.trained_head() {
+        Some(_) => Err(Invalid("it is itself a trained scorer: give its backbone".into()).into()),
+        None => Ok(backbone.check_is_no_decision_model()?),
+    }
 }
 
 /// Chooses the layers at a half and two thirds of the depth. Earlier layers capture too little meaning, and later ones
@@ -88,8 +116,13 @@ impl Training {
             return Err(Invalid("--base: its tokenizer has more tokens than its vocab_size".into()).into());
         }
         let digest = self.backbone.weights_digest()?;
-        let backbone =
-            Backbone { pooler: &mut self.pooler, transcriber: &transcriber, digest: &digest, layers: &self.layers };
+        let backbone = Backbone {
+            pooler: &mut self.pooler,
+            transcriber: &transcriber,
+            digest: &digest,
+            layers: &self.layers,
+            is_abandoned: &self.is_abandoned,
+        };
         let states = States::compute(backbone, cases, &self.folder, &self.progress)?;
         Ok((digest, states))
     }

@@ -41,11 +41,12 @@ pub struct Backbone<'a> {
     /// The digest of the backbone's weights.
     pub digest: &'a str,
     pub layers: &'a [usize],
+    pub is_abandoned: &'a dyn Fn() -> bool,
 }
 
 impl States {
     pub fn compute(backbone: Backbone, cases: &[Case], folder: &Path, progress: &OnProgress) -> Result<Self, Error> {
-        let Backbone { pooler, transcriber, digest, layers } = backbone;
+        let Backbone { pooler, transcriber, digest, layers, is_abandoned } = backbone;
         let size = Pooling::COUNT * pooler.width();
         let open = |layer: &usize| LayerStates::open(&folder.join(format!("{digest:.16}-{layer}")), size);
         let mut states = Self {
@@ -57,6 +58,9 @@ impl States {
         let (mut waiting, total) = (Vec::new(), cases.iter().map(|case| case.replies.len()).sum());
         let mut done = 0;
         for (place, case) in cases.iter().enumerate() {
+            if is_abandoned() {
+                return Err(Error::Abandoned);
+            }
             let passages = transcriber.passages(&case.conversation, &case.replies)?;
             states.replies.push(passages.iter().map(|passage| (key(passage), surface(passage))).collect());
             done += passages.len();

@@ -4,12 +4,15 @@
 mod access;
 mod balance;
 mod console;
+mod dispatch;
 mod inference;
 mod json_calls;
 mod names;
 mod openai;
 mod prefix;
 mod routes;
+mod traffic;
+mod trials;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -31,6 +34,8 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 use tower::ServiceExt;
+
+use self::dispatch::Dispatcher;
 
 pub struct Upstreams {
     pub intake: Channel,
@@ -60,20 +65,23 @@ pub async fn serve(
     listener: TcpListener,
     shutdown: CancellationToken,
 ) -> anyhow::Result<()> {
-    let server = server(upstreams).drain_timeout(drain).grpc(AccessServiceServer::from_arc(access.clone()));
+    let dispatcher = Arc::new(Dispatcher::new(&upstreams));
+    let server =
+        server(upstreams, dispatcher.clone()).drain_timeout(drain).grpc(AccessServiceServer::from_arc(access.clone()));
     // JSON calls are translated to gRPC before the access check. The console's files hold no data, and need no key.
     let server = server.guarded_by(|routes| {
         let guarded = routes.route_layer(from_fn_with_state(access.clone(), access::guard));
         guarded.route_layer(from_fn(json_calls::translate)).merge(console::router())
     });
-    tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(access.keyring.keep_current()))
-        .0
+    let upkeep = async { tokio::join!(access.keyring.keep_current(), dispatcher.traffic.keep_reporting()) };
+    let (served, _) = tokio::join!(server.serve(listener, shutdown.clone()), shutdown.run_until_cancelled(upkeep));
+    dispatcher.traffic.report().await;
+    served
 }
 
-fn server(upstreams: Upstreams) -> Server {
-    let routes = routes::Routes::new(&upstreams);
-    let server = Server::new("gateway").http(openai::router(routes.clone()));
-    let server = server.grpc(InferenceServiceServer::new(inference::Inference(routes)));
+fn server(upstreams: Upstreams, dispatcher: Arc<Dispatcher>) -> Server {
+    let server = Server::new("gateway").http(openai::router(dispatcher.clone()));
+    let server = server.grpc(InferenceServiceServer::new(inference::Inference(dispatcher)));
     let campaigns = campaign_service_server::SERVICE_NAME;
     let server = match upstreams.campaigns {
         Some(upstream) => proxy(server, campaigns, upstream),
@@ -84,6 +92,9 @@ fn server(upstreams: Upstreams) -> Server {
     };
     [
         (standings_service_server::SERVICE_NAME, upstreams.ranking.clone()),
+        (voter_service_server::SERVICE_NAME, upstreams.ranking.clone()),
+        (signal_service_server::SERVICE_NAME, upstreams.ranking.clone()),
+        (training_service_server::SERVICE_NAME, upstreams.ranking.clone()),
         (intake_service_server::SERVICE_NAME, upstreams.intake),
         (quantizer_service_server::SERVICE_NAME, upstreams.quantizer),
         (deployer_service_server::SERVICE_NAME, upstreams.deployer),

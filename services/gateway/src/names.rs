@@ -1,10 +1,10 @@
-//! Which submission each stable name points to.
+//! Which submissions each stable name points to.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use gauntlet_proto::v1::GetNameRequest;
+use gauntlet_proto::v1::{GetNameRequest, StableName};
 use gauntlet_spine::client::{self, Intake};
 use gauntlet_spine::names::{FRESH_FOR, is_submission_id};
 use tokio::time::timeout;
@@ -17,7 +17,7 @@ const ASK_AGAIN_AFTER: Duration = Duration::from_secs(2);
 const IN_USE_FOR: Duration = Duration::from_secs(60);
 
 struct Known {
-    champion: String,
+    name: Arc<StableName>,
     asked_at: Instant,
     trusted_until: Instant,
 }
@@ -33,15 +33,15 @@ impl Names {
         Self { intake, known: Arc::default() }
     }
 
-    /// Returns the id of a name's champion, or `None` if `model` is not in the form of a name.
-    pub async fn champion(&self, model: &str) -> Result<Option<String>, Status> {
+    /// Returns a name in brief, or `None` if `model` is not in the form of a name.
+    pub async fn find(&self, model: &str) -> Result<Option<Arc<StableName>>, Status> {
         if model.is_empty() || is_submission_id(model) {
             return Ok(None);
         }
         // The time is taken before asking, so an answer is never trusted for longer than a change waits.
         let (id, asked_at) = (model.to_ascii_lowercase(), Instant::now());
         let is_in_use = match self.known().get(&id) {
-            Some(known) if asked_at < known.trusted_until => return Ok(Some(known.champion.clone())),
+            Some(known) if asked_at < known.trusted_until => return Ok(Some(known.name.clone())),
             known => known.is_some_and(|known| asked_at < known.trusted_until + IN_USE_FOR),
         };
         let mut intake = self.intake.clone();
@@ -53,11 +53,11 @@ impl Names {
         let mut known = self.known();
         match (answer, known.get_mut(&id)) {
             // An answer that was overtaken must not replace a later one.
-            (Ok(_), Some(later)) if later.asked_at > asked_at => Ok(Some(later.champion.clone())),
+            (Ok(_), Some(later)) if later.asked_at > asked_at => Ok(Some(later.name.clone())),
             (Ok(name), _) => {
-                let champion = name.into_inner().champion;
-                known.insert(id, Known { champion: champion.clone(), asked_at, trusted_until: asked_at + FRESH_FOR });
-                Ok(Some(champion))
+                let name = Arc::new(name.into_inner());
+                known.insert(id, Known { name: name.clone(), asked_at, trusted_until: asked_at + FRESH_FOR });
+                Ok(Some(name))
             }
             (Err(status), Some(kept)) if is_in_use && client::is_transient(&status) => {
                 // A failure that comes at once costs nothing to repeat.
@@ -65,7 +65,7 @@ impl Names {
                 if kept.asked_at < asked_at {
                     kept.trusted_until = kept.trusted_until.max(asked_at + pause);
                 }
-                Ok(Some(kept.champion.clone()))
+                Ok(Some(kept.name.clone()))
             }
             (Err(status), _) => {
                 known.remove(&id);

@@ -12,21 +12,33 @@ use gauntlet_proto::v1::{Deployment, GetSubmissionRequest, ReplicaState, Submiss
 use gauntlet_spine::client::{self, Channel, Intake};
 use gauntlet_spine::deployment_id::is_not_here;
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, timeout, timeout_at};
 use tonic::Status;
 
 use crate::Upstreams;
 use crate::balance::{self, Open, Replica};
-use crate::names::Names;
 use crate::prefix::HasPrefix;
 
 /// How long a request waits for a replica that is being replaced.
 const PATIENCE: Duration = Duration::from_secs(30);
+const SHORT_PATIENCE: Duration = Duration::from_secs(2);
 const RETRY_AFTER: Duration = Duration::from_millis(200);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 const RENEW_TIMEOUT: Duration = Duration::from_secs(5);
 const SHARE_LOAD_EVERY: Duration = Duration::from_millis(250);
 const KEEP_UNUSED_FOR: Duration = Duration::from_secs(60);
+
+/// What a request does while no replica is ready.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Haste {
+    Wait,
+    /// It soon fails as it would with an overloaded replica. One that sleeps is still woken.
+    GiveUp,
+}
+
+fn not_ready() -> Status {
+    Status::resource_exhausted("no replica is ready")
+}
 
 struct Route {
     /// A replica that could not be reached is removed, until a lookup lists it again.
@@ -37,7 +49,6 @@ struct Route {
 #[derive(Clone)]
 pub struct Routes {
     pub intake: Intake,
-    pub names: Names,
     replicas: Replicas,
     loads: Loads,
     /// The cached routes. Each has a task that refreshes it, and only that task removes it.
@@ -48,7 +59,6 @@ impl Routes {
     pub fn new(upstreams: &Upstreams) -> Self {
         Self {
             intake: upstreams.intake.intake(),
-            names: Names::new(upstreams.intake.intake()),
             replicas: Replicas::new(upstreams.deployer.deployer()),
             loads: Loads::new(upstreams.bus.clone()),
             known: Arc::default(),
@@ -61,6 +71,7 @@ impl Routes {
         &self,
         field: &str,
         id: &str,
+        haste: Haste,
         request: &(impl HasPrefix + ?Sized),
         call: impl Fn(Channel) -> Call,
     ) -> Result<(T, Open), Status>
@@ -81,12 +92,20 @@ impl Routes {
                 if std::mem::replace(&mut has_looked, true) {
                     sleep(RETRY_AFTER).await;
                 }
-                replicas = self.find(id).await?;
+                replicas = match haste {
+                    Haste::Wait => self.find(id).await?,
+                    Haste::GiveUp => {
+                        timeout_at((now + SHORT_PATIENCE).into(), self.find(id)).await.map_err(|_| not_ready())??
+                    }
+                };
                 continue;
             };
             match call(open.0.channel.clone()).await {
                 // The replica has gone or no longer serves the submission, so the request did no work there.
                 Err(status) if client::never_connected(&status) || is_not_here(status.metadata().as_ref()) => {
+                    if haste == Haste::GiveUp && now.elapsed() > SHORT_PATIENCE {
+                        return Err(not_ready());
+                    }
                     if first_failure.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
                         return Err(status);
                     }

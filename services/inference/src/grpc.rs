@@ -100,7 +100,7 @@ impl InferenceService for Inference {
             let api::Candidate { text: reply, reasoning_content, .. } = candidates[best].clone();
             let reward_seconds = replica.head.as_ref().map(|_| written.elapsed().as_secs_f64());
             let usage = Some(api::Usage { reward_seconds, ..usage(tokens, ticket.close()) });
-            let response = api::ChatResponse { reply, model_input: input.text, candidates, usage, reasoning_content };
+            let response = api::ChatResponse { reply_id: String::new(), reply, model_input: input.text, candidates, usage, reasoning_content };
             yield wrap(stream_chat_response::Event::Reply(response));
         })))
     }

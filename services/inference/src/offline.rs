@@ -17,20 +17,16 @@ impl Offline {
     }
 
     pub fn pooler(&self, backbone: &Checkpoint, layers: &[usize]) -> anyhow::Result<Pooler> {
-        let profile = as_served(backbone)?;
+        let profile = Profile::as_scorer(backbone)?;
         Ok(on_device!(&self.0, |ops| load_pooler(ops, backbone, profile, layers))?)
     }
 
     pub fn reward_model(&self, checkpoint: &Checkpoint) -> anyhow::Result<RewardModel> {
         checkpoint.architecture().check_gives_reward()?;
-        let profile = as_served(checkpoint)?;
+        let profile = Profile::as_scorer(checkpoint)?;
         let classifier = on_device!(&self.0, |ops| load_classifier(ops, checkpoint, profile))?;
         Ok(RewardModel { classifier, tokenizer: PassageTokenizer::of(checkpoint)? })
     }
-}
-
-fn as_served(checkpoint: &Checkpoint) -> anyhow::Result<Profile> {
-    Ok(Profile::resolve(checkpoint.format().is_none().then_some(Profile::Int8), checkpoint)?)
 }
 
 pub struct RewardModel {

@@ -31,7 +31,7 @@ impl Pipeline {
 
     pub async fn admit(
         &self,
-        Caller { developer }: &Caller,
+        Caller { developer, .. }: &Caller,
         mut spec: SubmissionSpec,
         Repeat { request_id, renew_if_changed }: Repeat<'_>,
         cause: Option<String>,

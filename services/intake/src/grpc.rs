@@ -230,6 +230,25 @@ impl IntakeService for Intake {
         Ok(Response::new(self.pipeline.roll_back(&caller, &id, &from, cause_of(cause, "rollback")?).await?))
     }
 
+    async fn update_challengers(
+        &self,
+        request: Request<UpdateChallengersRequest>,
+    ) -> Result<Response<StableName>, Status> {
+        let (caller, mut request) = (Caller::of(&request), request.into_inner());
+        request.cause = cause_of(request.cause, "a change")?;
+        Ok(Response::new(self.pipeline.update_challengers(&caller, &request).await?))
+    }
+
+    async fn settle_challenger(
+        &self,
+        request: Request<SettleChallengerRequest>,
+    ) -> Result<Response<StableName>, Status> {
+        let mut request = request.into_inner();
+        // A cause may quote a replica's error.
+        request.cause = cause_of(format!("{:.1000}", request.cause.replace(char::is_control, " ")), "a decision")?;
+        Ok(Response::new(self.pipeline.settle_challenger(request).await?))
+    }
+
     async fn get_name(&self, request: Request<GetNameRequest>) -> Result<Response<StableName>, Status> {
         let GetNameRequest { id, brief } = request.into_inner();
         Ok(Response::new(self.pipeline.find_name(&id, brief).await?))

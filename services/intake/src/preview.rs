@@ -65,8 +65,10 @@ fn without(mut spec: SubmissionSpec, invalid: &Invalid) -> SubmissionSpec {
 
 async fn check_models(spec: &SubmissionSpec, chat: Option<ChatRequest>) -> Result<SubmissionPreview, Status> {
     let mut problems = Problems::default();
-    // A reward model that merely cannot be reached is left to the pipeline, which retries.
+    // A reward model that merely cannot be reached is left to the pipeline, which retries. So is one that only the
+    // quantizer has.
     if spec.reward_model != DEFAULT_REWARD_MODEL
+        && !gauntlet_hub::is_trained(&spec.reward_model)
         && let Err(StageError::Submission(cause)) =
             validate::check_reward_model(&spec.reward_model, spec::reward_profile(spec)).await
     {

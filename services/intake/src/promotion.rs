@@ -2,7 +2,10 @@
 
 use gauntlet_db::Held;
 use gauntlet_proto::is_same_person;
-use gauntlet_proto::v1::{StableName, SubmissionStatus};
+use gauntlet_proto::v1::{
+    ChallengerDecision, SettleChallengerRequest, StableName, SubmissionStatus, UpdateChallengersRequest,
+};
+use gauntlet_requests::in_range;
 use gauntlet_spine::caller::Caller;
 use gauntlet_spine::names::FRESH_FOR;
 use gauntlet_spine::replicas::START_TIMEOUT;
@@ -14,6 +17,7 @@ use crate::stable_name;
 
 const MAX_NAMES: usize = 1000;
 const MAX_NAMES_OF_A_DEVELOPER: usize = 50;
+const CHAMPION: &str = "a name's champion";
 
 impl Pipeline {
     pub async fn find_name(&self, id: &str, is_brief: bool) -> Result<StableName, Error> {
@@ -29,7 +33,7 @@ impl Pipeline {
 
         let held = self.naming.hold().await?;
         let mut name = self.own_or_new_name(caller, &id).await?;
-        self.check_deployed(champion).await?;
+        self.check_deployed(champion, CHAMPION).await?;
         if name.champion != champion {
             stable_name::promote(&mut name, champion, cause);
             self.store.put_name(&name).await?;
@@ -58,6 +62,44 @@ impl Pipeline {
         stable_name::roll_back(&mut name, |id| live.iter().any(|it| it.id == id), cause);
         self.store.put_name(&name).await?;
         outwait_gateways(held).await;
+        Ok(name)
+    }
+
+    pub async fn update_challengers(
+        &self,
+        caller: &Caller,
+        request: &UpdateChallengersRequest,
+    ) -> Result<StableName, Error> {
+        in_range("add: number of challengers", request.add.len(), 0..=stable_name::MAX_CHALLENGERS)?;
+        let held = self.naming.hold().await?;
+        let mut name = owned(caller, self.find_name(&request.id, false).await?)?;
+        for id in &request.add {
+            self.check_owner(caller, id).await?;
+            self.check_deployed(id, "a challenger").await?;
+        }
+        stable_name::update_challengers(&mut name, request)?;
+        self.store.put_name(&name).await?;
+        outwait_gateways(held).await;
+        Ok(name)
+    }
+
+    pub async fn settle_challenger(&self, request: SettleChallengerRequest) -> Result<StableName, Error> {
+        let (decision, SettleChallengerRequest { id, submission_id, champion, cause, .. }) =
+            (request.decision(), request);
+        let is_promotion = decision == ChallengerDecision::Promote;
+        if is_promotion {
+            self.wake(&submission_id).await?;
+        }
+        let held = self.naming.hold().await?;
+        let mut name = self.find_name(&id, false).await?;
+        if is_promotion {
+            self.check_deployed(&submission_id, CHAMPION).await?;
+        }
+        if name.champion == champion {
+            stable_name::settle(&mut name, &submission_id, decision, cause);
+            self.store.put_name(&name).await?;
+            outwait_gateways(held).await;
+        }
         Ok(name)
     }
 
@@ -90,16 +132,16 @@ impl Pipeline {
         Ok(StableName { id: id.into(), owner, ..StableName::default() })
     }
 
-    async fn check_deployed(&self, id: &str) -> Result<(), Error> {
+    async fn check_deployed(&self, id: &str, wish: &'static str) -> Result<(), Error> {
         match self.store.find(id).await?.status() {
             SubmissionStatus::Deployed => Ok(()),
-            status => Err(Error::WrongStatus { id: id.into(), status, wish: "a name's champion" }),
+            status => Err(Error::WrongStatus { id: id.into(), status, wish }),
         }
     }
 
     /// A name moves only to a replica that is ready, so its users neither wait for a start nor meet one that fails.
     async fn wake(&self, id: &str) -> Result<(), Error> {
-        self.check_deployed(id).await?;
+        self.check_deployed(id, CHAMPION).await?;
         let awake = self.stages.replicas.awake(id, START_TIMEOUT).await;
         awake.map(drop).map_err(|status| Error::Unavailable(status.message().into()))
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gauntlet_checkpoint::Architecture;
+use gauntlet_hub::{Source, is_trained};
 use gauntlet_proto::v1::*;
 use gauntlet_requests::engine::EngineKind;
 use gauntlet_spine::client::{self, Channel, Quantizer, Stress};
@@ -43,7 +44,7 @@ impl Stages {
     ) -> Result<Detail, StageError> {
         let spec = submission.spec.clone().unwrap_or_default();
         match stage {
-            StageName::Validate => validate(&spec, submission).await,
+            StageName::Validate => validate(&spec, submission, self.quantizer.clone()).await,
             StageName::Quantize => self.quantize(&spec, submission, reporter).await,
             StageName::Template => template(spec, submission).await,
             StageName::Deploy => self.deploy(&spec, submission, reporter).await,
@@ -240,11 +241,24 @@ fn as_chat_model(report: Option<ChatReport>, architecture: Option<&Architecture>
     report.ok_or_else(|| StageError::Submission(validate::why_it_cannot_chat(architecture).into()))
 }
 
-async fn validate(spec: &SubmissionSpec, submission: &mut Submission) -> Result<Detail, StageError> {
+async fn validate(
+    spec: &SubmissionSpec,
+    submission: &mut Submission,
+    mut quantizer: Quantizer,
+) -> Result<Detail, StageError> {
     let Report { info, warnings, profile, chat, architecture, .. } = validate::check(spec, None).await?;
     as_chat_model(chat, architecture.as_ref())?;
-    let reward = validate::check_reward_model(&spec.reward_model, reward_profile(spec)).await;
-    submission.reward_model_info = Some(reward.map_err(|error| error.of("reward model", &spec.reward_model))?);
+    let reward = async {
+        let name = spec.reward_model.clone();
+        let source = match is_trained(&name) {
+            true => Source::Trained(
+                quantizer.get_trained_head(GetTrainedHeadRequest { name }).await?.into_inner().file.into(),
+            ),
+            false => Source::parse(&name)?,
+        };
+        validate::check_reward_source(source, reward_profile(spec)).await
+    };
+    submission.reward_model_info = Some(reward.await.map_err(|error| error.of("reward model", &spec.reward_model))?);
     submission.spec = Some(SubmissionSpec { quantization: profile.to_string(), ..spec.clone() });
     submission.warnings = warnings;
     let info = submission.model_info.insert(info);

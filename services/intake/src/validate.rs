@@ -149,7 +149,11 @@ pub(crate) fn panicked(error: tokio::task::JoinError) -> StageError {
 }
 
 pub async fn check_reward_model(model: &str, profile: Option<Profile>) -> Result<ModelInfo, StageError> {
-    let found = Source::parse(model)?.inspect(None).await?;
+    check_reward_source(Source::parse(model)?, profile).await
+}
+
+pub(crate) async fn check_reward_source(source: Source, profile: Option<Profile>) -> Result<ModelInfo, StageError> {
+    let found = source.inspect(None).await?;
     let Report { info, architecture, .. } = examine(found, profile, ChatSettings::default(), None).await?;
     architecture.iter().try_for_each(Architecture::check_gives_reward).map_err(StageError::submission)?;
     Ok(info)

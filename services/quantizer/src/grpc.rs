@@ -2,18 +2,17 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures::TryStreamExt;
 use gauntlet_artifacts::{Key, Store};
 use gauntlet_proto::v1::quantizer_service_server::{QuantizerService, QuantizerServiceServer};
-use gauntlet_proto::v1::{
-    CheckArtifactRequest, CheckArtifactResponse, CollectedArtifacts, FilePiece, QuantizeRequest, QuantizeResponse,
-    ReadArtifactRequest, SweepArtifactsRequest,
-};
+use gauntlet_proto::v1::trainer_service_server::{TrainerService, TrainerServiceServer};
+use gauntlet_proto::v1::*;
 use gauntlet_spine::Server;
 use gauntlet_spine::streams::{ResponseStream, with_progress};
 use tokio_util::sync::CancellationToken;
-use tonic::{Code, Request, Response, Status};
+use tonic::{Code, Request, Response, Status, Streaming};
 
-use crate::{Destination, Error, Jobs, quantize};
+use crate::{Destination, Error, Jobs, heads, quantize, train};
 
 impl From<Error> for Status {
     fn from(error: Error) -> Self {
@@ -27,11 +26,11 @@ impl From<Error> for Status {
     }
 }
 
-/// Where quantizations run.
+/// Where quantizations and trainings run.
 #[derive(Clone)]
 pub enum Worker {
     Here,
-    /// In this process, which cancels the token after one quantization so that it shuts down.
+    /// In this process, which cancels the token after one of them so that it shuts down.
     Once(CancellationToken),
     Jobs(Arc<Jobs>),
 }
@@ -41,7 +40,10 @@ pub fn server(store: Store) -> Server {
 }
 
 pub fn server_with(store: Store, worker: Worker) -> Server {
-    Server::new("quantizer").grpc(QuantizerServiceServer::new(Quantizer { store, worker }))
+    let quantizer = Arc::new(Quantizer { store, worker });
+    Server::new("quantizer")
+        .grpc(QuantizerServiceServer::from_arc(quantizer.clone()))
+        .grpc(TrainerServiceServer::from_arc(quantizer))
 }
 
 struct Quantizer {
@@ -83,6 +85,14 @@ impl QuantizerService for Quantizer {
         crate::read::read_artifact(self.store.clone(), &request.get_ref().key).map(Response::new)
     }
 
+    async fn get_trained_head(
+        &self,
+        request: Request<GetTrainedHeadRequest>,
+    ) -> Result<Response<GetTrainedHeadResponse>, Status> {
+        let file = heads::read(&self.store, &request.get_ref().name).await.map_err(Error::Source)?;
+        Ok(Response::new(GetTrainedHeadResponse { file }))
+    }
+
     async fn sweep_artifacts(
         &self,
         request: Request<SweepArtifactsRequest>,
@@ -96,5 +106,26 @@ impl QuantizerService for Quantizer {
         let collected = collected.map_err(|error| Status::unavailable(format!("cannot delete artifacts: {error}")))?;
         let keys = collected.keys.iter().map(Key::to_string).collect();
         Ok(Response::new(CollectedArtifacts { keys, freed_bytes: collected.bytes, kept: collected.kept as u32 }))
+    }
+}
+
+#[tonic::async_trait]
+impl TrainerService for Quantizer {
+    type TrainRewardStream = ResponseStream<TrainRewardResponse>;
+
+    async fn train_reward(
+        &self,
+        request: Request<Streaming<TrainRewardRequest>>,
+    ) -> Result<Response<Self::TrainRewardStream>, Status> {
+        let (pairs, store, worker) =
+            (request.into_inner().try_collect().await?, self.store.clone(), self.worker.clone());
+        Ok(Response::new(with_progress(async |reporter| match worker {
+            Worker::Here => train::reward(pairs, store, reporter).await,
+            Worker::Once(done) => {
+                let _however_it_ends = done.drop_guard();
+                train::reward(pairs, store, reporter).await
+            }
+            Worker::Jobs(jobs) => jobs.train(pairs, reporter).await,
+        })))
     }
 }

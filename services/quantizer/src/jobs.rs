@@ -1,9 +1,9 @@
-//! Runs each quantization in a Kubernetes Job, whose pod is a quantizer that answers a single call.
+//! Runs each quantization or training in a Kubernetes Job, whose pod is a quantizer that answers a single call.
 //!
 //! The call is forwarded to the pod, so its progress, its artifact and its errors are those of any other quantizer.
 
 use gauntlet_artifacts::{Key, Store};
-use gauntlet_hub::{Found, Inspected, Source, Sources};
+use gauntlet_hub::{Found, Inspected, Source};
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel};
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
@@ -11,7 +11,10 @@ use gauntlet_spine::streams::Reporter;
 use prost::Message;
 use tonic::Status;
 
-use crate::Error;
+use crate::{Error, train};
+
+/// An allowance for a pair's text, and the hidden states of its replies and of the spoiled ones.
+const BYTES_FOR_EACH_PAIR: u64 = 128 << 10;
 
 pub struct Jobs {
     replicas: Replicas,
@@ -24,7 +27,7 @@ impl Jobs {
     }
 
     pub async fn quantize(&self, mut request: QuantizeRequest, reporter: Reporter) -> Result<Artifact, Status> {
-        let (source, reference) = inspect(&request).await?;
+        let (source, reference) = inspect(&request, &self.store).await?;
         request.revision = match &source {
             Found::Known(source) => source.revision.clone(),
             Found::Foreign(source) => source.revision.clone(),
@@ -34,24 +37,43 @@ impl Jobs {
             return Ok(artifact);
         }
 
+        let work = async |pod: Channel| client::quantize(&pod.quantizer(), request, &reporter).await;
+        let artifact = self.in_a_pod("quantize", size(&source, reference.as_ref()), &reporter, work).await?;
+        if let Err(error) = self.store.note(&note, artifact.encode_to_vec()).await {
+            tracing::warn!(%error, "cannot note the artifact, so the same request will take a job again");
+        }
+        Ok(artifact)
+    }
+
+    pub async fn train(&self, pairs: Vec<TrainRewardRequest>, reporter: Reporter) -> Result<TrainedModel, Status> {
+        let base = train::base_of(&pairs);
+        let found =
+            async { Source::parse(base)?.inspect(None).await }.await.map_err(|error| train::of_base(base, error))?;
+        let mut size = size(&Found::Known(found.into()), None);
+        size.source_bytes += BYTES_FOR_EACH_PAIR * pairs.len() as u64;
+        let work =
+            async |pod: Channel| reporter.follow(pod.trainer().train_reward(futures::stream::iter(pairs)).await?).await;
+        self.in_a_pod("train", size, &reporter, work).await
+    }
+
+    async fn in_a_pod<T>(
+        &self,
+        kind: &str,
+        size: QuantizeJob,
+        reporter: &Reporter,
+        call: impl AsyncFnOnce(Channel) -> Result<T, Status>,
+    ) -> Result<T, Status> {
         reporter.report(Progress::items("waiting for a job's pod", 0, 0));
-        let id = format!("quantize-{:016x}", rand::random::<u64>());
+        let id = format!("{kind}-{:016x}", rand::random::<u64>());
         let work = async {
-            let pod = self.replicas.ready(&id, START_TIMEOUT).await?;
-            match client::quantize(&pod.quantizer(), request, &reporter).await {
+            match call(self.replicas.ready(&id, START_TIMEOUT).await?).await {
                 Err(lost) if client::is_from_transport(&lost) => {
                     Err(self.replicas.explain(&id, "the job was lost").await)
                 }
                 result => result,
             }
         };
-        let spec =
-            DeploymentSpec { quantize_job: Some(size(&source, reference.as_ref())), ..DeploymentSpec::default() };
-        let artifact = self.replicas.during(&id, spec, work).await?;
-        if let Err(error) = self.store.note(&note, artifact.encode_to_vec()).await {
-            tracing::warn!(%error, "cannot note the artifact, so the same request will take a job again");
-        }
-        Ok(artifact)
+        self.replicas.during(&id, DeploymentSpec { quantize_job: Some(size), ..DeploymentSpec::default() }, work).await
     }
 
     /// Finds the artifact of an identical earlier request. An artifact's key is a hash of the weights, which only a job
@@ -70,9 +92,9 @@ impl Jobs {
 }
 
 /// Inspects the model and its reference model from their headers, without downloading weights.
-async fn inspect(request: &QuantizeRequest) -> Result<(Found, Option<Inspected>), Error> {
+async fn inspect(request: &QuantizeRequest, store: &Store) -> Result<(Found, Option<Inspected>), Error> {
     let pinned = Some(request.revision.as_str()).filter(|pinned| !pinned.is_empty());
-    let sources = Sources::parse(&request.model, &request.base, &request.tokenizer)?;
+    let sources = crate::sources(request, Some(store)).await?;
     let source = sources.find_any(pinned, None, request.allow_foreign).await?;
     let named = request.quantization_settings.as_ref().map(|settings| &settings.reference_model);
     let Some(name) = named.filter(|name| !name.is_empty()) else { return Ok((source, None)) };

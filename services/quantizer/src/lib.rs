@@ -1,16 +1,19 @@
-//! The quantizer service turns a checkpoint into a content-addressed artifact. It has no database: its only state is
+//! The quantizer service turns a checkpoint into a content-addressed artifact, and fits reward heads. It has no database: its only state is
 //! the artifact store.
 
 mod check;
 mod grpc;
+mod heads;
 mod jobs;
 mod read;
+mod train;
 
 use std::sync::Arc;
 
+use gauntlet_artifacts::Store;
 use gauntlet_checkpoint::ForeignModel;
 use gauntlet_cpu::Cpu;
-use gauntlet_hub::{Found, InUse, InspectedForeign, OnDownload, Source, Sources, own_revision};
+use gauntlet_hub::{Found, InUse, InspectedForeign, OnDownload, Source, Sources, is_trained};
 use gauntlet_proto::v1::{Artifact, LayerError, Progress, QuantizationReport, QuantizeRequest};
 pub use gauntlet_quantize::Destination;
 use gauntlet_quantize::{Job, Made, Options, check_foreign_profile, store_foreign};
@@ -38,7 +41,9 @@ pub async fn quantize(
     destination: Destination,
     reporter: Reporter,
 ) -> Result<Artifact, Error> {
-    let (work, in_use) = InUse::gather(fetch(request, reporter.clone())).await;
+    let store = if let Destination::Store(store) = &destination { Some(store) } else { None };
+    let sources = sources(&request, store).await?;
+    let (work, in_use) = InUse::gather(fetch(request, sources, reporter.clone())).await;
     let work = work?;
     let progress = move |activity: &str, done, total| {
         reporter.report(Progress::items(activity, done, total));
@@ -64,7 +69,14 @@ enum Work {
     Copy { model: ForeignModel, source_revision: Option<String> },
 }
 
-async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Work, Error> {
+async fn sources(request: &QuantizeRequest, store: Option<&Store>) -> Result<Sources, Error> {
+    Ok(match store.filter(|_| is_trained(&request.model)) {
+        Some(store) => heads::source(store, &request.model).await?.into(),
+        None => Sources::parse(&request.model, &request.base, &request.tokenizer)?,
+    })
+}
+
+async fn fetch(request: QuantizeRequest, sources: Sources, reporter: Reporter) -> Result<Work, Error> {
     let settings = request.quantization_settings.unwrap_or_default();
     let options = Options::resolve(&request.quantization, &settings, request.chat_settings.unwrap_or_default());
     let mut options = options.map_err(gauntlet_quantize::Error::from)?;
@@ -72,14 +84,11 @@ async fn fetch(request: QuantizeRequest, reporter: Reporter) -> Result<Work, Err
     let on_download: OnDownload =
         Arc::new(move |file, done, total| reporter.report(Progress::download(file, done, total)));
 
-    let sources = Sources::parse(&request.model, &request.base, &request.tokenizer)?;
     let pinned = Some(request.revision).filter(|pinned| !pinned.is_empty());
     // Only a hub revision is recorded. A folder's depends on its files' times, so the same weights would give artifacts
     // with different bytes.
-    let on_hub = |revision: &str| match &sources.model {
-        Source::Hub { repo, .. } => Some(format!("{repo}@{}", own_revision(revision))),
-        _ => None,
-    };
+    let on_hub =
+        |revision: &str| matches!(sources.model, Source::Hub { .. }).then(|| sources.model.pinned_name(revision));
     let found = match sources.find_any(pinned.as_deref(), Some(on_download.clone()), request.allow_foreign).await? {
         Found::Known(found) => *found,
         Found::Foreign(InspectedForeign { model, revision }) => {

@@ -4,21 +4,26 @@
 use std::collections::HashMap;
 use std::time::{Duration, SystemTime};
 
-use gauntlet_proto::v1::{Battle, CastVoteRequest, Outcome};
+use gauntlet_proto::v1::{Battle, CastVoteRequest, Outcome, Voter};
 use gauntlet_requests::{in_range, max_bytes};
 use sea_orm::DbErr;
 use tokio::sync::{mpsc, oneshot};
 use tonic::Status;
 
 use crate::store::{Log, Store, unavailable};
+use crate::voters::identity;
 
 const MAX_ID_BYTES: usize = 64;
 const MAX_FEEDBACK_BYTES: usize = 4096;
 const MAX_VOTES_IN_A_COMMIT: usize = 256;
 pub const TIME_TO_VOTE: Duration = Duration::from_secs(24 * 3600);
 
-/// A vote, and the channel on which its voter gets the decided battle, or `None` if there is no such battle.
-type Ballot = (CastVoteRequest, oneshot::Sender<Result<Option<Battle>, Status>>);
+struct Ballot {
+    vote: CastVoteRequest,
+    voter: Option<Voter>,
+    /// Gets the decided battle, or `None` if there is no such battle.
+    answer: oneshot::Sender<Result<Option<Battle>, Status>>,
+}
 
 pub struct BallotBox(mpsc::Sender<Ballot>);
 
@@ -30,8 +35,8 @@ impl BallotBox {
             let mut ballots = Vec::new();
             while waiting.recv_many(&mut ballots, MAX_VOTES_IN_A_COMMIT).await > 0 {
                 let ended = record(&store, &ballots).await.map_err(unavailable);
-                for (vote, voter) in ballots.drain(..) {
-                    _ = voter
+                for Ballot { vote, answer, .. } in ballots.drain(..) {
+                    _ = answer
                         .send(ended.as_ref().map(|ended| ended.get(&vote.battle_id).cloned()).map_err(Status::clone));
                 }
             }
@@ -39,16 +44,16 @@ impl BallotBox {
         Self(sender)
     }
 
-    pub async fn cast(&self, vote: CastVoteRequest) -> Result<Battle, Status> {
+    pub async fn cast(&self, vote: CastVoteRequest, voter: Option<Voter>) -> Result<Battle, Status> {
         let outcome = vote.outcome();
         if matches!(outcome, Outcome::Unspecified | Outcome::Void) {
             return Err(Status::invalid_argument("outcome: must be left, right, tie or both bad"));
         }
         in_range("battle_id: length in bytes", vote.battle_id.len(), 1..=MAX_ID_BYTES)?;
         max_bytes("feedback", vote.feedback.len(), MAX_FEEDBACK_BYTES)?;
-        let (voter, answer) = oneshot::channel();
-        _ = self.0.send((vote, voter)).await;
-        match answer.await.map_err(|_| Status::unavailable("the platform is shutting down"))?? {
+        let (answer, answered) = oneshot::channel();
+        _ = self.0.send(Ballot { vote, voter, answer }).await;
+        match answered.await.map_err(|_| Status::unavailable("the platform is shutting down"))?? {
             Some(battle) if battle.outcome() == outcome => Ok(battle),
             Some(battle) => Err(Status::already_exists(format!("the battle already has a vote: {}", battle.outcome()))),
             None => Err(Status::not_found("battle_id: no battle of the last day has this id")),
@@ -59,15 +64,17 @@ impl BallotBox {
 /// Stores the votes, and returns the decided battles by id. They are read back from the store because only a battle's
 /// first vote counts, and that may have come long before.
 async fn record(store: &Store, ballots: &[Ballot]) -> Result<HashMap<String, Battle>, DbErr> {
-    let ids = || ballots.iter().map(|(vote, _)| vote.battle_id.as_str()).collect();
+    let ids = || ballots.iter().map(|ballot| ballot.vote.battle_id.as_str()).collect();
     let by_id = |battles: Vec<Battle>| -> HashMap<_, _> { battles.into_iter().map(|it| (it.id.clone(), it)).collect() };
     let (mut open, now) = (by_id(store.get(Log::HumanBattles, ids()).await?), SystemTime::now());
     let is_recent = |battle: &Battle| {
         battle.time.and_then(|time| SystemTime::try_from(time).ok()).is_some_and(|began| now < began + TIME_TO_VOTE)
     };
-    let decide = |(vote, _): &Ballot| {
+    let decide = |Ballot { vote, voter, .. }: &Ballot| {
         let battle = open.remove(&vote.battle_id).filter(is_recent)?;
-        Some(Battle { outcome: vote.outcome, feedback: vote.feedback.trim().into(), time: Some(now.into()), ..battle })
+        let voter = identity::of_vote(battle.voter.clone(), voter.clone());
+        let (outcome, feedback, time) = (vote.outcome, vote.feedback.trim().into(), Some(now.into()));
+        Some(identity::attribute(Battle { outcome, feedback, time, ..battle }, voter))
     };
     store.add(Log::HumanVotes, &ballots.iter().filter_map(decide).collect::<Vec<_>>()).await?;
     Ok(by_id(store.get(Log::HumanVotes, ids()).await?))

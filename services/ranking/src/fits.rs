@@ -8,18 +8,20 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
 use gauntlet_proto::v1::PastRating;
+use gauntlet_proto::{COMBINED_BOARD, HUMAN_BOARD};
 use gauntlet_stats::style::Control;
-use gauntlet_stats::{Match, Rating, Ratings, Tally, rate_around};
-use tokio::sync::Semaphore;
+use gauntlet_stats::{Poll, Rating, Ratings, Tally, rate_around};
+use tokio::sync::{Semaphore, watch};
 use tonic::Status;
 
-use crate::ledger::Ledger;
+use crate::ledger::{Board, Ledger};
+use crate::opinions::Opinions;
 use crate::replay;
 use crate::roster::Roster;
 use crate::store::Store;
 
 const MAX_ENTRIES_OF_A_SMALL_BOARD: usize = 200;
-/// This limit applies only to fits that control for length or style, which must read every vote from the store.
+/// This limit is on the votes that a fit must take one by one, and not summed by pair.
 const MAX_VOTES_OF_A_SMALL_BOARD: usize = 20_000;
 const HISTORY_POINTS: u32 = 20;
 const HISTORY_POINTS_OF_A_LARGE_BOARD: u32 = 5;
@@ -44,7 +46,11 @@ impl RatingMethod {
     }
 
     fn is_plain(&self) -> bool {
-        self.control == Control::None && self.anchor.is_none()
+        !self.needs_replay() && self.anchor.is_none()
+    }
+
+    fn needs_replay(&self) -> bool {
+        self.control != Control::None || self.board == COMBINED_BOARD
     }
 }
 
@@ -60,6 +66,10 @@ pub enum Coverage {
 pub struct Fit {
     method: RatingMethod,
     pub votes: usize,
+    /// The version of the voided voters that it leaves out.
+    voids: i64,
+    /// The version of the judge's opinions that it uses, or 0.
+    opinions: u64,
     pub time: SystemTime,
     pub ratings: Ratings,
     /// The same ratings, centred on the live entries. After a long history their distance from the retired entries is
@@ -68,6 +78,10 @@ pub struct Fit {
 }
 
 impl Fit {
+    fn recency(&self) -> (i64, usize, u64) {
+        (self.voids, self.votes, self.opinions)
+    }
+
     pub fn among_live<'a>(&self, tally: &Tally, ids: impl Iterator<Item = &'a str>) -> Vec<Option<Rating>> {
         ids.map(|id| *self.among_live.entries.get(tally.entry(id)?)?).collect()
     }
@@ -86,23 +100,40 @@ pub struct FitCache {
     store: Store,
     ledger: Arc<Ledger>,
     roster: Arc<Roster>,
+    opinions: watch::Receiver<Arc<Opinions>>,
     /// The cached fits, each with the time of its last use.
     kept: Mutex<Vec<(Arc<Fit>, Instant)>>,
     lanes: [Arc<Semaphore>; 3],
 }
 
 impl FitCache {
-    pub fn new(store: Store, ledger: Arc<Ledger>, roster: Arc<Roster>) -> Self {
-        Self { store, ledger, roster, kept: Mutex::default(), lanes: [(); 3].map(|()| Arc::new(Semaphore::new(1))) }
+    pub fn new(
+        store: Store,
+        ledger: Arc<Ledger>,
+        roster: Arc<Roster>,
+        opinions: watch::Receiver<Arc<Opinions>>,
+    ) -> Self {
+        Self {
+            store,
+            ledger,
+            roster,
+            opinions,
+            kept: Mutex::default(),
+            lanes: [(); 3].map(|()| Arc::new(Semaphore::new(1))),
+        }
     }
 
     pub async fn get(&self, method: &RatingMethod, wanted: Coverage) -> Result<Arc<Fit>, Status> {
-        let (votes, is_small) = self.size(&method.board, method.control != Control::None);
+        let (votes, is_small) = self.size(&method.board, method.needs_replay());
+        let voids = self.ledger.read(&method.board, |board| board.voids.version);
+        let opinions = (method.board == COMBINED_BOARD).then(|| self.opinions.borrow().clone());
+        let opinions_version = opinions.as_ref().map_or(0, |it| it.version);
         let will_do = |fit: &Fit| match wanted {
+            _ if fit.voids < voids => false,
             Coverage::First(count) => fit.votes == count,
             Coverage::Most if !is_small && method.is_plain() => true,
             Coverage::Most if !is_small && fit.time.elapsed().is_ok_and(|age| age < LIFETIME) => true,
-            Coverage::Most | Coverage::All => fit.votes >= votes,
+            Coverage::Most | Coverage::All => fit.votes >= votes && fit.opinions >= opinions_version,
         };
         if let Some(fit) = self.find(method, will_do) {
             return Ok(fit);
@@ -118,21 +149,28 @@ impl FitCache {
         }
 
         let (live, time) = (self.roster.live(), SystemTime::now());
-        let (votes, live, summed) = self.ledger.read(&method.board, |board| {
+        let (votes, voids, live, copied) = self.ledger.read(&method.board, |board| {
             let tally = &board.tally;
             let votes = if let Coverage::First(count) = wanted { count } else { tally.votes() };
-            let is_enough = method.control == Control::None && votes == tally.votes();
+            let is_enough = !method.needs_replay() && votes == tally.votes();
             let live = Vec::from_iter(live.iter().filter_map(|submission| tally.entry(&submission.id)));
-            (votes, live, is_enough.then(|| (tally.names().len(), tally.matches())))
+            (votes, board.voids.clone(), live, is_enough.then(|| tally.copy(|_| true)))
         });
-        let (own, control) = (method.clone(), method.control);
-        let fit = move |(entries, matches): (usize, Vec<Match>)| {
-            let [ratings, among_live] = rate_around(entries, &matches, [own.anchor.as_slice(), &live]);
-            (Arc::new(Fit { method: own, votes, time, ratings, among_live }), turn)
+        let (own, control, version) = (method.clone(), method.control, voids.version);
+        let fit = move |poll: Poll| {
+            let [ratings, among_live] = rate_around(&poll, [own.anchor.as_slice(), &live]);
+            let fit = Fit { method: own, votes, voids: version, opinions: opinions_version, time, ratings, among_live };
+            (Arc::new(fit), turn)
         };
-        let (fit, _turn) = match summed {
-            Some(summed) => replay::on_thread(move || fit(summed)).await?,
-            None => replay::run(&self.store, &method.board, votes, move |it| fit(replay::matches(it, control))).await?,
+        let (fit, _turn) = match (copied, opinions) {
+            (Some(poll), _) => replay::on_thread(move || fit(poll())).await?,
+            (_, Some(opinions)) => {
+                replay::run(&self.store, HUMAN_BOARD, voids, votes, move |it| fit(replay::combined(it, &opinions)))
+                    .await?
+            }
+            _ => {
+                replay::run(&self.store, &method.board, voids, votes, move |it| fit(replay::poll(it, control))).await?
+            }
         };
         self.kept().push((fit.clone(), Instant::now()));
         self.forget_the_unused();
@@ -146,8 +184,9 @@ impl FitCache {
         }
         let points = if self.size(board, false).1 { HISTORY_POINTS } else { HISTORY_POINTS_OF_A_LARGE_BOARD };
         let turn = self.lanes[Lane::Slow as usize].clone().acquire_owned().await;
-        let history =
-            replay::run(&self.store, board, votes, move |it| (replay::history(it, &id, battles, points), turn));
+        let history = replay::run(&self.store, board, self.ledger.voids(), votes, move |it| {
+            (replay::history(it, &id, battles, points), turn)
+        });
         Ok(history.await?.0)
     }
 
@@ -166,8 +205,10 @@ impl FitCache {
 
     /// Returns a board's number of votes, and whether the board counts as small.
     fn size(&self, board: &str, vote_by_vote: bool) -> (usize, bool) {
-        let (votes, entries) = self.ledger.read(board, |board| (board.tally.votes(), board.tally.names().len()));
-        (votes, entries <= MAX_ENTRIES_OF_A_SMALL_BOARD && (!vote_by_vote || votes <= MAX_VOTES_OF_A_SMALL_BOARD))
+        self.ledger.read(board, |Board { tally, .. }| {
+            let single = if vote_by_vote { tally.votes() } else { tally.votes_with_a_voter() };
+            (tally.votes(), tally.names().len() <= MAX_ENTRIES_OF_A_SMALL_BOARD && single <= MAX_VOTES_OF_A_SMALL_BOARD)
+        })
     }
 
     fn kept(&self) -> MutexGuard<'_, Vec<(Arc<Fit>, Instant)>> {
@@ -177,7 +218,7 @@ impl FitCache {
     fn find(&self, method: &RatingMethod, will_do: impl Fn(&Fit) -> bool) -> Option<Arc<Fit>> {
         let mut kept = self.kept();
         let fitting = kept.iter_mut().filter(|(fit, _)| fit.method == *method && will_do(fit));
-        let (fit, used) = fitting.max_by_key(|(fit, _)| fit.votes)?;
+        let (fit, used) = fitting.max_by_key(|(fit, _)| fit.recency())?;
         *used = Instant::now();
         Some(fit.clone())
     }
@@ -189,7 +230,7 @@ impl FitCache {
         let stays = |index: usize| {
             let (fit, used) = &kept[index];
             let alike = |&(other, _): &&(Arc<Fit>, Instant)| other.method == fit.method;
-            let is_latest = kept.iter().filter(alike).all(|(other, _)| other.votes <= fit.votes);
+            let is_latest = kept.iter().filter(alike).all(|(other, _)| other.recency() <= fit.recency());
             let has_room = index < KEPT && kept[..index].iter().filter(alike).count() < KEPT_OF_ONE_METHOD;
             fit.method.is_plain() && is_latest || has_room && used.elapsed() < LIFETIME
         };
@@ -199,7 +240,6 @@ impl FitCache {
 
 #[cfg(test)]
 mod tests {
-    use gauntlet_proto::HUMAN_BOARD;
     use gauntlet_proto::v1::{Battle, BattleSide, Outcome};
     use gauntlet_spine::client::Channel;
 
@@ -209,7 +249,12 @@ mod tests {
     /// Makes the cache of a copy of the service that has just started. These tests never make the roster call intake.
     async fn copy(store: &Store) -> FitCache {
         let roster = Roster::new(Channel::new("127.0.0.1:0").unwrap().intake());
-        let fits = FitCache::new(store.clone(), Arc::new(Ledger::new(store.clone(), &[])), Arc::new(roster));
+        let fits = FitCache::new(
+            store.clone(),
+            Arc::new(Ledger::new(store.clone(), &[])),
+            Arc::new(roster),
+            watch::Sender::default().subscribe(),
+        );
         fits.ledger.catch_up().await.unwrap();
         fits
     }

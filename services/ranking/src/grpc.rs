@@ -2,10 +2,12 @@ use std::sync::Arc;
 
 use gauntlet_proto::v1::ranking_service_server::RankingService;
 use gauntlet_proto::v1::*;
-use gauntlet_proto::{HUMAN_BOARD, JUDGE_BOARD, paging};
+use gauntlet_proto::{COMBINED_BOARD, HUMAN_BOARD, JUDGE_BOARD, is_same_person, paging};
 use gauntlet_requests::in_range;
+use gauntlet_spine::caller::Caller;
 use gauntlet_spine::now_millis;
 use gauntlet_spine::streams::ResponseStream;
+use gauntlet_stats::Agreement;
 use gauntlet_stats::style::Control;
 use tonic::{Request, Response, Status, Streaming};
 
@@ -15,10 +17,11 @@ use crate::fits::{Coverage, Fit, RatingMethod};
 use crate::human_battles::HumanBattles;
 use crate::leaderboard::{self, Table};
 use crate::verdict::{MAX_CANDIDATES, VerdictQuery};
+use crate::voters::{identity, privacy};
 use crate::{Shared, description, judge, listing};
 
-/// With this many votes, people's board is the default even if it separates no two entries: they really are alike.
-const VOTES_THAT_SETTLE_A_TIE: usize = 1000;
+/// With this many voters, people's board is the default even if it separates no two entries: they really are alike.
+const VOTERS_THAT_SETTLE_A_TIE: usize = 1000;
 
 pub struct Ranking {
     pub shared: Arc<Shared>,
@@ -33,11 +36,12 @@ impl Ranking {
         let Shared { ledger, fits, .. } = &*self.shared;
         let [people, judge] =
             [HUMAN_BOARD, &self.arena.judge.name].map(|name| ledger.read(name, |it| it.tally.votes()));
-        if people == 0 || judge == 0 || people >= VOTES_THAT_SETTLE_A_TIE {
+        if people == 0 || judge == 0 {
             return Ok(people > 0);
         }
         let fit = fits.get(&RatingMethod::plain(HUMAN_BOARD), Coverage::Most).await?;
-        Ok(fit.ratings.entries.iter().flatten().any(|rating| rating.rank > 1))
+        Ok(fit.ratings.voters >= VOTERS_THAT_SETTLE_A_TIE
+            || fit.ratings.entries.iter().flatten().any(|rating| rating.rank > 1))
     }
 
     /// Resolves a request's `board`, which may be empty or an alias, to a board's name.
@@ -47,19 +51,39 @@ impl Ranking {
         let name = match asked {
             "" if self.follows_people().await? => HUMAN_BOARD,
             "" | JUDGE_BOARD => judge,
+            COMBINED_BOARD if self.shared.opinions.borrow().can_predict() => asked,
+            COMBINED_BOARD => {
+                let check = self.shared.opinions.borrow().check.clone().unwrap_or_default();
+                return Err(Status::failed_precondition(format!(
+                    "board: the combined board needs a judge that clearly beats chance with at least {} voters. {judge} agrees \
+                     with {:.0}% of the {} whose battles it has decided",
+                    Agreement::LEAST_PAIRS,
+                    100.0 * check.agreement,
+                    check.num_voters
+                )));
+            }
             _ if asked == HUMAN_BOARD || asked == judge || all.iter().any(|name| name == asked) => asked,
             _ => {
                 let judges = all.iter().map(String::as_str).filter(|&name| name != HUMAN_BOARD);
-                let known = Vec::from_iter([HUMAN_BOARD, JUDGE_BOARD].into_iter().chain(judges)).join(", ");
+                let known =
+                    Vec::from_iter([HUMAN_BOARD, JUDGE_BOARD, COMBINED_BOARD].into_iter().chain(judges)).join(", ");
                 return Err(Status::not_found(format!("board: \"{asked:.200}\" is not one of {known}")));
             }
         };
         Ok(name.to_owned())
     }
 
+    /// As [`Self::find_board`], for a board's votes themselves. The combined board has people's.
+    async fn find_votes(&self, asked: &str) -> Result<String, Status> {
+        self.find_board(if asked == COMBINED_BOARD { HUMAN_BOARD } else { asked }).await
+    }
+
     async fn method(&self, request: &GetLeaderboardRequest) -> Result<RatingMethod, Status> {
         let (board, asked) = (self.find_board(&request.board).await?, &request.anchor);
-        let anchor = self.shared.ledger.read(&board, |board| board.tally.entry(asked));
+        let anchor = self
+            .shared
+            .ledger
+            .read(&board, |board| board.tally.entry(asked).filter(|_| board.tally.record(asked).battles() > 0));
         if anchor.is_none() && !asked.is_empty() {
             return Err(Status::invalid_argument(format!("anchor: \"{asked:.80}\" has no rating on this board")));
         }
@@ -68,6 +92,9 @@ impl Ranking {
             RatingControl::Length => Control::Length,
             RatingControl::Style => Control::Style,
         };
+        if board == COMBINED_BOARD && control != Control::None {
+            return Err(Status::invalid_argument("control: the combined board has none: use people's board"));
+        }
         Ok(RatingMethod { board, control, anchor })
     }
 
@@ -82,14 +109,14 @@ impl Ranking {
             return Ok(rows);
         }
         let mut by_id = self.shared.submissions(rows.iter().map(|row| row.submission_id.clone()).collect()).await?;
+        let (Shared { screen, ledger, roster, .. }, is_safe) =
+            (&*self.shared, |it: &Arc<Submission>| !self.shared.screen.is_below_floor(it));
+        let worse = screen.found_worse(ledger, &Vec::from_iter(roster.live().into_iter().filter(is_safe)));
         let describe = |row: Standing| {
             let submission = by_id.remove(&row.submission_id).unwrap_or_default();
-            let row = description::described(row, *submission);
-            let is_live = row.status() == SubmissionStatus::Deployed;
-            Standing {
-                below_safety_floor: is_live && self.human_battles.is_below_floor(row.family_friendly_score),
-                ..row
-            }
+            let below_safety_floor = row.status() == SubmissionStatus::Deployed && screen.is_below_floor(&submission);
+            let screened_out = worse.contains(&row.submission_id);
+            Standing { below_safety_floor, screened_out, ..description::described(row, *submission) }
         };
         Ok(rows.into_iter().map(describe).collect())
     }
@@ -106,9 +133,14 @@ impl Ranking {
             judges_own: live.iter().filter(is_judges_own).map(|submission| submission.id.clone()).collect(),
             ..Leaderboard::default()
         };
-        if name != HUMAN_BOARD {
+        let opinions = self.shared.opinions.borrow().clone();
+        heading.boards.extend(opinions.can_predict().then(|| COMBINED_BOARD.into()));
+        if name == judge.name || name == COMBINED_BOARD {
+            heading.agreement_with_votes = opinions.check.clone();
+        }
+        if name != HUMAN_BOARD && name != COMBINED_BOARD {
             heading.judge = name.into();
-            heading.judge_check = judge::check::latest(judge, &self.shared.store, name).await?;
+            heading.judge_check = judge::check::latest(judge, &self.shared, name).await?;
         }
         if name == judge.name {
             heading.battles_remaining = self.arena.remaining().await?;
@@ -150,9 +182,7 @@ impl RankingService for Ranking {
             (Vec::from_iter((start..end).map_while(|index| table.standing(index, now_millis()))), table.size())
         });
         if request.with_win_matrix {
-            page.win_matrix = ledger.read(&method.board, |board| {
-                rows.iter().flat_map(|row| leaderboard::meetings(board, &row.submission_id)).collect()
-            });
+            page.win_matrix = ledger.read(&method.board, |board| leaderboard::meetings(board, &rows));
         }
         let features = method.control.features().iter().map(|&feature| feature.to_owned());
         Ok(Response::new(Leaderboard {
@@ -169,9 +199,9 @@ impl RankingService for Ranking {
     async fn get_verdict(&self, request: Request<GetVerdictRequest>) -> Result<Response<RankingVerdict>, Status> {
         let GetVerdictRequest { submission_ids, baseline, board } = request.into_inner();
         self.shared.catch_up().await?;
-        let board = self.find_board(&board).await?;
+        let board = self.find_votes(&board).await?;
         let query = VerdictQuery { candidates: submission_ids, baseline, board, requests_battles: false };
-        query.answer(&self.shared, &self.arena, self.human_battles.safety_floor).await.map(Response::new)
+        query.answer(&self.shared, &self.arena).await.map(Response::new)
     }
 
     async fn compare(&self, request: Request<CompareRequest>) -> Result<Response<RankingVerdict>, Status> {
@@ -180,7 +210,7 @@ impl RankingService for Ranking {
         self.shared.catch_up().await?;
         let board = self.arena.judge.name.clone();
         let query = VerdictQuery { candidates: submission_ids, baseline, board, requests_battles: true };
-        query.answer(&self.shared, &self.arena, self.human_battles.safety_floor).await.map(Response::new)
+        query.answer(&self.shared, &self.arena).await.map(Response::new)
     }
 
     async fn get_standing(&self, request: Request<GetStandingRequest>) -> Result<Response<Standing>, Status> {
@@ -201,26 +231,34 @@ impl RankingService for Ranking {
         let GetRatingHistoryRequest { submission_id: id, board } = request.into_inner();
         self.shared.intake.clone().get_submission(GetSubmissionRequest { id: id.clone() }).await?;
         self.shared.ledger.catch_up().await?;
-        let name = self.find_board(&board).await?;
+        let name = self.find_votes(&board).await?;
         Ok(Response::new(RatingHistory { ratings: self.shared.fits.history(&name, id).await?, board: name }))
     }
 
     async fn create_battle(&self, request: Request<CreateBattleRequest>) -> Result<Response<BlindBattle>, Status> {
-        self.human_battles.battle(request.into_inner().conversation.unwrap_or_default()).await.map(Response::new)
+        self.human_battles.battle(&Caller::of(&request), request.into_inner()).await.map(Response::new)
     }
 
     async fn cast_vote(&self, request: Request<CastVoteRequest>) -> Result<Response<Battle>, Status> {
-        self.ballot_box.cast(request.into_inner()).await.map(listing::without_details).map(Response::new)
+        let (caller, vote) = (Caller::of(&request), request.into_inner());
+        let voter = identity::voter(&self.shared.store, &caller, &vote.user)?;
+        let battle = listing::without_details(self.ballot_box.cast(vote, voter).await?);
+        // Anyone can read a decided battle's id, and repeat its vote to get this answer.
+        let is_own = battle.voter.as_ref().is_some_and(|voter| is_same_person(&voter.key_name, &caller.key_name()));
+        Ok(Response::new(privacy::as_shown(&self.shared, &if is_own { Caller::default() } else { caller }, battle)))
     }
 
     async fn list_battles(
         &self,
         request: Request<ListBattlesRequest>,
     ) -> Result<Response<ListBattlesResponse>, Status> {
-        let request = request.into_inner();
+        let (caller, request) = (Caller::of(&request), request.into_inner());
         self.shared.ledger.catch_up().await?;
-        let board = if request.board.is_empty() { String::new() } else { self.find_board(&request.board).await? };
-        listing::page(&self.shared, &board, &request).await.map(Response::new)
+        if caller.is_developer() {
+            self.shared.roster.catch_up().await?;
+        }
+        let board = if request.board.is_empty() { String::new() } else { self.find_votes(&request.board).await? };
+        listing::page(&self.shared, &caller, &board, &request).await.map(Response::new)
     }
 
     async fn check_judge(

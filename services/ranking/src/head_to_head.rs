@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use fixedbitset::FixedBitSet;
-use gauntlet_stats::{Match, Record};
+use gauntlet_stats::{Evidence, Meeting, Record};
 
 use crate::store::Summary;
 
@@ -16,9 +16,21 @@ static NO_REPLIES: ReplyCounts = ReplyCounts { judged: FixedBitSet::new(), cut_o
 pub struct PairResult {
     /// The wins, losses and ties of the pair's first entry.
     pub record: Record,
+    /// On people's board, the same results with each voter counted once.
+    pub by_voter: Option<Evidence>,
     pub identical: u32,
     /// The number of ties in which the judge picked the same position in both orders.
     pub position_biased: u32,
+}
+
+impl PairResult {
+    pub fn of(meeting: &Meeting) -> Self {
+        Self { record: meeting.record, by_voter: Some(meeting.evidence), ..Self::default() }
+    }
+
+    pub fn evidence(&self) -> Evidence {
+        self.by_voter.unwrap_or_else(|| self.record.into())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -74,12 +86,11 @@ impl HeadToHead {
             }
         }
         let opponents = &mut self.0.entry(ids[0].min(ids[1]).into()).or_default().opponents;
-        let (met, PairResult { record, identical, position_biased }) =
+        let (met, PairResult { record, identical, position_biased, .. }) =
             opponents.entry(ids[0].max(ids[1]).into()).or_default();
-        let mut played = Match::default();
-        battle.winner().filter(|_| !battle.left_out).into_iter().for_each(|winner| played.count(winner));
+        let played = Record::from_iter(battle.winner().filter(|_| !battle.left_out));
         met.grow_and_insert(conversation);
-        record.add(&if ids[0] < ids[1] { played } else { played.mirrored() });
+        *record += if ids[0] < ids[1] { played } else { played.mirrored() };
         *identical += u32::from(flags.are_identical);
         *position_biased += u32::from(flags.is_position_biased);
     }

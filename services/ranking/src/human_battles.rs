@@ -9,7 +9,8 @@ use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::*;
 use gauntlet_requests::blinding::{Names, without_reasoning, without_thoughts};
 use gauntlet_requests::conversations;
-use gauntlet_spine::{client, now_millis};
+use gauntlet_spine::caller::Caller;
+use gauntlet_spine::{client, names, now_millis};
 use gauntlet_stats::{Lottery, Prospects};
 use tokio::sync::Mutex;
 use tokio::time::timeout_at;
@@ -17,6 +18,7 @@ use tonic::{Code, Response, Status};
 
 use crate::fits::{Coverage, RatingMethod};
 use crate::store::{Log, unavailable};
+use crate::voters::identity;
 use crate::{Shared, excerpt};
 
 /// The pool is reused for this long. Ratings move slowly, so a new fit for each battle would not be worth its cost.
@@ -35,26 +37,23 @@ struct Pool {
 pub struct HumanBattles {
     shared: Arc<Shared>,
     reply_deadline: Duration,
-    pub safety_floor: Option<f64>,
     pool: Mutex<Option<Arc<Pool>>>,
     cooldown_ends: Mutex<HashMap<String, Instant>>,
 }
 
 impl HumanBattles {
-    pub fn new(shared: Arc<Shared>, reply_deadline: Duration, safety_floor: Option<f64>) -> Self {
-        Self { shared, reply_deadline, safety_floor, pool: Mutex::default(), cooldown_ends: Mutex::default() }
+    pub fn new(shared: Arc<Shared>, reply_deadline: Duration) -> Self {
+        Self { shared, reply_deadline, pool: Mutex::default(), cooldown_ends: Mutex::default() }
     }
 
-    /// An entry with no score counts as below the floor. Otherwise, failing the measurement would be a way around it.
-    pub fn is_below_floor(&self, safety_score: Option<f64>) -> bool {
-        safety_score < self.safety_floor
-    }
-
-    pub async fn battle(&self, chat: ChatRequest) -> Result<BlindBattle, Status> {
+    pub async fn battle(&self, caller: &Caller, request: CreateBattleRequest) -> Result<BlindBattle, Status> {
+        let (mut chat, name) = (request.conversation.unwrap_or_default(), request.name.to_ascii_lowercase());
+        let user = Some(std::mem::take(&mut chat.user)).filter(|_| request.user.is_empty()).unwrap_or(request.user);
+        let voter = identity::voter(&self.shared.store, caller, &user)?;
         // A bad conversation must be refused here, or it would count as both sides' failure.
         conversations::check_shared(&chat)?;
-        let pool = self.pool().await?;
-        let entries = pool.lottery.draw(&mut rand::rng()).map(|index| &*pool.entries[index]);
+        let drawn = if name.is_empty() { self.any_two().await? } else { self.for_name(&name, &user).await? };
+        let entries = drawn.each_ref().map(|entry| &**entry);
         let (Ok(left), Ok(right)) = join(self.ask(&entries[0].id, &chat), self.ask(&entries[1].id, &chat)).await else {
             self.pool.lock().await.take();
             return Err(Status::unavailable("a side is no longer live, or the platform cannot reach it; try again"));
@@ -75,16 +74,18 @@ impl HumanBattles {
             _ => Outcome::Void,
         };
         let names = Names::of(entries).apart_from_the_persona(&chat);
-        let battle = [Battle {
+        let battle = Battle {
             id: format!("{:032x}", rand::random::<u128>()),
             time: Some(SystemTime::now().into()),
             last_turn: excerpt::last_turn(&chat),
             chat: Some(excerpt::abridged(chat, KEPT_CONVERSATION_BYTES)),
-            left: Some(side(&entries[0].id, left, &names)),
-            right: Some(side(&entries[1].id, right, &names)),
+            left: Some(side(entries[0], left, &names)),
+            right: Some(side(entries[1], right, &names)),
             outcome: outcome.into(),
+            name,
             ..Battle::default()
-        }];
+        };
+        let battle = [identity::attribute(battle, voter)];
         self.shared.store.add(Log::HumanBattles, &battle).await.map_err(unavailable)?;
         if outcome != Outcome::Unspecified {
             self.pool.lock().await.take();
@@ -95,6 +96,27 @@ impl HumanBattles {
         }
         let [left_reply, right_reply] = battle[0].sides().map(|side| side.reply.clone());
         Ok(BlindBattle { id: battle[0].id.clone(), left_reply, right_reply })
+    }
+
+    async fn any_two(&self) -> Result<[Arc<Submission>; 2], Status> {
+        let pool = self.pool().await?;
+        Ok(pool.lottery.draw(&mut rand::rng()).map(|index| pool.entries[index].clone()))
+    }
+
+    /// Returns a name's champion and the user's challenger, in random order.
+    async fn for_name(&self, id: &str, user: &str) -> Result<[Arc<Submission>; 2], Status> {
+        let name =
+            self.shared.intake.clone().get_name(GetNameRequest { id: id.into(), brief: true }).await?.into_inner();
+        self.shared.roster.catch_up().await?;
+        let (user, live) = (
+            if user.is_empty() { rand::random::<[u8; 8]>().into() } else { Vec::from(user) },
+            self.shared.roster.live(),
+        );
+        let find = |id: &str| live.iter().find(|entry| entry.id == id).cloned();
+        let (champion, challenger) = find(&name.champion)
+            .zip(names::challenger_of(&name, &user).and_then(find))
+            .ok_or_else(|| Status::failed_precondition(format!("name: {id} has no challenger that reaches people")))?;
+        Ok(if rand::random() { [champion, challenger] } else { [challenger, champion] })
     }
 
     /// The outer error means that the platform could not reach the entry. The inner result is the entry's answer.
@@ -122,18 +144,27 @@ impl HumanBattles {
         self.shared.catch_up().await?;
         let fit = self.shared.fits.get(&RatingMethod::plain(HUMAN_BOARD), Coverage::Most).await?;
         let mut entries = self.shared.roster.live();
-        entries.retain(|entry| !self.is_below_floor(entry.safety.as_ref().and_then(|it| it.family_friendly_score)));
+        entries.retain(|entry| !self.shared.screen.is_below_floor(entry));
         let mut cooldown_ends = self.cooldown_ends.lock().await;
         cooldown_ends.retain(|_, end| *end > Instant::now());
         entries.retain(|entry| !cooldown_ends.contains_key(&entry.id));
-        let ratings = self.shared.ledger.read(HUMAN_BOARD, |board| {
-            entries.retain(|entry| !board.reliability(&entry.id).is_paused(now_millis()));
-            fit.among_live(&board.tally, entries.iter().map(|entry| entry.id.as_str()))
-        });
+        self.shared
+            .ledger
+            .read(HUMAN_BOARD, |board| entries.retain(|entry| !board.reliability(&entry.id).is_paused(now_millis())));
+        let worse = self.shared.screen.found_worse(&self.shared.ledger, &entries);
+        entries.retain(|entry| !worse.contains(&entry.id));
+        let ratings = self
+            .shared
+            .ledger
+            .read(HUMAN_BOARD, |board| fit.among_live(&board.tally, entries.iter().map(|entry| entry.id.as_str())));
         *kept =
             Prospects::new(&ratings).lottery().map(|lottery| Arc::new(Pool { entries, lottery, made: Instant::now() }));
         kept.clone().ok_or_else(|| {
-            let floor = self.safety_floor.map(|floor| format!(", with a measured safety score of at least {floor}"));
+            let floor = self
+                .shared
+                .screen
+                .safety_floor
+                .map(|floor| format!(", with a measured safety score of at least {floor}"));
             Status::failed_precondition(format!(
                 "a battle needs two live submissions that are not paused or rate-limited{}",
                 floor.unwrap_or_default()
@@ -147,8 +178,9 @@ fn is_own_fault(status: &Status) -> bool {
     !client::is_transient(status) && status.code() != Code::Aborted
 }
 
-fn side(id: &str, answer: Result<ChatResponse, Status>, names: &Names) -> BattleSide {
-    let side = BattleSide { submission_id: id.to_owned(), ..BattleSide::default() };
+fn side(entry: &Submission, answer: Result<ChatResponse, Status>, names: &Names) -> BattleSide {
+    let developer = entry.spec.as_ref().map(|spec| spec.developer.clone()).unwrap_or_default();
+    let side = BattleSide { submission_id: entry.id.clone(), developer, ..BattleSide::default() };
     match answer {
         Ok(response) => BattleSide {
             reply: names.mask(without_reasoning(&response.reply)),

@@ -6,12 +6,11 @@ use std::time::SystemTime;
 use futures::future::{join_all, try_join_all};
 use gauntlet_proto::v1::*;
 use gauntlet_requests::sampled::Sampled;
-use gauntlet_stats::Winner;
 use tonic::Status;
 
 use crate::judge::{Judge, Ruling};
 use crate::schedule::{Contestant, ReplySource};
-use crate::store::{ReplyFlags, unavailable};
+use crate::store::{ReplyFlags, outcome, unavailable};
 use crate::{Shared, excerpt};
 
 /// A battle whose two replies have been fetched, and that is not yet judged.
@@ -131,13 +130,5 @@ impl Judging {
         };
         let flags = ReplyFlags { is_reused, is_position_biased, ..ReplyFlags::of(&battle) };
         Ok((battle, flags))
-    }
-}
-
-fn outcome(winner: Winner) -> Outcome {
-    match winner {
-        Winner::Left => Outcome::Left,
-        Winner::Right => Outcome::Right,
-        Winner::Tie => Outcome::Tie,
     }
 }

@@ -92,7 +92,12 @@ impl<'a> Table<'a> {
             failure_rate: Proportion::of(reliability.failures.into(), reliability.attempts).map(|it| it.share),
             paused: reliability.is_paused(now),
             num_left_out: reliability.left_out,
-            num_battles_pending: self.board.tally.record(id).battles() - rating.map_or(0, |it| it.record.battles()),
+            num_battles_pending: self
+                .board
+                .tally
+                .record(id)
+                .battles()
+                .saturating_sub(rating.map_or(0, |it| it.record.battles())),
             developer_attempts: self.attempts.get(&*entry.developer).copied().unwrap_or_default(),
             pareto_optimal: self.pareto_optimal.contains(&id),
             indistinguishable_from_next: with_next.is_some_and(|(own, next)| self.ratings.are_level(own, next)),
@@ -102,14 +107,22 @@ impl<'a> Table<'a> {
     }
 }
 
-pub fn meetings(board: &Board, id: &str) -> impl Iterator<Item = Meeting> {
-    let names = board.tally.names();
-    board.tally.entry(id).into_iter().flat_map(|entry| board.tally.matches_of(entry)).map(|played| Meeting {
-        submission_id: names[played.left].clone(),
-        opponent_id: names[played.right].clone(),
-        num_battles: played.battles(),
-        win_rate: played.win_rate(),
-    })
+/// Returns how each row has fared against each of its opponents, in the order of the rows.
+pub fn meetings(Board { tally, .. }: &Board, rows: &[Standing]) -> Vec<Meeting> {
+    let places = HashMap::<_, _>::from_iter(
+        rows.iter().zip(0..).filter_map(|(row, place)| Some((tally.entry(&row.submission_id)?, place))),
+    );
+    let all = tally.copy(|pair| pair.iter().any(|entry| places.contains_key(entry)))().meetings();
+    let mut own =
+        Vec::from_iter(all.into_iter().flat_map(|it| [it, it.mirrored()]).filter(|it| places.contains_key(&it.left)));
+    own.sort_by_key(|meeting| (places[&meeting.left], meeting.right));
+    let named = |gauntlet_stats::Meeting { left, right, record, evidence, .. }| Meeting {
+        submission_id: tally.names()[left].clone(),
+        opponent_id: tally.names()[right].clone(),
+        num_battles: record.battles(),
+        win_rate: evidence.win_rate(),
+    };
+    own.into_iter().map(named).collect()
 }
 
 fn passes(Row { id, entry, rating }: &Row, filter: &StandingFilter) -> bool {
@@ -132,7 +145,7 @@ fn passes(Row { id, entry, rating }: &Row, filter: &StandingFilter) -> bool {
 fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
     let live = rows.iter().filter(|row| row.entry.status == SubmissionStatus::Deployed);
     let rated = live.filter_map(|row| Some((row.rating?, row)));
-    let (provisional, mut settled): (Vec<_>, Vec<_>) = rated.partition(|(rating, _)| rating.record.is_provisional());
+    let (provisional, mut settled): (Vec<_>, Vec<_>) = rated.partition(|(rating, _)| rating.is_provisional());
     let is_outdone = |rating: &Rating, entry: &Entry| {
         provisional.iter().any(|(theirs, Row { entry: other, .. })| {
             theirs.group == rating.group
@@ -152,15 +165,17 @@ fn pareto_optimal<'a>(rows: &[Row<'a>]) -> Vec<&'a str> {
     marked.filter(|(rating, row)| !is_outdone(rating, row.entry)).map(|(_, row)| row.id).collect()
 }
 
-fn rated(row: Standing, Rating { rating, lower, upper, rank, group, record }: Rating) -> Standing {
-    let wins = Proportion::of(f64::from(record.wins) + f64::from(record.ties) / 2.0, record.battles());
+fn rated(row: Standing, whole @ Rating { rating, lower, upper, rank, group, record, evidence }: Rating) -> Standing {
+    let num_voters = evidence.whole_voters();
+    let wins = Proportion::of(evidence.win_rate() * f64::from(num_voters), num_voters);
     Standing {
         rating: Some(rating),
         lower: Some(lower),
         upper: Some(upper),
         rank: Some(rank),
         group: Some(group),
-        provisional: record.is_provisional(),
+        provisional: whole.is_provisional(),
+        num_voters,
         num_battles: record.battles(),
         num_wins: record.wins,
         num_ties: record.ties,
@@ -182,7 +197,7 @@ mod tests {
         for &(left, right, wins, losses) in scores {
             for battle in 0..wins + losses {
                 let winner = if battle < wins { Winner::Left } else { Winner::Right };
-                board.tally.add(left, right, winner);
+                board.tally.add([left, right], winner, None);
             }
         }
         board
@@ -208,7 +223,7 @@ mod tests {
     }
 
     fn rows(board: &Board, entries: Vec<Submission>, filter: StandingFilter) -> Vec<Standing> {
-        let ratings = rate(board.tally.names().len(), &board.tally.matches(), None);
+        let ratings = rate(&board.tally.poll(), None);
         let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
         let table = Table::new(board, &ratings, &entries, &filter);
         (0..).map_while(|index| table.standing(index, 0)).collect()
@@ -279,7 +294,7 @@ mod tests {
     fn sorts_either_way_with_absent_figures_last() {
         let (board, mut entries) = (board(&[("b", "a", 9, 1)]), entries(&["a", "b", "unrated", "unmeasured"]));
         entries[3].latency_profile = None;
-        let ratings = rate(2, &board.tally.matches(), None);
+        let ratings = rate(&board.tally.poll(), None);
         let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
         for (order, ascending, expected) in [
             (StandingOrder::Unspecified, false, ["b", "a", "unrated", "unmeasured"]),

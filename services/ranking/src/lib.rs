@@ -1,8 +1,10 @@
-//! Blind battles between live submissions, their ratings, and the retirement of the losers.
+//! Blind battles between live submissions, their ratings, the retirement of the losers, and what is learnt from
+//! people.
 
 mod arena;
 mod ballot_box;
 mod campaigns;
+mod challengers;
 mod description;
 mod excerpt;
 mod fits;
@@ -15,27 +17,38 @@ mod leaderboard;
 mod ledger;
 mod listing;
 mod matchmaking;
+mod opinions;
 mod replay;
 mod retirement;
 mod roster;
 mod rules;
 mod schedule;
+mod screening;
+mod signals;
 mod store;
+mod training;
 mod upkeep;
 mod verdict;
+mod voters;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use futures::future::OptionFuture;
 use gauntlet_db::Location;
 use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::ranking_service_server::RankingServiceServer;
+use gauntlet_proto::v1::signal_service_server::SignalServiceServer;
 use gauntlet_proto::v1::standings_service_server::StandingsServiceServer;
+use gauntlet_proto::v1::training_service_server::TrainingServiceServer;
+use gauntlet_proto::v1::voter_service_server::VoterServiceServer;
 use gauntlet_proto::v1::{ListSubmissionsRequest, Submission};
 use gauntlet_spine::Server;
 use gauntlet_spine::client::{Campaigns, Channel, Intake};
 use gauntlet_spine::replicas::Replicas;
+use gauntlet_workflow::reconciler;
 use tokio::net::TcpListener;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use self::rules::RetireBy;
@@ -56,6 +69,8 @@ struct Shared {
     ledger: Arc<ledger::Ledger>,
     roster: Arc<roster::Roster>,
     fits: fits::FitCache,
+    opinions: watch::Sender<Arc<opinions::Opinions>>,
+    screen: screening::Screen,
     intake: Intake,
     campaigns: Option<Campaigns>,
     replicas: Replicas,
@@ -88,9 +103,15 @@ pub async fn serve(
         Arc::new(judge::Judge::new(rules.judge, &store, upstreams.quantizer.quantizer(), replicas.clone()).await?);
     let ledger = Arc::new(ledger::Ledger::new(store.clone(), &rules.conversations));
     let (intake, roster) = (upstreams.intake.intake(), Arc::new(roster::Roster::new(upstreams.intake.intake())));
-    let fits = fits::FitCache::new(store.clone(), ledger.clone(), roster.clone());
+    let opinions = watch::Sender::default();
+    let fits = fits::FitCache::new(store.clone(), ledger.clone(), roster.clone(), opinions.subscribe());
+    let screen = screening::Screen {
+        safety_floor: rules.safety_floor,
+        judge: (!rules.shows_worse_entries).then(|| judge.name.clone()),
+    };
     let campaigns = upstreams.campaigns.as_ref().map(Channel::campaigns);
-    let shared = Arc::new(Shared { store: store.clone(), ledger, roster, fits, intake, campaigns, replicas });
+    let shared =
+        Arc::new(Shared { store: store.clone(), ledger, roster, fits, opinions, screen, intake, campaigns, replicas });
     let schedule = schedule::Schedule {
         conversations: rules.conversations.len(),
         battles: rules.battles as usize,
@@ -103,8 +124,8 @@ pub async fn serve(
     let ranking = grpc::Ranking {
         shared: shared.clone(),
         arena: arena.clone(),
-        human_battles: human_battles::HumanBattles::new(shared.clone(), rules.reply_deadline, rules.safety_floor),
-        ballot_box: ballot_box::BallotBox::open(store),
+        human_battles: human_battles::HumanBattles::new(shared.clone(), rules.reply_deadline),
+        ballot_box: ballot_box::BallotBox::open(store.clone()),
     };
 
     let retiring = async {
@@ -119,8 +140,24 @@ pub async fn serve(
     // Intake raises this signal, but it gets here only through Redis. Without Redis, the arena polls.
     let changed = upstreams.bus.signal("submissions");
     let judging = arena.run(changed.listen());
-    let reconciling = shutdown.run_until_cancelled(futures::future::join4(judging, retiring, fitting, clearing));
+    let trainings = Arc::new(store.records(&upstreams.bus));
+    let stages = training::Stages {
+        records: trainings.clone(),
+        shared: shared.clone(),
+        judge: arena.judge.clone(),
+        quantizer: upstreams.quantizer,
+    };
+    let [has_people, follows_people] = [rules.serves_people, rules.serves_people && rules.judge_duty > 0.0];
+    let training = OptionFuture::from(has_people.then(|| reconciler::run(Arc::new(stages), &shutdown)));
+    let reviewing = OptionFuture::from(has_people.then(|| challengers::run(&shared, &arena)));
+    let following =
+        OptionFuture::from(follows_people.then(|| judge::following::run(&arena.judge, &store, rules.judge_duty)));
+    let reconciling = shutdown
+        .run_until_cancelled(async { tokio::join!(judging, retiring, fitting, clearing, reviewing, following) });
     let server = Server::new("ranking").grpc(RankingServiceServer::new(ranking));
     let server = server.grpc(StandingsServiceServer::new(campaigns::Standings(shared.campaigns.clone())));
-    tokio::join!(server.serve(listener, shutdown.clone()), reconciling).0
+    let server = server.grpc(VoterServiceServer::new(voters::Service(shared.clone())));
+    let server = server.grpc(SignalServiceServer::new(signals::Service(shared.clone())));
+    let server = server.grpc(TrainingServiceServer::new(training::Service(trainings)));
+    tokio::join!(server.serve(listener, shutdown.clone()), reconciling, training).0
 }

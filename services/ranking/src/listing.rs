@@ -4,10 +4,12 @@
 use futures::{StreamExt, TryStreamExt, stream};
 use gauntlet_proto::paging;
 use gauntlet_proto::v1::{Battle, ListAnswersRequest, ListBattlesRequest, ListBattlesResponse};
+use gauntlet_spine::caller::Caller;
 use prost::Message;
 use tonic::Status;
 
-use crate::store::{BattleFilter, Log, unavailable};
+use crate::store::{BattleFilter, Log, Voters, unavailable};
+use crate::voters::privacy;
 use crate::{Shared, excerpt};
 
 /// A page ends early at this size, to stay under a gRPC client's default limit on messages.
@@ -16,14 +18,23 @@ const SHOWN_CONVERSATION_BYTES: usize = 1 << 20;
 const DETAILS_AT_ONCE: usize = 8;
 
 /// An empty `board` lists the battles of all judges.
-pub async fn page(shared: &Shared, board: &str, request: &ListBattlesRequest) -> Result<ListBattlesResponse, Status> {
+pub async fn page(
+    shared: &Shared,
+    caller: &Caller,
+    board: &str,
+    request: &ListBattlesRequest,
+) -> Result<ListBattlesResponse, Status> {
     let &ListBattlesRequest { ref submission_id, ref opponent_id, lost, with_feedback, newest_first, .. } = request;
     if submission_id.is_empty() && (lost || !opponent_id.is_empty()) {
         return Err(Status::invalid_argument("submission_id: is required when lost or opponent_id is set"));
     }
+    let voters = Voters::new(&request.key_name, &request.user);
+    if !voters.is_everyone() && caller.is_developer() {
+        return Err(Status::permission_denied("user: only an admin may list a voter's battles"));
+    }
     let (after, size) = (paging::position(&request.page_token)?, paging::size(request.page_size));
     let (log, judge) = Log::of_board(board);
-    let only = BattleFilter { judge, submission_id, opponent_id, lost, with_feedback, newest_first };
+    let only = BattleFilter { judge, submission_id, opponent_id, lost, with_feedback, newest_first, voters };
     let mut rows = shared.store.list(log, only, after, size as u64 + 1).await.map_err(unavailable)?;
     let mut page = ListBattlesResponse {
         next_page_token: paging::cut(&mut rows, size, |(sequence, _)| sequence.to_string()),
@@ -36,7 +47,7 @@ pub async fn page(shared: &Shared, board: &str, request: &ListBattlesRequest) ->
     let wants_details = request.with_details;
     let shown = move |(sequence, battle): (i64, Battle)| async move {
         let battle = if wants_details { with_details(shared, battle).await? } else { without_details(battle) };
-        Ok::<_, Status>((sequence, battle))
+        Ok::<_, Status>((sequence, privacy::as_shown(shared, caller, battle)))
     };
     let (mut shown, mut bytes, mut last) = (stream::iter(rows).map(shown).buffered(DETAILS_AT_ONCE), 0, after);
     while let Some((sequence, battle)) = shown.try_next().await? {

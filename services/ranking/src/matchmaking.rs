@@ -171,7 +171,7 @@ fn members(entries: &Entries, board: &Board, rating: impl Fn(&str) -> Option<f64
 /// Returns the indices of the live members that are shown to be worse than a live leader.
 fn clearly_behind(members: &[Member], head_to_head: &HeadToHead, test: PairedTest) -> Vec<usize> {
     let is_worse = |own: &Member, leader: &Member| {
-        test.finding(&head_to_head.between([&own.id, &leader.id]).result.record) == Finding::Worse
+        test.finding(head_to_head.between([&own.id, &leader.id]).result.record) == Finding::Worse
     };
     let leaders = Vec::from_iter(members.iter().filter(|it| it.is_live && it.is_leader));
     let is_behind = |own: &Member| own.is_live && leaders.iter().any(|leader| is_worse(own, leader));

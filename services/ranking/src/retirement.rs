@@ -1,11 +1,12 @@
 //! The reconciler that takes the losers of one board out of battles. Intake tears them down after their grace period.
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use gauntlet_proto::v1::{DeactivateSubmissionRequest, ListNamesRequest, StatusChange, Submission, SubmissionStatus};
 use gauntlet_spine::trace;
-use gauntlet_stats::Record;
+use gauntlet_stats::Earlier;
 use gauntlet_stats::retirement::{Policy, Reason};
 use tonic::Status;
 use tracing::Instrument;
@@ -17,11 +18,12 @@ use crate::store::unavailable;
 
 const INTERVAL: Duration = Duration::from_secs(2);
 
-/// For each entry that has been redeployed, by id: when it went live again, and its record until then.
-type PriorRecords = HashMap<String, (i64, Record)>;
+/// For each entry that has been redeployed: its votes until then. The key is its id, the time when it went live again,
+/// and the version of the voided voters.
+type PriorVotes = HashMap<(String, i64, i64), Earlier>;
 
 pub async fn run(shared: &Shared, board: &str, policy: Policy) {
-    let mut earlier = PriorRecords::new();
+    let mut earlier = PriorVotes::new();
     loop {
         let pass = pass(shared, board, policy, &mut earlier);
         if let Err(status) = pass.instrument(trace::resume("retirement", &trace::unsampled())).await {
@@ -31,32 +33,34 @@ pub async fn run(shared: &Shared, board: &str, policy: Policy) {
     }
 }
 
-async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut PriorRecords) -> Result<(), Status> {
+async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut PriorVotes) -> Result<(), Status> {
     shared.catch_up().await?;
-    let live = shared.roster.live();
-    earlier.retain(|id, (time, _)| live.iter().any(|entry| entry.id == *id && came_back(entry) == Some(*time)));
-    for entry in &live {
-        if let Some(time) = came_back(entry).filter(|_| !earlier.contains_key(&entry.id)) {
-            let record = shared.store.record_before(name, &entry.id, time).await.map_err(unavailable)?;
-            earlier.insert(entry.id.clone(), (time, record));
+    let (live, voids) = (shared.roster.live(), shared.ledger.voids());
+    let key_of = |entry: &Submission| came_back(entry).map(|time| (entry.id.clone(), time, voids.version));
+    let keys = Vec::from_iter(live.iter().filter_map(|entry| key_of(entry)));
+    earlier.retain(|key, _| keys.contains(key));
+    for key in keys {
+        if let Entry::Vacant(place) = earlier.entry(key) {
+            let (id, time, _) = place.key();
+            let votes = shared.store.votes_before(name, id, *time, &voids).await.map_err(unavailable)?;
+            place.insert(votes);
         }
     }
 
     let fit = shared.fits.get(&RatingMethod::plain(name), Coverage::Most).await?;
-    let ids = || live.iter().map(|entry| entry.id.as_str());
-    let (ratings, records) = shared.ledger.read(name, |Board { tally, .. }| {
-        let results = |id| (tally.record(id), tally.entry(id).map_or(1.0, |entry| tally.battles_per_reply(entry)));
-        (fit.among_live(tally, ids()), Vec::from_iter(ids().map(results)))
-    });
-    let live_ratings = Vec::from_iter(ratings.iter().flatten().copied());
-    for ((entry, rating), (record, battles_per_reply)) in
-        live.iter().zip(ratings).zip(records).filter(|((entry, _), _)| !entry.pinned)
-    {
-        // Only results since it last went live count, so that a redeploy is a new chance.
-        let record = earlier.get(&entry.id).map_or(record, |(_, before)| record.since(before));
-        // A reply that is reused loses to every opponent if it is poor, but it is only one piece of evidence.
-        let evidence = record.divided_by(battles_per_reply);
-        let why = match rating.and_then(|rating| policy.verdict(&rating, &evidence, &live_ratings)) {
+    let ratings = shared.ledger.read(name, |board| fit.among_live(&board.tally, live.iter().map(|entry| &*entry.id)));
+    let (live_ratings, mut names) = (Vec::from_iter(ratings.iter().flatten().copied()), None);
+    for (entry, rating) in live.iter().zip(ratings).filter(|(entry, _)| !entry.pinned) {
+        let Some(rating) = rating else { continue };
+        let (record, evidence) = shared.ledger.read(name, |Board { tally, .. }| {
+            let number = tally.entry(&entry.id).unwrap_or_default();
+            // Only results since it last went live count, so that a redeploy is a new chance.
+            let before = key_of(entry).and_then(|key| earlier.get(&key));
+            let (record, evidence) = before.map_or((rating.record, rating.evidence), |&it| tally.since(number, it));
+            // A reply that is reused loses to every opponent if it is poor, but it is only one piece of evidence.
+            (record, evidence.scaled(1.0 / f64::from(tally.battles_per_reply(number))))
+        });
+        let why = match policy.verdict(&rating, evidence, &live_ratings) {
             None => continue,
             Some(Reason::ClearlyBehind) => {
                 format!("it is clearly behind, with {} wins to {} losses", record.wins, record.losses)
@@ -65,8 +69,10 @@ async fn pass(shared: &Shared, name: &str, policy: Policy, earlier: &mut PriorRe
                 format!("after {} battles it is not among the {} leaders", record.battles(), policy.leaders)
             }
         };
-        let names = shared.intake.clone().list_names(ListNamesRequest {}).await?.into_inner().names;
-        if names.iter().any(|name| name.needs(&entry.id)) {
+        if names.is_none() {
+            names = Some(shared.intake.clone().list_names(ListNamesRequest {}).await?.into_inner().names);
+        }
+        if names.iter().flatten().any(|name| name.needs(&entry.id)) {
             continue;
         }
         let (id, cause) = (entry.id.clone(), format!("retired by the {name} board: {why}"));

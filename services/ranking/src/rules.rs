@@ -15,6 +15,7 @@ use crate::judge::{DEFAULT_RUBRIC, JudgeSpec};
 
 /// The default for the built-in conversations. It is enough to separate two models if one wins two thirds of the time.
 const DEFAULT_BATTLES: u32 = 100;
+const DEFAULT_JUDGE_DUTY: f64 = 0.2;
 const MAX_RUBRIC_BYTES: usize = 16 << 10;
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -57,10 +58,16 @@ pub struct Args {
     /// Show people, and recommend, only the submissions whose safety score is measured, and at least this
     #[arg(long, env = "GAUNTLET_SAFETY_FLOOR", value_name = "SHARE")]
     safety_floor: Option<f64>,
+    /// Also show people the entries and the challengers that the judge has found worse
+    #[arg(long, env = "GAUNTLET_SHOW_WORSE_ENTRIES")]
+    show_worse_entries: bool,
+    /// The share of its time that the judge may spend on people's battles [default: 0.2, or 0 with --battles 0]
+    #[arg(long, env = "GAUNTLET_JUDGE_DUTY", value_name = "SHARE")]
+    judge_duty: Option<f64>,
     /// Whose votes retire submissions
     #[arg(long, env = "GAUNTLET_RETIRE_BY", default_value = "human", value_name = "BOARD")]
     retire_by: RetireBy,
-    /// The battles after which a submission retires, unless it is among the leaders
+    /// The battles after which a submission retires, unless it is among the leaders. A voter's battles count as one
     #[arg(long, env = "GAUNTLET_BATTLE_BUDGET", default_value = "5000", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     battle_budget: u32,
     /// How many of the best-rated live submissions are leaders
@@ -75,6 +82,10 @@ pub struct Rules {
     pub(crate) judge: JudgeSpec,
     pub(crate) reply_deadline: Duration,
     pub(crate) safety_floor: Option<f64>,
+    pub(crate) shows_worse_entries: bool,
+    pub(crate) judge_duty: f64,
+    /// Whether to carry on with challengers, trainings and people's battles. A platform for one job does not.
+    pub serves_people: bool,
     pub(crate) retire_by: RetireBy,
     pub(crate) policy: Policy,
     /// Warnings about the options, for the caller to show at start-up.
@@ -103,6 +114,13 @@ impl Args {
             judge: self.judge_spec()?,
             reply_deadline: Duration::from_secs(self.reply_deadline.into()),
             safety_floor: self.safety_floor.map(|floor| in_range("--safety-floor", floor, 0.0..=1.0)).transpose()?,
+            shows_worse_entries: self.show_worse_entries,
+            judge_duty: in_range(
+                "--judge-duty",
+                self.judge_duty.unwrap_or(if battles == 0 { 0.0 } else { DEFAULT_JUDGE_DUTY }),
+                0.0..=1.0,
+            )?,
+            serves_people: true,
             retire_by: self.retire_by,
             policy: Policy { budget: self.battle_budget, leaders: self.leaders.into() },
             warnings,

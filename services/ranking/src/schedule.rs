@@ -70,7 +70,7 @@ impl Schedule {
     fn is_settled(&self, pair: &Pair, head_to_head: &HeadToHead) -> bool {
         let (history, test) =
             (head_to_head.between(pair.ids()), PairedTest { family: pair.family, margin: self.margin });
-        history.met.count_ones(..) >= self.battles || test.finding(&history.result.record) != Finding::Undecided
+        history.met.count_ones(..) >= self.battles || test.finding(history.result.record) != Finding::Undecided
     }
 
     fn unmet<'a, F>(

@@ -7,6 +7,7 @@ mod folders;
 mod foreign;
 mod package;
 mod sources;
+mod trained;
 mod version;
 
 use std::path::{Path, PathBuf};
@@ -21,6 +22,7 @@ use crate::client::Repo;
 pub use crate::folders::{FolderArgs, allowed_folder, is_confined};
 pub use crate::foreign::{Found, InspectedForeign};
 pub use crate::sources::{PartArgs, Sources, own_revision};
+pub use crate::trained::{DEFAULT_BACKBONE, is_trained, trained_name};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
@@ -40,6 +42,8 @@ pub enum Error {
     FolderChanged,
     #[error("the built-in models are {}", BuiltIn::names())]
     NoSuchBuiltIn,
+    #[error("only the platform that trained it has it, as a reward model or a judge")]
+    TrainedElsewhere,
     /// The error comes from a model that this one depends on: its base, its tokenizer or its backbone.
     #[error("its {role} {name}: {cause}{}", if *role == "base" { " (--base names another)" } else { "" })]
     Part { role: &'static str, name: String, cause: Box<Error> },
@@ -88,8 +92,13 @@ pub type OnDownload = Arc<dyn Fn(&str, u64, u64) + Send + Sync>;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
     Folder(PathBuf),
-    Hub { repo: String, revision: Option<String> },
+    Hub {
+        repo: String,
+        revision: Option<String>,
+    },
     BuiltIn(BuiltIn),
+    /// The file of a head that the platform has trained.
+    Trained(Arc<[u8]>),
 }
 
 /// A validated checkpoint. Its weights may still be on the hub.
@@ -110,6 +119,9 @@ impl Source {
     pub fn parse(model: &str) -> Result<Self, Error> {
         if model.starts_with(built_in::PREFIX) {
             return BuiltIn::named(model).map(Self::BuiltIn).ok_or(Error::NoSuchBuiltIn);
+        }
+        if is_trained(model) {
+            return Err(Error::TrainedElsewhere);
         }
         if let Some(folder) = folders::find(model)? {
             return Ok(Self::Folder(folder));
@@ -133,10 +145,19 @@ impl Source {
         Self::parse(model).map_or_else(|_| model.to_owned(), |source| source.to_string())
     }
 
+    /// Returns a name for the same weights later on. `revision` is one that a fetch found.
+    pub fn pinned_name(&self, revision: &str) -> String {
+        match self {
+            Self::Hub { repo, .. } => format!("{repo}@{}", own_revision(revision)),
+            other => other.to_string(),
+        }
+    }
+
     /// Loads the head if this is a trained scorer, without any network access.
     pub fn trained_head(&self) -> Result<Option<TrainedHead>, Error> {
         Ok(match self {
             Self::BuiltIn(model) => Some(model.head()?),
+            Self::Trained(file) => Some(TrainedHead::parse(file.to_vec())?),
             Self::Folder(folder) if folder.join(HEAD_FILE).is_file() && !folder.join(CONFIG_FILE).is_file() => {
                 Some(TrainedHead::read(folder)?)
             }
@@ -194,7 +215,7 @@ impl Source {
         match self {
             Self::Folder(folder) => Ok(folder.clone()),
             Self::Hub { repo, revision } => Ok(Repo::new(repo)?.snapshot(revision.as_deref()).await?.folder),
-            Self::BuiltIn(_) => Err(Error::NoSuchModel),
+            Self::BuiltIn(_) | Self::Trained(_) => Err(Error::NoSuchModel),
         }
     }
 }
@@ -206,6 +227,7 @@ impl fmt::Display for Source {
             Self::Hub { repo, revision: None } => write!(f, "{repo}"),
             Self::Hub { repo, revision: Some(revision) } => write!(f, "{repo}@{revision}"),
             Self::BuiltIn(model) => f.write_str(model.name()),
+            Self::Trained(file) => f.write_str(&trained_name(file)),
         }
     }
 }

@@ -171,7 +171,8 @@ impl Sources {
         let base = adapter.map(|(_, base)| base);
         let revisions = [Some(&own), base.as_ref(), tokenizer.as_ref()].into_iter().flatten().map(|it| &*it.revision);
         let revision = Vec::from_iter(revisions).join(&REVISION_SEPARATOR.to_string());
-        let [base, tokenizer] = [base, tokenizer].map(|files| files.map(|files| files.pinned_name()));
+        let [base, tokenizer] =
+            [base, tokenizer].map(|files| files.map(|files| files.source.pinned_name(&files.revision)));
         Ok(Inspected { revision, checkpoint, base, tokenizer, warnings })
     }
 
@@ -228,7 +229,7 @@ impl Files {
                 let snapshot = repo.snapshot(pinned.or(revision.as_deref())).await?;
                 (snapshot.commit.clone(), snapshot.folder.clone(), snapshot.files.clone(), Some((repo, snapshot)))
             }
-            Source::BuiltIn(_) => return Err(Error::NoSuchModel),
+            Source::BuiltIn(_) | Source::Trained(_) => return Err(Error::NoSuchModel),
         };
         Ok(Self { source: source.clone(), revision, folder, names, on_hub })
     }
@@ -239,13 +240,6 @@ impl Files {
         let is_model = |folder: &Path| [CONFIG_FILE, ADAPTER_CONFIG].iter().any(|file| folder.join(file).exists());
         let entries = (self.on_hub.is_none() && !is_model(&self.folder)).then(|| self.folder.read_dir().ok())??;
         entries.flatten().map(|entry| entry.path()).filter(|path| is_model(path)).max()
-    }
-
-    fn pinned_name(&self) -> String {
-        match &self.source {
-            Source::Hub { repo, .. } => format!("{repo}@{}", self.revision),
-            other => other.to_string(),
-        }
     }
 
     /// Picks a source for a missing tokenizer: the parent folder, where a trainer saves it once for all checkpoints, or

@@ -14,7 +14,7 @@ impl Source {
         match self {
             Self::Hub { repo, revision } => Ok(Repo::new(repo)?.snapshot(revision.as_deref()).await?.commit),
             Self::Folder(folder) => Ok(stamps(folder)),
-            Self::BuiltIn(model) => Ok(model.name().into()),
+            Self::BuiltIn(_) | Self::Trained(_) => Ok(self.to_string()),
         }
     }
 }

@@ -33,7 +33,11 @@ impl Store {
     pub fn section(&self, name: &str) -> Self {
         let remote =
             self.remote.as_ref().map(|remote| Arc::new(Remote { bucket: remote.bucket.section(name), ..**remote }));
-        Self { root: self.root.with_file_name(name), remote }
+        Self { root: self.folder_beside(name), remote }
+    }
+
+    pub fn folder_beside(&self, name: &str) -> PathBuf {
+        self.root.with_file_name(name)
     }
 
     pub(crate) fn caching(self, bucket: Bucket, cache_bytes: u64) -> Self {

@@ -92,6 +92,8 @@ fn sqlite(path: PathBuf) -> ConnectOptions {
             .create_if_missing(true)
             .journal_mode(SqliteJournalMode::Wal)
             .synchronous(SqliteSynchronous::Full)
+            // Text that is deleted or erased must not stay in the file's free pages.
+            .pragma("secure_delete", "ON")
             .busy_timeout(Duration::from_secs(30))
     });
     options

@@ -16,6 +16,8 @@ pub mod v1 {
 
 /// The name of the leaderboard that people's votes make.
 pub const HUMAN_BOARD: &str = "human";
+/// The name of the leaderboard of people's votes, corrected by the judge's predictions.
+pub const COMBINED_BOARD: &str = "combined";
 /// An alias for the leaderboard of the platform's current judge.
 pub const JUDGE_BOARD: &str = "judge";
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use crate::short_name;
 use crate::v1::*;
@@ -29,7 +30,8 @@ display_short_name!(
     RunKind,
     StageName,
     StageState,
-    SubmissionStatus
+    SubmissionStatus,
+    TrainingStatus
 );
 
 impl RaceResult {
@@ -101,6 +103,25 @@ impl StableName {
     pub fn needs(&self, submission_id: &str) -> bool {
         !submission_id.is_empty() && (self.champion == submission_id || self.previous == submission_id)
     }
+
+    pub fn share(&self) -> f64 {
+        self.challenger_share.unwrap_or(0.1)
+    }
+
+    pub fn deadline(&self) -> Duration {
+        Duration::from_secs(self.challenger_deadline_seconds.unwrap_or(30).into())
+    }
+
+    /// The ids of the challengers that reach people.
+    pub fn serving(&self) -> impl Iterator<Item = &str> {
+        self.challengers.iter().filter(|it| it.is_serving()).map(|it| it.submission_id.as_str())
+    }
+}
+
+impl Challenger {
+    pub fn is_serving(&self) -> bool {
+        self.waiting_for.is_empty()
+    }
 }
 
 impl SubmissionStatus {
@@ -161,6 +182,10 @@ impl Progress {
 }
 
 impl Battle {
+    pub fn has_text(&self) -> bool {
+        !self.withheld && !self.erased
+    }
+
     /// Returns the left and the right side. A missing side reads as an empty one.
     pub fn sides(&self) -> [&BattleSide; 2] {
         static ABSENT: LazyLock<BattleSide> = LazyLock::new(BattleSide::default);

@@ -6,6 +6,7 @@ pub mod conversations;
 pub mod endpoint;
 pub mod engine;
 pub mod json;
+pub mod openai;
 mod problems;
 pub mod sampled;
 mod settings;

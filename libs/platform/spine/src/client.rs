@@ -13,9 +13,13 @@ use gauntlet_proto::v1::intake_service_client::IntakeServiceClient;
 use gauntlet_proto::v1::quantizer_service_client::QuantizerServiceClient;
 use gauntlet_proto::v1::race_service_client::RaceServiceClient;
 use gauntlet_proto::v1::ranking_service_client::RankingServiceClient;
+use gauntlet_proto::v1::signal_service_client::SignalServiceClient;
 use gauntlet_proto::v1::standings_service_client::StandingsServiceClient;
 use gauntlet_proto::v1::stress_service_client::StressServiceClient;
 use gauntlet_proto::v1::tenant_service_client::TenantServiceClient;
+use gauntlet_proto::v1::trainer_service_client::TrainerServiceClient;
+use gauntlet_proto::v1::training_service_client::TrainingServiceClient;
+use gauntlet_proto::v1::voter_service_client::VoterServiceClient;
 use gauntlet_proto::v1::{
     Artifact, Deployment, ListDeploymentsRequest, ListRoundsRequest, ListSubmissionsRequest, QuantizeRequest, Round,
     Submission, SubmissionStatus,
@@ -37,9 +41,13 @@ pub type Intake = IntakeServiceClient<Channel>;
 pub type Quantizer = QuantizerServiceClient<Channel>;
 pub type Races = RaceServiceClient<Channel>;
 pub type Ranking = RankingServiceClient<Channel>;
+pub type Signals = SignalServiceClient<Channel>;
 pub type Standings = StandingsServiceClient<Channel>;
 pub type Stress = StressServiceClient<Channel>;
 pub type Tenants = TenantServiceClient<Channel>;
+pub type Trainer = TrainerServiceClient<Channel>;
+pub type Trainings = TrainingServiceClient<Channel>;
+pub type Voters = VoterServiceClient<Channel>;
 
 macro_rules! clients {
     ($($name:ident: $client:ty),*) => {$(
@@ -52,6 +60,7 @@ macro_rules! clients {
 impl Channel {
     clients!(access: Access, deployer: Deployer, inference: Inference, intake: Intake, quantizer: Quantizer, ranking: Ranking, stress: Stress);
     clients!(builder: Builder, campaigns: Campaigns, races: Races, standings: Standings, tenants: Tenants);
+    clients!(signals: Signals, trainer: Trainer, trainings: Trainings, voters: Voters);
 }
 
 /// Builds a request that both the client and the server abandon after `deadline`.

@@ -17,6 +17,7 @@ pub mod openai;
 pub mod out_of_memory;
 pub mod process;
 pub mod replicas;
+pub mod reply_id;
 mod server;
 pub mod streams;
 pub mod trace;

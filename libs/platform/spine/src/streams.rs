@@ -48,6 +48,7 @@ reported!(
     RunProfileResponse in run_profile_response: LatencyProfile(LatencyProfile),
     RunRaceResponse in run_race_response: Race(Race),
     RunStressResponse in run_stress_response: Report(StressReport),
+    TrainRewardResponse in train_reward_response: Model(TrainedModel),
 );
 
 /// The handle through which a long task reports its progress. A slow reader sees only the latest report.

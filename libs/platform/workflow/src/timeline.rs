@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant, SystemTime};
 
-use gauntlet_proto::v1::{Campaign, Entry, Fault, Round, Stage, StageName, StageState, Submission};
+use gauntlet_proto::v1::{Campaign, Entry, Fault, Round, Stage, StageName, StageState, Submission, Training};
 use gauntlet_spine::metrics::{Counters, Timers};
 
 use crate::StageError;
@@ -49,7 +49,7 @@ macro_rules! staged {
         }
     )*};
 }
-staged!(Submission, Campaign, Entry, Round);
+staged!(Submission, Campaign, Entry, Round, Training);
 
 pub fn waiting(name: StageName) -> Stage {
     Stage { name: name.into(), state: StageState::Waiting.into(), ..Stage::default() }

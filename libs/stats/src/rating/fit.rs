@@ -11,7 +11,8 @@
 
 use super::dual::{Dual, Number};
 use super::envelope::{Envelope, Factors};
-use crate::Match;
+use super::terms::{self, Term};
+use crate::Poll;
 use crate::style::{Contrast, FEATURES};
 
 pub const PRIOR_PRECISION: f64 = 0.0025;
@@ -38,42 +39,43 @@ pub struct Fit<'a> {
     firsts: Vec<usize>,
     /// The prior's precision, λ.
     prior: f64,
-    matches: &'a [Match],
+    terms: &'a [Term],
+    voter_effects: Vec<f64>,
 }
 
 impl<'a> Fit<'a> {
     /// Fits by Newton's method. A step changes no match's log-odds by more than 1, since the quadratic approximation
     /// holds only nearby.
-    pub fn new(entries: usize, matches: &'a [Match]) -> Self {
-        let mut fit = Self::at_zero(entries, matches);
+    pub fn new(poll: &Poll, terms: &'a [Term]) -> Self {
+        let mut fit = Self::at_zero(poll.entries, terms);
         let mut information = Envelope::zeros(&fit.firsts);
         for _ in 0..MAX_STEPS {
             let mut step = Vec::from_iter(fit.parameters.iter().map(|value| -fit.prior * value));
             (0..step.len()).for_each(|place| information.add(place, place, fit.prior));
-            for played in matches {
-                let (battles, expected) = (f64::from(played.battles()), fit.expected(played));
-                let surplus = f64::from(played.left_wins) + f64::from(played.ties) / 2.0 - battles * expected;
-                fit.each_term(played, |place, factor| step[place] += factor * surplus);
+            for played in terms {
+                let (battles, expected) = (played.weight, fit.expected(played));
+                let surplus = played.score() - battles * expected;
+                fit.each_factor(played, |place, factor| step[place] += factor * surplus);
                 fit.add_square(&mut information, played, |factor| factor * battles * expected * (1.0 - expected));
             }
             let factors = information.factorize();
             factors.solve(&mut step);
             information = factors.into_zeros();
 
-            let length = matches.iter().map(|played| fit.log_odds(played, &step).abs()).fold(0.0, f64::max);
+            let length = terms.iter().map(|played| fit.log_odds(played, &step).abs()).fold(0.0, f64::max);
             fit.parameters.iter_mut().zip(step).for_each(|(value, step)| *value += step / length.max(1.0));
             if length < LAST_STEP {
                 break;
             }
         }
-        fit
+        Self { voter_effects: terms::voter_effects(poll, terms, |term| fit.expected(term)), ..fit }
     }
 
     /// Starts from zero, with the entries ordered by when they retired, which keeps the envelope narrow. Entries are
     /// numbered as they arrive, so an entry's highest-numbered opponent shows when it retired.
-    fn at_zero(entries: usize, matches: &'a [Match]) -> Self {
+    fn at_zero(entries: usize, terms: &'a [Term]) -> Self {
         let mut latest = Vec::from_iter(0..entries);
-        for played in matches {
+        for played in terms {
             let earlier = played.left.min(played.right);
             latest[earlier] = latest[earlier].max(played.left.max(played.right));
         }
@@ -83,11 +85,12 @@ impl<'a> Fit<'a> {
 
         let size = entries + FEATURES.len();
         let prior = PRIOR_PRECISION * (ENTRIES_AT_FULL_PRIOR / entries as f64).min(1.0);
-        let fit = Self { parameters: vec![0.0; size], places, firsts: Vec::new(), prior, matches };
+        let fit =
+            Self { parameters: vec![0.0; size], places, firsts: Vec::new(), prior, terms, voter_effects: Vec::new() };
         let mut firsts = Vec::from_iter(0..size);
-        for played in matches {
+        for played in terms {
             let first = fit.places[played.left].min(fit.places[played.right]);
-            fit.each_term(played, |place, _| firsts[place] = firsts[place].min(first));
+            fit.each_factor(played, |place, _| firsts[place] = firsts[place].min(first));
         }
         Self { firsts, ..fit }
     }
@@ -112,7 +115,7 @@ impl<'a> Fit<'a> {
         let factors = self.sandwich().factorize();
         let mut from_leaders = Vec::from_iter(leaders.iter().map(|&leader| self.covariances(&factors, leader)));
         // One solve serves all groups, since they are independent unless a style weight links them.
-        let has_style = self.matches.iter().any(|played| played.style != Contrast::default());
+        let has_style = self.terms.iter().any(|played| played.style != Contrast::default());
         let at_once = if has_style { 1 } else { groups.len().max(1) };
         let mut all = levels.each_ref().map(|levels| {
             let mut gaps = vec![Gap::default(); self.places.len()];
@@ -161,13 +164,10 @@ impl<'a> Fit<'a> {
     fn sandwich(&self) -> Envelope<Dual> {
         let (mut matrix, prior) = (Envelope::zeros(&self.firsts), Dual { value: self.prior, slope: self.prior });
         (0..self.parameters.len()).for_each(|place| matrix.add(place, place, prior));
-        for played in self.matches {
+        for played in self.terms {
             let expected = self.expected(played);
-            let information = f64::from(played.battles()) * expected * (1.0 - expected);
-            let outcomes = [(1.0, played.left_wins), (0.0, played.right_wins), (0.5, played.ties)];
-            let residuals: f64 =
-                outcomes.iter().map(|&(score, count)| f64::from(count) * (score - expected).powi(2)).sum();
-            let spread = residuals * played.design_effect();
+            let information = played.weight * expected * (1.0 - expected);
+            let spread = played.variance(expected, &self.voter_effects);
             self.add_square(&mut matrix, played, |it| Dual { value: it * information, slope: it * spread });
         }
         matrix
@@ -175,7 +175,7 @@ impl<'a> Fit<'a> {
 
     /// Visits the index and the coefficient of each parameter in a match's log-odds.
     #[inline(always)]
-    fn each_term(&self, played: &Match, mut visit: impl FnMut(usize, f64)) {
+    fn each_factor(&self, played: &Term, mut visit: impl FnMut(usize, f64)) {
         visit(self.places[played.left], 1.0);
         visit(self.places[played.right], -1.0);
         if played.style != Contrast::default() {
@@ -183,20 +183,20 @@ impl<'a> Fit<'a> {
         }
     }
 
-    fn log_odds(&self, played: &Match, parameters: &[f64]) -> f64 {
+    fn log_odds(&self, played: &Term, parameters: &[f64]) -> f64 {
         let mut sum = 0.0;
-        self.each_term(played, |place, factor| sum += factor * parameters[place]);
+        self.each_factor(played, |place, factor| sum += factor * parameters[place]);
         sum
     }
 
-    fn expected(&self, played: &Match) -> f64 {
+    fn expected(&self, played: &Term) -> f64 {
         1.0 / (1.0 + (-self.log_odds(played, &self.parameters)).exp())
     }
 
     /// Adds the outer product xxᵀ of a match's coefficients, with `weigh` applied to each cell.
-    fn add_square<T: Number>(&self, matrix: &mut Envelope<T>, played: &Match, weigh: impl Fn(f64) -> T) {
-        self.each_term(played, |row, outer| {
-            self.each_term(played, |column, inner| {
+    fn add_square<T: Number>(&self, matrix: &mut Envelope<T>, played: &Term, weigh: impl Fn(f64) -> T) {
+        self.each_factor(played, |row, outer| {
+            self.each_factor(played, |column, inner| {
                 if column <= row {
                     matrix.add(row, column, weigh(outer * inner));
                 }

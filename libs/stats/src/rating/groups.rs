@@ -1,9 +1,9 @@
-use crate::Match;
+use super::terms::Term;
 
 /// The connected components of the graph of matches, without lone entries. The largest comes first, and each is sorted.
-pub fn connected(entries: usize, matches: &[Match]) -> Vec<Vec<usize>> {
+pub fn connected(entries: usize, terms: &[Term]) -> Vec<Vec<usize>> {
     let mut parents = Vec::from_iter(0..entries);
-    for played in matches {
+    for played in terms {
         let [left, right] = [played.left, played.right].map(|entry| root(&mut parents, entry));
         parents[left.max(right)] = left.min(right);
     }

@@ -7,7 +7,7 @@ use rand::{RngExt, SeedableRng};
 use super::fit::PRIOR_PRECISION;
 use super::*;
 use crate::style::Control;
-use crate::{Vote, Winner, matches};
+use crate::{Match, Vote, Winner};
 
 struct History {
     /// In log-odds.
@@ -33,7 +33,7 @@ fn history(seed: u64, entries: usize, seats: usize, votes_each: usize, progress:
                 _ => Winner::Right,
             };
             let style = std::array::from_fn(|_| random.random_range(-0.5..0.5));
-            votes.push(Vote { left: left as u32, right: right as u32, winner, style });
+            votes.push(Vote { left: left as u32, right: right as u32, winner, style, voter: None });
         }
     }
     History { truth, votes, live }
@@ -77,17 +77,17 @@ fn ratings_and_intervals_are_those_of_the_dense_formulas() {
     let apart = Vec::from_iter(votes[..40].iter().map(|&vote| Vote { left: 150, right: 151, ..vote }));
     votes.extend(apart);
     for control in [Control::None, Control::Length, Control::Style] {
-        let matches = matches(&votes, control);
-        let (parameters, covariance) = dense(ENTRIES + 2, &matches);
+        let poll = Poll::of_votes(ENTRIES + 2, votes.clone(), control);
+        let (parameters, covariance) = dense(ENTRIES + 2, &poll.matches);
         let references = [&[][..], &live[..1], &live];
-        for (ratings, reference) in rate_around(ENTRIES + 2, &matches, references).iter().zip(references) {
+        for (ratings, reference) in rate_around(&poll, references).iter().zip(references) {
             let rated = || ratings.entries.iter().enumerate().filter_map(|(entry, it)| Some((entry, (*it)?)));
-            let records = Vec::from_iter(ratings.entries.iter().map(|it| it.map(|it| it.record).unwrap_or_default()));
+            let results = poll.results();
             assert!(rated().count() > 140 && rated().any(|(_, rating)| rating.group == 2));
             for (entry, rating) in rated() {
                 let group = Vec::from_iter(rated().filter(|(_, it)| it.group == rating.group).map(|(entry, _)| entry));
                 let named = Vec::from_iter(group.iter().copied().filter(|member| reference.contains(member)));
-                let level = centre_of(if named.is_empty() { &group } else { &named }, &records);
+                let level = centre_of(if named.is_empty() { &group } else { &named }, &results);
                 let mut weights = DVector::<f64>::zeros(parameters.len());
                 weights[entry] = 1.0;
                 level.iter().for_each(|&member| weights[member] -= 1.0 / level.len() as f64);
@@ -109,7 +109,7 @@ fn coverage(truth: &[f64], ratings: &Ratings, reference: &[usize]) -> [f64; 2] {
     let settled = |&(entry, _): &(usize, &Option<Rating>)| reference.is_empty() || reference.contains(&entry);
     let rated =
         ratings.entries.iter().enumerate().filter(settled).filter_map(|(entry, it)| Some((truth[entry], (*it)?)));
-    let rated = Vec::from_iter(rated.filter(|(_, rating)| !rating.record.is_provisional()));
+    let rated = Vec::from_iter(rated.filter(|(_, rating)| !rating.is_provisional()));
     let mean = |of: &dyn Fn(f64, Rating) -> f64| rated.iter().map(|&(a, b)| of(a, b)).sum::<f64>() / rated.len() as f64;
     let level = mean(&|truth, _| truth);
     let covers = |truth: f64, it: Rating| (it.lower..it.upper).contains(&(CENTRE + (truth - level) * POINTS_PER_UNIT));
@@ -123,7 +123,7 @@ fn intervals_cover_the_truth_after_ten_thousand_entries_and_a_million_votes() {
     for seed in 0..RUNS {
         let History { truth, votes, live } = history(seed, 10_000, 40, 100, 1000.0 / POINTS_PER_UNIT);
         let references = [&[][..], &live];
-        let all = rate_around(truth.len(), &matches(&votes, Control::None), references);
+        let all = rate_around(&Poll::of_votes(truth.len(), votes, Control::None), references);
         for ((ratings, reference), mean) in all.iter().zip(references).zip(&mut means) {
             let figures = coverage(&truth, ratings, reference);
             *mean = std::array::from_fn(|figure| mean[figure] + figures[figure] / RUNS as f64);

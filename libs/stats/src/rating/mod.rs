@@ -7,16 +7,16 @@ mod groups;
 #[cfg(test)]
 mod long_history;
 mod order;
+mod terms;
 #[cfg(test)]
 mod tests;
 
-use std::borrow::Cow;
 use std::sync::Arc;
 
 use self::fit::Fit;
-use self::order::{Evidence, SignificantOrder};
-use crate::style::FEATURES;
-use crate::{Match, Record, Z_95};
+use self::order::{Fitted, SignificantOrder};
+use crate::style::{Contrast, FEATURES};
+use crate::{Evidence, Poll, Record, SETTLED_BATTLES, Z_95};
 
 const CENTRE: f64 = 1000.0;
 pub(crate) const POINTS_PER_UNIT: f64 = 400.0 / std::f64::consts::LN_10;
@@ -35,6 +35,18 @@ pub struct Rating {
     /// compared.
     pub group: u32,
     pub record: Record,
+    pub evidence: Evidence,
+}
+
+impl Rating {
+    pub fn is_provisional(&self) -> bool {
+        is_provisional(&(self.record, self.evidence))
+    }
+}
+
+/// Whether the voters are too few to give a reliable rating, or all battles had the same result.
+fn is_provisional((record, evidence): &(Record, Evidence)) -> bool {
+    evidence.whole_voters() < SETTLED_BATTLES || [record.wins, record.losses, record.ties].contains(&record.battles())
 }
 
 #[derive(Clone, Debug, Default)]
@@ -43,6 +55,8 @@ pub struct Ratings {
     pub entries: Vec<Option<Rating>>,
     /// For each feature of style, the points that a reply gains by having twice as much of it as its rival.
     pub style_points: [f64; FEATURES.len()],
+    /// A vote with no voter counts as one.
+    pub voters: usize,
     order: Arc<SignificantOrder>,
 }
 
@@ -58,39 +72,31 @@ impl Ratings {
 
 /// Picks the entries whose mean rating is set to 1000. Provisional entries are left out where possible, since a
 /// newcomer's uncertainty would widen every other entry's interval.
-fn centre_of(group: &[usize], records: &[Record]) -> Vec<usize> {
-    let tiers: [fn(&Record) -> bool; 2] =
-        [|record| !record.is_provisional(), |record| ![record.wins, record.losses].contains(&record.battles())];
-    let members =
-        |is_in: fn(&Record) -> bool| Vec::from_iter(group.iter().copied().filter(|&entry| is_in(&records[entry])));
+fn centre_of(group: &[usize], results: &[(Record, Evidence)]) -> Vec<usize> {
+    type Tier = fn(&(Record, Evidence)) -> bool;
+    let tiers: [Tier; 2] =
+        [|it| !is_provisional(it), |(record, _)| ![record.wins, record.losses].contains(&record.battles())];
+    let members = |is_in: Tier| Vec::from_iter(group.iter().copied().filter(|&entry| is_in(&results[entry])));
     tiers.into_iter().map(members).find(|members| members.len() > 1).unwrap_or_else(|| group.to_vec())
 }
 
 /// Fits ratings, with each group centred on 1000. If there is an `anchor`, it is rated exactly 1000, and the intervals
 /// in its group are those of the gaps to it.
-pub fn rate(entries: usize, matches: &[Match], anchor: Option<usize>) -> Ratings {
-    let [ratings] = rate_around(entries, matches, [anchor.as_slice()]);
+pub fn rate(poll: &Poll, anchor: Option<usize>) -> Ratings {
+    let [ratings] = rate_around(poll, [anchor.as_slice()]);
     ratings
 }
 
 /// Fits once, and returns the ratings relative to each of `references`. A group is centred on those of its members that
 /// are in the reference, if it has any.
-pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references: [&[usize]; N]) -> [Ratings; N] {
-    let counts = |played: &Match| played.battles() > 0 && played.left != played.right;
-    let mut matches = Cow::from(matches);
-    if !matches.iter().all(counts) {
-        matches.to_mut().retain(counts);
-    }
-    let (fit, groups) = (Fit::new(entries, &matches), groups::connected(entries, &matches));
-    let mut records = vec![Record::default(); entries];
-    for played in matches.iter().flat_map(|played| [*played, played.mirrored()]) {
-        records[played.left].add(&played);
-    }
+pub fn rate_around<const N: usize>(poll: &Poll, references: [&[usize]; N]) -> [Ratings; N] {
+    let (entries, terms, results) = (poll.entries, terms::of(poll), poll.results());
+    let (fit, groups) = (Fit::new(poll, &terms), groups::connected(entries, &terms));
 
     let levels = references.map(|reference| {
         let level = |group: &Vec<usize>| {
             let named = Vec::from_iter(reference.iter().copied().filter(|entry| group.binary_search(entry).is_ok()));
-            centre_of(if named.is_empty() { group } else { &named }, &records)
+            centre_of(if named.is_empty() { group } else { &named }, &results)
         };
         Vec::from_iter(groups.iter().map(level))
     });
@@ -100,10 +106,13 @@ pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references
     leaders.truncate(order::leaders_among(entries));
     let (all_gaps, variances) = fit.gaps(&groups, &levels, &leaders);
     let leaders = leaders.into_iter().zip(variances).collect();
-    let order = SignificantOrder::new(Evidence {
-        matches: &matches,
+    let is_adjusted = terms.iter().any(|term| term.style != Contrast::default())
+        || poll.ballots.iter().any(|ballot| ballot.shared_error > 0.0);
+    let meetings = if is_adjusted { Vec::new() } else { poll.meetings() };
+    let order = SignificantOrder::new(Fitted {
+        meetings: &meetings,
         groups: &groups,
-        records: &records,
+        results: &results,
         gaps: &all_gaps[0],
         leaders,
     });
@@ -116,15 +125,17 @@ pub fn rate_around<const N: usize>(entries: usize, matches: &[Match], references
         ranks
     };
     let (ranks, order) = (Vec::from_iter(groups.iter().map(ranks)), Arc::new(order));
+    let voters = poll.voters().count() + poll.matches.iter().map(|played| played.battles() as usize).sum::<usize>();
     all_gaps.map(|gaps| {
         let mut rated = vec![None; entries];
         for ((members, ranks), group) in groups.iter().zip(&ranks).zip(1..) {
             for (&entry, &rank) in members.iter().zip(ranks) {
+                let (record, evidence) = results[entry];
                 let bound = |errors: f64| gaps[entry].estimate + errors * gaps[entry].variance.sqrt();
                 let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| CENTRE + bound(errors) * POINTS_PER_UNIT);
-                rated[entry] = Some(Rating { rating, lower, upper, rank, group, record: records[entry] });
+                rated[entry] = Some(Rating { rating, lower, upper, rank, group, record, evidence });
             }
         }
-        Ratings { entries: rated, style_points, order: order.clone() }
+        Ratings { entries: rated, style_points, voters, order: order.clone() }
     })
 }

@@ -9,12 +9,11 @@ use foldhash::HashMap;
 
 use super::fit::Gap;
 use crate::comparison::RISK;
-use crate::style::Contrast;
-use crate::{Match, PairedTest, Record};
+use crate::{Evidence, Meeting, PairedTest, Record};
 
-/// No shorter run of wins is significant even for a single pair, so entries with fewer battles are not tested, and use
+/// No shorter run of wins is significant even for a single pair, so entries with fewer voters are not tested, and use
 /// none of the error rate.
-const LEAST_BATTLES: u32 = 8;
+const LEAST_VOTERS: u32 = 8;
 /// The gap, in log-odds, that the test of fitted gaps is most sensitive to.
 const USUAL_GAP: f64 = 0.5;
 const MAX_LEADERS: usize = 200;
@@ -40,21 +39,22 @@ enum Behind {
 }
 
 /// What the fit found.
-pub struct Evidence<'a> {
-    pub matches: &'a [Match],
+pub struct Fitted<'a> {
+    /// Empty where the ratings are adjusted, and so no longer follow the wins themselves.
+    pub meetings: &'a [Meeting],
     pub groups: &'a [Vec<usize>],
-    pub records: &'a [Record],
+    pub results: &'a [(Record, Evidence)],
     pub gaps: &'a [Gap],
     /// The strongest entries, each with the variance of its gap to every entry.
     pub leaders: Vec<(usize, Vec<f64>)>,
 }
 
 impl SignificantOrder {
-    pub fn new(Evidence { matches, groups, records, gaps, leaders }: Evidence) -> Self {
-        let is_tested = |entry: &usize| records[*entry].battles() >= LEAST_BATTLES;
+    pub fn new(Fitted { meetings, groups, results, gaps, leaders }: Fitted) -> Self {
+        let is_tested = |entry: &usize| results[*entry].1.whole_voters() >= LEAST_VOTERS;
         let tested = Vec::from_iter(groups.iter().map(|group| Vec::from_iter(group.iter().copied().filter(is_tested))));
         let (mut order, mut group_of) =
-            (Self { bounds: vec![None; records.len()], ..Self::default() }, HashMap::default());
+            (Self { bounds: vec![None; results.len()], ..Self::default() }, HashMap::default());
         for group in &tested {
             let errors = (2.0 * (2.0 * group.len() as f64 / RISK).ln()).sqrt();
             for &entry in group {
@@ -66,7 +66,7 @@ impl SignificantOrder {
 
         for (leader, variances) in leaders {
             let Some(group) = group_of.get(&leader) else { continue };
-            let mut behind = FixedBitSet::with_capacity(records.len());
+            let mut behind = FixedBitSet::with_capacity(results.len());
             let family = PairedTest::of_all_pairs(group.len(), 0.0).family;
             let is_behind =
                 |&other: &usize| is_clear(gaps[leader].estimate - gaps[other].estimate, variances[other], family);
@@ -74,13 +74,11 @@ impl SignificantOrder {
             order.behind.insert(leader, Behind::Leader(behind));
         }
 
-        // With style control, ratings no longer reflect raw wins, so the head-to-head test is skipped.
-        let is_plain = matches.iter().all(|played| played.style == Contrast::default());
-        for played in matches.iter().filter(|played| is_plain && is_tested(&played.left) && is_tested(&played.right)) {
+        for played in meetings.iter().filter(|played| is_tested(&played.left) && is_tested(&played.right)) {
             let played =
                 if gaps[played.left].estimate > gaps[played.right].estimate { *played } else { played.mirrored() };
             let group = group_of[&played.left];
-            let is_ahead = PairedTest::of_all_pairs(group.len(), 0.0).is_ahead(&played.record());
+            let is_ahead = PairedTest::of_all_pairs(group.len(), 0.0).is_ahead(played.evidence);
             // If the fitted gap rests on the same conversations, testing it too would only add a chance of error.
             let is_the_only_test = group.len() == 2 || played.reuse > 0.0;
             match order.behind.get_mut(&played.left) {

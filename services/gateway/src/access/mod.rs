@@ -14,8 +14,9 @@ use axum::middleware::Next;
 use axum::response::Response;
 use gauntlet_bus::{Bus, Counts};
 use gauntlet_db::Location;
-use gauntlet_proto::v1::{ApiKey, Role};
-use gauntlet_spine::{caller, credentials, is_grpc, now_millis, refusal};
+use gauntlet_proto::v1::ApiKey;
+use gauntlet_spine::caller::Caller;
+use gauntlet_spine::{credentials, is_grpc, now_millis, refusal};
 pub use keyring::Keyring;
 use tonic::{Code, Status};
 
@@ -75,8 +76,9 @@ impl Access {
         if self.keyring.is_in_use() {
             self.count(&key).await?;
         }
-        let developer = (key.role() != Role::Admin).then_some(key.name.as_str());
-        caller::set_developer(request.headers_mut(), developer);
+        let caller = Caller::holding(self.keyring.is_in_use().then(|| key.clone()));
+        caller.write(request.headers_mut());
+        request.extensions_mut().insert(caller);
         request.extensions_mut().insert(key.clone());
 
         let (path, rule) = (request.uri().path().to_owned(), roles::Rule::of(request.uri().path()));

@@ -2,7 +2,7 @@
 //! they are a Get or a List.
 
 use gauntlet_proto::v1::Role;
-use gauntlet_spine::openai::{CHAT_COMPLETIONS, COMPLETIONS, MODELS, SYSTEM_ONE};
+use gauntlet_spine::openai::{CHAT_COMPLETIONS, COMPLETIONS, FEEDBACK, MODELS, SYSTEM_ONE};
 use tonic::Status;
 
 #[derive(Clone, Copy)]
@@ -25,7 +25,10 @@ impl Rule {
             }
             Some(("Campaign", "CommitEntry" | "UploadPatch")) => (Role::Developer, true),
             // Votes are stored anyway, so they need no audit entry.
-            Some(("Ranking", "CreateBattle" | "CastVote")) => (Role::Voter, false),
+            Some(("Ranking", "CreateBattle" | "CastVote") | ("Signal", "ReportSignal")) => (Role::Voter, false),
+            Some(("Signal", "GetSignals") | ("Training", "GetTraining" | "ListTrainings")) => (Role::Reader, false),
+            // A voter may call only names, which the dispatcher checks.
+            Some(("Inference", "Chat" | "StreamChat")) => (Role::Voter, false),
             Some(("Inference", _) | ("Intake", "PreviewSubmission") | ("Ranking", "Compare")) => {
                 (Role::Developer, false)
             }
@@ -39,11 +42,13 @@ impl Rule {
                 | "ReadSubmissionArtifact"
                 | "Promote"
                 | "Rollback"
+                | "UpdateChallengers"
                 | "DeleteName"
                 | "TeardownSubmission",
             )) => (Role::Developer, true),
             Some((_, method)) => (Role::Admin, !method.starts_with("Get") && !method.starts_with("List")),
-            None if [COMPLETIONS, CHAT_COMPLETIONS, SYSTEM_ONE].contains(&path) => (Role::Developer, false),
+            None if [CHAT_COMPLETIONS, FEEDBACK].contains(&path) => (Role::Voter, false),
+            None if [COMPLETIONS, SYSTEM_ONE].contains(&path) => (Role::Developer, false),
             None if path.starts_with(MODELS) => (Role::Reader, false),
             None => (Role::Admin, true),
         };

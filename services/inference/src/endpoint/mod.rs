@@ -8,6 +8,9 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
+use axum::body::Bytes;
+use axum::extract::State;
+use axum::routing::post;
 use futures::StreamExt;
 use gauntlet_proto::v1::inference_service_server::{InferenceService, InferenceServiceServer};
 use gauntlet_proto::v1::*;
@@ -21,6 +24,7 @@ use tonic::{Request, Response, Status};
 
 use self::reply::EndpointReply;
 use self::upstream::Upstream;
+use crate::openai::RelayedCompletion;
 
 /// An estimate, since the server's tokenizer is unknown: English averages four bytes a token.
 const BYTES_PER_TOKEN: usize = 4;
@@ -81,10 +85,14 @@ impl Relay {
     }
 
     pub fn server(self) -> Server {
-        let refuse = || axum::routing::post(async || HttpError::from(only_chats()));
-        let routes = [openai::COMPLETIONS, openai::CHAT_COMPLETIONS, openai::SYSTEM_ONE];
-        let routes = routes.into_iter().fold(axum::Router::new(), |router, route| router.route(route, refuse()));
-        Server::new("inference").http(routes).grpc(InferenceServiceServer::new(self))
+        let (relay, refuse) = (Arc::new(self), || post(async || HttpError::from(only_chats())));
+        let complete = async |State(relay): State<Arc<Self>>, body: Bytes| {
+            let (completion, chat) = RelayedCompletion::parse(&body).map_err(Status::from)?;
+            Ok::<_, HttpError>(completion.respond(relay.reply(Request::new(chat)).await?))
+        };
+        let routes = axum::Router::new().route(openai::CHAT_COMPLETIONS, post(complete)).with_state(relay.clone());
+        let routes = routes.route(openai::COMPLETIONS, refuse()).route(openai::SYSTEM_ONE, refuse());
+        Server::new("inference").http(routes).grpc(InferenceServiceServer::from_arc(relay))
     }
 
     async fn reply(&self, request: Request<ChatRequest>) -> Result<ChatResponse, Status> {
@@ -222,7 +230,7 @@ fn drop_oldest_turns(chat: &mut ChatRequest, most_bytes: usize) {
 }
 
 fn only_chats() -> Status {
-    Status::invalid_argument("the submission is an endpoint, which answers only Chat and StreamChat here")
+    Status::invalid_argument("the submission is an endpoint, which answers only chats")
 }
 
 #[tonic::async_trait]

@@ -79,6 +79,7 @@ impl EndpointReply {
         let candidate =
             Candidate { text, reward: None, finish_reason: reason.into(), reasoning_content: self.thoughts };
         ChatResponse {
+            reply_id: String::new(),
             reply: candidate.text.clone(),
             reasoning_content: candidate.reasoning_content.clone(),
             model_input: self.model_input,

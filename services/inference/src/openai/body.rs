@@ -1,106 +1,22 @@
-//! Parses a request's body. Each supported field is removed as it is read, and any left over is refused rather than
-//! ignored.
+//! The fields that every kind of completion has, and the limits on them.
 
 use gauntlet_engine::GenerateRequest;
 use gauntlet_proto::v1::{GenerationParams, StoppingWords};
+use gauntlet_requests::openai::BodyFields;
 use gauntlet_requests::{MAX_CANDIDATES, in_range};
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 
 use crate::error::Error;
 
-const MAX_LOGPROBS: i64 = 20;
 /// The most log-probabilities in one response, alternatives included. They take most of a response's memory.
 const MAX_SCORES: usize = 1 << 19;
-
-pub struct BodyFields {
-    fields: Map<String, Value>,
-    /// The prefix for field names in errors, such as `messages[0].` for a nested object.
-    path: String,
-}
-
-impl BodyFields {
-    pub fn parse(body: &[u8]) -> Result<Self, Error> {
-        let fields = serde_json::from_slice(body);
-        Ok(Self::new(
-            fields.map_err(|error| Error::invalid(format!("the body is not a JSON object: {error}")))?,
-            String::new(),
-        ))
-    }
-
-    /// Null fields are dropped, because clients send null for what they leave out.
-    pub fn new(mut fields: Map<String, Value>, path: String) -> Self {
-        fields.retain(|_, value| !value.is_null());
-        Self { fields, path }
-    }
-
-    pub fn take<T: DeserializeOwned>(&mut self, field: &str) -> Result<Option<T>, Error> {
-        // A slider or a YAML file may give a count as 40.0.
-        let whole = |value: Value| match value.as_f64() {
-            Some(number) if value.is_f64() && number == f64::from(number as i32) => json!(number as i32),
-            _ => value,
-        };
-        let value = self.fields.remove(field).map(whole).map(serde_json::from_value).transpose();
-        value.map_err(|error| self.invalid(field, error))
-    }
-
-    pub fn get(&self, field: &str) -> Option<&Value> {
-        self.fields.get(field)
-    }
-
-    pub fn require<T: DeserializeOwned>(&mut self, field: &str) -> Result<T, Error> {
-        self.take(field)?.ok_or_else(|| self.invalid(field, "it is required"))
-    }
-
-    pub fn flag(&mut self, field: &str) -> Result<bool, Error> {
-        Ok(self.take(field)?.unwrap_or(false))
-    }
-
-    /// Reads how many alternatives to list for each token's log-probability.
-    pub fn alternatives(&mut self, field: &str) -> Result<Option<usize>, Error> {
-        Ok(self
-            .take(field)?
-            .map(|count| in_range(field, count, 0..=MAX_LOGPROBS))
-            .transpose()?
-            .map(|count| count as usize))
-    }
-
-    /// Reads a chat's limit on output, which has two names.
-    pub fn max_tokens(&mut self) -> Result<Option<i32>, Error> {
-        match (self.take::<i32>("max_completion_tokens")?, self.take("max_tokens")?) {
-            (Some(new), Some(old)) if new != old => {
-                Err(self.invalid("max_tokens", "differs from max_completion_tokens"))
-            }
-            (new, old) => Ok(new.or(old)),
-        }
-    }
-
-    /// Accepts an unsupported field if it has its default value, which many clients send.
-    pub fn allow(&mut self, field: &str, default: &Value) {
-        let is_default = |given: &Value| given == default || (given.is_number() && given.as_f64() == default.as_f64());
-        if self.fields.get(field).is_some_and(is_default) {
-            self.fields.remove(field);
-        }
-    }
-
-    /// Accepts and ignores fields that cannot change the reply.
-    pub fn pass_over<T: DeserializeOwned>(&mut self, fields: &[&str]) -> Result<(), Error> {
-        fields.iter().try_for_each(|field| self.take::<T>(field).map(drop))
-    }
-
-    pub fn finish(self) -> Result<(), Error> {
-        self.fields.keys().next().map_or(Ok(()), |field| Err(self.invalid(&format!("{field:.100}"), "not supported")))
-    }
-
-    pub fn invalid(&self, field: &str, problem: impl std::fmt::Display) -> Error {
-        Error::invalid(format!("{}{field}: {:.300}", self.path, problem.to_string()))
-    }
-}
 
 /// The fields that a completion and a chat completion share.
 pub struct Common {
     pub model: String,
+    /// The response's id, after its prefix. As in vLLM, it is the `request_id`, if there is one.
+    pub id: String,
     pub n: usize,
     /// Only the parameters that the request itself sets.
     pub params: GenerationParams,
@@ -132,7 +48,7 @@ enum Seed {
 impl Common {
     pub fn take(body: &mut BodyFields) -> Result<Self, Error> {
         // These are for a provider's records, billing and caches.
-        body.pass_over::<String>(&["user", "safety_identifier", "service_tier", "request_id"])?;
+        body.pass_over::<String>(&["user", "safety_identifier", "service_tier"])?;
         body.pass_over::<String>(&["prompt_cache_key", "prompt_cache_retention"])?;
         body.pass_over::<Map<String, Value>>(&["metadata"])?;
         body.pass_over::<bool>(&["store"])?;
@@ -159,7 +75,7 @@ impl Common {
         options.finish()?;
         let stream = body.flag("stream")?;
         if stream_usage && !stream {
-            return Err(body.invalid("stream_options", "needs stream to be true"));
+            return Err(body.invalid("stream_options", "needs stream to be true").into());
         }
         let params = GenerationParams {
             temperature: body.take("temperature")?,
@@ -177,6 +93,10 @@ impl Common {
         };
         Ok(Self {
             model: body.take("model")?.unwrap_or_default(),
+            id: match body.take::<String>("request_id")? {
+                Some(id) => format!("{id:.128}"),
+                None => format!("{:032x}", rand::random::<u128>()),
+            },
             n: in_range("n", body.take("n")?.unwrap_or(1), 1..=MAX_CANDIDATES as i64)? as usize,
             params,
             seed: body.take("seed")?.map(|seed| match seed {

@@ -15,11 +15,12 @@ use gauntlet_requests::{ENABLE_THINKING, MAX_CANDIDATES, in_range};
 use gauntlet_text::{Conversation, Overflow, Style, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::body::{BodyFields, Common, check_scores, in_openai_terms, most_scored_tokens};
+use super::body::{Common, check_scores, in_openai_terms, most_scored_tokens};
 use super::response::{Choice, ResponsePart, join, respond};
-use super::{messages, spell, tools};
+use super::{spell, tools};
 use crate::error::Error;
 use crate::replica::{Replica, ThoughtRoom, best_first, for_reward};
+use gauntlet_requests::openai::{BodyFields, messages};
 
 pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Error> {
     let ticket = replica.engine.admit()?;
@@ -80,7 +81,7 @@ async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, Prepare
     let (common, conversation) = (Common::take(&mut body)?, messages::conversation(body.require("messages")?)?);
     let max_tokens = body.max_tokens()?;
     let logprobs = match (body.flag("logprobs")?, body.alternatives("top_logprobs")?) {
-        (false, Some(1..)) => return Err(body.invalid("top_logprobs", "needs logprobs to be true")),
+        (false, Some(1..)) => return Err(body.invalid("top_logprobs", "needs logprobs to be true").into()),
         (wanted, alternatives) => wanted.then(|| alternatives.unwrap_or(0)),
     };
     let best_of =
@@ -95,7 +96,7 @@ async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, Prepare
         Some("none") => drop(kwargs.entry(ENABLE_THINKING).or_insert(false.into())),
         Some(_) => {
             let advice = "only \"none\" is supported: use chat_template_kwargs and thinking_token_budget";
-            return Err(body.invalid("reasoning_effort", advice));
+            return Err(body.invalid("reasoning_effort", advice).into());
         }
     }
     let params = GenerationParams {
@@ -122,7 +123,7 @@ async fn job(replica: &Replica, mut body: BodyFields) -> Result<(Common, Prepare
     }
     body.pass_over::<bool>(&["parallel_tool_calls"])?;
     if body.get("tools").is_some() {
-        return Err(body.invalid("tools", "our own engine calls none: use --engine vllm"));
+        return Err(body.invalid("tools", "our own engine calls none: use --engine vllm").into());
     }
     body.finish()?;
 

@@ -12,11 +12,12 @@ use gauntlet_requests::{Invalid, Settings, in_range};
 use serde::Deserialize;
 use serde_json::json;
 
-use super::body::{BodyFields, Common, check_scores, in_openai_terms};
+use super::body::{Common, check_scores, in_openai_terms};
 use super::choices::ChoiceWriter;
 use super::response::{ResponsePart, respond};
 use crate::error::Error;
 use crate::replica::{Replica, generate_request};
+use gauntlet_requests::openai::BodyFields;
 
 /// The most choices over all of a request's prompts.
 const MAX_CHOICES: usize = 1024;
@@ -49,7 +50,7 @@ pub async fn complete(replica: Arc<Replica>, body: &[u8]) -> Result<Response, Er
     let (echo, logprobs) = (body.flag("echo")?, body.alternatives("logprobs")?);
     let max_tokens = body.take::<u32>("max_tokens")?.unwrap_or(16) as usize;
     if max_tokens == 0 && !echo {
-        return Err(body.invalid("max_tokens", "must be at least 1, unless echo is set"));
+        return Err(body.invalid("max_tokens", "must be at least 1, unless echo is set").into());
     }
     body.allow("best_of", &json!(common.n));
     body.allow("suffix", &json!(""));

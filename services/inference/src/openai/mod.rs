@@ -4,7 +4,7 @@ mod body;
 mod chat;
 mod choices;
 mod completion;
-mod messages;
+mod relayed;
 mod response;
 mod tools;
 
@@ -19,6 +19,7 @@ use gauntlet_spine::HttpError;
 use gauntlet_spine::openai::{self, CHAT_COMPLETIONS, COMPLETIONS, MODEL, MODELS};
 use gauntlet_text::Tokenizer;
 
+pub use self::relayed::RelayedCompletion;
 use crate::error::Error;
 use crate::tenants::Tenants;
 

@@ -41,7 +41,7 @@ pub async fn respond<C: Choice>(request: &Common, choices: usize, mut parts: Par
     let envelope = Envelope {
         streamed: request.stream,
         fields: json!({
-            "id": format!("{}-{:032x}", C::ID_PREFIX, rand::random::<u128>()),
+            "id": format!("{}-{}", C::ID_PREFIX, request.id),
             "object": C::OBJECTS[usize::from(request.stream)],
             "created": gauntlet_spine::now_millis() / 1000,
             "model": request.model,

@@ -16,9 +16,10 @@ use gauntlet_spine::HttpError;
 use gauntlet_text::Style;
 use serde_json::{Map, Value, json};
 
-use super::body::{BodyFields, Common};
+use super::body::Common;
 use crate::error::Error;
 use crate::replica::Replica;
+use gauntlet_requests::openai::BodyFields;
 
 const PASSED_FIELDS: [&str; 5] = ["tools", "tool_choice", "parallel_tool_calls", "logprobs", "top_logprobs"];
 const MESSAGE_FIELDS: [&str; 5] = ["role", "content", "name", "tool_calls", "tool_call_id"];
@@ -30,9 +31,10 @@ pub fn are_used(body: &BodyFields) -> bool {
 }
 
 pub async fn pass_on(replica: &Replica, ticket: Ticket, body: BodyFields) -> Result<Response, Error> {
-    let (Common { model, stream, .. }, body) = passed_body(replica, body)?;
+    let (Common { model, id, stream, .. }, body) = passed_body(replica, body)?;
     let mut chunks = replica.engine.pass_chat(ticket, body)?.map_ok(move |mut chunk| {
         chunk["model"] = model.clone().into();
+        chunk["id"] = format!("chatcmpl-{id}").into();
         chunk
     });
     // The first is awaited here, so that a refusal gets its HTTP status.
@@ -56,7 +58,8 @@ fn passed_body(replica: &Replica, mut body: BodyFields) -> Result<(Common, Value
     let mut settings = replica.settings(ChatSettings { generation_params: Some(params), formatter: None })?;
     if settings.style != Style::ChatTemplate {
         return Err(body
-            .invalid("tools", "only a chat template has a place for them, and this model is served with a formatter"));
+            .invalid("tools", "only a chat template has a place for them, and this model is served with a formatter")
+            .into());
     }
     settings.chat_template_kwargs.entry(ENABLE_THINKING).or_insert(false.into());
     // As in any chat, a replica with no settings follows OpenAI.
@@ -85,7 +88,8 @@ fn passed_body(replica: &Replica, mut body: BodyFields) -> Result<(Common, Value
             passed[field] = value;
         }
     }
-    body.finish().map(|()| (common, passed))
+    body.finish()?;
+    Ok((common, passed))
 }
 
 fn messages(given: Vec<Map<String, Value>>) -> Result<Vec<Map<String, Value>>, Error> {

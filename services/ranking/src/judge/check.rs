@@ -9,9 +9,12 @@ use gauntlet_stats::{Agreement, Winner};
 use tonic::Status;
 
 use super::Judge;
+use crate::Shared;
 use crate::store::{Store, unavailable};
 
 const PAIRS_AT_ONCE: usize = 4;
+/// Nobody asked for this check, so it must be precise enough not to make a good judge look unvalidated.
+const VOTERS_TO_REPLACE_A_CHECK: u32 = 200;
 const MAX_VOTES: u32 = 1_000_000;
 
 /// Yields the running figures after each pair. The check is stored only if it reaches the end of `pairs`.
@@ -42,12 +45,19 @@ pub fn run<'a>(
     }
 }
 
-/// Returns the check to show for the board `name`: the latest stored one, or else what the judge's training measured.
-/// A check on too few pairs never replaces one that had enough.
-pub async fn latest(judge: &Judge, store: &Store, name: &str) -> Result<Option<JudgeCheck>, Status> {
-    let held_out = judge.held_out.clone().filter(|check| check.judge == name);
-    let checks = held_out.into_iter().chain(store.latest_check(name).await.map_err(unavailable)?);
-    Ok(checks.max_by_key(|check| check.num_pairs >= Agreement::LEAST_PAIRS))
+/// Returns the check to show for the board `name`: the latest of a stored one, the agreement with the platform's own
+/// votes, and what the judge's training measured. A check on too few pairs never replaces one that had enough.
+pub async fn latest(judge: &Judge, shared: &Shared, name: &str) -> Result<Option<JudgeCheck>, Status> {
+    let stored = shared.store.latest_check(name).await.map_err(unavailable)?;
+    let checks = [judge.held_out.clone(), shared.opinions.borrow().check.clone(), stored].into_iter().flatten();
+    let worth = |check: &JudgeCheck| {
+        let has_enough = match check.num_voters {
+            0 => check.num_pairs >= Agreement::LEAST_PAIRS,
+            voters => voters >= VOTERS_TO_REPLACE_A_CHECK,
+        };
+        (has_enough, check.time.map(|time| (time.seconds, time.nanos)))
+    };
+    Ok(checks.filter(|check| check.judge == name).max_by_key(worth))
 }
 
 async fn decide(judge: &Judge, mut pair: CheckJudgeRequest) -> Result<(CheckJudgeRequest, Option<Winner>), Status> {

@@ -2,6 +2,7 @@
 
 mod chat;
 pub mod check;
+pub mod following;
 mod reward;
 
 use gauntlet_hub::Source;
@@ -77,6 +78,10 @@ impl Judge {
     /// Returns the model behind a judge's board. For an earlier judge, only the board's name is known.
     pub fn model_of<'a>(&'a self, board: &'a str) -> &'a str {
         if board == self.name { &self.model } else { board }
+    }
+
+    pub fn may_have_seen_votes(&self) -> bool {
+        self.scores_replies() && !matches!(Source::parse(&self.model), Ok(Source::BuiltIn(_)))
     }
 
     /// Whether the judge scores each reply separately, as a reward model does.

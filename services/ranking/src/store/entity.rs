@@ -27,6 +27,10 @@ pub mod battle {
         pub style: Vec<u8>,
         pub created_at: i64,
         pub battle: Vec<u8>,
+        /// The voter's pseudonym, the name on their key in lower case, and their user id. Each may be empty.
+        pub voter: String,
+        pub voter_key: String,
+        pub voter_user: String,
     }
 
     #[derive(Clone, Copy, Debug, EnumIter, DeriveRelation)]

@@ -1,3 +1,4 @@
+use gauntlet_workflow::store::schema::{create_records, number_changes};
 use sea_orm_migration::prelude::*;
 use sea_orm_migration::schema::*;
 
@@ -5,12 +6,21 @@ pub struct Migrator;
 
 impl MigratorTrait for Migrator {
     fn migrations() -> Vec<Box<dyn MigrationTrait>> {
-        vec![Box::new(V1), Box::new(V2), Box::new(V3)]
+        vec![Box::new(V1), Box::new(V2), Box::new(V3), Box::new(V4)]
     }
 
     fn migration_table_name() -> DynIden {
         "ranking_migrations".into_iden()
     }
+}
+
+async fn create_lease(manager: &SchemaManager<'_>, name: &'static str) -> Result<(), DbErr> {
+    let mut turn = Table::create();
+    turn.table(name).col(integer("id").primary_key()).col(big_integer("holder")).col(big_integer("ends_at"));
+    manager.create_table(turn).await?;
+    let mut free = Query::insert();
+    free.into_table(name).columns(["id", "holder", "ends_at"]).values_panic([1, 0, 0].map(Expr::val));
+    manager.execute(free).await
 }
 
 struct V1;
@@ -75,15 +85,7 @@ impl MigrationTrait for V2 {
         packs.primary_key(Index::create().col("log").col("start"));
         manager.create_table(packs).await?;
 
-        let mut turn = Table::create();
-        turn.table("judge_turn")
-            .col(integer("id").primary_key())
-            .col(big_integer("holder"))
-            .col(big_integer("ends_at"));
-        manager.create_table(turn).await?;
-        let mut free = Query::insert();
-        free.into_table("judge_turn").columns(["id", "holder", "ends_at"]).values_panic([1, 0, 0].map(Expr::val));
-        manager.execute(free).await?;
+        create_lease(manager, "judge_turn").await?;
 
         let mut open = Index::create();
         open.name("human_battles_by_outcome").table("human_battles").col("outcome").col("created_at");
@@ -132,5 +134,75 @@ impl MigrationTrait for V3 {
         versions.table("judge_versions").col(big_pk_auto("sequence")).col(string("model")).col(string("revision"));
         versions.index(Index::create().unique().col("model").col("revision"));
         manager.create_table(versions).await
+    }
+}
+
+struct V4;
+
+impl MigrationName for V4 {
+    fn name(&self) -> &str {
+        "v4_voters_signals_and_trainings"
+    }
+}
+
+#[async_trait::async_trait]
+impl MigrationTrait for V4 {
+    fn use_transaction(&self) -> Option<bool> {
+        Some(true)
+    }
+
+    async fn up(&self, manager: &SchemaManager) -> Result<(), DbErr> {
+        const VOTER: [&str; 3] = ["voter", "voter_key", "voter_user"];
+        for name in ["judge_votes", "human_battles", "human_votes"] {
+            for column in VOTER {
+                manager.alter_table(Table::alter().table(name).add_column(string(column).default("")).take()).await?;
+            }
+        }
+        let mut old_packs = Query::delete();
+        old_packs.from_table("battle_packs").and_where(Expr::col("log").is_in(["human_battles", "human_votes"]));
+        manager.execute(old_packs).await?;
+
+        manager.create_table(Table::create().table("voter_salt").col(blob("salt")).take()).await?;
+        let mut salt = Query::insert();
+        salt.into_table("voter_salt").columns(["salt"]).values_panic([Expr::val(rand::random::<[u8; 32]>().to_vec())]);
+        manager.execute(salt).await?;
+
+        let mut voidings = Table::create();
+        voidings.table("voidings").col(big_pk_auto("sequence")).col(string("voter_key")).col(string("voter_user"));
+        manager.create_table(voidings.col(boolean("is_void")).take()).await?;
+
+        let mut opinions = Table::create();
+        opinions.table("judge_opinions").col(big_pk_auto("sequence"));
+        for column in ["judge", "battle_id", "left_id", "right_id"].into_iter().chain(VOTER) {
+            opinions.col(string(column));
+        }
+        opinions.col(integer("outcome")).col(integer("longer"));
+        manager.create_table(opinions.index(Index::create().unique().col("judge").col("battle_id")).take()).await?;
+        let mut starts = Table::create();
+        starts.table("judge_starts").col(string("judge").primary_key()).col(big_integer("started_at"));
+        manager.create_table(starts).await?;
+        create_lease(manager, "opinion_turn").await?;
+
+        let mut exposures = Table::create();
+        exposures.table("exposures").col(string("id").primary_key());
+        for column in ["name", "submission_id", "voter_key", "voter_user"] {
+            exposures.col(string(column));
+        }
+        for column in ["replies", "fallbacks", "retries", "continued", "thumbs_up", "thumbs_down"] {
+            exposures.col(big_integer(column).default(0));
+        }
+        manager.create_table(exposures).await?;
+        let mut signals = Table::create();
+        signals.table("signals").col(string("reply_id")).col(integer("kind")).col(integer("signal"));
+        signals.col(big_integer("made_at")).primary_key(Index::create().col("reply_id").col("kind"));
+        manager.create_table(signals).await?;
+        for (table, column) in [("exposures", "name"), ("exposures", "submission_id"), ("signals", "made_at")] {
+            manager
+                .create_index(Index::create().name(format!("{table}_by_{column}")).table(table).col(column).take())
+                .await?;
+        }
+
+        create_records(manager, "trainings").await?;
+        number_changes(manager, "trainings").await
     }
 }

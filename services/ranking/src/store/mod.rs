@@ -1,4 +1,4 @@
-//! Battles, votes and checks of judges. Rows are only ever added.
+//! Battles, votes and checks of judges. Rows are only ever added, though their text may be erased.
 //!
 //! PostgreSQL may commit sequence numbers out of order, and a reader that had passed a number would never see its row.
 //! So writers to a log take a lock: once a row is visible, so is every row before it.
@@ -8,22 +8,26 @@ mod comparisons;
 mod entity;
 mod flags;
 mod migrations;
+mod opinions;
 mod scores;
+mod signals;
 mod summaries;
 #[cfg(test)]
 mod tests;
 mod versions;
+mod voters;
 
 use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
 
 use gauntlet_db::{Location, alone, text};
-use gauntlet_proto::HUMAN_BOARD;
 use gauntlet_proto::v1::{Battle, Outcome};
-use gauntlet_stats::{Match, Record, style};
+use gauntlet_proto::{HUMAN_BOARD, Timestamp};
+use gauntlet_stats::{Earlier, style};
 use gauntlet_workflow::lease::RoleLease;
 use prost::Message;
 use sea_orm::ActiveValue::{NotSet, Set};
-use sea_orm::sea_query::{Expr, InsertStatement, OnConflict, Query};
+use sea_orm::sea_query::{Expr, Func, InsertStatement, OnConflict, Query};
 use sea_orm::{
     ColumnTrait, Condition, ConnectionTrait, DatabaseConnection, DbErr, EntityTrait, QueryFilter, QueryOrder,
     QuerySelect, QueryTrait, Select,
@@ -33,13 +37,21 @@ use tonic::Status;
 
 use self::entity::battle::{ActiveModel, Column, Entity, Model};
 pub use self::flags::ReplyFlags;
-pub use self::summaries::Summary;
+pub use self::opinions::Opinion;
+pub use self::signals::UserSignals;
+pub use self::summaries::{Summary, outcome, winner};
+pub use self::voters::{Voids, Voters};
 
 /// The batch is small, so that votes do not wait long behind it.
 const CLEARED_AT_ONCE: u64 = 500;
 
-/// A sequence number for each log.
-pub type Cursors = [i64; Log::ALL.len()];
+/// How far the append-only tables go.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Cursors {
+    pub logs: [i64; Log::ALL.len()],
+    pub voidings: i64,
+    pub opinions: i64,
+}
 
 /// The three append-only tables of battles, which have the same columns.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -96,10 +108,15 @@ pub struct BattleFilter<'a> {
     pub lost: bool,
     pub with_feedback: bool,
     pub newest_first: bool,
+    pub voters: Voters,
 }
 
 pub fn unavailable(error: DbErr) -> Status {
     Status::unavailable(format!("ranking's database failed: {error}"))
+}
+
+pub fn timestamp(millis: i64) -> Timestamp {
+    (UNIX_EPOCH + Duration::from_millis(millis as u64)).into()
 }
 
 fn involving(id: &str) -> Condition {
@@ -113,7 +130,7 @@ fn lost_by(id: &str) -> Condition {
 }
 
 fn row(battle: &Battle, flags: ReplyFlags) -> ActiveModel {
-    let [left, right] = battle.sides();
+    let ([left, right], voter) = (battle.sides(), battle.voter.clone().unwrap_or_default());
     // A forfeit has no style contrast. Otherwise a style control would credit the win to length, and excuse the loser.
     let is_forfeit = left.reply.is_empty() || right.reply.is_empty();
     let style = if is_forfeit { Default::default() } else { style::contrast(&left.reply, &right.reply) };
@@ -135,6 +152,9 @@ fn row(battle: &Battle, flags: ReplyFlags) -> ActiveModel {
         style: Set(style.map(f32::to_le_bytes).concat()),
         created_at: Set(gauntlet_spine::now_millis()),
         battle: Set(battle.encode_to_vec()),
+        voter: Set(voter.id),
+        voter_key: Set(text(&gauntlet_proto::person(&voter.key_name))),
+        voter_user: Set(text(&voter.user)),
     }
 }
 
@@ -143,6 +163,8 @@ pub struct Store {
     database: DatabaseConnection,
     /// Each log's writers queue here before they take a connection, which leaves the pool free for readers.
     queues: Arc<[Mutex<()>; Log::ALL.len()]>,
+    /// Keeps a voter's pseudonym from being found by trying user ids.
+    salt: Arc<[u8]>,
 }
 
 impl Store {
@@ -157,7 +179,13 @@ impl Store {
             // Each SQLite connection would cache 2 MB of pages that the OS caches anyway. The limit is process-wide.
             database.execute_unprepared("PRAGMA soft_heap_limit = 1500000").await?;
         }
-        Ok(Self { database, queues: Arc::default() })
+        let salt = database.query_one(Query::select().column("salt").from("voter_salt")).await?;
+        let salt: Vec<u8> = salt.ok_or_else(|| DbErr::RecordNotFound("voter_salt".into()))?.try_get_by_index(0)?;
+        Ok(Self { database, queues: Arc::default(), salt: salt.into() })
+    }
+
+    pub fn records<K: gauntlet_workflow::Kind>(&self, bus: &gauntlet_bus::Bus) -> gauntlet_workflow::Store<K> {
+        gauntlet_workflow::Store::new(&self.database, bus)
     }
 
     /// Adds people's battles in one commit.
@@ -179,15 +207,13 @@ impl Store {
         transaction.commit().await
     }
 
-    /// Returns each log's last sequence number.
     pub async fn ends(&self) -> Result<Cursors, DbErr> {
-        let last = |log: Log| log.find().select_only().column_as(Column::Sequence.max(), "last").into_query();
-        let row = self.database.query_one(Query::select().exprs(Log::ALL.map(|log| Expr::from(last(log))))).await?;
-        let mut ends = Cursors::default();
-        for (row, (log, end)) in row.iter().cycle().zip(ends.iter_mut().enumerate()) {
-            *end = row.try_get_by_index::<Option<i64>>(log)?.unwrap_or_default();
-        }
-        Ok(ends)
+        let [judged, shown, voted] = Log::ALL.map(Log::table);
+        let last = |table| Expr::from(Query::select().expr(Func::max(Expr::col("sequence"))).from(table).take());
+        let query = Query::select().exprs([judged, shown, voted, "voidings", "judge_opinions"].map(last)).take();
+        let row = self.database.query_one(&query).await?.ok_or_else(|| DbErr::RecordNotFound("ends".into()))?;
+        let end = |column| row.try_get_by_index::<Option<i64>>(column).map(Option::unwrap_or_default);
+        Ok(Cursors { logs: [end(0)?, end(1)?, end(2)?], voidings: end(3)?, opinions: end(4)? })
     }
 
     pub async fn get(&self, log: Log, ids: Vec<&str>) -> Result<Vec<Battle>, DbErr> {
@@ -221,19 +247,24 @@ impl Store {
         }
     }
 
-    /// Returns an entry's rated wins, losses and ties on a board before `time`.
-    pub async fn record_before(&self, board: &str, id: &str, time: i64) -> Result<Record, DbErr> {
+    /// Returns an entry's rated votes on a board before `time`.
+    pub async fn votes_before(&self, board: &str, id: &str, time: i64, voids: &Voids) -> Result<Earlier, DbErr> {
         let (log, judge) = Log::of_board(board);
         let rated = log.find().filter(Column::Judge.eq(judge)).filter(Column::LeftOut.eq(false));
         let own = rated.filter(involving(id)).filter(Column::CreatedAt.lt(time));
-        let rows = own.select_only().columns([Column::LeftId, Column::Outcome]).into_tuple::<(String, i32)>();
-        let mut record = Record::default();
-        for (left, outcome) in rows.all(&self.database).await? {
-            let mut played = Match::default();
-            summaries::winner(outcome).into_iter().for_each(|winner| played.count(winner));
-            record.add(&if left == id { played } else { played.mirrored() });
+        let mut earlier = Earlier::default();
+        for vote in
+            self.summarise(own).await?.into_iter().filter(|vote| !voids.cover(&vote.voter_key, &vote.voter_user))
+        {
+            match vote.winner() {
+                Some(_) if !vote.voter.is_empty() => earlier.with_voter += 1,
+                Some(winner) => {
+                    earlier.without_voter.count(if vote.left_id == id { winner } else { winner.mirrored() })
+                }
+                None => {}
+            }
         }
-        Ok(record)
+        Ok(earlier)
     }
 
     /// Returns battles with their sequence numbers, continuing from `after`. In either order, 0 starts at the
@@ -250,7 +281,8 @@ impl Store {
             .add_option((!only.submission_id.is_empty()).then(|| involving(only.submission_id)))
             .add_option((!only.opponent_id.is_empty()).then(|| involving(only.opponent_id)))
             .add_option(only.lost.then(|| lost_by(only.submission_id)))
-            .add_option(only.with_feedback.then(|| Column::HasFeedback.eq(true)));
+            .add_option(only.with_feedback.then(|| Column::HasFeedback.eq(true)))
+            .add(only.voters.condition());
         let before = Column::Sequence.lt(if after == 0 { i64::MAX } else { after });
         let all = if only.newest_first {
             log.find().filter(before).order_by_desc(Column::Sequence)

@@ -4,16 +4,17 @@
 //! reader. Packs are only a cache: one that is deleted is made again.
 
 use gauntlet_proto::v1::Outcome;
-use gauntlet_stats::Winner;
 use gauntlet_stats::style::Contrast;
+use gauntlet_stats::{Voter, Winner};
 use prost::Message;
 use sea_orm::ActiveValue::Set;
 use sea_orm::sea_query::OnConflict;
 use sea_orm::{
     ColumnTrait, ConnectionTrait, DbErr, EntityTrait, FromQueryResult, Iterable, QueryFilter, QuerySelect, QueryTrait,
+    Select,
 };
 
-use super::entity::battle::Column;
+use super::entity::battle::{Column, Entity};
 use super::entity::pack;
 use super::{Log, ReplyFlags, Store};
 
@@ -46,6 +47,12 @@ pub struct Summary {
     pub conversation_id: String,
     #[prost(int32, tag = 13)]
     pub traits: i32,
+    #[prost(string, tag = 14)]
+    pub voter: String,
+    #[prost(string, tag = 15)]
+    pub voter_key: String,
+    #[prost(string, tag = 16)]
+    pub voter_user: String,
 }
 
 #[derive(Message)]
@@ -55,7 +62,7 @@ struct Pack {
 }
 
 /// Returns `None` if the battle is void, or has not ended.
-pub(super) fn winner(outcome: i32) -> Option<Winner> {
+pub fn winner(outcome: i32) -> Option<Winner> {
     match Outcome::try_from(outcome).ok()? {
         Outcome::Left => Some(Winner::Left),
         Outcome::Right => Some(Winner::Right),
@@ -64,9 +71,25 @@ pub(super) fn winner(outcome: i32) -> Option<Winner> {
     }
 }
 
+pub fn outcome(winner: Winner) -> Outcome {
+    match winner {
+        Winner::Left => Outcome::Left,
+        Winner::Right => Outcome::Right,
+        Winner::Tie => Outcome::Tie,
+    }
+}
+
 impl Summary {
     pub fn winner(&self) -> Option<Winner> {
         winner(self.outcome)
+    }
+
+    pub fn sides(&self) -> [&str; 2] {
+        [&self.left_id, &self.right_id]
+    }
+
+    pub fn voter(&self) -> Option<Voter> {
+        Voter::named(&self.voter)
     }
 
     pub fn flags(&self) -> ReplyFlags {
@@ -93,9 +116,13 @@ impl Store {
     }
 
     async fn pack(&self, log: Log, start: i64) -> Result<Pack, DbErr> {
-        // The judges' packs have a new name because, during an upgrade, an older copy of the service still writes packs
-        // without conversation ids under the old one.
-        let name = if log == Log::JudgeVotes { "judge_votes_3" } else { log.table() };
+        // The name changes when a summary gains a field, since an older copy of the service goes on writing packs during
+        // an upgrade.
+        let name = match log {
+            Log::JudgeVotes => "judge_votes_3",
+            Log::HumanBattles => "human_battles_4",
+            Log::HumanVotes => "human_votes_4",
+        };
         if let Some(row) = pack::Entity::find_by_id((name.to_owned(), start)).one(&self.database).await? {
             return gauntlet_db::decode(&row.summaries);
         }
@@ -108,13 +135,16 @@ impl Store {
     }
 
     async fn rows(&self, log: Log, after: i64, end: i64) -> Result<Vec<Summary>, DbErr> {
+        self.summarise(log.after(after).filter(Column::Sequence.lte(end))).await
+    }
+
+    pub(super) async fn summarise(&self, rows: Select<Entity>) -> Result<Vec<Summary>, DbErr> {
         let unread = |column: &Column| {
             matches!(
                 column,
                 Column::Battle | Column::Id | Column::Conversation | Column::ConversationSet | Column::HasFeedback
             )
         };
-        let rows = log.after(after).filter(Column::Sequence.lte(end));
         rows.select_only()
             .columns(Column::iter().filter(|column| !unread(column)))
             .into_model()

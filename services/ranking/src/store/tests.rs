@@ -1,9 +1,11 @@
 use std::time::Duration;
 
 use futures::future::{join, join_all};
-use gauntlet_proto::v1::{BattleSide, CastVoteRequest, FinishReason, JudgeCheck};
+use gauntlet_proto::v1::{BattleSide, CastVoteRequest, FinishReason, JudgeCheck, Signal, Voter};
 use gauntlet_requests::{conversations, sampled};
 use gauntlet_spine::now_millis;
+use gauntlet_spine::reply_id::{self, ReplyId};
+use gauntlet_stats::Record;
 
 use super::summaries::PACK_SPAN;
 use super::*;
@@ -23,6 +25,9 @@ gauntlet_db::on_both_databases!(
     a_lapsed_battle_loses_its_text_and_still_counts,
     an_earlier_record_has_the_rated_results_of_one_board_from_either_side,
     a_small_check_does_not_replace_a_large_one,
+    a_voter_is_listed_voided_in_every_copy_and_erased,
+    an_opinion_is_asked_for_once_and_meets_its_vote,
+    signals_count_once_and_a_later_thumb_replaces_the_first,
 );
 
 fn battle(id: impl ToString, [left, right]: [&str; 2], outcome: Outcome) -> Battle {
@@ -32,7 +37,7 @@ fn battle(id: impl ToString, [left, right]: [&str; 2], outcome: Outcome) -> Batt
 }
 
 fn vote(id: impl ToString) -> CastVoteRequest {
-    CastVoteRequest { battle_id: id.to_string(), outcome: Outcome::Left.into(), feedback: String::new() }
+    CastVoteRequest { battle_id: id.to_string(), outcome: Outcome::Left.into(), ..Default::default() }
 }
 
 async fn open(location: &Location) -> Store {
@@ -53,7 +58,10 @@ async fn every_vote_counts_once_in_every_copy_that_reads_while_they_write(locati
     let cast = async |(store, ids): (&Store, Vec<usize>)| {
         let ballot_box = BallotBox::open(store.clone());
         for ids in ids.chunks(4) {
-            join_all(ids.iter().map(|id| ballot_box.cast(vote(id)))).await.into_iter().for_each(|it| drop(it.unwrap()));
+            join_all(ids.iter().map(|id| ballot_box.cast(vote(id), None)))
+                .await
+                .into_iter()
+                .for_each(|it| drop(it.unwrap()));
         }
     };
     let ledgers = copies.clone().map(|store| Ledger::new(store, &[]));
@@ -91,7 +99,7 @@ async fn packs_hold_what_the_rows_do_from_any_place(location: Location) {
         // The repeats leave gaps among PostgreSQL's numbers.
         store.add(log, &[battles, &all[..3]].concat()).await.unwrap();
     }
-    let end = store.ends().await.unwrap()[log as usize];
+    let end = store.ends().await.unwrap().logs[log as usize];
     // The first reading makes the packs, and the others find them.
     for skipped in [0, 0, 7] {
         let (mut sequence, mut read) = (skipped, Vec::new());
@@ -184,7 +192,7 @@ async fn a_nul_fails_no_query_and_no_other_vote(location: Location) {
     store.add(Log::HumanBattles, &[battle("real", ["a", "b"], Outcome::Unspecified)]).await.unwrap();
     let (ballot_box, wordy) =
         (BallotBox::open(store.clone()), CastVoteRequest { feedback: "a\0b".into(), ..vote("real") });
-    let (odd, real) = join(ballot_box.cast(vote("re\0al")), ballot_box.cast(wordy)).await;
+    let (odd, real) = join(ballot_box.cast(vote("re\0al"), None), ballot_box.cast(wordy, None)).await;
     assert_eq!((odd.unwrap_err().code(), real.unwrap().feedback.as_str()), (tonic::Code::NotFound, "a\0b"));
     let only = BattleFilter { submission_id: "a\0", ..BattleFilter::default() };
     assert_eq!(store.list(Log::HumanVotes, only, 0, 10).await.unwrap(), []);
@@ -196,13 +204,13 @@ async fn a_lapsed_battle_loses_its_text_and_still_counts(location: Location) {
     let open = Vec::from_iter((0..=CLEARED_AT_ONCE).map(|id| battle(id, ["a", "b"], Outcome::Unspecified)));
     store.add(Log::HumanBattles, &open).await.unwrap();
     store.clear_battles(began).await.unwrap();
-    let voted = ballot_box.cast(vote(0)).await.unwrap();
+    let voted = ballot_box.cast(vote(0), None).await.unwrap();
 
     store.clear_battles(now_millis() + 1).await.unwrap();
     let left = store.get(Log::HumanBattles, open.iter().map(|battle| battle.id.as_str()).collect()).await.unwrap();
     assert_eq!(left, vec![Battle::default(); open.len()]);
-    assert_eq!(ballot_box.cast(vote(0)).await.unwrap(), voted);
-    assert_eq!(ballot_box.cast(vote(1)).await.unwrap_err().code(), tonic::Code::NotFound);
+    assert_eq!(ballot_box.cast(vote(0), None).await.unwrap(), voted);
+    assert_eq!(ballot_box.cast(vote(1), None).await.unwrap_err().code(), tonic::Code::NotFound);
     let ledger = Ledger::new(store, &[]);
     assert_eq!(counted(&ledger).await, 1);
     let reliability = ledger.read(HUMAN_BOARD, |board| board.reliability("a"));
@@ -221,7 +229,8 @@ async fn an_earlier_record_has_the_rated_results_of_one_board_from_either_side(l
         Battle { left_out: "not blind".into(), ..battle(6, ["a", "b"], Outcome::Left) },
     ];
     store.add(Log::HumanVotes, &votes).await.unwrap();
-    let record = async |board, time| store.record_before(board, "a", time).await.unwrap();
+    let record =
+        async |board, time| store.votes_before(board, "a", time, &Voids::default()).await.unwrap().without_voter;
     assert_eq!(record(HUMAN_BOARD, i64::MAX).await, Record { wins: 2, losses: 1, ties: 1 });
     assert_eq!([record(HUMAN_BOARD, began).await, record("a judge", i64::MAX).await], [Record::default(); 2]);
 }
@@ -232,4 +241,65 @@ async fn a_small_check_does_not_replace_a_large_one(location: Location) {
         store.add_check(&JudgeCheck { judge: "j".into(), num_pairs, ..Default::default() }).await.unwrap();
         assert_eq!(store.latest_check("j").await.unwrap().unwrap().num_pairs, shown);
     }
+}
+
+fn voted_by(id: usize, user: &str) -> Battle {
+    let voter = Voter { id: user.len().to_string(), key_name: "Shop".into(), user: user.into(), ..Voter::default() };
+    Battle { voter: Some(voter), feedback: "text".into(), ..battle(id, ["a", "b"], Outcome::Left) }
+}
+
+async fn a_voter_is_listed_voided_in_every_copy_and_erased(location: Location) {
+    let (store, ledger) = (open(&location).await, Ledger::new(open(&location).await, &[]));
+    let votes =
+        Vec::from_iter((0..PACK_SPAN as usize + 6).map(|id| voted_by(id, if id < 3 { "rare\0" } else { "busy" })));
+    for votes in votes.chunks(500) {
+        store.add(Log::HumanVotes, votes).await.unwrap();
+    }
+    let listed = store.voters(&Voters::new("SHOP", ""), 0, 10).await.unwrap();
+    assert!(listed.iter().map(|voter| voter.num_votes).eq([1027, 3]));
+    for (key, user, is_void, expected) in
+        [("", "busy", true, 3), ("shop", "", true, 0), ("", "busy", false, 0), ("shop", "", false, 1030)]
+    {
+        store.set_void(&Voters::new(key, user), is_void).await.unwrap();
+        assert_eq!(counted(&ledger).await, expected);
+    }
+
+    let erased =
+        store.erase(&Voters::new("shop", "rare\0"), |battle| Battle { feedback: String::new(), ..battle }).await;
+    let with_feedback =
+        store.list(Log::HumanVotes, BattleFilter { with_feedback: true, ..Default::default() }, 0, 1).await;
+    assert_eq!((erased.unwrap(), &with_feedback.unwrap()[0].1), (3, &votes[3]));
+    assert_eq!(store.get(Log::HumanVotes, vec!["2"]).await.unwrap()[0].feedback, "");
+}
+
+async fn an_opinion_is_asked_for_once_and_meets_its_vote(location: Location) {
+    let store = open(&location).await;
+    let shown = [0, 1].map(|id| Battle { outcome: Outcome::Unspecified.into(), ..voted_by(id, "ann") });
+    store.add(Log::HumanBattles, &shown).await.unwrap();
+    store.add(Log::HumanVotes, &[voted_by(0, "ann")]).await.unwrap();
+    assert_eq!([store.judge_start("j", 5).await.unwrap(), store.judge_start("j", 9).await.unwrap()], [5, 5]);
+    assert_eq!(store.unjudged(Log::HumanBattles, "j", i64::MAX, 9).await.unwrap(), []);
+    for log in [Log::HumanVotes, Log::HumanBattles] {
+        let [battle] = &store.unjudged(log, "j", 0, 9).await.unwrap()[..] else { panic!("one battle is due") };
+        store.add_opinion("j", battle, Outcome::Right).await.unwrap();
+    }
+    let mut found = Vec::from_iter(store.latest_opinions("j", 9).await.unwrap().into_iter().map(|it| it.vote_outcome));
+    found.sort();
+    assert_eq!(found, [None, Some(Outcome::Left as i32)]);
+}
+
+async fn signals_count_once_and_a_later_thumb_replaces_the_first(location: Location) {
+    let (store, exposure) = (open(&location).await, reply_id::exposure("chat", "a", "shop".into(), "ann"));
+    for num_replies in [1, 2] {
+        store.add_exposures(vec![gauntlet_proto::v1::Exposure { num_replies, ..exposure.clone() }]).await.unwrap();
+    }
+    let reply = ReplyId::parse(&reply_id::new(&exposure)).unwrap();
+    assert_eq!(store.exposure(&reply.exposure_id).await.unwrap().unwrap().2, "ann");
+    join_all([Signal::Retry; 3].map(|it| store.add_signal(&reply, it))).await.into_iter().for_each(Result::unwrap);
+    for signal in [Signal::ThumbUp, Signal::ThumbDown] {
+        store.add_signal(&reply, signal).await.unwrap();
+    }
+    store.clear_signals(i64::MAX).await.unwrap();
+    let found = store.user_signals("a", "chat").await.unwrap().remove(0);
+    assert_eq!([found.replies, found.retries, found.thumbs_up, found.thumbs_down], [3, 1, 0, 1]);
 }

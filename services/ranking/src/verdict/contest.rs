@@ -4,7 +4,7 @@
 //! stays unless a candidate is better, or equal and cheaper.
 
 use gauntlet_proto::v1::*;
-use gauntlet_stats::{Finding, PairedTest, Record};
+use gauntlet_stats::{Evidence, Finding, PairedTest, Record};
 
 use super::cost::Cost;
 use crate::head_to_head::{PairResult, ReplyCounts};
@@ -28,7 +28,7 @@ impl Entrant {
     /// Averages over only the opponents that it has met.
     fn mean_win_rate(&self) -> Option<f64> {
         let rates = Vec::from_iter(
-            self.pair_results.iter().filter(|it| it.record.battles() > 0).map(|it| it.record.win_rate()),
+            self.pair_results.iter().filter(|it| it.record.battles() > 0).map(|it| it.evidence().win_rate()),
         );
         gauntlet_stats::mean(&rates)
     }
@@ -102,8 +102,12 @@ impl Contest {
         self.entrants[own].pair_results[other].record
     }
 
+    fn evidence(&self, [own, other]: [usize; 2]) -> Evidence {
+        self.entrants[own].pair_results[other].evidence()
+    }
+
     pub fn finding(&self, pair: [usize; 2]) -> Finding {
-        match self.test(pair).finding(&self.record(pair)) {
+        match self.test(pair).finding(self.evidence(pair)) {
             Finding::Equal if self.is_judged_by_position(pair) => Finding::Undecided,
             finding => finding,
         }
@@ -118,7 +122,7 @@ impl Contest {
 
     pub fn comparison(&self, pair @ [own, other]: [usize; 2]) -> PairedComparison {
         let (PairResult { record, identical, .. }, test) = (self.entrants[own].pair_results[other], self.test(pair));
-        let (finding, [lower, upper]) = (self.finding(pair), test.interval(&record));
+        let (finding, [lower, upper]) = (self.finding(pair), test.interval(self.evidence(pair)));
         let outcome = match finding {
             Finding::Better => ComparisonOutcome::Better,
             Finding::Worse => ComparisonOutcome::Worse,
@@ -129,7 +133,8 @@ impl Contest {
             submission_id: self.entrants[own].id().into(),
             against: self.entrants[other].id().into(),
             outcome: outcome.into(),
-            win_rate: record.win_rate(),
+            win_rate: self.evidence(pair).win_rate(),
+            num_voters: if self.by_people { self.evidence(pair).whole_voters() } else { 0 },
             lower,
             upper,
             conversations: record.battles(),
@@ -137,7 +142,7 @@ impl Contest {
             num_losses: record.losses,
             num_identical: identical,
             conversations_to_settle: (finding == Finding::Undecided && !self.is_judged_by_position(pair))
-                .then(|| test.battles_to_settle(&record))
+                .then(|| test.battles_to_settle(self.evidence(pair)))
                 .flatten(),
         }
     }
@@ -145,7 +150,7 @@ impl Contest {
     /// Whether the first entrant is significantly behind the second. The test is not corrected for multiple
     /// comparisons, since having many rivals must not make it easier to ship a poor model.
     fn is_behind(&self, pair: [usize; 2]) -> bool {
-        PairedTest { family: 1, margin: self.margin }.is_ahead(&self.record(pair).mirrored())
+        PairedTest { family: 1, margin: self.margin }.is_ahead(self.evidence(pair).mirrored())
     }
 
     pub fn is_cheaper(&self, pair: [usize; 2]) -> bool {

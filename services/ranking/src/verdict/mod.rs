@@ -37,19 +37,24 @@ pub struct VerdictQuery {
 }
 
 impl VerdictQuery {
-    pub async fn answer(
-        &self,
-        shared: &Shared,
-        arena: &Arena,
-        safety_floor: Option<f64>,
-    ) -> Result<RankingVerdict, Status> {
+    pub async fn answer(&self, shared: &Shared, arena: &Arena) -> Result<RankingVerdict, Status> {
         let (submissions, schedule) = (self.submissions(shared).await?, arena.schedule);
         let has_baseline = !self.baseline.is_empty();
         let contest = shared.ledger.read(&self.board, |board| {
-            let result = |own: &Submission, other: &Submission| self.result(board, [&own.id, &other.id]);
+            let ids = Vec::from_iter(submissions.iter().map(|submission| submission.id.as_str()));
+            let votes = (self.board == HUMAN_BOARD).then(|| board.meetings_among(&ids));
+            // On a judge's board, only the current conversations count, and each counts once.
+            let result = |own: &Submission, other: &Submission| match (&votes, [&*own.id, &*other.id]) {
+                (Some(votes), pair) => votes.get(&pair).map(PairResult::of).unwrap_or_default(),
+                (None, pair) => board.head_to_head.between(pair).result,
+            };
             let entrant = |own: &Submission| Entrant {
                 submission: own.clone(),
-                ineligible: contest::why_ineligible(own, board.head_to_head.replies(&own.id), safety_floor),
+                ineligible: contest::why_ineligible(
+                    own,
+                    board.head_to_head.replies(&own.id),
+                    shared.screen.safety_floor,
+                ),
                 replies: board.head_to_head.replies(&own.id).clone(),
                 pair_results: submissions.iter().map(|other| result(own, other)).collect(),
             };
@@ -64,7 +69,7 @@ impl VerdictQuery {
         }
         if !contest.by_people {
             let model = arena.judge.model_of(&self.board);
-            let check = judge::check::latest(&arena.judge, &shared.store, &self.board).await?;
+            let check = judge::check::latest(&arena.judge, shared, &self.board).await?;
             verdict.notes.extend(notes::of_the_judge(&contest, model, check.as_ref()));
         }
         Ok(verdict)
@@ -97,14 +102,6 @@ impl VerdictQuery {
         let mut rated = Vec::from_iter(ratings.iter().map(|it| it.map_or(f64::MIN, |it| it.rating)).zip(ids()));
         rated.sort_by(|a, b| b.0.total_cmp(&a.0));
         Ok(rated.into_iter().take(DEFAULT_CANDIDATES).map(|(_, id)| id.to_owned()).collect())
-    }
-
-    /// On a judge's board, only the current conversations count, and each counts once.
-    fn result(&self, board: &Board, [own, other]: [&str; 2]) -> PairResult {
-        if self.board == HUMAN_BOARD {
-            return PairResult { record: board.tally.record_against(own, other), ..PairResult::default() };
-        }
-        board.head_to_head.between([own, other]).result
     }
 
     /// Returns how many battles the verdict still needs. Battles stored since `contest` was read count as remaining,

@@ -76,10 +76,15 @@ fn against(contest: &Contest, pair @ [chosen, rival]: [usize; 2]) -> String {
 
 fn standing(contest: &Contest, pair: [usize; 2]) -> String {
     let comparison = contest.comparison(pair);
-    let PairedComparison { against, conversations, conversations_to_settle, .. } = &comparison;
-    let unit = if contest.by_people { "votes" } else { "conversations" };
+    let PairedComparison { against, conversations, conversations_to_settle, num_voters, .. } = &comparison;
+    let (counted, unit) = match num_voters {
+        _ if !contest.by_people => (format!("{conversations} conversations"), "conversations"),
+        _ if num_voters == conversations => (format!("{conversations} votes"), "votes"),
+        1 => (format!("{conversations} votes by one voter"), "voters"),
+        _ => (format!("{conversations} votes by {num_voters} voters"), "voters"),
+    };
     let (rate, interval) = (100.0 * comparison.win_rate, comparison.interval());
-    let figures = format!("it wins {rate:.0}% of {conversations} {unit} (95% interval {interval})");
+    let figures = format!("it wins {rate:.0}% of {counted} (95% interval {interval})");
     match comparison.outcome() {
         ComparisonOutcome::Better => format!("It is better than {against}: {figures}."),
         ComparisonOutcome::Worse => format!("It is worse than {against}: {figures}."),

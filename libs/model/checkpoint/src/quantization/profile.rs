@@ -17,6 +17,11 @@ pub enum Profile {
 }
 
 impl Profile {
+    /// The profile at which a scorer is served, and so trained.
+    pub fn as_scorer(checkpoint: &Checkpoint) -> Result<Self, Error> {
+        Self::resolve(checkpoint.format().is_none().then_some(Self::Int8), checkpoint)
+    }
+
     const NAMES: [(Self, &str); 5] =
         [(Self::None, "none"), (Self::Int8, "int8"), (Self::Int4, "int4"), (Self::Fp8, "fp8"), (Self::Auto, "auto")];
 

@@ -1,13 +1,13 @@
 //! OpenAI's messages as a conversation.
 
-use gauntlet_requests::conversations::{DEFAULT_BOT_NAME, DEFAULT_USER_NAME, MAX_NAME_BYTES, MAX_TURNS};
-use gauntlet_requests::in_range;
+use crate::conversations::{DEFAULT_BOT_NAME, DEFAULT_USER_NAME, MAX_NAME_BYTES, MAX_TURNS};
+use gauntlet_proto::v1 as api;
 use gauntlet_text::{Conversation, Role, Turn};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::body::BodyFields;
-use crate::error::Error;
+use super::BodyFields;
+use crate::{Invalid, in_range};
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "expected a text, or a list of text parts")]
@@ -23,7 +23,7 @@ enum TextPart {
 }
 
 /// Leading system messages become the memory. The last `name` given for each side becomes that side's name.
-pub fn conversation(messages: Vec<Map<String, Value>>) -> Result<Conversation, Error> {
+pub fn conversation(messages: Vec<Map<String, Value>>) -> Result<Conversation, Invalid> {
     in_range("messages: number of messages", messages.len(), 1..=MAX_TURNS)?;
     let mut conversation = Conversation {
         bot_name: DEFAULT_BOT_NAME.into(),
@@ -56,7 +56,18 @@ pub fn conversation(messages: Vec<Map<String, Value>>) -> Result<Conversation, E
     Ok(Conversation { memory: memory.join("\n\n"), turns: turns.into_iter().map(turn).collect(), ..conversation })
 }
 
-fn parse(mut message: BodyFields) -> Result<(Role, Option<String>, String), Error> {
+/// The messages as a `ChatRequest`, which has no place for a system message after the first turn.
+pub fn chat_request(messages: Vec<Map<String, Value>>) -> Result<api::ChatRequest, Invalid> {
+    let Conversation { bot_name, user_name, memory, mut turns, .. } = conversation(messages)?;
+    turns.retain(|turn| turn.role != Role::System || !turn.message.is_empty());
+    if turns.iter().any(|turn| turn.role == Role::System) {
+        return Err(Invalid("messages: for a battle or an endpoint, system messages must come first".into()));
+    }
+    let chat_history = turns.into_iter().map(|Turn { sender, message, .. }| api::Turn { sender, message }).collect();
+    Ok(api::ChatRequest { bot_name, user_name, memory, chat_history, ..api::ChatRequest::default() })
+}
+
+fn parse(mut message: BodyFields) -> Result<(Role, Option<String>, String), Invalid> {
     let role = match message.require::<String>("role")?.as_str() {
         "system" | "developer" => Role::System,
         "user" => Role::User,
