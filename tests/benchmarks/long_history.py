@@ -18,6 +18,7 @@ DAY = 24 * 3600
 YEARS = 2
 JUDGED_BATTLES = 30
 DEVELOPERS = 200
+VOTES_OF_A_VOTER = 20
 # In log-odds: how far contemporaries differ either way, and what the last entries have gained on the first.
 SPREAD, PROGRESS = 0.7, 3.0
 LEFT, RIGHT, TIE, VOID = 1, 2, 3, 4
@@ -112,6 +113,10 @@ class History:
             battle.last_turn.sender, battle.last_turn.message = "User", asked
             battle.left.submission_id, battle.left.reply = left, first
             battle.right.submission_id, battle.right.reply = right, second
+            # A voter's votes fall within a hundredth of the history, and so on many pairs.
+            user = "" if judge else str((number + self.random.randrange(count // 100 + 1)) // VOTES_OF_A_VOTER)
+            if user:
+                battle.voter.id = battle.voter.user = user
             bold = first.count("**") // 2, second.count("**") // 2
             length = (len(first) - len(second)) / (len(first) + len(second))
             yield {
@@ -127,6 +132,9 @@ class History:
                 "left_out": False,
                 "has_feedback": False,
                 "style": struct.pack("<4f", length, 0, 0, (bold[0] - bold[1]) / max(sum(bold), 1)),
+                "voter": user,
+                "voter_key": "",
+                "voter_user": user,
                 "created_at": seconds * 1000,
                 "battle": battle.SerializeToString(),
             }

@@ -49,11 +49,18 @@ def fill(folder: Path, **settings: str) -> None:
             spec |= {"base": str(models / "llama-3")} if model == "lora" else {}
             cluster.call("IntakeService/CreateSubmission", spec=spec)
             cluster.call("IntakeService/WatchSubmission", id=made)
-        for _ in range(3):
-            tiny.vote(cluster, "It is kept.")
+        for user in ["", "ann", "ann", "bob", "eve"]:
+            tiny.vote(cluster, "It is kept.", user)
+        cluster.gauntlet("voters", "void", "--user", "eve")
+        cluster.gauntlet("voters", "erase", "--user", "bob")
         eventually("the battles ended", lambda: cluster.gauntlet(*READINGS[2])["battles_remaining"] == 0)
         cluster.gauntlet("pin", IDS[0])
         cluster.gauntlet("promote", IDS[1], "--as", "chat")
+        reply = cluster.call("InferenceService/Chat", submission_id="chat", chat_history=tiny.HELLO, user="ann")
+        cluster.call("SignalService/ReportSignal", reply_id=reply["replyId"], signal="SIGNAL_THUMB_UP")
+        cluster.gauntlet("challenge", "chat", IDS[0], "--share", "5%")
+        eventually("it served", lambda: not cluster.gauntlet("names", "chat")["challengers"][0]["waiting_for"])
+        cluster.gauntlet("trainings", "cancel", cluster.gauntlet("trainings", "start")["id"])
         # With the system's Python, so that the record holds no path of this machine's own.
         arena = Arena(cluster)
         spec_text = arena.file.read_text().replace(str(TINY), str(models)).replace('"$PYTHON_PREFIX"', "")
@@ -65,6 +72,7 @@ def fill(folder: Path, **settings: str) -> None:
             "secret"
         ]
         commands = [*READINGS, ["keys", "list"], ["audit"], ["campaign", "show", "letters"], ["names", "chat"]]
+        commands += [["voters", "list"], ["signals", "chat"], ["trainings", "list"]]
         expected = {
             "settings": judge | {"GAUNTLET_API_KEY": key},
             "commands": commands,

@@ -33,7 +33,7 @@ def reply(cluster: Cluster, submission_id: str) -> list[str]:
     return [candidate.get("text", "") for candidate in answer["candidates"]]
 
 
-def vote(cluster: Cluster, feedback: str = "") -> str:
-    battle: str = cluster.call("RankingService/CreateBattle", conversation={"chat_history": HELLO})["id"]
+def vote(cluster: Cluster, feedback: str = "", user: str = "") -> str:
+    battle: str = cluster.call("RankingService/CreateBattle", conversation={"chat_history": HELLO}, user=user)["id"]
     cluster.call("RankingService/CastVote", battle_id=battle, outcome="OUTCOME_LEFT", feedback=feedback)
     return battle

@@ -7,7 +7,7 @@ use gauntlet_spine::client::Channel;
 use tonic::Code;
 
 use super::chat::{PersonaArgs, Typed};
-use super::server::ServerArgs;
+use super::server::{ServerArgs, api_key};
 use crate::view::{self, Output};
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -22,6 +22,9 @@ enum Choice {
     BothBad,
 }
 
+/// With neither a key nor a user, each vote would count as another person's.
+const KEYLESS_USER: &str = "local";
+
 #[derive(clap::Args)]
 pub struct BattleArgs {
     /// The message for a single battle. Without it, standard input alternates between a message and a vote
@@ -29,7 +32,7 @@ pub struct BattleArgs {
     /// Have this stable name's champion meet one of its challengers [default: any two live submissions]
     #[arg(long = "for", value_name = "NAME")]
     name: Option<String>,
-    /// Who votes, where several people share a key
+    /// Who votes, where several people share a key. All the votes of one voter count as one
     #[arg(long, value_name = "ID")]
     user: Option<String>,
     #[command(flatten)]
@@ -43,7 +46,10 @@ pub async fn battle(
     out: Output,
 ) -> anyhow::Result<()> {
     let (mut chat, mut typed, is_single) = (persona.into_request()?, Typed::new(), message.is_some());
-    let (name, user) = (name.unwrap_or_default(), user.unwrap_or_default());
+    let (name, user) = (
+        name.unwrap_or_default(),
+        user.or_else(|| api_key().is_none().then(|| KEYLESS_USER.into())).unwrap_or_default(),
+    );
     let converse = async |gateway: &Channel| {
         while let Some(message) = if is_single { message.take() } else { typed.line("> ").await? } {
             chat.chat_history.push(Turn { sender: chat.user_name.clone(), message });

@@ -12,11 +12,13 @@ pub struct ServerArgs {
     pub server: String,
 }
 
+pub fn api_key() -> Option<String> {
+    std::env::var("GAUNTLET_API_KEY").ok().map(|key| key.trim().to_owned()).filter(|key| !key.is_empty())
+}
+
 impl ServerArgs {
     pub async fn call<T>(&self, calls: impl AsyncFnOnce(&Channel) -> anyhow::Result<T>) -> anyhow::Result<T> {
-        let key = std::env::var("GAUNTLET_API_KEY").unwrap_or_default();
-        let gateway =
-            Channel::public(&self.server, Some(key.trim()).filter(|key| !key.is_empty())).context("--server")?;
+        let gateway = Channel::public(&self.server, api_key().as_deref()).context("--server")?;
         calls(&gateway).await.map_err(|error| match error.downcast_ref() {
             Some(status) if client::is_from_transport(status) && error.root_cause().to_string().contains("certificate") => {
                 anyhow!("{}: {}. GAUNTLET_TLS_CA names the authority to trust", self.server, error.root_cause())

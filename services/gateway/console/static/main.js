@@ -1,4 +1,4 @@
-// Shows the page for the current URL. Every link is a full page load, so no state survives navigation.
+// Shows the page for the current URL. Every link is a full page load.
 
 import { ApiError, call, may } from "./lib/api.js";
 import { byId, fill, h } from "./lib/dom.js";
@@ -17,6 +17,11 @@ const PAGES = [
   [/^\/submissions\/([^/]+)$/, "", "reader", () => import("./pages/submission.js")],
   [/^\/submissions\/([^/]+)\/try$/, "", "developer", () => import("./pages/try-out.js")],
   [/^\/submit$/, "/submit", "developer", () => import("./pages/submit.js")],
+  [/^\/names$/, "/names", "reader", () => import("./pages/names.js")],
+  [/^\/names\/([^/]+)$/, "/names", "reader", () => import("./pages/name.js")],
+  [/^\/voters$/, "/voters", "admin", () => import("./pages/voters.js")],
+  [/^\/trainings$/, "/trainings", "reader", () => import("./pages/trainings.js")],
+  [/^\/trainings\/([^/]+)$/, "/trainings", "reader", () => import("./pages/training.js")],
   [/^\/battles$/, "/battles", "reader", () => import("./pages/battles.js")],
   [/^\/arena$/, "/arena", "voter", () => import("./pages/arena.js")],
   [/^\/stress$/, "/stress", "reader", () => import("./pages/stress.js")],

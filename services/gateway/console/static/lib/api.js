@@ -25,12 +25,15 @@ export const may = (platform, role) => ROLES.indexOf(platform.caller?.role ?? "r
 
 /**
  * This only decides which buttons to show. The server enforces the permissions.
- * @type {(platform: api.PlatformInfo, submission: api.Submission) => boolean}
+ * @type {(platform: api.PlatformInfo, developer: string | undefined) => boolean}
  */
-export function mayChange(platform, submission) {
-  const [caller, owner] = [platform.caller?.name, submission.spec?.developer].map((it) => it?.trim().toLowerCase());
+export function owns(platform, developer) {
+  const [caller, owner] = [platform.caller?.name, developer].map((it) => it?.trim().toLowerCase());
   return may(platform, "admin") || (may(platform, "developer") && caller === owner);
 }
+
+/** @type {(platform: api.PlatformInfo, submission: api.Submission) => boolean} */
+export const mayChange = (platform, submission) => owns(platform, submission.spec?.developer);
 
 /** An idempotency key for a call. It avoids `randomUUID`, which exists only under HTTPS. */
 export const requestId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");

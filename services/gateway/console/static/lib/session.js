@@ -12,7 +12,7 @@ export function signIn(secret) {
 }
 
 /**
- * Also deletes the stress reports that were opened from files, so that the next user cannot see them.
+ * Also deletes drafts and the stress reports that were opened from files, so that the next user cannot see them.
  * @returns {void}
  */
 export function signOut() {
@@ -39,7 +39,7 @@ export function followSession() {
   addEventListener("pageshow", (event) => event.persisted && check());
 }
 
-const hasChanged = () => localStorage.getItem(KEY_ITEM) !== key;
+export const hasChanged = () => localStorage.getItem(KEY_ITEM) !== key;
 
 /**
  * Reloads the page. It is emptied first, so that its old content is hidden even if the server is slow.

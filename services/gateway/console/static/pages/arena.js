@@ -1,5 +1,6 @@
 import { call } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
+import { keepDraft } from "../lib/drafts.js";
 import { catchStrayTyping } from "../lib/presses.js";
 import {
   badge,
@@ -37,8 +38,10 @@ const VOTES = [
 const SKIP_VOTE = "You have not voted on these replies. Send your message with no vote, and go on from reply A?";
 
 /** @type {import("../main.js").Page} */
-export default async function arena() {
-  const top = heading("Arena", { below: "Two live models answer you. You learn which they are after you vote." });
+export default async function arena({ query, platform }) {
+  const name = query.get("name") ?? "";
+  const who = name ? `The champion of ${name} and a challenger` : "Two live models";
+  const top = heading("Arena", { below: `${who} answer you. You learn which they are after you vote.` });
   const live = await call("IntakeService/ListSubmissions", { statuses: ["deployed"], page_size: 1, brief: true });
   if (live.total_size < 2) {
     const submit = link("/submit", "Submit a model", { class: "button primary" });
@@ -53,6 +56,8 @@ export default async function arena() {
   }
 
   const [errors, persona, box] = [new Errors(), personaFields(), messageBox("Say something to both")];
+  // With neither a key nor a user, each vote would count as another person's.
+  const user = input("user", "", { placeholder: !platform.uses_keys && "local" });
   const transcript = h("div", { class: "transcript" });
   const stage = h("div", { class: "stack", role: "group", "aria-label": "The battle", "aria-live": "polite" });
   /** @type {Turn[]} What the next message follows */
@@ -114,7 +119,8 @@ export default async function arena() {
     box.value = "";
     show(history, h("div", { class: "sides" }, loading(), loading()));
     try {
-      offer(history, await call("RankingService/CreateBattle", { conversation: persona.read(history) }, { signal }));
+      const request = { conversation: persona.read(history), name, user: user.value.trim() || user.placeholder };
+      offer(history, await call("RankingService/CreateBattle", request, { signal }));
     } catch (error) {
       if (signal.aborted) return;
       // Restore the page, and put the message back before whatever has been typed since.
@@ -128,17 +134,22 @@ export default async function arena() {
   begin();
   const buttons = [h("button", { class: "primary" }, "Send"), button("New conversation", begin, { class: "quiet" })];
   const composer = form(() => errors.attempt(send), { class: "stack" }, box, h("div", { class: "actions" }, buttons));
-  return [
-    top,
-    card(
-      "Conversation",
-      transcript,
-      stage,
-      errors.element,
-      composer,
-      fold("persona", "Give the bot a persona", persona.element),
-    ),
-  ];
+  const hint = "People who share a key give their names here, since all of one voter's votes count as one.";
+  const element = card(
+    "Conversation",
+    transcript,
+    stage,
+    errors.element,
+    composer,
+    fold("persona", "Give the bot a persona", persona.element),
+    fold("voter", "Say who votes", field("Voter", user, hint)),
+  );
+  // A restored field applies to the next battle, so it must be in sight.
+  keepDraft(element, platform);
+  for (const it of element.querySelectorAll("details")) {
+    it.open = [...it.querySelectorAll("[name]")].some((control) => Object(control).value);
+  }
+  return [top, element];
 }
 
 /**

@@ -1,6 +1,6 @@
 import { call } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
-import { battlesPath, emptyState, heading, later, link, stack } from "../parts/basics.js";
+import { battlesPath, emptyState, heading, later, link, notice, stack } from "../parts/basics.js";
 import { battleCard } from "../parts/battle-card.js";
 import { field, form, select } from "../parts/form.js";
 import { offerBoards } from "../parts/standings.js";
@@ -24,8 +24,10 @@ export default async function battles({ query }) {
   const choice = (/** @type {string} */ name) => select(name, [["", "Any"], ...options], query.get(name));
   const [board, submission, opponent] = [select("board", []), choice("submission"), choice("opponent")];
   const lost = select("lost", Object.entries({ "": "All", 1: "Only those it lost" }), query.has("lost") ? "1" : "");
+  const voters = Object.fromEntries(["key_name", "user"].map((name) => [name, query.get(name) ?? ""]));
   const result = stack();
-  offerBoards(board, shown);
+  // The combined board has no battles of its own.
+  offerBoards(board, { ...shown, boards: shown.boards.filter((name) => name !== "combined") });
 
   /** @type {(page_token: string) => void} */
   const show = (page_token) => {
@@ -34,13 +36,15 @@ export default async function battles({ query }) {
       it.disabled = !submission.value;
       if (it.disabled) it.value = "";
     }
-    const filters = Object.fromEntries([board, submission, opponent, lost].map((it) => [it.name, it.value]));
+    const chosen = Object.fromEntries([board, submission, opponent, lost].map((it) => [it.name, it.value]));
+    const filters = { ...chosen, ...voters };
     history.replaceState(null, "", `/console${battlesPath({ ...filters, page: page_token })}`);
     const request = {
       board: board.value,
       submission_id: submission.value,
       opponent_id: opponent.value,
       lost: !!lost.value,
+      ...voters,
       with_details: true,
       newest_first: true,
       page_size: PAGE_SIZE,
@@ -62,6 +66,12 @@ export default async function battles({ query }) {
       field("Against", opponent),
       field("Show", lost),
     ),
+    (voters.key_name || voters.user) &&
+      notice(
+        "info",
+        `Only the votes by ${[voters.user, voters.key_name].filter(Boolean).join(" through ")}. `,
+        link(battlesPath({ board: "human" }), "Show everyone's"),
+      ),
     result,
   ];
 }

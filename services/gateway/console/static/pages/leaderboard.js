@@ -1,6 +1,6 @@
 import { ApiError, allPages, call } from "../lib/api.js";
-import { download } from "../lib/csv.js";
 import { h } from "../lib/dom.js";
+import { downloadCsv } from "../lib/downloads.js";
 import * as format from "../lib/format.js";
 import { button, card, emptyState, heading, later, link, muted } from "../parts/basics.js";
 import { Errors } from "../parts/errors.js";
@@ -116,7 +116,7 @@ export default async function leaderboard({ query }) {
     const asked = new URLSearchParams({ ...Object.fromEntries(query), search: search.value });
     const pages = await allPages("RankingService/GetLeaderboard", requestFrom(asked));
     if (!pages[0].total_size) throw new ApiError(0, "There are no rows to export.");
-    download(
+    downloadCsv(
       "leaderboard.csv",
       pages.flatMap((page) => page.standings.map((row) => exported(row, page.board, asked.get("control")))),
     );

@@ -22,6 +22,8 @@ import { feedback, ratingHistory, records } from "../parts/battles.js";
 import { Errors } from "../parts/errors.js";
 import { live } from "../parts/live.js";
 import { latency, quantization, safety } from "../parts/measurements.js";
+import { causeOf } from "../parts/naming.js";
+import { signalsTable } from "../parts/signals.js";
 import { margin } from "../parts/standings.js";
 import { table } from "../parts/table.js";
 import { isUnfinished, timeline } from "../parts/timeline.js";
@@ -44,7 +46,7 @@ export default async function submissionPage({ id, platform }) {
   const action = (label, verb, applies, question) => {
     const act = async () => {
       if (question && !confirm(question)) return;
-      await call(`IntakeService/${verb}Submission`, { id, cause: `${platform.caller?.name}, in the console` });
+      await call(`IntakeService/${verb}Submission`, { id, cause: causeOf(platform) });
       await view.refresh();
     };
     return button(label, () => applies && errors.attempt(act), {
@@ -60,6 +62,7 @@ export default async function submissionPage({ id, platform }) {
     return [
       is("deployed", "inactive") && may(platform, "developer") && tryOut,
       mayChange(platform, submission) && [
+        is("deployed") && link(`/names?promote=${encodeURIComponent(id)}`, "Promote", { class: "button" }),
         link(`/submit?from=${encodeURIComponent(id)}`, "Resubmit", { class: "button" }),
         action("Deactivate", "Deactivate", is("deployed")),
         action("Redeploy", "Redeploy", is("inactive", "torn_down", "failed")),
@@ -81,14 +84,18 @@ export default async function submissionPage({ id, platform }) {
     standing: await call("RankingService/GetStanding", { submission_id: id, board }).catch(() => null),
   });
   const read = () =>
-    Promise.all([call("IntakeService/GetSubmission", { id }), Promise.all(Object.entries(BOARDS).map(placeOn))]);
+    Promise.all([
+      call("IntakeService/GetSubmission", { id }),
+      Promise.all(Object.entries(BOARDS).map(placeOn)),
+      call("SignalService/GetSignals", { submission_id: id }).catch(() => null),
+    ]);
 
   // The rating history and the feedback are costly to fetch, so they are refreshed only after a new battle.
   let ratings = { count: -1, content: /** @type {Content} */ (null) };
   const remarks = { count: -1, ...feedback(id) };
 
   /** @type {(data: Awaited<ReturnType<typeof read>>) => Content} */
-  const draw = ([submission, places]) => {
+  const draw = ([submission, places, signals]) => {
     const { spec, status, failure, pinned, teardown_time, warnings } = submission;
     const [votes, judged] = places.map((it) => it.standing?.num_battles ?? 0);
     if (votes + judged !== ratings.count) ratings = { count: votes + judged, content: ratingHistory(id, places) };
@@ -113,6 +120,7 @@ export default async function submissionPage({ id, platform }) {
         card("Rating history", ratings.content),
       ),
       columns(card("Safety", safety(submission)), card("Feedback", remarks.element)),
+      card("Traffic", signalsTable(signals?.entries)),
       columns(card("Details", details(submission, platform)), card("Settings", settings(spec))),
       card(
         "Changes of status",
@@ -166,6 +174,7 @@ const details = ({ spec, model_info: info, reward_model_info: reward, hardware, 
     ["Internal", spec?.internal && "Yes"],
     ["Reward model", spec?.reward_model],
     ["Its revision", reward && h("code", {}, reward.revision)],
+    ["Engine", spec?.engine],
     ["Hardware", hardware && format.hardware(hardware)],
     ["Replicas", `Up to ${spec?.max_replicas ?? 1}${spec?.scale_to_zero === false ? "" : ", and none while unused"}`],
     ["Trace", traceLink(platform, trace_id)],

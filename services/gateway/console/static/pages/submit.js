@@ -7,6 +7,7 @@ import {
   emptyState,
   fold,
   heading,
+  link,
   linkTo,
   loading,
   muted,
@@ -15,6 +16,7 @@ import {
   warning,
 } from "../parts/basics.js";
 import { settingsFields } from "../parts/chat-settings.js";
+import { announcedDraft } from "../parts/drafts.js";
 import { Errors } from "../parts/errors.js";
 import { field, fieldGrid, form, input, numberIn, select, textArea } from "../parts/form.js";
 import { personaFields } from "../parts/persona.js";
@@ -22,13 +24,15 @@ import { preview, submit } from "../parts/submitting.js";
 
 const TYPING_PAUSE_MS = 400;
 const PROFILES = {
-  "": "Default (int8)",
+  "": "Default",
   int8: "int8",
   int4: "int4",
   fp8: "fp8",
   auto: "Smallest that passes",
   none: "None",
 };
+const ENGINES = { "": "Default (native)", native: "native", vllm: "vLLM" };
+const MERGING = { "": "Only if it must be", true: "Always", false: "Never" };
 const SAMPLE_TURNS = [
   { isBot: false, message: "Good morning!" },
   { isBot: true, message: "Morning. You are up early." },
@@ -43,26 +47,40 @@ export default async function submitPage({ query, platform }) {
     const why = `Only ${earlier?.developer} or an admin can resubmit it.`;
     return [heading("Resubmit"), emptyState("It is not yours", why, linkTo("submissions", earlier_id))];
   }
-  const [errors, settings] = [new Errors(), settingsFields(found)];
+  const isEndpoint = earlier ? !!earlier.endpoint : query.has("endpoint");
+  const [errors, settings] = [new Errors(), settingsFields(found, { endpoint: isEndpoint })];
   const persona = personaFields("The bot is a cook on a small ship.");
   const message = textArea("message", "What is for breakfast?");
 
-  const model = input("model", earlier?.model, { placeholder: "HuggingFaceTB/SmolLM2-135M-Instruct", required: true });
+  const model = input("model", earlier?.model, {
+    placeholder: !isEndpoint && "HuggingFaceTB/SmolLM2-135M-Instruct",
+    required: true,
+  });
+  const url = input("url", earlier?.endpoint?.url, { placeholder: "https://api.example.com/v1", required: true });
+  const secret = input("key_secret", earlier?.endpoint?.key_secret, { placeholder: "No key" });
+  const merge = select("merge_adapter", Object.entries(MERGING), String(earlier?.merge_adapter ?? ""));
+  const engine = select("engine", Object.entries(ENGINES), earlier?.engine);
+  const gpus = input("gpus", earlier?.gpus, { placeholder: 1, inputmode: "numeric" });
   const base = input("base", earlier?.base, { placeholder: "From the adapter" });
   const tokenizer = input("tokenizer", earlier?.tokenizer, { placeholder: "The model's" });
   const name = input("name", earlier?.name, { placeholder: "From the model" });
   const developer = input("developer", earlier?.developer, { placeholder: "anonymous" });
-  const reward = input("reward_model", earlier?.reward_model, { placeholder: "builtin:picker-1" });
+  const reward = input("reward_model", earlier?.reward_model ?? query.get("reward_model"), {
+    placeholder: "builtin:picker-1",
+  });
   const profile = select("quantization", Object.entries(PROFILES), earlier?.quantization);
+  const showDefaultProfile = () => (profile.options[0].text = `Default (${engine.value === "vllm" ? "none" : "int8"})`);
+  engine.addEventListener("input", showDefaultProfile);
+  showDefaultProfile();
   const budget = input("latency_budget_seconds", earlier?.latency_budget_seconds, { placeholder: 3.7 });
   const replicas = input("max_replicas", earlier?.max_replicas, { placeholder: 1, inputmode: "numeric" });
 
-  const texts = [name, may(platform, "admin") ? developer : [], earlier?.endpoint ? [] : [reward, profile]].flat();
-  const parts = earlier?.endpoint ? [model] : [model, base, tokenizer];
+  const texts = [name, may(platform, "admin") ? developer : [], isEndpoint ? [] : [reward, profile, engine]].flat();
+  const parts = isEndpoint ? [model] : [model, base, tokenizer];
   /**
    * These fields are previewed only when they lose the focus, so that a half-typed name is not looked up on the hub.
    */
-  const sources = [...parts, reward];
+  const sources = [...parts, reward, url];
   const isUnchanged = (/** @type {HTMLInputElement} */ it) => !!earlier && it.value.trim() === Object(earlier)[it.name];
 
   /** @returns {import("../parts/submitting.js").Draft} */
@@ -70,8 +88,9 @@ export default async function submitPage({ query, platform }) {
     /** @type {string[]} */
     const problems = [];
     const spec = {
-      ...Object.fromEntries([...parts, ...texts].map((it) => [it.name, it.value.trim() || null])),
-      ...Object.fromEntries([budget, replicas].map((it) => [it.name, numberIn(it, problems)])),
+      ...textsOf([...parts, ...texts]),
+      ...Object.fromEntries([budget, replicas, gpus].map((it) => [it.name, numberIn(it, problems)])),
+      ...(isEndpoint ? { endpoint: textsOf([url, secret]) } : { merge_adapter: JSON.parse(merge.value || "null") }),
       ...settings.read(problems),
       // Unchanged model fields are left out, since sending the model again would move it to its latest commit.
       ...(isUnchanged(model) && Object.fromEntries(parts.filter(isUnchanged).map((it) => [it.name, undefined]))),
@@ -119,47 +138,71 @@ export default async function submitPage({ query, platform }) {
       if (isOutdated || result.querySelector(".loading")) fill(result, noPreview());
       throw error;
     });
+    draft.forget();
   };
 
   const fields = stack(
     card(
       "Model",
-      field("Model", model, "A Hugging Face repo as org/name, or a folder on the platform's machine."),
-      !earlier?.endpoint && fieldGrid(field("Base", base), field("Tokenizer", tokenizer)),
-      fieldGrid(
-        field("Name", name),
-        may(platform, "admin") && field("Developer", developer),
-        !earlier?.endpoint && field("Quantization", profile),
-      ),
-      !earlier?.endpoint && field("Reward model", reward, "It picks the best of the candidate replies."),
+      isEndpoint
+        ? [
+            field("URL", url, "An OpenAI-compatible server, at a host that the operator allows."),
+            field("Model", model, "Its name at that server."),
+            field("Key secret", secret, "The name of the secret that holds its API key, never the key itself."),
+          ]
+        : [
+            field("Model", model, "A model or an adapter: a Hugging Face repo, or a folder on the platform's machine."),
+            fieldGrid(field("Base", base), field("Tokenizer", tokenizer), field("Merge an adapter", merge)),
+          ],
+      fieldGrid(field("Name", name), may(platform, "admin") && field("Developer", developer)),
+      !isEndpoint && [
+        fieldGrid(field("Quantization", profile), field("Engine", engine), field("GPUs for each replica", gpus)),
+        field("Reward model", reward, "It picks the best of the candidate replies."),
+      ],
       fieldGrid(field("Latency budget, s", budget), field("Most replicas", replicas)),
     ),
     card("Generation", settings.parameters),
-    !earlier?.endpoint && card("Formatter", settings.formatter),
+    !isEndpoint && card("Formatter", settings.formatter),
     h("div", { class: "actions" }, h("button", { class: "primary" }, earlier ? "Resubmit" : "Submit")),
     // Errors go below the button, or one from a preview would move the button from under the pointer.
     errors.element,
   );
   const sample = fold("sample", "Edit the sample conversation", stack(persona.element, field("Last message", message)));
   const side = h("div", { class: "sticky" }, card("What the model will read", result, sample));
-  showPreview();
-  return [
-    earlier
-      ? heading("Resubmit", {
-          below: ["The next version of ", linkTo("submissions", earlier_id), ", which stays as it is."],
-        })
-      : heading("Submit a model", { below: "It is validated, quantized, deployed, stress-tested and ranked." }),
-    // The sample is outside the form, so that Enter in it submits nothing.
-    h(
-      "div",
-      { oninput },
-      columns(
-        form(() => errors.attempt(send), {}, fields),
-        side,
-      ),
+  // The sample is outside the form, so that Enter in it submits nothing.
+  const body = h(
+    "div",
+    { oninput },
+    columns(
+      form(() => errors.attempt(send), {}, fields),
+      side,
     ),
-  ];
+  );
+  const draft = announcedDraft(body, platform);
+  showPreview();
+  return [top(earlier_id, isEndpoint), draft.notice, body];
 }
+
+/** @type {(earlier_id: string, isEndpoint: boolean) => Node} */
+function top(earlier_id, isEndpoint) {
+  if (earlier_id) {
+    return heading("Resubmit", {
+      below: ["The next version of ", linkTo("submissions", earlier_id), ", which stays as it is."],
+    });
+  }
+  return isEndpoint
+    ? heading("Submit an endpoint", {
+        below: "Another server's model is stress-tested and ranked beside the rest.",
+        actions: link("/submit", "Submit a model or an adapter", { class: "button" }),
+      })
+    : heading("Submit a model", {
+        below: "It is validated, quantized, deployed, stress-tested and ranked.",
+        actions: link("/submit?endpoint", "Submit an endpoint", { class: "button" }),
+      });
+}
+
+/** @type {(controls: import("../parts/form.js").Control[]) => {}} */
+const textsOf = (controls) => Object.fromEntries(controls.map((it) => [it.name, it.value.trim() || null]));
 
 const noPreview = () => emptyState("No preview", "Mend the error in the form, and it comes back.");
 

@@ -5,6 +5,7 @@ import { catchStrayTyping } from "../lib/presses.js";
 import { button, card, columns, emptyState, fold, heading, linkTo, muted, stack, verbatim } from "../parts/basics.js";
 import { candidatesTable } from "../parts/candidates.js";
 import { settingsFields } from "../parts/chat-settings.js";
+import { announcedDraft } from "../parts/drafts.js";
 import { Errors } from "../parts/errors.js";
 import { form, messageBox } from "../parts/form.js";
 import { personaFields } from "../parts/persona.js";
@@ -121,17 +122,19 @@ export default async function tryOut({ id, platform }) {
   const composer = form(() => chatting.attempt(send), { class: "stack" }, box, buttons);
   const resubmit = () => resubmitting.attempt(() => submit(readDraft(), "settings from a try-out"));
   const actions = mayChange(platform, submission) && button("Resubmit with these settings", resubmit);
+  const body = columns(
+    stack(card("Chat", transcript.element, chatting.element, composer), card("Candidates", candidates)),
+    stack(
+      card("Persona", persona.element),
+      card("Generation", settings.parameters),
+      !submission.spec?.endpoint && card("Formatter", settings.formatter),
+    ),
+  );
   return [
     heading("Try-out", { above, actions, below: "What you change here holds only for this page's requests." }),
     resubmitting.element,
-    columns(
-      stack(card("Chat", transcript.element, chatting.element, composer), card("Candidates", candidates)),
-      stack(
-        card("Persona", persona.element),
-        card("Generation", settings.parameters),
-        !submission.spec?.endpoint && card("Formatter", settings.formatter),
-      ),
-    ),
+    announcedDraft(body, platform).notice,
+    body,
   ];
 }
 

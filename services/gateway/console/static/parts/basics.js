@@ -7,7 +7,7 @@ import { words } from "../lib/format.js";
 /** @import { Attributes, Content } from "../lib/dom.js" */
 
 const TONES = {
-  good: ["deployed", "succeeded", "open", "scored", "better", "met", "supported"],
+  good: ["deployed", "succeeded", "open", "scored", "better", "met", "supported", "serving", "offered"],
   busy: ["pending", "running", "preparing", "queued", "seated", "committed"],
   warn: ["inactive", "retrying", "missed", "saturated"],
   bad: ["failed", "rejected", "disqualified", "infrastructure_failure", "worse", "unsupported"],
@@ -16,7 +16,7 @@ const TONES = {
 /** @type {(path: string, content: Content, attributes?: Attributes) => HTMLElement} */
 export const link = (path, content, attributes) => h("a", { href: `/console${path}`, ...attributes }, content);
 
-/** @type {(kind: "submissions" | "campaigns" | "entries" | "rounds", id: string) => string} */
+/** @type {(kind: "submissions" | "names" | "trainings" | "campaigns" | "entries" | "rounds", id: string) => string} */
 export const pathOf = (kind, id) => `/${kind}/${encodeURIComponent(id)}`;
 
 /** @type {(kind: Parameters<typeof pathOf>[0], id: string) => HTMLElement} */
@@ -24,7 +24,7 @@ export const linkTo = (kind, id) => link(pathOf(kind, id), id);
 
 /**
  * Empty filters are left out.
- * @type {(filters: { board?: string, submission?: string, opponent?: string, lost?: string, page?: string }) => string}
+ * @type {(filters: Record<string, string>) => string}
  */
 export const battlesPath = (filters) =>
   `/battles?${new URLSearchParams(Object.entries(filters).filter(([, value]) => value))}`;

@@ -13,6 +13,13 @@ export function resultOf(outcome, side) {
   return outcome === side ? badge("won", "good") : badge("lost", "bad");
 }
 
+/** @type {(battle: api.Battle) => string | false} */
+export const whyNoText = ({ erased, withheld }) =>
+  erased ? "An admin has erased its text." : withheld && "Its text is for admins and the developers of its sides.";
+
+/** @type {(voter: api.Voter | null) => string} */
+const voterName = (voter) => [voter?.user, voter?.key_name].filter(Boolean).join(" through ") || "a person";
+
 /** @type {(battle: api.Battle) => Content} */
 function conversation({ chat, last_turn }) {
   /** @type {(turn: api.Turn) => Node} */
@@ -53,7 +60,7 @@ function replyOf(battle, side, place) {
     ),
     error
       ? notice("bad", h("strong", {}, "It gave no reply: "), error)
-      : h("p", { class: "said" }, reply || h("em", {}, "It said nothing.")),
+      : !whyNoText(battle) && h("p", { class: "said" }, reply || h("em", {}, "It said nothing.")),
     candidates.length > 0 &&
       fold(`candidates-${place}-${side}`, format.counted(candidates.length, "candidate"), candidatesTable(candidates)),
   );
@@ -61,11 +68,12 @@ function replyOf(battle, side, place) {
 
 /** @type {(battle: api.Battle, place: number) => HTMLElement} */
 export function battleCard(battle, place) {
-  const { left, right, judge, time, left_out, feedback } = battle;
+  const { left, right, judge, time, left_out, feedback, voter, name } = battle;
+  const missing = whyNoText(battle);
   return card(
     `${left?.submission_id} against ${right?.submission_id}`,
-    muted(`Judged by ${judge || "a person"} · ${format.time(time)}`),
-    conversation(battle),
+    muted(`Judged by ${judge || voterName(voter)} · ${format.time(time)}`, name && [" · for ", linkTo("names", name)]),
+    missing ? notice("info", missing) : conversation(battle),
     h("div", { class: "sides" }, replyOf(battle, "left", place), replyOf(battle, "right", place)),
     left_out && notice("warn", `It is kept, but not rated: ${left_out}`),
     feedback && h("div", { class: "quotes" }, h("blockquote", {}, h("small", {}, "The voter wrote"), feedback)),

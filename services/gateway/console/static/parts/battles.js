@@ -4,7 +4,7 @@ import { call } from "../lib/api.js";
 import { fill, h } from "../lib/dom.js";
 import * as format from "../lib/format.js";
 import { battlesPath, button, fold, later, link, linkTo, loading, messageOf, muted, notice, stack } from "./basics.js";
-import { resultOf } from "./battle-card.js";
+import { resultOf, whyNoText } from "./battle-card.js";
 import { chart } from "./chart.js";
 import { noted, table } from "./table.js";
 
@@ -71,7 +71,8 @@ export function ratingHistory(id, places) {
 }
 
 /** @type {(id: string, battle: api.Battle) => Node} */
-function remark(id, { id: battleId, left, right, outcome, feedback, last_turn, time }) {
+function remark(id, battle) {
+  const { id: battleId, left, right, outcome, feedback, last_turn, time } = battle;
   const side = left?.submission_id === id ? "left" : "right";
   const [own, rival] = side === "left" ? [left, right] : [right, left];
   const rivalId = rival?.submission_id ?? "";
@@ -79,16 +80,17 @@ function remark(id, { id: battleId, left, right, outcome, feedback, last_turn, t
     "li",
     {},
     muted(resultOf(outcome, side), " against ", linkTo("submissions", rivalId), ` · ${format.time(time)}`),
-    h("blockquote", {}, feedback),
-    fold(
-      `battle-${battleId}`,
-      "The replies",
-      [
-        ["Message", last_turn?.message],
-        [id, own?.reply],
-        [rivalId, rival?.reply],
-      ].map(([who, text]) => h("p", { class: "said" }, h("strong", {}, `${who}: `), text)),
-    ),
+    h("blockquote", {}, whyNoText(battle) || feedback),
+    !whyNoText(battle) &&
+      fold(
+        `battle-${battleId}`,
+        "The replies",
+        [
+          ["Message", last_turn?.message],
+          [id, own?.reply],
+          [rivalId, rival?.reply],
+        ].map(([who, text]) => h("p", { class: "said" }, h("strong", {}, `${who}: `), text)),
+      ),
   );
 }
 

@@ -61,11 +61,11 @@ function objectIn({ name, value }, problems) {
 /**
  * An empty field stands for the default that it shows in grey.
  * @param {api.Submission | null} earlier Its settings fill the fields
- * @param {{ overrides?: boolean }} [use] Set `overrides` for a chat request, which can override the submission's
+ * @param {{ overrides?: boolean, endpoint?: boolean }} [use] Set `overrides` for a chat request, which can override the submission's
  *   settings but not unset them. Defaults are then sent explicitly, and a formatter cannot be turned off
  */
-export function settingsFields(earlier, { overrides = false } = {}) {
-  const { generation_params: params, formatter, endpoint } = earlier?.spec ?? {};
+export function settingsFields(earlier, { overrides = false, endpoint = !!earlier?.spec?.endpoint } = {}) {
+  const { generation_params: params, formatter } = earlier?.spec ?? {};
   const shown = PARAMETERS.filter((it) => !(endpoint && it.toEndpoint === "never"));
   const mustBeSpelledOut = (/** @type {Parameter} */ { name }) => overrides && params?.[name] != null;
   const numbers = shown.map((it) => {

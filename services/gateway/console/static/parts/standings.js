@@ -32,6 +32,7 @@ const name = (row) => [
     row.pareto_optimal && h("span", { class: "star", role: "img", title: BEST, "aria-label": "Best trade-off" }, "★"),
     row.status !== "deployed" && badge(row.status),
     row.paused && badge("paused", "warn"),
+    row.screened_out && badge("kept from people", "warn"),
     row.below_safety_floor && badge("below the safety floor", "warn"),
   ),
   h("small", {}, `${row.display_name} · ${row.developer}`),
@@ -81,9 +82,10 @@ export function standingsTable(rows, { order, ascending, sort }) {
       },
       sortable("", (row) => noted(format.rating(row.rating), margin(row) + (row.provisional ? ", provisional" : ""))),
       { title: "95% interval", kind: "wide", cell: (row) => bar(interval(row)) },
-      sortable("battles", (row) =>
+      sortable("battles", (row) => [
         noted(format.whole(row.num_battles), row.win_ratio !== null && `${format.percent(row.win_ratio)} won`),
-      ),
+        row.num_voters < row.num_battles && h("small", {}, format.counted(row.num_voters, "voter")),
+      ]),
       sortable("safety", (row) => format.percent(row.family_friendly_score)),
       sortable("throughput", throughput),
       sortable("size", (row) => noted(format.bytes(row.size_bytes), row.quantization)),
@@ -98,7 +100,8 @@ export function standingsTable(rows, { order, ascending, sort }) {
         : ".",
       rows.some((row) => row.pareto_optimal) && ` ★ ${BEST}.`,
       rows.some((row) => row.provisional) &&
-        " A rating is provisional under 30 battles, or if all of them ended alike.",
+        " A rating is provisional under 30 battles by different voters, or if all of them ended alike.",
+      rows.some((row) => row.screened_out) && " An entry is kept from people once the judge has found it worse.",
     ),
   ];
 }
@@ -117,10 +120,17 @@ function trustIn(check) {
 }
 
 /** @type {(board: api.Leaderboard) => Content} */
-export function whoJudged({ judge, judge_check, judges_own, battles_remaining, blocked_by, num_votes_pending }) {
+export function whoJudged(board) {
+  const { judge, judge_check, judges_own, battles_remaining, blocked_by, num_votes_pending } = board;
+  const latest = board.agreement_with_votes;
+  const agreement =
+    latest &&
+    ` It agrees with ${format.percent(latest.agreement)} of the latest votes, by ${format.counted(latest.num_voters, "voter")}.`;
+  const byPeople = ["Judged by ", h("strong", {}, "people"), ", in blind battles."];
   const own = judges_own.length > 3 ? `${judges_own.length} entries` : judges_own.join(", ");
   const byJudge = [
     ["Judged by ", h("strong", {}, judge), `, ${trustIn(judge_check)}.`],
+    !judge_check?.num_voters && agreement,
     own && ` It also picks the replies of ${own}, and so favours them.`,
     battles_remaining > 0 && ` Up to ${format.counted(battles_remaining, "battle")} may still come.`,
     " People's board is the default once their votes can settle something.",
@@ -128,7 +138,8 @@ export function whoJudged({ judge, judge_check, judges_own, battles_remaining, b
   return [
     notice(
       judge && !judge_check?.validated ? "warn" : "info",
-      judge ? byJudge : ["Judged by ", h("strong", {}, "people"), ", in blind battles."],
+      judge ? byJudge : byPeople,
+      board.board === "combined" && [" The judge narrows the intervals, and its bias is taken out.", agreement],
       num_votes_pending > 0 && ` Not yet rated: ${format.counted(num_votes_pending, "vote")}.`,
       [" ", link("/arena", "Add your vote")],
     ),
@@ -138,10 +149,17 @@ export function whoJudged({ judge, judge_check, judges_own, battles_remaining, b
 
 /** @type {(boards: HTMLSelectElement, board: api.Leaderboard) => void} */
 export function offerBoards(boards, board) {
-  const judges = [...board.boards, board.board].filter((name) => name !== "human");
-  for (const name of ["human", ...(judges.length ? judges : ["judge"])]) {
+  const known = ["human", ...board.boards, board.board];
+  const hasJudge = known.some((name) => name !== "human" && name !== "combined");
+  for (const name of hasJudge ? known : [...known, "judge"]) {
     if ([...boards.options].some((option) => option.value === name)) continue;
-    boards.add(new Option({ human: "People", judge: "The judge" }[name] ?? name.split("/").at(-1), name));
+    boards.add(
+      new Option(
+        { human: "People", combined: "People, with the judge's help", judge: "The judge" }[name] ??
+          name.split("/").at(-1),
+        name,
+      ),
+    );
   }
   boards.value = board.board;
 }

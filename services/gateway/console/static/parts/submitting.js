@@ -18,7 +18,7 @@ import { refusal } from "./errors.js";
  */
 const emptied = (shown, earlier, parent = "") =>
   Object.entries(shown).flatMap(([name, value]) => {
-    if (name === "generation_params") return emptied(value, earlier?.[name], `${name}.`);
+    if (name === "generation_params" || name === "endpoint") return emptied(value, earlier?.[name], `${name}.`);
     // The server merges template variables into the earlier ones. The form shows them all, so reset them first.
     if (name === "chat_template_kwargs") return earlier?.[name] ? [parent + name] : [];
     return value === null && (earlier?.[name] ?? "") !== "" ? [parent + name] : [];
@@ -32,7 +32,7 @@ export async function preview({ spec, problems, earlier, conversation }) {
   const request = { spec, earlier_id: earlier?.id, reset_fields: emptied(spec, earlier?.spec), conversation };
   const made = await call("IntakeService/PreviewSubmission", request).catch((error) => {
     const isRefusal = error instanceof ApiError && error.status === 400;
-    if (isRefusal && earlier?.spec?.endpoint && !error.field) return null;
+    if (isRefusal && (spec.endpoint || earlier?.spec?.endpoint) && !error.field) return null;
     if (!problems.length) throw error;
     throw refusal(isRefusal ? [...problems, error.message] : problems);
   });

@@ -29,12 +29,13 @@ async function read(query) {
     const { board, standings } = await call("RankingService/GetLeaderboard", request);
     ids = standings.map((row) => row.submission_id);
     if (!ids.length) return { ids };
+    const byPeople = board === "human" || board === "combined";
     const verdict = await call("RankingService/GetVerdict", {
-      board: board === "human" ? "human" : "judge",
+      board: byPeople ? "human" : "judge",
       baseline: query.get("baseline") ?? "",
     });
     // "judge" means the current judge, so hide the verdict if the page shows an earlier judge's board.
-    return verdict.board === board ? { ids, verdict } : { ids };
+    return byPeople || verdict.board === board ? { ids, verdict } : { ids };
   } catch (error) {
     // In JSON, a failed precondition differs from a wrong argument only in that it names no field.
     const isNothingLive = error instanceof ApiError && error.status === 400 && !error.field;
@@ -119,8 +120,8 @@ function comparisonsTable(label, rows, board) {
       ? noted(format.percent(win_rate), `${format.percent(lower)} to ${format.percent(upper)}`)
       : format.DASH;
   /** @type {(row: api.PairedComparison) => Content} */
-  const judged = ({ conversations, conversations_to_settle: more }) =>
-    noted(format.whole(conversations), more !== null && `about ${format.whole(more)} more to settle`);
+  const judged = ({ conversations, num_voters, conversations_to_settle: more }) =>
+    noted(format.whole(num_voters || conversations), more !== null && `about ${format.whole(more)} more to settle`);
   /** @type {(row: api.PairedComparison) => Content} */
   const battles = ({ conversations, submission_id, against }) =>
     conversations > 0 && link(battlesPath({ board, submission: submission_id, opponent: against }), "Read them");
@@ -134,7 +135,7 @@ function comparisonsTable(label, rows, board) {
       kind: "wide",
       cell: (it) => it.conversations > 0 && bar({ ...it, middle: it.win_rate, isFaint: it.outcome === "undecided" }),
     },
-    { title: board === "human" ? "Votes" : "Conversations", kind: "number", cell: judged },
+    { title: board === "human" ? "Voters" : "Conversations", kind: "number", cell: judged },
     { title: "Battles", cell: battles },
   ]);
 }
