@@ -27,6 +27,10 @@ def assert_kept(then, now, place):
         assert now == (pytest.approx(then) if isinstance(then, float) else then), place
 
 
+def people_battles(cluster):
+    return cluster.gauntlet("leaderboard", "--board", "human")["leaderboard"][0]["num_battles"]
+
+
 def unpack(path, folder):
     with tarfile.open(path) as archive:
         archive.extractall(folder, filter="data")
@@ -43,8 +47,9 @@ def test_it_opens_whole_and_its_submissions_serve(path, tmp_path, request):
         assert_kept(expected["answers"], read(cluster, expected["commands"]), "")
         replies = [tiny.reply(cluster, id) for id in IDS[:2]]
         assert [len(candidates) for candidates in replies] == [2, 2] and replies[0] != replies[1]
+        before = people_battles(cluster)
         tiny.vote(cluster)
-        assert cluster.gauntlet("leaderboard", "--board", "human")["leaderboard"][0]["num_battles"] == 4
+        assert people_battles(cluster) == before + 1 > 3
 
         for command in ["teardown", "redeploy", "watch"]:
             cluster.gauntlet(command, IDS[0])

@@ -16,6 +16,7 @@ mod results;
 pub mod retirement;
 pub mod style;
 mod tally;
+mod vote_log;
 mod voters;
 mod votes;
 

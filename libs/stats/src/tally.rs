@@ -1,22 +1,16 @@
-//! A board's votes in memory: 16 bytes for each pair's total of those with no voter, and 16 for each of the others. A
+//! A board's votes in memory: 16 bytes for each pair's total of those with no voter, and 8 for each of the others. A
 //! fit without style control needs nothing more.
 
 use foldhash::HashMap;
 
 use crate::names::Names;
 use crate::poll::Ballot;
+use crate::vote_log::{LoggedVote, VoteLog};
 use crate::{Evidence, Match, Poll, Record, Vote, Voter, Winner};
 
 /// Lists of opponents grow by this much, and not by doubling. Most stop growing when their entry retires, so the extra
 /// capacity would stay empty.
 const GROWTH: usize = 8;
-
-#[derive(Clone, Copy, Debug)]
-struct KeptVote {
-    entries: [u32; 2],
-    winner: Winner,
-    voter: Voter,
-}
 
 /// The votes that an entry had before some time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -34,7 +28,7 @@ pub struct Tally {
     /// For each entry, its record against each opponent with a lower number, in the order of their numbers.
     pairs: Vec<Vec<(u32, Record)>>,
     /// The votes that have a voter, in order. They are not in `pairs`.
-    kept: Vec<KeptVote>,
+    kept: VoteLog,
     votes: usize,
 }
 
@@ -55,7 +49,7 @@ impl Tally {
         self.records[numbers[1] as usize].count(winner.mirrored());
         self.votes += 1;
         match (voter, numbers) {
-            (Some(voter), entries) => self.kept.push(KeptVote { entries, winner, voter }),
+            (Some(voter), entries) => self.kept.push(LoggedVote { entries, winner, voter }),
             (None, [left, right]) if left > right => self.pair(left, right).count(winner),
             (None, [left, right]) => self.pair(right, left).count(winner.mirrored()),
         }
@@ -112,11 +106,7 @@ impl Tally {
 
     /// An entry's results since `earlier`, in battles and in voters.
     pub fn since(&self, entry: usize, earlier: Earlier) -> (Record, Evidence) {
-        let own = self.kept.iter().filter_map(|vote| match vote.entries.map(|it| it as usize == entry) {
-            [true, _] => Some((vote.voter, vote.winner)),
-            [_, true] => Some((vote.voter, vote.winner.mirrored())),
-            _ => None,
-        });
+        let own = self.kept.on(entry as u32);
         let with_voter = Record::from_iter(own.clone().map(|(_, winner)| winner));
         let mut record = self.records[entry].since(&with_voter).since(&earlier.without_voter);
         let (mut evidence, mut by_voter) = (Evidence::from(record), HashMap::<_, Record>::default());
@@ -136,9 +126,8 @@ impl Tally {
         });
         let as_match = |(pair, record)| Match { reuse: self.reuse(pair), ..Match::of(pair, record) };
         let matches = pairs.filter(|&(pair, _)| is_wanted(pair)).map(as_match).collect();
-        let kept =
-            Vec::from_iter(self.kept.iter().filter(|vote| is_wanted(vote.entries.map(|it| it as usize))).copied());
-        let ballot = |KeptVote { entries: [left, right], winner, voter }| {
+        let kept = Vec::from_iter(self.kept.iter().filter(|vote| is_wanted(vote.entries.map(|it| it as usize))));
+        let ballot = |LoggedVote { entries: [left, right], winner, voter }| {
             Ballot::of(Vote { left, right, winner, style: Default::default(), voter: Some(voter) })
         };
         let entries = self.names().len();

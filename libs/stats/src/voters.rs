@@ -2,9 +2,10 @@
 
 use crate::Record;
 
-/// A hash of a voter's name. It is short because a board keeps one for every vote.
+/// A hash of a voter's name. It is short because a board keeps one for every vote. Among a million voters, fewer
+/// than one pair is expected to share a hash, and such a pair only counts as one voter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Voter([u8; 7]);
+pub struct Voter([u8; 5]);
 
 impl Voter {
     /// A vote whose voter has no name stands alone.

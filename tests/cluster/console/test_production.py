@@ -33,7 +33,7 @@ def test_a_name_is_made_challenged_voted_on_promoted_and_rolled_back(up, console
 
     console.press("Vote on it")
     console.say("Hello")
-    console.press("Tie")
+    console.page.get_by_role("button", name="Tie").click()
     console.shows("Your vote is counted")
     console.open("/names/chat")
     expect(console.card("Challengers")).to_contain_text("1 voter")
