@@ -3,6 +3,7 @@
 mod location;
 mod lock;
 pub mod scratch;
+mod surplus;
 
 pub use location::{Args, Location};
 pub use lock::{Held, Lock, alone};
@@ -33,6 +34,7 @@ pub async fn open<M: MigratorTrait>(location: &Location, service: &str) -> Resul
         let transaction = alone(&database, "migrations").await?;
         M::up(&transaction, None).await?;
         transaction.commit().await?;
+        tokio::spawn(surplus::keep_closing(database.get_postgres_connection_pool().clone()));
     } else {
         M::up(&database, None).await?;
     }
