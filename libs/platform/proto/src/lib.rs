@@ -41,9 +41,10 @@ pub fn is_same_person(one: &str, other: &str) -> bool {
 
 /// Every contract as an encoded `FileDescriptorSet`, comments included.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.binpb"));
+const BARE_DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/bare.binpb"));
 
 static POOL: LazyLock<DescriptorPool> =
-    LazyLock::new(|| DescriptorPool::decode(DESCRIPTORS).expect("the build script wrote valid descriptors"));
+    LazyLock::new(|| DescriptorPool::decode(BARE_DESCRIPTORS).expect("the build script wrote valid descriptors"));
 
 /// Whether `path`, such as `/gauntlet.v1.IntakeService/GetSubmission`, names one of our RPCs.
 pub fn is_method(path: &str) -> bool {
