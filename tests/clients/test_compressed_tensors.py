@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 import torch
-from artifacts import SMOL, our_logprobs, quantize, tokens, write_wide
+from artifacts import SMOL, TEXT, our_logprobs, quantize, tokens, write_wide
 from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 from compressed_tensors.quantization.utils import calculate_qparams
@@ -50,14 +50,20 @@ def test_transformers_agrees_on_the_artifact_of_a_mixture(tmp_path, like, profil
 
 @pytest.mark.parametrize("profile", ["int8", "fp8", "int4"])
 def test_transformers_agrees_on_a_real_artifact(tmp_path, profile):
-    quantize(SMOL, tmp_path, "--profile", profile)
-    ids, config = tokens(tmp_path), json.loads((tmp_path / "config.json").read_text())
-    assert distance(tmp_path, ids, their_logprobs(tmp_path, ids)) < 0.05
+    # This is about the format, so two conversations are enough to calibrate on.
+    calibration, artifact = tmp_path / "chats.json", tmp_path / "artifact"
+    turns = [{"role": "user", "content": "Tell me a story."}, {"role": "assistant", "content": TEXT}]
+    calibration.write_text(
+        json.dumps([{"messages": [*turns, {"role": "user", "content": it}]} for it in ["Go on.", "Why?"]])
+    )
+    quantize(SMOL, artifact, "--profile", profile, "--calibration", calibration, "--max-mean-kl", "1")
+    ids, config = tokens(artifact), json.loads((artifact / "config.json").read_text())
+    assert distance(artifact, ids, their_logprobs(artifact, ids)) < 0.05
     # That difference is all from the embedding, which only we round.
     assert config["quantization_config"].pop("rounded_on_load") == ["model.embed_tokens"]
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    (tmp_path / "gauntlet.json").unlink()
-    apart, from_source = (distance(tmp_path, ids, their_logprobs(model, ids)) for model in [tmp_path, SMOL])
+    (artifact / "config.json").write_text(json.dumps(config))
+    (artifact / "gauntlet.json").unlink()
+    apart, from_source = (distance(artifact, ids, their_logprobs(model, ids)) for model in [artifact, SMOL])
     print(f"{profile}: {apart:.4f} from transformers on the artifact, and {from_source:.4f} on the source")
     assert apart < min(0.01, from_source / 3)
 

@@ -40,9 +40,8 @@ def replica():
 
 @pytest.fixture(scope="module")
 def gateway(tmp_path_factory):
-    with serving(
-        "up", "--data", tmp_path_factory.mktemp("data"), "--judge", REWARD_MODEL, "--safety-model=none"
-    ) as client:
+    flags = ["--judge", REWARD_MODEL, "--safety-model=none", "--quiet-wait=0"]
+    with serving("up", "--data", tmp_path_factory.mktemp("data"), *flags) as client:
         submit(client, "tiny")
         yield client
 

@@ -8,6 +8,8 @@ PROGRAMS = Path(sys.prefix) / "vllm/bin"
 SETTINGS = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
+    # Its threads spin while they wait, and would take the cores from the tests beside it.
+    "OMP_NUM_THREADS": "1",
     # Compiling its Python again would take most of each start.
     "PYTHONDONTWRITEBYTECODE": "",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",

@@ -26,11 +26,12 @@ UNUSED_PORTS = iter(random.sample(PORTS, len(PORTS)))
 
 
 def eventually[T](what: str, probe: Callable[[], T | None], seconds: float = PATIENCE_SECONDS) -> T:
-    deadline = time.monotonic() + seconds
+    start = time.monotonic()
     while not (found := probe()):
-        if time.monotonic() > deadline:
+        if (waited := time.monotonic() - start) > seconds:
             raise TimeoutError(f"it never came that {what}")
-        time.sleep(0.05)
+        # Most probes start a process, so a long wait asks less often.
+        time.sleep(min(0.05 + waited / 10, 1))
     return found
 
 

@@ -27,7 +27,10 @@ def make_certificate(folder, name):
 
 def test_the_main_job_with_real_models_and_tls_on_every_port(replicated):
     cluster = replicated
-    cluster.environment |= make_certificate(cluster.folder, "ours") | {"GAUNTLET_BATTLES": "4"}
+    cluster.environment |= make_certificate(cluster.folder, "ours") | {
+        "GAUNTLET_BATTLES": "4",
+        "GAUNTLET_JUDGE": tiny.REWARD,
+    }
     cluster.environment["GAUNTLET_SERVER"] = server = "https://" + cluster.address_of("gateway")
     cluster.start(*SERVICES)
     quick = "--max-input-tokens 128 --max-output-tokens 16 --best-of 2 --latency-budget 0.01".split()
