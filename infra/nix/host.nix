@@ -1,9 +1,9 @@
-# A service's image without nixpkgs: from this machine's Rust, C compiler and libraries, and the crates in Cargo's cache.
+# The services' images without nixpkgs: from this machine's Rust, C compiler and libraries, and the crates in Cargo's cache.
 # `infra/scripts/build-image` gives the arguments, and lets the sandbox see those folders.
-{ service, sysroot, crateCache }:
+{ sysroot, crateCache }:
 let
   project = import ./project.nix;
-  programs = project.programsOf service;
+  programs = map (service: "gauntlet-${service}") project.services ++ [ "gauntlet" ];
   system = builtins.currentSystem;
 
   run =
@@ -35,23 +35,32 @@ let
     mkdir $out
     ${toString (map unpack (builtins.filter (crate: crate ? checksum) locked))}
   '';
-in
-rec {
-  package = run "gauntlet-${service}-${project.version}" ''
+
+  # Built together, since the programs share most of their dependencies.
+  workspace = run "gauntlet-workspace-${project.version}" ''
     export CARGO_HOME=$PWD/cargo CARGO_TARGET_DIR=$PWD/target
     cd ${project.source}
-    cargo build --profile production --frozen ${toString (map (program: "--package ${program}") programs)} \
+    cargo build --profile production --frozen --workspace \
       --config 'source.crates-io.replace-with="store"' --config 'source.store.directory="${crates}"'
     cd $CARGO_TARGET_DIR/production
     install -D --strip --target-directory $out/bin ${toString programs}
   '';
 
-  image = run "gauntlet-${service}-image" ''
-    mkdir libraries
-    ldd ${package}/bin/* | grep '^\s' | grep -o '/\S*' | sort -u | xargs cp --dereference --parents --target-directory libraries
-    bash ${./oci-image} \
-      --libraries libraries --certificates /etc/ssl/certs/ca-certificates.crt \
-      --architecture ${{ x86_64-linux = "amd64"; aarch64-linux = "arm64"; }.${system}} \
-      ${toString (map (program: "${package}/bin/${program}") programs)}
-  '';
+  image =
+    service:
+    let
+      files = toString (map (program: "${workspace}/bin/${program}") (project.programsOf service));
+    in
+    run "gauntlet-${service}-image" ''
+      mkdir libraries
+      ldd ${files} | grep '^\s' | grep -o '/\S*' | sort -u | xargs cp --dereference --parents --target-directory libraries
+      bash ${./oci-image} \
+        --libraries libraries --certificates /etc/ssl/certs/ca-certificates.crt \
+        --architecture ${{ x86_64-linux = "amd64"; aarch64-linux = "arm64"; }.${system}} \
+        ${files}
+    '';
+in
+{
+  inherit workspace;
+  images = builtins.listToAttrs (map (name: { inherit name; value = image name; }) project.services);
 }
