@@ -51,7 +51,9 @@ async fn one_key_settles_nothing_and_a_products_users_do() {
 async fn text_is_for_owners_and_admins_and_an_admin_voids_and_erases() {
     let troupe = with_keys(&[("ann", "a"), ("bob", "b")]).await;
     let mut keys = Vec::new();
-    for (name, role) in [("shop", "voter"), ("ANN", "developer"), ("carl", "developer"), ("anyone", "reader")] {
+    for (name, role) in
+        [("shop", "voter"), ("ANN", "developer"), ("carl", "developer"), ("anyone", "reader"), ("bob", "voter")]
+    {
         keys.push(troupe.key(name, role).await);
     }
     for user in ["Secret-Sam", "Secret-Sam", "kept"] {
@@ -67,13 +69,21 @@ async fn text_is_for_owners_and_admins_and_an_admin_voids_and_erases() {
         ["I am Secret-Sam", "Why not?", "\"user\":\"Secret-Sam"].map(|it| battles.to_string().contains(it))
     };
     assert_eq!([shows(&seen(OPERATOR).await), shows(&seen(&keys[1]).await)], [[true; 3], [true, true, false]]);
-    for key in [&keys[0], &keys[2], &keys[3]] {
+    for key in [&keys[0], &keys[2], &keys[3], &keys[4]] {
         assert_eq!(shows(&seen(key).await), [false; 3]);
     }
     let battle = &seen(&keys[2]).await[1];
     let repeated = json!({"battle_id": battle["id"], "outcome": battle["outcome"]});
-    let (status, answer) = troupe.server.post(&keys[2], "/gauntlet.v1.RankingService/CastVote", repeated).await;
-    assert_eq!((status, shows(&answer), &answer["withheld"]), (200, [false; 3], &json!(true)));
+    let cast = async |key: &str, vote| troupe.server.post(key, "/gauntlet.v1.RankingService/CastVote", vote).await;
+    assert_eq!(cast(&keys[0], repeated.clone()).await.0, 200);
+    let (status, answer) = cast(&keys[2], repeated).await;
+    assert_eq!((status, shows(&answer)), (403, [false; 3]));
+    let late = json!({"battle_id": battle["id"], "outcome": battle["outcome"], "feedback": "One more thing"});
+    assert_eq!(cast(&keys[0], late).await.0, 409);
+    for (key, user, refusal) in [(&keys[2], "", 403), (&keys[0], "another", 400)] {
+        let vote = json!({"reply_id": open["id"], "choice": 0, "user": user});
+        assert_eq!(troupe.server.post(key, "/v1/feedback", vote).await.0, refusal);
+    }
     assert!(fail(troupe.command(&["battles", "--user", "kept"]).env(KEY, &keys[1])).await.contains("admin"));
     assert!(fail(troupe.command(&["feedback", "entry-a_v1"]).env(KEY, &keys[2])).await.contains("its developer"));
 
@@ -93,6 +103,10 @@ async fn text_is_for_owners_and_admins_and_an_admin_voids_and_erases() {
     }
     assert_eq!(json_of(&succeed(gauntlet(&["rate", "--json"]).arg(file.path())).await)["ratings"][0]["num_voters"], 2);
 
+    troupe.text(&["voters", "void", "--key", "shop", "--user", "kept"]).await;
+    assert_eq!(troupe.json(&["voters", "restore", "--key", "shop"]).await["num_battles"], 2);
+    assert_eq!(troupe.json(&["voters", "restore", "--key", "shop", "--user", "kept"]).await["num_battles"], 1);
+    assert!(fail(&mut troupe.command(&["voters", "erase", "--key", "shop", "--user", ""])).await.contains("--user"));
     assert!(fail(&mut troupe.command(&["voters", "erase"])).await.contains("user: "));
     assert_eq!(troupe.json(&["voters", "erase", "--user", "Secret-Sam"]).await["num_battles"], 3);
     troupe.server.post(&keys[0], "/v1/feedback", json!({"reply_id": open["id"], "choice": "tie"})).await;

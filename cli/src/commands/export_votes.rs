@@ -28,6 +28,9 @@ pub struct ExportVotesArgs {
 
 pub async fn export_votes(ExportVotesArgs { file, trl, server }: ExportVotesArgs, out: Output) -> anyhow::Result<()> {
     check_writable("FILE", &file)?;
+    if !trl && file.extension().is_some_and(|it| it.to_string_lossy().to_lowercase().starts_with("json")) {
+        eprintln!("warning: {} will hold CSV, despite its name. --trl writes JSON Lines", file.display());
+    }
     let rows = server.call(async |gateway| Ok(rows(gateway, if trl { preference } else { vote }).await?)).await?;
     if trl {
         let lines = String::from_iter(rows.iter().map(|row| format!("{row}\n")));

@@ -120,8 +120,12 @@ pub async fn challenge(args: ChallengeArgs, out: Output) -> anyhow::Result<()> {
         challenger_deadline_seconds: args.deadline,
         cause: args.cause.of("challenge"),
     };
-    let text = |name: &StableName| view::names::challengers(name, &[]);
-    print(&args.server, async |mut intake| intake.update_challengers(request).await, text, out).await
+    let update = async |gateway: &Channel| {
+        let name = gateway.intake().update_challengers(request).await?.into_inner();
+        let (_, comparisons) = figures_if_any(gateway, &name).await;
+        out.print(|| json::to_value(&name), || view::names::challengers(&name, &comparisons))
+    };
+    args.server.call(update).await
 }
 
 pub async fn signals(SignalsArgs { model, server }: SignalsArgs, out: Output) -> anyhow::Result<()> {
@@ -141,11 +145,7 @@ pub async fn signals(SignalsArgs { model, server }: SignalsArgs, out: Output) ->
 
 async fn show(gateway: &Channel, id: String, out: Output) -> anyhow::Result<()> {
     let name = gateway.intake().get_name(GetNameRequest { id, brief: false }).await?.into_inner();
-    // Whoever is about to roll back needs the name even while ranking is down.
-    let (traffic, comparisons) = figures(gateway, &name).await.unwrap_or_else(|status| {
-        eprintln!("warning: its traffic and votes are missing: {}", status.message());
-        Default::default()
-    });
+    let (traffic, comparisons) = figures_if_any(gateway, &name).await;
     let as_json = || {
         let mut value = json::to_value(&name);
         value["traffic"] = Value::from_iter(traffic.iter().map(json::to_value));
@@ -161,6 +161,14 @@ async fn show(gateway: &Channel, id: String, out: Output) -> anyhow::Result<()> 
         ]
     };
     out.print(as_json, || sections().join("\n\n"))
+}
+
+/// Whoever is about to roll back needs the name even while ranking is down.
+async fn figures_if_any(gateway: &Channel, name: &StableName) -> (Vec<EntrySignals>, Vec<PairedComparison>) {
+    figures(gateway, name).await.unwrap_or_else(|status| {
+        eprintln!("warning: its traffic and votes are missing: {}", status.message());
+        Default::default()
+    })
 }
 
 /// A name's traffic, and people's votes between each challenger and its champion.

@@ -1,5 +1,6 @@
 //! `gauntlet voters`: who votes, and an admin's means against them.
 
+use clap::builder::NonEmptyStringValueParser;
 use gauntlet_proto::json;
 use gauntlet_proto::v1::*;
 use serde_json::json;
@@ -11,13 +12,14 @@ use crate::view::{self, Output};
 
 const DEFAULT_ROWS: u32 = 50;
 
+// To the API an empty value means everyone, so a script's unset variable must not get through.
 #[derive(clap::Args)]
 pub struct VoterArgs {
     /// Only the votes through keys with this name. It takes an admin
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = NonEmptyStringValueParser::new())]
     key: Option<String>,
     /// Only the votes of this user, by the product's id for them. It takes an admin
-    #[arg(long, value_name = "ID")]
+    #[arg(long, value_name = "ID", value_parser = NonEmptyStringValueParser::new())]
     user: Option<String>,
 }
 

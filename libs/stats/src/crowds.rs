@@ -183,6 +183,30 @@ fn with_a_good_judge_three_quarters_of_the_votes_give_a_narrower_interval() {
 }
 
 #[test]
+fn the_judge_still_narrows_the_interval_when_most_votes_are_ties() {
+    let [alone, helped] = means(200, |seed| {
+        let mut crowd = Crowd::new(seed, 2, 40.0);
+        let all = crowd.voters(3300, 1, 0.0);
+        let (voted, unvoted) = all.split_at(300);
+        let tie = |&vote: &Vote| {
+            let winner = if crowd.random.random_bool(0.6) { Winner::Tie } else { vote.winner };
+            (Vote { winner, ..vote }, Some(vote.winner))
+        };
+        let votes = Vec::from_iter(voted.iter().map(tie));
+        let alone = crowd.ratings(votes.iter().map(|&(vote, _)| vote).collect());
+        let helped = ratings(&Prediction { agreement: 1.0, unvoted: unvoted.into() }.poll(2, votes));
+        [alone, helped].map(|ratings| crowd.coverage(&ratings)[1])
+    });
+    assert!(helped < 0.85 * alone, "{helped} {alone}");
+}
+
+#[test]
+fn one_tie_gives_no_narrow_interval() {
+    let tie = Vote { left: 0, right: 1, winner: Winner::Tie, style: Default::default(), voter: Voter::named("a") };
+    assert!(Crowd::new(0, 2, 0.0).ratings(vec![tie]).iter().all(|it| it.upper - it.rating > 300.0));
+}
+
+#[test]
 fn a_judge_that_favours_the_weakest_entry_does_not_bias_the_combined_board() {
     for bias in [0.5, 1.0] {
         let [coverage, margin] = combined(300, |vote, crowd| match [vote.left, vote.right] {

@@ -30,7 +30,11 @@ impl Prediction {
             meetings.into_iter().map(|meeting| ([meeting.left, meeting.right], meeting.evidence)).collect()
         };
         let judged = by_pair(votes.iter().filter(|(_, judged)| judged.is_some()).map(|&(vote, _)| vote).collect());
-        let (unvoted, correlation) = (by_pair(self.unvoted), (2.0 * self.agreement - 1.0).max(0.0));
+        // The agreement is on votes that chose a side. A tie does not follow the judge at all.
+        let decided = votes.iter().filter(|(_, judged)| judged.is_some_and(|judged| judged.score() != 0.5));
+        let chosen = Vec::from_iter(decided.map(|(vote, _)| f64::from(u8::from(vote.winner.score() != 0.5))));
+        let slope = (2.0 * self.agreement - 1.0).max(0.0) * crate::mean(&chosen).unwrap_or(0.0);
+        let unvoted = by_pair(self.unvoted);
         let ballot = |(vote, predicted): (Vote, Option<Winner>)| {
             let plain = Ballot::of(Vote { style: Default::default(), ..vote });
             let (voted, unvoted) =
@@ -39,7 +43,7 @@ impl Prediction {
                 return plain;
             };
             // This λ gives the least variance, since m is itself an estimate.
-            let reliance = correlation * unvoted.voters() / (unvoted.voters() + voted);
+            let reliance = slope * unvoted.voters() / (unvoted.voters() + voted);
             let own = Vote { winner: predicted, ..vote }.in_order().winner.score();
             Ballot {
                 correction: (reliance * (unvoted.win_rate() - own)) as f32,

@@ -42,6 +42,11 @@ pub fn roll_back(name: &mut StableName, is_live: impl Fn(&str) -> bool, cause: S
     name.earlier.retain(|id| is_live(id));
     name.previous = name.earlier.pop().unwrap_or_default();
     change_champion(name, true, cause);
+    // The votes that led to the promotion still stand, and would soon undo the rollback.
+    if take(&mut name.auto_promote) {
+        let (summary, cause) = ("automatic promotion is off".into(), "the rollback".into());
+        record(name, NameChange { summary, cause, ..NameChange::default() });
+    }
 }
 
 /// The challengers that remain have yet to be compared with the new champion.
@@ -161,6 +166,8 @@ mod tests {
         assert_eq!(after(&mut name, "b", ChallengerDecision::Serve).1, "a b");
         assert_eq!(after(&mut name, "a", ChallengerDecision::Promote), ("a".into(), String::new()));
         assert_eq!((name.previous.as_str(), name.challengers.len()), ("old", 1));
+        roll_back(&mut name, |_| true, String::new());
+        assert!(!name.auto_promote);
     }
 
     #[test]

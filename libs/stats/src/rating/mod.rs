@@ -49,6 +49,13 @@ fn is_provisional((record, evidence): &(Record, Evidence)) -> bool {
     evidence.whole_voters() < SETTLED_BATTLES || [record.wins, record.losses, record.ties].contains(&record.battles())
 }
 
+/// Ties leave no residuals, so a few of them alone would give a narrow interval. This floor is what that many wins and
+/// losses would give, and from four voters on it fades.
+fn least_variance(evidence: &Evidence) -> f64 {
+    let voters = evidence.voters().max(1.0);
+    (1.0 / voters).min(4.0 / (voters * voters))
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Ratings {
     /// Each entry's rating, or `None` if it has had no battle.
@@ -131,7 +138,9 @@ pub fn rate_around<const N: usize>(poll: &Poll, references: [&[usize]; N]) -> [R
         for ((members, ranks), group) in groups.iter().zip(&ranks).zip(1..) {
             for (&entry, &rank) in members.iter().zip(ranks) {
                 let (record, evidence) = results[entry];
-                let bound = |errors: f64| gaps[entry].estimate + errors * gaps[entry].variance.sqrt();
+                let is_anchor = gaps[entry].variance < f64::EPSILON.sqrt();
+                let variance = gaps[entry].variance.max(if is_anchor { 0.0 } else { least_variance(&evidence) });
+                let bound = |errors: f64| gaps[entry].estimate + errors * variance.sqrt();
                 let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| CENTRE + bound(errors) * POINTS_PER_UNIT);
                 rated[entry] = Some(Rating { rating, lower, upper, rank, group, record, evidence });
             }

@@ -45,7 +45,7 @@ async fn vote(
         (Some(1), _) => Outcome::Right,
         (_, Some("tie")) => Outcome::Tie,
         (_, Some("both_bad")) => Outcome::BothBad,
-        _ => return Err(body.invalid("choice", r#"a battle takes 0, 1, "tie" or "both_bad""#).into()),
+        _ => return Err(body.invalid("choice", r#"a battle takes 0, 1, "tie" or "both_bad", and no signal"#).into()),
     };
     let feedback = body.take("feedback")?.unwrap_or_default();
     body.finish_with("not supported in a vote")?;
@@ -65,7 +65,7 @@ async fn signal(
     mut body: BodyFields,
 ) -> Result<Value, Status> {
     if body.get("choice").is_some() {
-        return Err(body.invalid("choice", "this reply was no battle, so it takes only a signal").into());
+        return Err(body.invalid("choice", "reply_id is not a battle's, so it takes only a signal").into());
     }
     let name = body.take::<String>("signal")?.unwrap_or_default();
     let signal = Signal::from_str_name(&format!("SIGNAL_{}", name.to_ascii_uppercase())).unwrap_or_default();

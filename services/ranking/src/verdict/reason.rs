@@ -79,6 +79,7 @@ fn standing(contest: &Contest, pair: [usize; 2]) -> String {
     let PairedComparison { against, conversations, conversations_to_settle, num_voters, .. } = &comparison;
     let (counted, unit) = match num_voters {
         _ if !contest.by_people => (format!("{conversations} conversations"), "conversations"),
+        _ if *conversations == 1 => ("1 vote".into(), "votes"),
         _ if num_voters == conversations => (format!("{conversations} votes"), "votes"),
         1 => (format!("{conversations} votes by one voter"), "voters"),
         _ => (format!("{conversations} votes by {num_voters} voters"), "voters"),

@@ -5,6 +5,7 @@ use gauntlet_proto::v1::{Battle, Role, Voter};
 use gauntlet_requests::{Invalid, max_bytes};
 use gauntlet_spine::caller::Caller;
 use gauntlet_spine::reply_id::MAX_USER_BYTES;
+use tonic::Status;
 
 use crate::store::Store;
 
@@ -29,14 +30,16 @@ pub fn attribute(mut battle: Battle, voter: Option<Voter>) -> Battle {
     Battle { voter, ..battle }
 }
 
-/// A vote that names no user is from the one for whom its key created the battle.
-pub fn of_vote(shown_to: Option<Voter>, voter: Option<Voter>) -> Option<Voter> {
-    match (shown_to, voter) {
-        (Some(shown_to), Some(voter))
-            if voter.user.is_empty() && is_same_person(&shown_to.key_name, &voter.key_name) =>
-        {
-            Some(Voter { key_id: voter.key_id, ..shown_to })
-        }
-        (shown_to, voter) => voter.or(shown_to),
+/// Returns who a vote is from. Only the one to whom a battle was shown may decide it, and need not be named again.
+pub fn of_vote(shown_to: Option<&Voter>, voter: Option<&Voter>) -> Result<Option<Voter>, Status> {
+    let Some((shown_to, voter)) = shown_to.zip(voter) else { return Ok(voter.or(shown_to).cloned()) };
+    if !is_same_person(&shown_to.key_name, &voter.key_name) {
+        Err(Status::permission_denied("battle_id: a key with another name asked for this battle"))
+    } else if shown_to.user.is_empty() {
+        Ok(Some(voter.clone()))
+    } else if voter.user.is_empty() || voter.user == shown_to.user {
+        Ok(Some(Voter { key_id: voter.key_id.clone(), ..shown_to.clone() }))
+    } else {
+        Err(Status::invalid_argument("user: the battle was made for another user"))
     }
 }

@@ -42,15 +42,23 @@ impl VoterService for Service {
         let (VoidVotesRequest { key_name, user, restore }, store) = (request.into_inner(), &self.0.store);
         let voters = some_voters(&key_name, &user)?;
         store.set_void(&voters, !restore).await.map_err(unavailable)?;
-        if restore && store.voids().await.map_err(unavailable)?.include(&voters) {
+        if !restore {
+            let num_battles = store.count_votes(&voters).await.map_err(unavailable)? as u32;
+            return Ok(Response::new(VoterChange { id: voters.to_string(), num_battles }));
+        }
+        let voids = store.voids().await.map_err(unavailable)?;
+        if voids.include(&voters) {
             let advice = "with all of that key, or under every key: restore that too";
             return Err(Status::failed_precondition(format!("the votes of {voters} are also void {advice}")));
         }
-        let num_battles = store.count_votes(&voters).await.map_err(unavailable)? as u32;
-        Ok(Response::new(VoterChange {
-            id: format!("{voters}{}", if restore { ", restored" } else { "" }),
-            num_battles,
-        }))
+        let all = store.voters(&voters, 0, u32::MAX.into()).await.map_err(unavailable)?;
+        let (void, restored): (Vec<_>, Vec<_>) = all.iter().partition(|it| voids.cover(&it.key_name, &it.user));
+        let except = void.first().map(|first| {
+            let more = if void.len() > 1 { format!(" and {} more", void.len() - 1) } else { String::new() };
+            format!(", except {}{more}, voided separately", Voters::new(&first.key_name, &first.user))
+        });
+        let id = format!("{voters}, restored{}", except.unwrap_or_default());
+        Ok(Response::new(VoterChange { id, num_battles: restored.iter().map(|voter| voter.num_votes).sum() }))
     }
 
     async fn erase_conversations(

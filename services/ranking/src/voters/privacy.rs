@@ -1,7 +1,7 @@
 //! What each caller may see of a battle.
 
 use gauntlet_proto::person;
-use gauntlet_proto::v1::{Battle, BattleSide, Voter};
+use gauntlet_proto::v1::{Battle, BattleSide, Role, Voter};
 use gauntlet_spine::caller::Caller;
 
 use crate::Shared;
@@ -25,7 +25,8 @@ pub fn as_shown(shared: &Shared, caller: &Caller, mut battle: Battle) -> Battle 
     let developers =
         battle.sides().map(|side| shared.roster.read(|all| Some(all.get(&*side.submission_id)?.developer.clone())));
     battle.voter = battle.voter.map(|voter| Voter { id: voter.id, ..Voter::default() });
-    match developers.iter().flatten().any(|developer| **developer == name) {
+    let may_own = caller.key.as_ref().is_some_and(|key| key.role() == Role::Developer);
+    match may_own && developers.iter().flatten().any(|developer| **developer == name) {
         true => battle,
         false => Battle { withheld: true, ..without_text(battle) },
     }

@@ -50,6 +50,7 @@ export default async function leaderboard({ query }) {
       if (value) query.set(name, value);
       else query.delete(name);
     }
+    showControl();
     history.replaceState(null, "", query.size ? `?${query}` : location.pathname);
     showOrder();
     Promise.allSettled([plot.then((it) => it.refresh())]);
@@ -124,6 +125,14 @@ export default async function leaderboard({ query }) {
 
   /** @type {(name: string, options: [string, string][]) => HTMLSelectElement} */
   const choice = (name, options) => select(name, options, query.get(name));
+  const controls = choice("control", Object.entries({ "": "Nothing", length: "Length", style: "Length and style" }));
+  const showControl = () => {
+    controls.disabled = query.get("board") === "combined";
+    if (!controls.disabled) return;
+    query.delete("control");
+    controls.value = "";
+  };
+  showControl();
   const sorts = select("sort", Object.entries(ORDERS));
   // Ascending order gets its own option, so that choosing the plain one fires a change and restores descending.
   const lowestFirst = new Option("", "ascending");
@@ -154,10 +163,7 @@ export default async function leaderboard({ query }) {
       select("show", Object.entries({ "": "All", live: "Only live" }), requestFrom(query).filter?.live ? "live" : ""),
     ),
     field("Parameters", choice("size", [["", "Any"], ...sizes])),
-    field(
-      "Adjust for",
-      choice("control", Object.entries({ "": "Nothing", length: "Length", style: "Length and style" })),
-    ),
+    field("Adjust for", controls),
     field("Sort by", sorts),
   );
 
