@@ -170,9 +170,13 @@ impl Platform {
 
         services.spawn(gauntlet_quantizer::server(artifacts.clone()).serve(quantizer_port, stop.clone()));
         let images = args.images.open(&data.path)?;
-        services
-            .spawn(gauntlet_builder::server(&data.path, &artifacts, images.clone())?.serve(builder_port, stop.clone()));
-        services.spawn(gauntlet_stress::server(&args.stress, &deployer, Some(images)).serve(stress_port, stop.clone()));
+        services.spawn(
+            gauntlet_builder::server(&data.path, &artifacts, images.clone(), None)?.serve(builder_port, stop.clone()),
+        );
+        services.spawn(
+            gauntlet_stress::server(&args.stress, &deployer, Some(gauntlet_stress::Racer::Here(images)))
+                .serve(stress_port, stop.clone()),
+        );
 
         let replica_command = vec![std::env::current_exe()?.into(), "serve".into()];
         let config = gauntlet_deployer::Config {

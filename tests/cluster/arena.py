@@ -18,6 +18,7 @@ name = "letters"
 model = "{model}"
 allowed_paths = ["engine", "tests"]
 round_entries = 32
+duel_seconds = 12
 
 [engine]
 repository = "repository"
@@ -29,20 +30,22 @@ runs_on_toolchains = true
 caps = {{ build_seconds = 10, memory_mib = 256, processes = 64, log_mib = 1, disk_mib = 16 }}
 
 [workload]
-prompts = 6
+prompts = 4
+concurrency = 4
 input_tokens = 32
-output_tokens = 40
+output_tokens = 32
 
 [thresholds]
-p99_gap_ms = 250
+p99_gap_ms = {p99_gap_ms}
 """
 
 
 class Arena:
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, is_timed: bool = True) -> None:
+        """Unless it `is_timed`, a busy machine breaks no ceiling."""
         self.cluster, self.repository = cluster, cluster.folder / "repository"
         self.file = cluster.folder / "campaign.toml"
-        self.file.write_text(CAMPAIGN.format(model=TINY / "llama-3"))
+        self.file.write_text(CAMPAIGN.format(model=TINY / "llama-3", p99_gap_ms=250 if is_timed else 5000))
         shutil.copytree(ROOT / "tests/data/stand-in", self.repository)
         self.git("init", "--quiet")
         self.git("add", "--all")
@@ -52,7 +55,8 @@ class Arena:
 
     def start_registry(self) -> None:
         address, config = free_address(), self.cluster.folder / "registry.json"
-        storage = {"filesystem": {"rootdirectory": str(self.cluster.folder / "registry")}}
+        folder = str(self.cluster.folder / "registry")
+        storage = {"filesystem": {"rootdirectory": folder}, "delete": {"enabled": True}}
         config.write_text(json.dumps({"version": "0.1", "storage": storage, "http": {"addr": address}}))
         self.cluster.run("registry", ["docker-registry", "serve", config])
         eventually("the registry listened", lambda: "listening" in self.cluster.log("registry").read_text())

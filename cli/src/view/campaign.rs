@@ -5,13 +5,24 @@ use super::{or_dash, table, units};
 
 const MAX_DETAIL_LINES: usize = 12;
 
+fn interval(figures: [f64; 3]) -> String {
+    let [score, lower, upper] = figures.map(units::change);
+    format!("{score} ({lower} to {upper})")
+}
+
+fn challenge(Challenge { leader_id, score, lower, upper }: &Challenge) -> String {
+    format!("{} against {leader_id}", interval([*score, *lower, *upper]))
+}
+
+fn bouts(result: &RaceResult) -> String {
+    match result.whole_runs_cause.as_str() {
+        "" => result.bouts.to_string(),
+        cause => format!("{}, in whole runs: {cause}", result.bouts),
+    }
+}
+
 fn gain(result: &RaceResult) -> String {
-    let figures = format!(
-        "{} ({} to {})",
-        units::change(result.score()),
-        units::change(result.lower()),
-        units::change(result.upper())
-    );
+    let figures = interval([result.score(), result.lower(), result.upper()]);
     match result.gain() {
         _ if !result.disqualified.is_empty() => "disqualified".into(),
         Some(_) => figures,
@@ -110,10 +121,11 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
         (
             "Workload",
             format!(
-                "{} prompts of {} tokens, up to {} out",
-                workload.prompts(),
+                "{} tokens in and up to {} out, with concurrency {} and best-of {}",
                 workload.input_tokens(),
-                workload.output_tokens()
+                workload.output_tokens(),
+                workload.requests_at_once(),
+                workload.candidate_count()
             ),
         ),
         (
@@ -149,7 +161,8 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
 pub fn round(round: &Round, leader: &str) -> String {
     let mut sections = vec![format!("{}, with seed {}", round.id, round.seed), stages(&round.timeline)];
     if let Some(race) = &round.race {
-        sections.push(results(race.results.iter(), leader, |result| result.disqualified.clone()));
+        let note = |result: &RaceResult| result.challenge.as_ref().map_or(result.disqualified.clone(), challenge);
+        sections.push(results(race.results.iter(), leader, note));
         let drift = race.baseline.as_ref().and_then(|baseline| baseline.score);
         sections.extend(drift.map(|drift| format!("The baseline scored {:+.1}% against itself.", drift * 100.0)));
     }
@@ -159,6 +172,7 @@ pub fn round(round: &Round, leader: &str) -> String {
 pub fn entry(entry: &Entry, limits: &Thresholds, leads: bool) -> String {
     let result = entry.result.clone().unwrap_or_default();
     let against = |found: Option<f64>, ceiling: f64| format!("{}, with a ceiling of {ceiling} ms", milliseconds(found));
+    let misses = |(share, limit): (f64, f64)| format!("{:.1}%, with a ceiling of {:.1}%", share * 100.0, limit * 100.0);
     let passed = entry.timeline.iter().filter(|stage| stage.state() == StageState::Succeeded).count();
     let facts = [
         ("Status", outcome(entry) + if leads { ", and it leads" } else { "" }),
@@ -166,9 +180,12 @@ pub fn entry(entry: &Entry, limits: &Thresholds, leads: bool) -> String {
         ("Submitter", entry.submitter.clone()),
         ("Stages passed", format!("{passed} of {}", entry.timeline.len())),
         ("Time saved (95%)", or_dash(entry.result.as_ref(), gain)),
+        ("For the lead", or_dash(result.challenge.as_ref(), challenge)),
+        ("Bouts", or_dash(Some(&result).filter(|result| result.bouts > 0), bouts)),
         ("p99 first token", against(result.p99_first_token_ms, limits.p99_first_token_ms())),
         ("p99 gap", against(result.p99_gap_ms, limits.p99_gap_ms())),
         ("Tokens", or_dash(result.token_share, |share| format!("{:.0}% of the baseline's", share * 100.0))),
+        ("Missed tokens", or_dash(result.miss_share.zip(result.max_miss_share), misses)),
         ("Mean log-probability", or_dash(result.mean_logprob, |mean| format!("{mean:.2}"))),
         ("Commit to settled", or_dash(entry.settle_seconds, |seconds| format!("{seconds:.0} s"))),
         ("Trace", entry.trace_id.clone()),

@@ -7,6 +7,7 @@ mod latency;
 mod matchmaking;
 mod names;
 mod noise;
+pub mod outputs;
 mod pareto;
 mod poll;
 mod prediction;

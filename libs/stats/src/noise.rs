@@ -20,6 +20,14 @@ pub fn margin_of_difference(first: &[f64], second: &[f64]) -> Option<f64> {
     Some(t * (a + b).sqrt())
 }
 
+/// Half the width of Student's interval for the mean of at least two values, which misses it with probability `risk`.
+pub(crate) fn margin_of_mean(values: &[f64], risk: f64) -> Option<f64> {
+    let (centre, freedom) = (mean(values)?, values.len() as f64 - 1.0);
+    let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - risk / 2.0);
+    let squares: f64 = values.iter().map(|value| (value - centre).powi(2)).sum();
+    Some(t * (squares / freedom / values.len() as f64).sqrt())
+}
+
 /// A least-squares line, updated one point at a time.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Trend {

@@ -1,31 +1,40 @@
-//! Scores an engine's speed-up over its baseline, and picks the leader.
+//! How much faster one engine is than another, and when enough is known to stop timing them.
+//!
+//! The unit of evidence is a bout, for which both engines are started afresh. A process can be lucky in where its
+//! memory lies, and stay faster than its twin for as long as it lives, so the prompts of one bout are not independent.
+//!
+//! The test is group-sequential. It looks at Student's interval over the bouts a fixed number of times, and the looks
+//! share the risk. So the interval holds whichever look it stops at.
 
-use crate::{Z_95, margin_of_difference, percentile};
+use crate::comparison::RISK;
+use crate::mean;
+use crate::noise::margin_of_mean;
 
 /// An entry that writes less than this share of the baseline's tokens gains nothing.
 pub const LEAST_TOKEN_SHARE: f64 = 0.9;
-const GRAM_CHARACTERS: usize = 16;
+/// The numbers of bouts after which a duel may end early. They share half of the risk, and the last look has the rest.
+const EARLY_LOOKS: [usize; 10] = [3, 4, 6, 9, 13, 19, 28, 42, 63, 94];
 
-/// For each prompt, the seconds until each token of its reply.
-pub type Run<'a> = Vec<&'a [f64]>;
-
-/// The fraction of the baseline's time that the entry saves, up to the last token of the shorter reply. Returns `None`
-/// if the baseline wrote no token.
-pub fn speed_up(baseline: &[f64], entry: &[f64]) -> Option<f64> {
-    baseline.first()?;
-    let Some(last) = baseline.len().min(entry.len()).checked_sub(1) else { return Some(0.0) };
-    let gain = (baseline[last] - entry[last]) / baseline[last];
-    Some(if (entry.len() as f64) < LEAST_TOKEN_SHARE * baseline.len() as f64 { gain.min(0.0) } else { gain })
+/// The logarithm of the reference's time over the challenger's, in one turn. Each slice is one reply's seconds until
+/// each of its tokens. Returns `None` if the reference wrote no token.
+pub fn log_speed_up(reference: &[&[f64]], challenger: &[&[f64]]) -> Option<f64> {
+    let [expected, written] = [reference, challenger].map(|all| all.iter().map(|it| it.len() as f64).sum::<f64>());
+    let (mut theirs, mut own) = (0.0, 0.0);
+    for (reference, challenger) in reference.iter().zip(challenger) {
+        if let Some(last) = reference.len().min(challenger.len()).checked_sub(1) {
+            (theirs, own) = (theirs + reference[last], own + challenger[last]);
+        }
+    }
+    if own == 0.0 {
+        return (expected > 0.0).then_some(0.0);
+    }
+    // A reply that stops early speeds up those beside it, so the missing tokens are charged for.
+    let charge = if reference.len() > 1 { (written / expected).min(1.0) } else { 1.0 };
+    let gain = (theirs / own * charge).ln();
+    Some(if written < LEAST_TOKEN_SHARE * expected { gain.min(0.0) } else { gain })
 }
 
-/// Each prompt's speed-up in a run, against the baseline's runs before and after it, so that a steady drift cancels.
-pub fn speed_ups(before: &Run, run: &Run, after: &Run) -> Vec<Option<f64>> {
-    let both = |((before, own), after): ((&&[f64], &&[f64]), &&[f64])| {
-        Some(speed_up(before, own)?.midpoint(speed_up(after, own)?))
-    };
-    before.iter().zip(run).zip(after).map(both).collect()
-}
-
+/// The share of the reference's time that the challenger saves, with its interval.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Score {
     pub value: f64,
@@ -33,54 +42,47 @@ pub struct Score {
     pub upper: f64,
 }
 
-fn median(values: impl Iterator<Item = Option<f64>>) -> Option<f64> {
-    percentile(&Vec::from_iter(values.flatten()), 50)
+/// The test of whether a challenger is faster.
+pub struct SpeedTest {
+    /// How many entries share the risk, by a Bonferroni correction.
+    family: usize,
+    /// The challenger wins once its interval lies above this gain.
+    to_beat: f64,
+    /// The test gives up once the interval lies below this gain.
+    least_gain: f64,
+    bouts: Vec<f64>,
 }
 
-impl Score {
-    /// Computes the score from the [`speed_ups`] of at least two runs.
-    ///
-    /// The interval combines two errors in quadrature: the rank-based error of the median over prompts, and Student's t
-    /// over the runs. A machine that is slow for a whole run shifts all its prompts together, which the first would
-    /// miss.
-    pub fn of(runs: &[Vec<Option<f64>>]) -> Option<Self> {
-        let by_prompt = (0..runs.first()?.len()).filter_map(|prompt| median(runs.iter().map(|run| run[prompt])));
-        let mut by_prompt = Vec::from_iter(by_prompt);
-        by_prompt.sort_by(f64::total_cmp);
-        let (value, count) = (percentile(&by_prompt, 50)?, by_prompt.len());
-        let outside = ((count as f64 - Z_95 * (count as f64).sqrt() - 1.0) / 2.0) as usize;
-        let by_run = Vec::from_iter(runs.iter().filter_map(|run| median(run.iter().copied())));
-        let of_runs = margin_of_difference(&by_run, &[0.0; 2])?;
-        let margin = |end: f64| (end - value).hypot(of_runs);
-        Some(Self {
-            value,
-            lower: value - margin(by_prompt[outside]),
-            upper: (value + margin(by_prompt[count - 1 - outside])).min(1.0),
-        })
+impl SpeedTest {
+    pub fn new(family: usize, to_beat: f64, least_gain: f64) -> Self {
+        Self { family, to_beat, least_gain, bouts: Vec::new() }
     }
-}
 
-/// The index of the entry that takes the lead, if one beats the leader's score. `gains` are in commit order.
-pub fn new_leader(gains: &[Option<f64>], leader: Option<f64>, ratio: f64) -> Option<usize> {
-    let beats = |gain: f64| leader.is_none_or(|leader| gain > leader && gain >= leader * ratio);
-    let challengers =
-        gains.iter().enumerate().filter_map(|(place, gain)| Some((place, gain.filter(|&gain| beats(gain))?)));
-    challengers.min_by(|a, b| b.1.total_cmp(&a.1)).map(|(place, _)| place)
-}
-
-/// The share of n-grams that are new within their own text. `None` if no text is long enough to have one.
-pub fn distinct_share<'a>(texts: impl Iterator<Item = &'a str>) -> Option<f64> {
-    let (mut distinct, mut all) = (0, 0);
-    for letters in texts.map(|text| Vec::from_iter(text.chars())) {
-        distinct += letters.windows(GRAM_CHARACTERS).collect::<std::collections::HashSet<_>>().len();
-        all += letters.windows(GRAM_CHARACTERS).len();
+    pub fn bouts(&self) -> usize {
+        self.bouts.len()
     }
-    (all > 0).then(|| distinct as f64 / all as f64)
-}
 
-/// The 0.001 quantile, which is the log-probability of a text's least likely tokens.
-pub fn rare(values: &[f64]) -> Option<f64> {
-    crate::latency::quantile(values, 0.001)
+    /// Adds a bout, from the [`log_speed_up`] of each of its turns. Only the middle half of them counts, since a turn
+    /// that the machine interrupted says nothing of the engines.
+    pub fn add(&mut self, mut turns: Vec<f64>) {
+        turns.sort_by(f64::total_cmp);
+        self.bouts.push(mean(&turns[turns.len() / 4..turns.len() - turns.len() / 4]).unwrap_or(0.0));
+    }
+
+    /// Returns the score if the duel should end now.
+    pub fn conclusion(&self, is_out_of_time: bool) -> Option<Score> {
+        if is_out_of_time && self.bouts() >= EARLY_LOOKS[0] {
+            return self.score(RISK / 2.0);
+        }
+        let score = EARLY_LOOKS.contains(&self.bouts()).then(|| self.score(RISK / 2.0 / EARLY_LOOKS.len() as f64))?;
+        score.filter(|score| score.lower > self.to_beat || score.upper < self.least_gain)
+    }
+
+    fn score(&self, risk: f64) -> Option<Score> {
+        let (centre, margin) = (mean(&self.bouts)?, margin_of_mean(&self.bouts, risk / self.family as f64)?);
+        let [value, lower, upper] = [centre, centre - margin, centre + margin].map(|log| 1.0 - (-log).exp());
+        Some(Score { value, lower, upper })
+    }
 }
 
 #[cfg(test)]
@@ -96,51 +98,56 @@ mod tests {
 
     #[test]
     fn a_reply_is_timed_to_the_shorter_ones_end_and_gains_nothing_by_stopping() {
-        for (entry, expected) in [
-            (every(0.75, 10), 0.25),
-            (every(0.75, 9), 0.25),
-            (every(0.75, 30), 0.25),
-            (every(0.75, 8), 0.0),
-            (every(2.0, 8), -1.0),
-            (vec![], 0.0),
+        for (entry, ratio) in [
+            (every(0.5, 10), 2.0),
+            (every(0.5, 9), 2.0),
+            (every(0.5, 30), 2.0),
+            (every(0.5, 8), 1.0),
+            (every(2.0, 8), 0.5),
+            (vec![], 1.0),
         ] {
-            assert_eq!(speed_up(&every(1.0, 10), &entry), Some(expected));
+            assert_eq!(log_speed_up(&[&every(1.0, 10)], &[&entry]), Some(f64::ln(ratio)));
         }
-        assert_eq!(speed_up(&[], &[1.0]), None);
+        assert_eq!(log_speed_up(&[&[]], &[&[1.0]]), None);
     }
 
     #[test]
-    fn noise_that_moves_whole_runs_is_seldom_a_gain_and_a_real_one_is_found() {
+    fn dropping_one_reply_of_many_does_not_pay() {
+        let (whole, relieved) = (every(1.0, 10), every(0.95, 10));
+        let mut entry = vec![relieved.as_slice(); 19];
+        entry.push(&[]);
+        assert!(log_speed_up(&[whole.as_slice(); 20], &entry).unwrap().abs() < 1e-9);
+    }
+
+    /// A bout has 8 turns. Each start is lucky by 1%, each turn by 4%, and one turn in ten is interrupted.
+    fn duel(random: &mut StdRng, gain: f64, most_bouts: usize) -> (Score, usize) {
+        let mut test = SpeedTest::new(1, 0.0, 0.01);
+        let normal = |random: &mut StdRng| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f64>();
+        loop {
+            let luck = 0.01 * normal(random) - (1.0 - gain).ln();
+            let turn = |_| luck + 0.04 * normal(random) + if random.random_bool(0.1) { normal(random) } else { 0.0 };
+            test.add((0..8).map(turn).collect());
+            if let Some(score) = test.conclusion(test.bouts() == most_bouts) {
+                return (score, test.bouts());
+            }
+        }
+    }
+
+    #[test]
+    fn the_interval_holds_wherever_a_duel_stops_and_a_gain_of_3_percent_is_found() {
         let mut random = StdRng::seed_from_u64(1);
-        let mut gains = |seconds: f64| {
-            let race = |_: &u32| {
-                let mut noise = || 1.0 + 0.02 * (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f64>();
-                let mut run = |place: usize| {
-                    let pace = noise() * if place % 2 == 1 { seconds } else { 1.0 };
-                    Vec::from_iter((0..12).map(|_| every(pace * noise(), 1)))
-                };
-                let runs = Vec::from_iter((0..7).map(&mut run));
-                let runs = Vec::from_iter(runs.iter().map(|run| Vec::from_iter(run.iter().map(Vec::as_slice))));
-                Score::of(&[1, 3, 5].map(|run| speed_ups(&runs[run - 1], &runs[run], &runs[run + 1]))).unwrap().lower
-                    > 0.0
-            };
-            (0..2000).filter(race).count()
-        };
-        let (false_gains, true_gains) = (gains(1.0), gains(0.85));
-        assert!(false_gains <= 50 && true_gains >= 1950, "{false_gains} {true_gains}");
+        for (gain, most_bouts, found_in) in [(0.0, 3, 0..=25), (0.0, 100, 0..=25), (0.03, 20, 900..=1000)] {
+            let scores = Vec::from_iter((0..1000).map(|_| duel(&mut random, gain, most_bouts).0));
+            let found = scores.iter().filter(|score| score.lower > 0.0).count();
+            let covered = scores.iter().filter(|score| (score.lower..=score.upper).contains(&gain)).count();
+            println!("a gain of {gain} within {most_bouts} bouts: found in {found} of 1000, covered in {covered}");
+            assert!(found_in.contains(&found) && covered >= 950);
+        }
     }
 
     #[test]
-    fn the_lead_needs_a_margin_and_a_tie_goes_to_the_earlier() {
-        assert_eq!(new_leader(&[None, Some(0.2), Some(0.2)], None, 1.01), Some(1));
-        assert_eq!(new_leader(&[Some(0.2019)], Some(0.2), 1.01), None);
-        assert_eq!(new_leader(&[Some(0.2021), Some(0.3)], Some(0.2), 1.01), Some(1));
-        assert_eq!(new_leader(&[Some(0.2)], Some(0.2), 1.0), None);
-    }
-
-    #[test]
-    fn a_loop_has_few_distinct_n_grams() {
-        assert_eq!(distinct_share(["ab".repeat(20).as_str(), "short"].into_iter()), Some(2.0 / 25.0));
-        assert_eq!(rare(&Vec::from_iter((0..=500).map(f64::from))), Some(0.5));
+    fn a_plain_result_ends_the_duel_early() {
+        let mut random = StdRng::seed_from_u64(2);
+        assert!([0.3, -0.3].iter().all(|&gain| duel(&mut random, gain, 100).1 <= 6));
     }
 }

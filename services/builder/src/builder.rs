@@ -1,4 +1,5 @@
 //! Runs one build at a time. The baseline is built once, and each patch is then built on a private copy of it.
+//! An entry's image is the baseline's, with one more layer for what differs.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
@@ -20,6 +21,7 @@ use crate::tree::{self, ScriptResult, Tree, run_script};
 const BASELINE_TIMEOUT_FACTOR: u32 = 6;
 const KEEP_UNUSED_FOR: Duration = Duration::from_secs(14 * 24 * 3600);
 const LIBRARIES: &str = "libraries.tar";
+const OUTPUTS: &str = "outputs.tar";
 /// The log is written last, so a baseline that has one is complete. Its modification time is the baseline's last use.
 const LOG: &str = "log";
 
@@ -51,7 +53,7 @@ impl Builder {
         self.tidy().await?;
         fs::create_dir(&scratch)?;
 
-        let (mut start, mut tree) = (Instant::now(), Tree(baseline.join("tree")));
+        let (mut start, tree) = (Instant::now(), Tree(baseline.join("tree")));
         let mut result = match fs::read_to_string(baseline.join(LOG)) {
             Ok(log) => ScriptResult { failure: None, log },
             Err(_) => self.build_baseline(&baseline, &tree, engine, say).await?,
@@ -59,29 +61,37 @@ impl Builder {
         if result.failure.is_none() {
             File::open(baseline.join(LOG))?.set_modified(SystemTime::now())?;
         }
+        let (mut layers, mut build_time) = (vec![baseline.join(LIBRARIES), baseline.join(OUTPUTS)], start.elapsed());
+        if result.failure.is_none() && !baseline.join(OUTPUTS).exists() {
+            result.failure = pack_outputs(&tree, None, engine, &scratch.join(OUTPUTS)).await?;
+            if result.failure.is_none() {
+                fs::rename(scratch.join(OUTPUTS), baseline.join(OUTPUTS))?;
+            }
+        }
         if !request.patch_sha256.is_empty() {
             if let Some(failure) = result.failure {
                 bail!("the baseline does not build on this machine: {failure}");
             }
             say("copying the baseline's build");
-            tree = tree.copy_to(scratch.join("tree")).await?;
+            let copy = tree.copy_to(scratch.join("tree")).await?;
             let patch = self.patches.fetch(&request.patch_sha256).await?;
             say("building");
             start = Instant::now();
-            result = build_patched(&tree, &patch, engine).await?;
+            result = build_patched(&copy, &patch, engine).await?;
+            build_time = start.elapsed();
+            if result.failure.is_none() {
+                result.failure = pack_outputs(&copy, Some(&tree), engine, &scratch.join(OUTPUTS)).await?;
+                layers.push(scratch.join(OUTPUTS));
+            }
         }
 
-        let (build_seconds, start) = (start.elapsed().as_secs_f64(), Instant::now());
-        let (file, mut image) = (scratch.join("outputs.tar"), None);
-        if result.failure.is_none() {
-            result.failure = pack_outputs(&tree, engine, &file).await?;
-        }
+        let (build_seconds, start, mut image) = (build_time.as_secs_f64(), Instant::now(), None);
         if result.failure.is_none() {
             say("pushing the image");
-            let (layers, command) =
-                (vec![baseline.join(LIBRARIES), file], gauntlet_image::start_command(&engine.start));
+            let command = gauntlet_image::start_command(&engine.start);
             let pushed = self.images.push(&request.campaign, layers, command).await?;
-            image = Some(gauntlet_proto::v1::Image { digest: pushed.digest, location: pushed.location });
+            image =
+                Some(gauntlet_proto::v1::Image { digest: pushed.digest, location: pushed.location, collected: false });
         }
         let push_seconds = start.elapsed().as_secs_f64();
         tree::remove(&scratch).await?;
@@ -149,10 +159,15 @@ async fn build_patched(tree: &Tree, patch: &Path, engine: &EngineSpec) -> anyhow
 }
 
 /// Writes the outputs' layer to `file`. Returns the reason if the outputs are unacceptable.
-async fn pack_outputs(tree: &Tree, engine: &EngineSpec, file: &Path) -> anyhow::Result<Option<String>> {
+async fn pack_outputs(
+    tree: &Tree,
+    baseline: Option<&Tree>,
+    engine: &EngineSpec,
+    file: &Path,
+) -> anyhow::Result<Option<String>> {
     let layer = Layer::create(file, u64::from(engine.caps.unwrap_or_default().disk_mib()) << 20)?;
-    let (source, engine) = (tree.source(), engine.clone());
-    match spawn_blocking(move || pack::outputs(&source, &engine, layer)).await? {
+    let (source, baseline, engine) = (tree.source(), baseline.map(Tree::source), engine.clone());
+    match spawn_blocking(move || pack::outputs(&source, baseline.as_deref(), &engine, layer)).await? {
         Ok(layer) => Ok(layer.finish().map(|()| None)?),
         Err(error)
             if error

@@ -11,15 +11,17 @@ use crate::tree::{Tree, run_script};
 
 const LDD_SECONDS: u32 = 120;
 
-/// Adds the build's outputs to `layer`. An error here counts as the build's fault, unless the disk is full.
-pub fn outputs(source: &Path, engine: &EngineSpec, mut layer: Layer) -> anyhow::Result<Layer> {
+/// Adds the build's outputs to `layer`, or only how they differ from the `baseline`'s. An error here counts as the
+/// build's fault, unless the disk is full.
+pub fn outputs(source: &Path, baseline: Option<&Path>, engine: &EngineSpec, mut layer: Layer) -> anyhow::Result<Layer> {
     for output in &engine.outputs {
         // The build may have replaced any folder on this path, even `source`, with a symlink to anywhere.
         let path = source.join(output);
         let mut folders = path.ancestors().skip(1).take_while(|folder| folder.starts_with(source));
         ensure!(!folders.any(Path::is_symlink), "{output} lies behind a link");
         ensure!(path.symlink_metadata().is_ok(), "the build made no {output}");
-        layer.add(&path, &Path::new(ENGINE.trim_start_matches('/')).join(output))?;
+        let name = Path::new(ENGINE.trim_start_matches('/')).join(output);
+        layer.add(&path, &name, baseline.map(|source| source.join(output)).as_deref())?;
     }
     Ok(layer)
 }
@@ -35,7 +37,7 @@ pub async fn libraries(baseline: &Tree, engine: &EngineSpec, file: &Path) -> any
         let is_outside = |word: &&str| word.starts_with('/') && !word.starts_with("/work/");
         for library in BTreeSet::from_iter(listed.split_whitespace().filter(is_outside).map(PathBuf::from)) {
             let real = library.canonicalize().with_context(|| library.display().to_string())?;
-            layer.add(&real, library.strip_prefix("/")?)?;
+            layer.add(&real, library.strip_prefix("/")?, None)?;
         }
     }
     Ok(layer.finish()?)

@@ -96,6 +96,7 @@ impl RunsStages for Campaign {
                     ("p99_first_token_ms", format!("{:.0}", figures.p99_first_token_ms())),
                     ("p99_gap_ms", format!("{:.1}", figures.p99_gap_ms())),
                     ("mean_logprob", format!("{:.2}", figures.mean_logprob())),
+                    ("miss_share", format!("{:.3}", figures.miss_share())),
                     ("distinct_share", format!("{:.2}", figures.distinct_share())),
                 ]))
             }

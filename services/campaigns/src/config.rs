@@ -12,6 +12,9 @@ pub struct Args {
     /// Let a campaign clone a URL and run a fetch command, which can call any address [default: only a keyless `up`]
     #[arg(long, env = "GAUNTLET_CAMPAIGN_NETWORK")]
     pub campaign_network: bool,
+    /// How long an entry's image is kept once the entry has settled. A leader's is kept for as long as it leads
+    #[arg(long, env = "GAUNTLET_IMAGE_GRACE", default_value = "604800", value_name = "SECONDS")]
+    pub image_grace: u32,
 }
 
 pub struct Config {

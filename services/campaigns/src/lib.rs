@@ -8,6 +8,7 @@ mod entries;
 mod error;
 mod gates;
 mod grpc;
+mod images;
 mod rounds;
 mod spec;
 mod store;
@@ -38,6 +39,7 @@ pub async fn serve(
         reconciler::run::<store::Entries>(track.clone(), &shutdown),
         reconciler::run::<store::Rounds>(track.clone(), &shutdown),
         shutdown.run_until_cancelled(track.start_rounds_when_due()),
+        shutdown.run_until_cancelled(track.keep_collecting_images()),
     );
     served
 }

@@ -68,9 +68,7 @@ impl Track {
         if entry_ids.is_empty() {
             return Err(Error::NotNow(format!("no entry of {campaign} is queued")).into());
         }
-        let request = GetCampaignStandingsRequest { campaign: campaign.into() };
-        let leader_id =
-            self.upstreams.ranking.standings().get_campaign_standings(request).await?.into_inner().leader_id;
+        let leader_id = self.leader_of(campaign).await?;
         let round = Round {
             campaign: campaign.into(),
             ordinal: self.rounds.under(campaign).await?.len() as u32 + 1,
@@ -127,6 +125,8 @@ async fn race(
         baseline: baseline.and_then(|build| build.image),
         seed: round.seed,
         entries: BTreeMap::new(),
+        leader_id: round.leader_id.clone(),
+        challenger_ids: round.entry_ids.clone(),
     };
     for id in everyone {
         request

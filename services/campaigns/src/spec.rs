@@ -26,6 +26,14 @@ where
     in_range(field, *value.get_or_insert(default), range).map(drop)
 }
 
+/// Checks a field whose default is not written in, since that would change the digests of stored specs.
+fn check<T>(field: &str, value: Option<T>, range: RangeInclusive<T>) -> Result<(), Invalid>
+where
+    T: Copy + PartialOrd + std::fmt::Display + std::fmt::Debug,
+{
+    value.map_or(Ok(()), |value| in_range(field, value, range).map(drop))
+}
+
 fn lines(field: &str, texts: &[String], least: usize) -> Result<(), Invalid> {
     require(
         (least..=MAX_ITEMS).contains(&texts.len()),
@@ -50,6 +58,7 @@ pub fn complete(mut spec: CampaignSpec, may_use_network: bool) -> Result<Campaig
     Surface::new(&spec.allowed_paths, &spec.forbidden_paths).map_err(Invalid)?;
     fill("round_entries", &mut spec.round_entries, 5, 1..=MAX_SEATS as u32)?;
     fill("round_wait_seconds", &mut spec.round_wait_seconds, 600, 0..=30 * 86_400)?;
+    check("duel_seconds", spec.duel_seconds, 0..=7200)?;
     engine(spec.engine.get_or_insert_default(), may_use_network)
         .map_err(|Invalid(it)| Invalid(format!("engine.{it}")))?;
     workload(spec.workload.get_or_insert_default()).map_err(|Invalid(it)| Invalid(format!("workload.{it}")))?;
@@ -122,11 +131,17 @@ fn engine(engine: &mut EngineSpec, may_use_network: bool) -> Result<(), Invalid>
 }
 
 fn workload(workload: &mut RaceWorkload) -> Result<(), Invalid> {
-    // With fewer than six prompts, even their whole range is not a 95% interval for the median.
-    fill("prompts", &mut workload.prompts, 12, 6..=1000)?;
+    // With fewer turns, the middle half of a bout would not leave out one that was interrupted.
+    fill("prompts", &mut workload.prompts, 12, 4..=1000)?;
     fill("input_tokens", &mut workload.input_tokens, 256, 1..=131_072)?;
     fill("output_tokens", &mut workload.output_tokens, 64, 2..=4096)?;
     fill("temperature", &mut workload.temperature, 0.0, 0.0..=2.0)?;
+    check("concurrency", workload.concurrency, 1..=256)?;
+    check("candidates", workload.candidates, 1..=16)?;
+    require(
+        workload.candidate_count() == 1 || workload.temperature() > 0.0,
+        "candidates: at temperature 0 they would all be the same",
+    )?;
     require(workload.passages.iter().all(|text| !text.trim().is_empty()), "passages: one of them is empty")
 }
 
@@ -137,6 +152,9 @@ fn thresholds(limits: &mut Thresholds) -> Result<(), Invalid> {
     fill("max_logprob_distance", &mut limits.max_logprob_distance, 1.5, 0.0..=1000.0)?;
     fill("min_rare_logprob", &mut limits.min_rare_logprob, -12.0, -1000.0..=0.0)?;
     fill("min_distinct_share", &mut limits.min_distinct_share, 0.15, 0.0..=1.0)?;
+    check("least_gain", limits.least_gain, 0.0..=1.0)?;
+    check("max_miss_share", limits.max_miss_share, 0.0..=1.0)?;
+    // Nothing reads this, but it is part of the digests of stored specs.
     fill("max_baseline_drift", &mut limits.max_baseline_drift, 0.05, 0.0..=1.0)?;
     fill("lead_ratio", &mut limits.lead_ratio, 1.01, 1.0..=100.0)
 }
@@ -186,7 +204,7 @@ mod tests {
         };
         assert_eq!(complete(good.clone(), false).unwrap().engine.unwrap().outputs, ["out"]);
         type Spoil = fn(&mut CampaignSpec, &mut EngineSpec);
-        let cases: [(&str, Spoil); 10] = [
+        let cases: [(&str, Spoil); 12] = [
             ("name", |spec, _| spec.name = "A_1".into()),
             ("allowed_paths", |spec, _| spec.allowed_paths = vec!["[".into()]),
             ("engine.repository", |_, engine| engine.repository = "ssh://host/repo".into()),
@@ -196,6 +214,8 @@ mod tests {
             ("engine.outputs", |_, engine| engine.outputs = vec!["../home".into()]),
             ("engine.start", |_, engine| engine.start.clear()),
             ("workload.prompts", |spec, _| spec.workload.get_or_insert_default().prompts = Some(0)),
+            ("workload.concurrency", |spec, _| spec.workload.get_or_insert_default().concurrency = Some(0)),
+            ("workload.candidates", |spec, _| spec.workload.get_or_insert_default().candidates = Some(2)),
             ("thresholds.lead_ratio", |spec, _| spec.thresholds.get_or_insert_default().lead_ratio = Some(f64::NAN)),
         ];
         for (field, spoil) in cases {

@@ -48,6 +48,12 @@ impl Track {
         Ok(self.rounds.with_status(UNDER_WAY).await?.into_iter().find(|round| round.campaign == campaign))
     }
 
+    /// Returns the id of the entry that leads the campaign, or an empty one.
+    pub async fn leader_of(&self, campaign: &str) -> Result<String, tonic::Status> {
+        let request = GetCampaignStandingsRequest { campaign: campaign.into() };
+        Ok(self.upstreams.ranking.standings().get_campaign_standings(request).await?.into_inner().leader_id)
+    }
+
     pub async fn repository(&self, engine: &EngineSpec) -> Result<Repository, StageError> {
         let cache = std::path::absolute(self.config.data.join("repositories"))?;
         let fetched = Repository::fetch(&cache, &engine.repository, &engine.commit).await;

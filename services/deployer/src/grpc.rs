@@ -55,9 +55,9 @@ fn validate(id: &str, spec: &DeploymentSpec) -> Result<(), Status> {
         ));
     }
     let has_artifacts = spec.artifacts().next().is_some();
-    if u8::from(has_artifacts) + u8::from(spec.endpoint.is_some()) + u8::from(spec.quantize_job.is_some()) != 1 {
+    if usize::from(has_artifacts) + usize::from(spec.endpoint.is_some()) + spec.job_count() != 1 {
         return Err(Status::invalid_argument(
-            "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint or a quantize_job",
+            "spec: needs a model_artifact, a reward_artifact or both, or in their place an endpoint or one job",
         ));
     }
     for (field, key) in [

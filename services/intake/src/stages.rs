@@ -137,6 +137,8 @@ impl Stages {
         let engine = Some(EngineKind::of(spec)).filter(|engine| engine.is_external());
         let spec = DeploymentSpec {
             quantize_job: None,
+            build_job: None,
+            race_job: None,
             engine: engine.map(|engine| engine.to_string()).unwrap_or_default(),
             gpus: engine.map_or(0, |_| spec.gpus.unwrap_or(1)),
             takes_adapters: engine.is_some() && adapter.is_some(),

@@ -6,7 +6,7 @@ use gauntlet_artifacts::{Key, Store};
 use gauntlet_hub::{Found, Inspected, Source};
 use gauntlet_proto::v1::*;
 use gauntlet_spine::client::{self, Channel};
-use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
+use gauntlet_spine::replicas::Replicas;
 use gauntlet_spine::streams::Reporter;
 use prost::Message;
 use tonic::Status;
@@ -38,7 +38,8 @@ impl Jobs {
         }
 
         let work = async |pod: Channel| client::quantize(&pod.quantizer(), request, &reporter).await;
-        let artifact = self.in_a_pod("quantize", size(&source, reference.as_ref()), &reporter, work).await?;
+        let artifact =
+            self.replicas.in_a_job("quantize", spec(size(&source, reference.as_ref())), &reporter, work).await?;
         if let Err(error) = self.store.note(&note, artifact.encode_to_vec()).await {
             tracing::warn!(%error, "cannot note the artifact, so the same request will take a job again");
         }
@@ -53,27 +54,7 @@ impl Jobs {
         size.source_bytes += BYTES_FOR_EACH_PAIR * pairs.len() as u64;
         let work =
             async |pod: Channel| reporter.follow(pod.trainer().train_reward(futures::stream::iter(pairs)).await?).await;
-        self.in_a_pod("train", size, &reporter, work).await
-    }
-
-    async fn in_a_pod<T>(
-        &self,
-        kind: &str,
-        size: QuantizeJob,
-        reporter: &Reporter,
-        call: impl AsyncFnOnce(Channel) -> Result<T, Status>,
-    ) -> Result<T, Status> {
-        reporter.report(Progress::items("waiting for a job's pod", 0, 0));
-        let id = format!("{kind}-{:016x}", rand::random::<u64>());
-        let work = async {
-            match call(self.replicas.ready(&id, START_TIMEOUT).await?).await {
-                Err(lost) if client::is_from_transport(&lost) => {
-                    Err(self.replicas.explain(&id, "the job was lost").await)
-                }
-                result => result,
-            }
-        };
-        self.replicas.during(&id, DeploymentSpec { quantize_job: Some(size), ..DeploymentSpec::default() }, work).await
+        self.replicas.in_a_job("train", spec(size), &reporter, work).await
     }
 
     /// Finds the artifact of an identical earlier request. An artifact's key is a hash of the weights, which only a job
@@ -100,6 +81,10 @@ async fn inspect(request: &QuantizeRequest, store: &Store) -> Result<(Found, Opt
     let Some(name) = named.filter(|name| !name.is_empty()) else { return Ok((source, None)) };
     let reference = async { Source::parse(name)?.inspect(None).await };
     Ok((source, Some(reference.await.map_err(|error| Error::Reference(name.clone(), error))?)))
+}
+
+fn spec(size: QuantizeJob) -> DeploymentSpec {
+    DeploymentSpec { quantize_job: Some(size), ..DeploymentSpec::default() }
 }
 
 fn size(source: &Found, reference: Option<&Inspected>) -> QuantizeJob {

@@ -23,19 +23,29 @@ impl StandingsService for Standings {
     }
 }
 
-/// Returns the standings after `rounds`. A challenger has to beat the leader's score in the same round, since different
-/// rounds use different prompts.
+/// The stored races of release `e57efac` name no leader. It was the best gain of at least `ratio` times the leader's
+/// score in the same race, and a tie went to the earlier commit.
+fn leader_by_scores<'a>(
+    challengers: impl Iterator<Item = &'a RaceResult>,
+    leader: Option<&'a RaceResult>,
+    ratio: f64,
+) -> Option<&'a RaceResult> {
+    let beats = |gain: f64| leader.is_none_or(|leader| gain > leader.score() && gain >= leader.score() * ratio);
+    challengers.filter(|it| it.gain().is_some_and(beats)).min_by(|a, b| b.score().total_cmp(&a.score())).or(leader)
+}
+
 fn after(rounds: &[Round], lead_ratio: f64) -> CampaignStandings {
     let (mut leader, mut latest) = (None::<&RaceResult>, BTreeMap::new());
     for (round, race) in rounds.iter().filter_map(|round| Some((round, round.race.as_ref()?))) {
         let result_of = |id: &String| race.results.iter().find(|result| result.entry_id == *id);
-        leader = leader
-            .map(|before| result_of(&before.entry_id).unwrap_or(before))
-            .filter(|now| now.disqualified.is_empty());
-        let challengers = Vec::from_iter(round.entry_ids.iter().filter_map(result_of));
-        let gains = Vec::from_iter(challengers.iter().map(|result| result.gain()));
-        let winner = gauntlet_stats::race::new_leader(&gains, leader.map(RaceResult::score), lead_ratio);
-        leader = winner.map(|index| challengers[index]).or(leader);
+        leader = match &race.leader_id {
+            Some(id) => result_of(id),
+            None => {
+                let defended = leader.map(|before| result_of(&before.entry_id).unwrap_or(before));
+                let standing = defended.filter(|now| now.disqualified.is_empty());
+                leader_by_scores(round.entry_ids.iter().filter_map(result_of), standing, lead_ratio)
+            }
+        };
         latest.extend(race.results.iter().map(|result| (&result.entry_id, (round, result))));
     }
     let (leader_id, mut rows) =
@@ -69,7 +79,14 @@ mod tests {
     }
 
     #[test]
-    fn the_lead_changes_only_for_a_clear_gain_over_the_leaders_own_rerun() {
+    fn a_race_that_names_its_leader_outweighs_a_higher_score() {
+        let mut named = round(&[("a", 0.2), ("b", 0.3)]);
+        named.race.as_mut().unwrap().leader_id = Some("a".into());
+        assert_eq!(after(&[round(&[("a", 0.2)]), named], 1.01).leader_id, "a");
+    }
+
+    #[test]
+    fn stored_races_that_name_no_leader_keep_theirs() {
         let (mut rounds, mut expect) = (Vec::new(), Vec::new());
         for (scores, leader) in [
             (&[("a", 0.04)][..], ""),

@@ -31,6 +31,7 @@ use gauntlet_spine::Server;
 use gauntlet_spine::client::Channel;
 use gauntlet_spine::replicas::{Replicas, START_TIMEOUT};
 pub use launch::start_and_probe;
+pub use race::Racer;
 pub use run::{Run, Watcher};
 pub use target::Address;
 use tokio::sync::Semaphore;
@@ -55,12 +56,12 @@ pub struct Config {
     pub stress_hosts: Vec<String>,
 }
 
-/// Builds the server. With `images` it also races engines, and the program must then call
+/// Builds the server. With a `racer` it also races engines, and the program must then call
 /// [`gauntlet_sandbox::run_if_warden`] first.
-pub fn server(config: &Config, deployer: &Channel, images: Option<gauntlet_image::Images>) -> Server {
+pub fn server(config: &Config, deployer: &Channel, racer: Option<Racer>) -> Server {
     let runs = Arc::new(Semaphore::new(MAX_RUNS));
     let stress = Stress { replicas: Replicas::new(deployer.deployer()), config: config.clone(), runs };
-    let races = images.map(|images| race::Races::new(images, Duration::from_secs(config.quiet_wait.into())));
+    let races = racer.map(|racer| race::Races::new(racer, Duration::from_secs(config.quiet_wait.into())));
     races
         .into_iter()
         .map(RaceServiceServer::new)

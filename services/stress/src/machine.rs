@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use procfs::process::Process;
-use procfs::{CpuInfo, Current, CurrentSI, KernelStats};
+use procfs::{CpuInfo, Current, CurrentSI, KernelStats, Meminfo};
 
 pub const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// The machine counts as quiet while other work takes at most this share of all cores.
@@ -19,6 +19,13 @@ pub async fn wait_for_quiet(patience: Duration) {
         }
     };
     _ = tokio::time::timeout(patience, quiet).await;
+}
+
+/// The memory that new processes can have, within a container's limit.
+pub fn available_bytes() -> u64 {
+    let of_machine = Meminfo::current().ok().and_then(|memory| memory.mem_available);
+    let of_container = std::fs::read_to_string("/sys/fs/cgroup/memory.max").ok().and_then(|it| it.trim().parse().ok());
+    of_machine.into_iter().chain(of_container).min().unwrap_or(0)
 }
 
 pub fn describe() -> String {

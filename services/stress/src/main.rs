@@ -2,6 +2,7 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use gauntlet_spine::client::Channel;
+use gauntlet_stress::Racer;
 
 /// Measures deployments
 #[derive(Parser)]
@@ -22,6 +23,12 @@ struct Args {
     data: Option<std::path::PathBuf>,
     #[command(flatten)]
     images: gauntlet_image::Args,
+    /// Have the deployer at this address run each race as a Kubernetes Job
+    #[arg(long, env = "GAUNTLET_JOB_DEPLOYER", value_name = "ADDR")]
+    job_deployer: Option<String>,
+    /// Race in this process, whatever --job-deployer says. The deployer passes this to a Job's pod
+    #[arg(long)]
+    in_job: bool,
 }
 
 fn main() -> ExitCode {
@@ -31,8 +38,11 @@ fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("stress", async |shutdown| {
         args.folders.confine()?;
-        let images = args.data.map(|data| args.images.open(&data)).transpose()?;
-        gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?, images)
+        let racer = match args.job_deployer.filter(|_| !args.in_job) {
+            Some(deployer) => Some(Racer::Jobs(Channel::new(&deployer)?)),
+            None => args.data.map(|data| args.images.open(&data)).transpose()?.map(Racer::Here),
+        };
+        gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?, racer)
             .serve(args.listen.bind().await?, shutdown)
             .await
     })

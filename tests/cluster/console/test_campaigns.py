@@ -9,12 +9,7 @@ pytestmark = pytest.mark.alone
 
 @pytest.fixture(scope="module")
 def arena(up):
-    arena = Arena(up)
-    # These tests read pages, so a busy machine must not void their races.
-    arena.file.write_text(
-        arena.file.read_text().replace("p99_gap_ms = 250", "p99_gap_ms = 5000\nmax_baseline_drift = 0.5")
-    )
-    return arena
+    return Arena(up, is_timed=False)
 
 
 def saved(result):

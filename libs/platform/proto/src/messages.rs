@@ -34,6 +34,28 @@ display_short_name!(
     TrainingStatus
 );
 
+impl CampaignSpec {
+    pub fn duel_budget(&self) -> std::time::Duration {
+        std::time::Duration::from_secs(self.duel_seconds.unwrap_or(480).into())
+    }
+}
+
+impl RaceWorkload {
+    pub fn requests_at_once(&self) -> usize {
+        self.concurrency.unwrap_or(1) as usize
+    }
+
+    pub fn candidate_count(&self) -> usize {
+        self.candidates.unwrap_or(1) as usize
+    }
+}
+
+impl Thresholds {
+    pub fn least_gain_sought(&self) -> f64 {
+        self.least_gain.unwrap_or(0.01)
+    }
+}
+
 impl RaceResult {
     /// The score, if its lower bound is above zero and the entry was not disqualified.
     pub fn gain(&self) -> Option<f64> {
@@ -155,6 +177,15 @@ impl Artifact {
 impl DeploymentSpec {
     pub fn has_external_engine(&self) -> bool {
         !self.engine.is_empty()
+    }
+
+    /// How many kinds of job it names. A valid spec names at most one.
+    pub fn job_count(&self) -> usize {
+        usize::from(self.quantize_job.is_some()) + self.build_job.iter().chain(&self.race_job).count()
+    }
+
+    pub fn is_job(&self) -> bool {
+        self.job_count() > 0
     }
 
     pub fn gpu_count(&self) -> u32 {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use gauntlet_proto::v1::{
-    CreateDeploymentRequest, DeleteDeploymentRequest, Deployment, DeploymentSpec, GetDeploymentRequest, ReplicaState,
-    WakeDeploymentRequest,
+    CreateDeploymentRequest, DeleteDeploymentRequest, Deployment, DeploymentSpec, GetDeploymentRequest, Progress,
+    ReplicaState, WakeDeploymentRequest,
 };
 use rand::seq::IndexedRandom;
 use tokio::sync::oneshot;
@@ -14,7 +14,8 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Status;
 use tracing::Instrument;
 
-use crate::client::{Channel, Deployer};
+use crate::client::{Channel, Deployer, is_from_transport};
+use crate::streams::Reporter;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 const LEASED_POLL_INTERVAL: Duration = Duration::from_millis(500);
@@ -122,6 +123,25 @@ impl Replicas {
         drop(working);
         _ = removed.await;
         result
+    }
+
+    /// Makes one call to the pod of a Kubernetes Job, which lasts only as long as that call.
+    pub async fn in_a_job<T>(
+        &self,
+        kind: &str,
+        spec: DeploymentSpec,
+        reporter: &Reporter,
+        call: impl AsyncFnOnce(Channel) -> Result<T, Status>,
+    ) -> Result<T, Status> {
+        reporter.report(Progress::items("waiting for a job's pod", 0, 0));
+        let id = format!("{kind}-{:016x}", rand::random::<u64>());
+        let work = async {
+            match call(self.ready(&id, START_TIMEOUT).await?).await {
+                Err(lost) if is_from_transport(&lost) => Err(self.explain(&id, "the job was lost").await),
+                result => result,
+            }
+        };
+        self.during(&id, spec, work).await
     }
 
     /// Creates or renews a deployment, and connects to it once nothing is being timed on its machines. It expires

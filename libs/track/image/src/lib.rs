@@ -3,14 +3,26 @@
 
 mod layer;
 mod layout;
+mod registry;
+mod unpack;
 
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
+use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 pub use layer::Layer;
-use tokio::process::Command;
+use registry::Registry;
+use tempfile::TempDir;
 use tokio::task::spawn_blocking;
+
+/// How long a registry's image stays cached after its last use, and how long what a killed process left behind stays.
+const KEEP_UNUSED_FOR: Duration = Duration::from_secs(2 * 24 * 3600);
+const SCRATCH_PREFIX: &str = ".tmp";
+/// A layout with this file is only a cache, and may be deleted.
+const IN_REGISTRY: &str = "in-registry";
 
 /// The folder of an image that holds the build's outputs. It is also the engine's working directory.
 pub const ENGINE: &str = "/engine";
@@ -32,8 +44,8 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn open(&self, data: &Path) -> std::io::Result<Images> {
-        let registry = self.registry.clone().filter(|registry| !registry.is_empty());
+    pub fn open(&self, data: &Path) -> io::Result<Images> {
+        let registry = self.registry.as_deref().filter(|registry| !registry.is_empty()).map(Registry::new);
         Ok(Images { folder: std::path::absolute(data)?.join("images"), registry })
     }
 }
@@ -48,7 +60,7 @@ pub struct Pushed {
 #[derive(Clone)]
 pub struct Images {
     folder: PathBuf,
-    registry: Option<String>,
+    registry: Option<Registry>,
 }
 
 impl Images {
@@ -56,64 +68,124 @@ impl Images {
         Ok(self.folder.join(layout::digits(digest)?))
     }
 
-    fn remote(&self, repository: &str) -> Option<String> {
-        let host = self.registry.as_ref()?.trim_start_matches("http://").trim_start_matches("https://");
-        Some(format!("docker://{}/{repository}", host.trim_end_matches('/')))
+    fn shared(&self) -> PathBuf {
+        self.folder.join("layers")
     }
 
-    fn staging(&self) -> std::io::Result<tempfile::TempDir> {
-        std::fs::create_dir_all(&self.folder)?;
-        tempfile::tempdir_in(&self.folder)
+    fn scratch(&self) -> io::Result<TempDir> {
+        fs::create_dir_all(&self.folder)?;
+        TempDir::with_prefix_in(SCRATCH_PREFIX, &self.folder)
     }
 
     fn keep(&self, staging: &Path, digest: &str) -> anyhow::Result<PathBuf> {
         let layout = self.layout(digest)?;
-        std::fs::rename(staging, &layout).or_else(|error| if layout.is_dir() { Ok(()) } else { Err(error) })?;
+        fs::rename(staging, &layout).or_else(|error| if layout.is_dir() { Ok(()) } else { Err(error) })?;
+        File::open(&layout)?.set_modified(SystemTime::now())?;
+        layout::share(&layout, &self.shared(), digest)?;
+        self.tidy();
         Ok(layout)
+    }
+
+    /// Removes what is stale, and the layers that no image has. What cannot be removed now is tried again next time.
+    fn tidy(&self) {
+        let list = |folder| fs::read_dir(folder).into_iter().flatten().flatten();
+        for entry in list(self.folder.clone()).filter(|entry| entry.path() != self.shared()) {
+            let is_scratch = entry.file_name().as_encoded_bytes().starts_with(SCRATCH_PREFIX.as_bytes());
+            let last_used = entry.metadata().and_then(|found| found.modified());
+            let is_stale = last_used.is_ok_and(|time| time + KEEP_UNUSED_FOR < SystemTime::now());
+            if is_stale && (is_scratch || self.registry.is_some() && entry.path().join(IN_REGISTRY).exists()) {
+                _ = fs::remove_dir_all(entry.path());
+            }
+        }
+        for layer in list(self.shared()).filter(|layer| layer.metadata().is_ok_and(|found| found.nlink() == 1)) {
+            _ = fs::remove_file(layer.path());
+        }
     }
 
     /// Stores an image, and uploads it if there is a registry. `layers` are tar files. The same layers and command
     /// always give the same digest.
     pub async fn push(&self, repository: &str, layers: Vec<PathBuf>, command: Vec<String>) -> anyhow::Result<Pushed> {
-        let staging = self.staging()?;
-        let folder = staging.path().to_owned();
-        let digest = spawn_blocking(move || layout::write(&folder, &layers, &command)).await??;
-        let local = format!("oci:{}", self.keep(staging.path(), &digest)?.display());
-        let Some(remote) = self.remote(repository) else { return Ok(Pushed { digest, location: local }) };
-        // A registry may delete an image that has no tag.
-        self.copy(&local, &format!("{remote}:{}", layout::digits(&digest)?)).await?;
-        Ok(Pushed { location: format!("{remote}@{digest}"), digest })
+        let staging = self.scratch()?;
+        let (folder, shared) = (staging.path().to_owned(), self.shared());
+        let digest = spawn_blocking(move || layout::write(&folder, &shared, &layers, &command)).await??;
+        let layout = self.keep(staging.path(), &digest)?;
+        let Some(registry) = &self.registry else {
+            return Ok(Pushed { digest, location: format!("oci:{}", layout.display()) });
+        };
+        registry.push(&layout, repository, &digest).await?;
+        fs::write(layout.join(IN_REGISTRY), "")?;
+        Ok(Pushed { location: registry.location(repository, &digest), digest })
     }
 
-    /// Checks the image against its digest, and writes its files into `root`.
-    pub async fn unpack(&self, repository: &str, digest: &str, root: &Path) -> anyhow::Result<()> {
+    /// It is no error if there is no such image.
+    pub async fn delete(&self, repository: &str, digest: &str) -> anyhow::Result<()> {
         let layout = self.layout(digest)?;
-        if !layout.is_dir() {
-            let remote = self
-                .remote(repository)
-                .with_context(|| format!("the image {digest} is not in the data folder, and there is no --registry"))?;
-            let staging = self.staging()?;
-            self.copy(&format!("{remote}@{digest}"), &format!("oci:{}", staging.path().display())).await?;
-            self.keep(staging.path(), digest)?;
+        if let Some(registry) = &self.registry {
+            registry.delete(repository, digest).await?;
         }
-        let (from, digest, root) = (layout.clone(), digest.to_owned(), root.to_owned());
-        let unpacked = spawn_blocking(move || layout::unpack(&from, &digest, &root)).await?;
-        if unpacked.is_err() && self.registry.is_some() {
-            std::fs::remove_dir_all(layout)?;
+        if layout.is_dir() {
+            // The move makes the image vanish whole, even if this process is killed.
+            fs::rename(layout, self.scratch()?.path().join("deleted"))?;
         }
-        unpacked
-    }
-
-    async fn copy(&self, from: &str, to: &str) -> anyhow::Result<()> {
-        // `--insecure-policy` skips only the signature check, which is not needed for images that are pinned by digest.
-        let mut skopeo = Command::new("skopeo");
-        skopeo.args(["--insecure-policy", "--command-timeout=30m", "copy", "--quiet", "--preserve-digests"]);
-        if self.registry.as_ref().is_some_and(|registry| registry.starts_with("http://")) {
-            skopeo.args(["--src-tls-verify=false", "--dest-tls-verify=false"]);
-        }
-        let output = skopeo.args([from, to]).stdin(Stdio::null()).kill_on_drop(true).output().await;
-        let output = output.context("--registry needs skopeo, as from `apt install skopeo`")?;
-        ensure!(output.status.success(), "the registry failed: {}", String::from_utf8_lossy(&output.stderr).trim());
+        self.tidy();
         Ok(())
     }
+
+    /// Returns the image's layout on this machine. It probably has the layers `likely`.
+    async fn fetch(&self, repository: &str, digest: &str, likely: &[String]) -> anyhow::Result<PathBuf> {
+        let staging = self.scratch()?;
+        if !self.layout(digest)?.is_dir() {
+            let missing = || format!("the image {digest} is not in the data folder, and there is no --registry");
+            layout::borrow(staging.path(), &self.shared(), likely)?;
+            self.registry.as_ref().with_context(missing)?.pull(repository, digest, staging.path()).await?;
+            fs::write(staging.path().join(IN_REGISTRY), "")?;
+        }
+        self.keep(staging.path(), digest)
+    }
+
+    pub fn roots(&self, repository: &str) -> io::Result<Roots> {
+        Ok(Roots { images: self.clone(), repository: repository.into(), folder: self.scratch()?, first: None })
+    }
 }
+
+/// Unpacked images, which last as long as this does. Those that build on the first share its files.
+pub struct Roots {
+    images: Images,
+    repository: String,
+    folder: TempDir,
+    /// The first image's layers and folder.
+    first: Option<(Vec<String>, PathBuf)>,
+}
+
+impl Roots {
+    /// Checks the image against its digest, and returns the folder with its files.
+    pub async fn unpack(&mut self, digest: &str) -> anyhow::Result<PathBuf> {
+        let (known, known_root) = self.first.clone().unwrap_or_default();
+        let (root, owned) = (tempfile::tempdir_in(&self.folder)?.keep(), digest.to_owned());
+        let fetched = self.images.fetch(&self.repository, digest, &known).await;
+        let unpack = move || {
+            let layout = fetched?;
+            let layers = layout::layers(&layout, &owned)?;
+            let rest = layers.strip_prefix(known.as_slice()).filter(|_| !known.is_empty());
+            if rest.is_some() {
+                unpack::link_tree(&known_root, &root)?;
+            }
+            for layer in rest.unwrap_or(&layers) {
+                unpack::apply(layout::open(&layout, layer)?, &root)?;
+            }
+            anyhow::Ok((layers, root))
+        };
+        let unpacked = spawn_blocking(unpack).await?;
+        let layout = self.images.layout(digest)?;
+        if unpacked.is_err() && layout.join(IN_REGISTRY).exists() {
+            fs::remove_dir_all(layout)?;
+            self.images.tidy();
+        }
+        let (layers, root) = unpacked?;
+        self.first.get_or_insert((layers, root.clone()));
+        Ok(root)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,6 +1,7 @@
 //! Runs untrusted code under bubblewrap. The code sees only what is mounted, has no network and none of our environment
 //! variables, and is killed when this process ends.
 
+mod freezer;
 mod running;
 mod usage;
 mod warden;
@@ -10,14 +11,18 @@ use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
 
+pub use freezer::Frozen;
 pub use running::{Caps, Running};
 use tokio::process::Command;
-pub use usage::folder_bytes;
+pub use usage::{Usage, folder_bytes};
 pub use warden::run_if_warden;
 
 const BWRAP: &str = "bwrap";
 /// Compilers are reached through `alternatives`, and their libraries through the linker's cache.
-const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"];
+const SYSTEM: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/etc/alternatives", "/etc/ld.so.cache"];
+/// Engines size their threads and kernels by these.
+const TOPOLOGY: [&str; 2] = ["/sys/devices/system/cpu", "/sys/devices/system/node"];
 const FOR_THE_NETWORK: [&str; 5] =
     ["/etc/resolv.conf", "/etc/hosts", "/etc/nsswitch.conf", "/etc/ssl/certs", "/etc/pki"];
 const PROXIES: [&str; 3] = ["HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"];
@@ -54,8 +59,9 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new(caps: Caps) -> Self {
-        let environment =
-            [("HOME", "/tmp"), ("LANG", "C.UTF-8")].map(|(name, value)| (name.into(), value.into())).into();
+        // PyTorch asks for the user's name, and a sandbox has no list of users to find it in.
+        let environment = [("HOME", "/tmp"), ("LANG", "C.UTF-8"), ("USER", "sandbox")];
+        let environment = environment.map(|(name, value)| (name.into(), value.into())).into();
         Self { arguments: Vec::new(), environment, network: Network::None, caps, tree: None }
     }
 
@@ -91,6 +97,10 @@ impl Sandbox {
         let path: String = toolchains.iter().map(|folder| format!("{folder}/bin:")).collect();
         let sandbox = self.read_if_there(&SYSTEM).variables([("PATH", path + "/usr/local/bin:/usr/bin:/bin")]);
         toolchains.iter().fold(sandbox, |sandbox, folder| sandbox.read(folder, folder))
+    }
+
+    pub fn processor_topology(self) -> Self {
+        self.read_if_there(&TOPOLOGY)
     }
 
     pub fn gpus(self) -> io::Result<Self> {

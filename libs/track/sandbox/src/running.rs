@@ -11,8 +11,9 @@ use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe;
 use tokio::process::{Child, ChildStdin, Command};
 use tokio::task::spawn_blocking;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
 
+use crate::Frozen;
 use crate::usage::{Usage, folder_bytes};
 
 /// What a sandbox may use before it is killed.
@@ -40,6 +41,8 @@ pub struct Running {
     process_id: u32,
     log: Log,
     caps: Caps,
+    /// It outlasts each call of `finish`, so that the caps are checked even if every call is short.
+    checks: Interval,
     /// The writable folder, and its size in bytes when the sandbox started.
     tree: Option<(PathBuf, u64)>,
 }
@@ -71,7 +74,9 @@ impl Running {
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let log = Log { pipe: pipe::Receiver::from_owned_fd(reader.into())?, tail: VecDeque::new(), bytes: 0 };
         let mut child = command.spawn()?;
-        Ok(Self { process_id: child.id().unwrap_or_default(), lifeline: child.stdin.take(), child, log, caps, tree })
+        let (process_id, mut checks) = (child.id().unwrap_or_default(), interval(WATCH_INTERVAL));
+        checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Ok(Self { process_id, lifeline: child.stdin.take(), child, log, caps, checks, tree })
     }
 
     /// Returns the tail of the sandbox's output.
@@ -79,14 +84,13 @@ impl Running {
         String::from_utf8_lossy(&Vec::from(self.log.tail.clone())).into()
     }
 
-    /// The id to pass to [`Self::ticks`].
-    pub fn process_id(&self) -> u32 {
-        self.process_id
+    pub fn usage(&self) -> Usage {
+        Usage::of_family(self.process_id)
     }
 
-    /// The CPU time, in clock ticks, of the sandbox with this process id.
-    pub fn ticks(process_id: u32) -> u64 {
-        Usage::of_family(process_id).ticks
+    /// Suspends every process in the sandbox. Returns `None` if they do not stay suspended.
+    pub async fn freeze(&self) -> Option<Frozen> {
+        Frozen::new(self.process_id).await
     }
 
     /// Waits for the sandbox to end. The inner error says how it failed. Its caps are enforced only while this is
@@ -99,7 +103,7 @@ impl Running {
         let ending = tokio::select! {
             status = self.child.wait() => Ok(status?),
             true = self.log.fill(log_bytes) => Err(log_overflow.clone()),
-            excess = watch_processes(self.process_id, caps) => Err(excess?),
+            excess = watch_processes(self.process_id, caps, &mut self.checks) => Err(excess?),
             Some(excess) = watch_disk(self.tree.clone(), caps) => Err(excess),
         };
         let has_overflowed = self.stop().await;
@@ -122,9 +126,9 @@ impl Running {
     }
 }
 
-async fn watch_processes(root: u32, caps: Caps) -> io::Result<String> {
+async fn watch_processes(root: u32, caps: Caps, checks: &mut Interval) -> io::Result<String> {
     loop {
-        sleep(WATCH_INTERVAL).await;
+        checks.tick().await;
         let usage = spawn_blocking(move || Usage::of_family(root)).await?;
         if usage.threads > caps.processes.into() {
             return Ok(format!("it ran more than {} processes and threads", caps.processes));

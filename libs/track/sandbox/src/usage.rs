@@ -5,7 +5,7 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use procfs::process::all_processes;
+use procfs::process::{Stat, all_processes};
 
 #[derive(Clone, Copy, Default)]
 pub struct Usage {
@@ -16,29 +16,30 @@ pub struct Usage {
 }
 
 impl Usage {
-    /// Sums over the descendants of `root`. None can escape the sum, since a sandbox's first process adopts orphans.
     pub fn of_family(root: u32) -> Self {
-        let mut children = HashMap::<u32, Vec<(u32, Self)>>::new();
-        // A process may end between being listed and being read.
-        for stat in all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok()) {
-            let usage = Self {
-                threads: stat.num_threads as u64,
-                memory_bytes: stat.rss * procfs::page_size(),
-                ticks: stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64,
-            };
-            children.entry(stat.ppid as u32).or_default().push((stat.pid as u32, usage));
-        }
-        let (mut sum, mut unvisited) = (Self::default(), vec![root]);
-        while let Some(parent) = unvisited.pop() {
-            for (id, usage) in children.remove(&parent).unwrap_or_default() {
-                sum.threads += usage.threads;
-                sum.memory_bytes += usage.memory_bytes;
-                sum.ticks += usage.ticks;
-                unvisited.push(id);
-            }
-        }
-        sum
+        descendants(root).iter().fold(Self::default(), |sum, stat| Self {
+            threads: sum.threads + stat.num_threads as u64,
+            memory_bytes: sum.memory_bytes + stat.rss * procfs::page_size(),
+            ticks: sum.ticks + stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64,
+        })
     }
+}
+
+/// No process of a sandbox can escape this list, since the sandbox's first process adopts orphans.
+pub fn descendants(root: u32) -> Vec<Stat> {
+    let mut children = HashMap::<i32, Vec<Stat>>::new();
+    // A process may end between being listed and being read.
+    for stat in all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok()) {
+        children.entry(stat.ppid).or_default().push(stat);
+    }
+    let (mut found, mut unvisited) = (Vec::new(), vec![root as i32]);
+    while let Some(parent) = unvisited.pop() {
+        for stat in children.remove(&parent).unwrap_or_default() {
+            unvisited.push(stat.pid);
+            found.push(stat);
+        }
+    }
+    found
 }
 
 /// The disk space under `folder`, without following links. A file counts as at least one block, so that a great

@@ -43,6 +43,8 @@ pub struct Manifests<'a> {
 pub fn template_name(spec: &DeploymentSpec) -> String {
     match spec {
         DeploymentSpec { quantize_job: Some(_), .. } => "gauntlet-quantize-job".into(),
+        DeploymentSpec { build_job: Some(_), .. } => "gauntlet-build-job".into(),
+        DeploymentSpec { race_job: Some(_), .. } => "gauntlet-race-job".into(),
         DeploymentSpec { endpoint: Some(_), .. } => "gauntlet-relay".into(),
         _ if spec.has_external_engine() => format!("gauntlet-{}-replica", spec.engine),
         _ => "gauntlet-replica".into(),
@@ -122,7 +124,8 @@ impl Manifests<'_> {
 
     /// The Job is not retried, since the pipeline stage that asked for it has its own retries.
     pub fn job(&self, template: &Value) -> DynamicObject {
-        let mut pod = self.pod(template, vec!["--once".into()]);
+        let flag = if self.desired.spec.quantize_job.is_some() { "--once" } else { "--in-job" };
+        let mut pod = self.pod(template, vec![flag.into()]);
         pod["spec"]["restartPolicy"] = "Never".into();
         self.object("batch/v1", "Job", json!({"backoffLimit": 0, "template": pod}))
     }

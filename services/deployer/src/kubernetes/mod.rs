@@ -1,4 +1,4 @@
-//! The back end whose replicas are pods: a Deployment and a Service for each deployment, or a Job for a quantization.
+//! The back end whose replicas are pods: a Deployment and a Service for each deployment, or a Job for one piece of work.
 //! A StatefulSet takes the Deployment's place where each replica spans several nodes.
 //!
 //! Pods outlive the deployer, so the copy that holds a deployment reconciles its objects with the desired state. Any
@@ -192,7 +192,7 @@ impl Cluster {
             has_tls: credentials::has_tls(),
         };
         let template = &template.data["template"];
-        if spec.quantize_job.is_some() {
+        if spec.is_job() {
             return self.jobs.create_if_absent(&manifests.job(template)).await.map(drop).map_err(refusal);
         }
         let (kind, workload) = match self.args.nodes_of(spec) {
@@ -210,6 +210,9 @@ impl Cluster {
             sizes.push(size.with_context(|| format!("the artifact {key} is missing from the store"))?);
         }
         let on_gpu = !self.args.gpu_resource_of(desired).is_empty();
+        if let Some(job) = spec.build_job.or(spec.race_job) {
+            return Ok(Size::of_sandboxes(job, spare, on_gpu));
+        }
         Ok(match (spec.quantize_job, sizes.as_slice()) {
             (Some(job), _) => Size::of_job(job, spare),
             _ if spec.endpoint.is_some() => Size::RELAY,
@@ -309,11 +312,8 @@ impl Backend for Cluster {
 
     async fn remove(&self, Desired { id, spec, .. }: &Desired) -> anyhow::Result<()> {
         let (name, patience) = (names::name_of(id), Duration::from_secs(manifests::grace_seconds(self.drain_seconds)));
-        let kinds = if spec.quantize_job.is_some() {
-            vec![&self.jobs]
-        } else {
-            vec![&self.deployments, &self.stateful_sets, &self.services]
-        };
+        let kinds =
+            if spec.is_job() { vec![&self.jobs] } else { vec![&self.deployments, &self.stateful_sets, &self.services] };
         let deletions = kinds.into_iter().map(|kind| kind.delete(&name, patience));
         futures::future::try_join_all(Vec::from_iter(deletions)).await.map(drop).map_err(refusal)
     }

@@ -1,6 +1,6 @@
 //! What a pod asks for, from its model's size.
 
-use gauntlet_proto::v1::QuantizeJob;
+use gauntlet_proto::v1::{QuantizeJob, SandboxJob};
 
 use crate::gpu::EXTERNAL_WORKING_MIB;
 
@@ -47,6 +47,15 @@ impl Size {
             engine_memory: Some(on_host + EXTERNAL_WORKING_MIB),
             ..own
         }
+    }
+
+    /// The sandboxes' own caps must be reached first, or an entry's excess would look like the platform's fault.
+    pub fn of_sandboxes(job: SandboxJob, spare: u64, has_gpus: bool) -> Self {
+        // A sandbox's two scratch folders are in memory, and each may take a quarter of its cap.
+        let memory = job.memory_mib.saturating_add(job.memory_mib / 2).saturating_add(spare);
+        // An engine's needs are not known, so any GPU will do.
+        let gpu_memory = (job.needs_gpu && has_gpus).then_some(1);
+        Self { memory, disk: job.disk_mib, gpu_memory, engine_memory: None }
     }
 
     pub fn of_job(job: QuantizeJob, spare: u64) -> Self {

@@ -26,8 +26,8 @@ impl Backend for Launcher {
     }
 
     fn check(&self, spec: &DeploymentSpec) -> Result<(), Status> {
-        if spec.quantize_job.is_some() {
-            return Err(Status::unimplemented("spec.quantize_job: the deployer was started without --kubernetes"));
+        if spec.is_job() {
+            return Err(Status::unimplemented("spec: a job needs a deployer with --kubernetes"));
         }
         let (wanted, found) = (spec.gpu_count() as usize, self.gpus.as_ref().map_or(0, Gpus::count));
         if wanted > found.max(1) {

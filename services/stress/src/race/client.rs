@@ -2,6 +2,7 @@
 //! figures are never read.
 
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use gauntlet_image::{MODEL, PORT};
@@ -11,9 +12,9 @@ use reqwest::{Client, Response};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::inputs::{Prompt, RaceInputs, tokens_of};
+use super::inputs::{RaceInputs, Turn, tokens_of};
 
-const MAX_RESPONSE_BYTES: usize = 16 << 20;
+const MAX_BYTES_FOR_A_CANDIDATE: usize = 16 << 20;
 /// Allows for text that tokenizes into more tokens than it was generated as.
 const SPARE_TOKENS: usize = 16;
 const MAX_BYTES_FOR_A_TOKEN: usize = 256;
@@ -24,7 +25,10 @@ pub struct JsonResponse {
     pub body: Value,
 }
 
-pub struct TimedCompletion {
+/// One candidate, with the times at which it came.
+#[derive(Clone)]
+pub struct Reply {
+    pub prompt: Arc<str>,
     pub text: String,
     /// When each piece of text came.
     pub piece_seconds: Vec<f64>,
@@ -32,22 +36,33 @@ pub struct TimedCompletion {
     pub token_seconds: Vec<f64>,
 }
 
-pub struct EngineClient<'a> {
-    inputs: &'a RaceInputs,
+struct Exchange {
+    status: u16,
+    body: Vec<u8>,
+    /// For each chunk, the bytes and the seconds so far.
+    arrivals: Vec<(usize, f64)>,
+}
+
+/// A candidate's text, and for each piece of it the bytes and the seconds so far.
+type Pieces = (String, Vec<(usize, f64)>);
+
+#[derive(Clone)]
+pub struct EngineClient {
+    pub inputs: Arc<RaceInputs>,
     client: Client,
     pub answer_timeout: Duration,
 }
 
-impl<'a> EngineClient<'a> {
-    pub fn new(inputs: &'a RaceInputs, socket: &Path) -> reqwest::Result<Self> {
+impl EngineClient {
+    pub fn new(inputs: Arc<RaceInputs>, socket: &Path) -> reqwest::Result<Self> {
         let caps = inputs.spec.engine.as_ref().and_then(|engine| engine.caps).unwrap_or_default();
         let client = Client::builder().unix_socket(socket).no_proxy().redirect(reqwest::redirect::Policy::none());
         let client = client.http1_only().pool_max_idle_per_host(0).tls_certs_only([]).build()?;
         Ok(Self { inputs, client, answer_timeout: Duration::from_secs(caps.answer_seconds().into()) })
     }
 
-    /// Returns the status, the body, and for each chunk the bytes and seconds so far. An empty `body` sends a GET.
-    async fn exchange(&self, path: &str, body: String) -> Result<(u16, Vec<u8>, Vec<(usize, f64)>), String> {
+    /// An empty `body` sends a GET.
+    async fn exchange(&self, path: &str, body: String) -> Result<Exchange, String> {
         let url = format!("http://127.0.0.1:{PORT}{path}");
         let request = if body.is_empty() {
             self.client.get(url)
@@ -55,17 +70,18 @@ impl<'a> EngineClient<'a> {
             self.client.post(url).header(CONTENT_TYPE, "application/json").body(body)
         };
         let (start, broken) = (Instant::now(), |_| format!("it broke off its answer to {path}"));
+        let max_bytes = MAX_BYTES_FOR_A_CANDIDATE * self.inputs.workload.candidate_count();
         let read = async {
             let (mut response, mut bytes, mut arrivals): (Response, _, _) =
                 (request.send().await.map_err(broken)?, Vec::new(), Vec::new());
             while let Some(chunk) = response.chunk().await.map_err(broken)? {
                 bytes.extend(chunk);
                 arrivals.push((bytes.len(), start.elapsed().as_secs_f64()));
-                if bytes.len() > MAX_RESPONSE_BYTES {
-                    return Err(format!("its answer to {path} is over {} MiB", MAX_RESPONSE_BYTES >> 20));
+                if bytes.len() > max_bytes {
+                    return Err(format!("its answer to {path} is over {} MiB", max_bytes >> 20));
                 }
             }
-            Ok((response.status().as_u16(), bytes, arrivals))
+            Ok(Exchange { status: response.status().as_u16(), body: bytes, arrivals })
         };
         timeout(self.answer_timeout, read)
             .await
@@ -73,44 +89,44 @@ impl<'a> EngineClient<'a> {
     }
 
     pub async fn ask(&self, path: &str, body: String) -> Result<JsonResponse, String> {
-        let (status, bytes, _) = self.exchange(path, body).await?;
-        Ok(JsonResponse { status, body: serde_json::from_slice(&bytes).unwrap_or_default() })
+        let Exchange { status, body, .. } = self.exchange(path, body).await?;
+        Ok(JsonResponse { status, body: serde_json::from_slice(&body).unwrap_or_default() })
     }
 
-    /// Nothing is parsed until the stream has ended, so that parsing does not add to the measured times.
-    pub async fn complete(&self, prompt: &Prompt) -> Result<TimedCompletion, String> {
-        let workload = self.inputs.spec.workload.as_ref();
-        let (max_tokens, temperature) = workload.map_or((0, 0.0), |it| (it.output_tokens() as usize, it.temperature()));
-        let request = json!({"model": MODEL, "prompt": prompt.text, "max_tokens": max_tokens, "temperature": temperature, "seed": prompt.seed, "stream": true});
-        let (status, bytes, arrivals) = self.exchange(COMPLETIONS, request.to_string()).await?;
-        if status != 200 {
-            return Err(format!("it answered a completion with HTTP {status}"));
-        }
-
-        let too_long = || format!("it wrote far more than the {max_tokens} tokens that were asked for");
-        let (mut text, mut pieces, mut end) = (String::new(), Vec::new(), 0);
-        for line in bytes.split_inclusive(|&byte| byte == b'\n') {
-            end += line.len();
-            let Some(data) = line.strip_prefix(b"data:").filter(|data| data.trim_ascii() != b"[DONE]") else {
-                continue;
-            };
-            let event = serde_json::from_slice::<Value>(data).ok().filter(|event| event["error"].is_null());
-            let event = event.ok_or("its stream held an error, or an event that is not JSON")?;
-            if let Some(piece) = event["choices"][0]["text"].as_str().filter(|piece| !piece.is_empty()) {
-                text += piece;
-                pieces.push((text.len(), arrivals[arrivals.partition_point(|&(length, _)| length < end)].1));
+    /// Sends the turn's requests at once, and returns every candidate of each, in order. Nothing is parsed until all
+    /// have ended, so that parsing does not add to the measured times.
+    pub async fn complete(&self, turn: &Turn) -> Result<Vec<Reply>, String> {
+        let requests = turn.prompts.iter().map(|prompt| {
+            let mut request = json!({
+                "model": MODEL,
+                "prompt": *prompt.text,
+                "max_tokens": turn.max_tokens,
+                "temperature": turn.temperature,
+                "seed": prompt.seed,
+                "stream": true,
+            });
+            if turn.candidates > 1 {
+                request["n"] = turn.candidates.into();
             }
-            // An engine could otherwise hide its long gaps from the p99 by sending many tiny pieces.
-            if pieces.len() > max_tokens + SPARE_TOKENS || text.len() > max_tokens * MAX_BYTES_FOR_A_TOKEN {
-                return Err(too_long());
+            self.exchange(COMPLETIONS, request.to_string())
+        });
+        let (exchanges, mut replies) = (futures::future::try_join_all(Vec::from_iter(requests)).await?, Vec::new());
+        for (prompt, exchange) in turn.prompts.iter().zip(exchanges) {
+            for (text, pieces) in candidates(&exchange, turn)? {
+                let token_seconds = self.token_seconds(&text, &pieces, turn)?;
+                let piece_seconds = pieces.into_iter().map(|(_, seconds)| seconds).collect();
+                replies.push(Reply { prompt: prompt.text.clone(), text, piece_seconds, token_seconds });
             }
         }
+        Ok(replies)
+    }
 
+    fn token_seconds(&self, text: &str, pieces: &[(usize, f64)], turn: &Turn) -> Result<Vec<f64>, String> {
         let count = |length: usize| tokens_of(&self.inputs.tokenizer, &text[..length]).map(|tokens| tokens.len());
         let unreadable = |error| format!("its text has no tokens: {error}");
         let (total, mut token_seconds) = (count(text.len()).map_err(unreadable)?, Vec::new());
-        if total > 2 * max_tokens + SPARE_TOKENS {
-            return Err(too_long());
+        if total > 2 * turn.max_tokens + SPARE_TOKENS {
+            return Err(too_long(turn));
         }
         // The pieces are walked backwards, since half a word may split into more tokens than the whole word does.
         let mut settled = total;
@@ -120,10 +136,36 @@ impl<'a> EngineClient<'a> {
             token_seconds.resize(total, seconds);
             token_seconds[..settled].fill(seconds);
         }
-        Ok(TimedCompletion {
-            piece_seconds: pieces.into_iter().map(|(_, seconds)| seconds).collect(),
-            token_seconds,
-            text,
-        })
+        Ok(token_seconds)
     }
+}
+
+fn too_long(turn: &Turn) -> String {
+    format!("it wrote far more than the {} tokens that were asked for", turn.max_tokens)
+}
+
+/// Splits a stream of events into its candidates.
+fn candidates(Exchange { status, body, arrivals }: &Exchange, turn: &Turn) -> Result<Vec<Pieces>, String> {
+    if *status != 200 {
+        return Err(format!("it answered a completion with HTTP {status}"));
+    }
+    let (mut candidates, mut end) = (vec![Pieces::default(); turn.candidates], 0);
+    for line in body.split_inclusive(|&byte| byte == b'\n') {
+        end += line.len();
+        let Some(data) = line.strip_prefix(b"data:").filter(|data| data.trim_ascii() != b"[DONE]") else { continue };
+        let event = serde_json::from_slice::<Value>(data).ok().filter(|event| event["error"].is_null());
+        let event = event.ok_or("its stream held an error, or an event that is not JSON")?;
+        for choice in event["choices"].as_array().into_iter().flatten() {
+            let Some(piece) = choice["text"].as_str().filter(|piece| !piece.is_empty()) else { continue };
+            let candidate = candidates.get_mut(choice["index"].as_u64().unwrap_or(0) as usize);
+            let (text, pieces) = candidate.ok_or("it wrote more candidates than were asked for")?;
+            *text += piece;
+            pieces.push((text.len(), arrivals[arrivals.partition_point(|&(length, _)| length < end)].1));
+            // An engine could otherwise hide its long gaps from the p99 by sending many tiny pieces.
+            if pieces.len() > turn.max_tokens + SPARE_TOKENS || text.len() > turn.max_tokens * MAX_BYTES_FOR_A_TOKEN {
+                return Err(too_long(turn));
+            }
+        }
+    }
+    Ok(candidates)
 }

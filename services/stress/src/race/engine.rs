@@ -1,152 +1,69 @@
-//! Unpacks an engine's image, and runs it in a new sandbox for each trial.
-//!
-//! In every nested `Result` here, the outer error is the platform's fault and the inner one is the engine's.
+//! Starts an engine's image in a sandbox, and watches it while it is called.
 
-use std::collections::hash_map::{Entry, HashMap};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use gauntlet_image::{ENGINE, Images, MODEL, PORT};
-use gauntlet_proto::v1::Image;
+use gauntlet_image::{ENGINE, MODEL, PORT};
 use gauntlet_sandbox::{Running, Sandbox};
-use serde_json::json;
+use gauntlet_spine::openai::MODELS;
 use tempfile::TempDir;
 use tokio::time::{sleep, timeout};
 
-use super::client::{EngineClient, JsonResponse, TimedCompletion};
+use super::client::EngineClient;
 use super::inputs::RaceInputs;
-use super::probes;
-use crate::machine::CpuTicks;
 
 const START_POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// After a failed call, the engine gets this long to exit. Its connection breaks just before its exit is seen, and the
 /// exit explains more.
 const EXIT_GRACE: Duration = Duration::from_millis(300);
 
-/// One run over the prompts.
-pub struct Trial {
-    pub answers: Vec<JsonResponse>,
-    pub replies: Vec<TimedCompletion>,
-    pub other_processor_share: f64,
+pub enum Failure {
+    Platform(anyhow::Error),
+    Engine(String),
 }
 
-/// The log-probabilities of each reply's tokens, by the prompt's index and the reply's text.
-pub type Logprobs = HashMap<(usize, String), Vec<f64>>;
-
-pub struct Engine<'a> {
-    inputs: &'a RaceInputs,
-    root: TempDir,
+impl From<anyhow::Error> for Failure {
+    fn from(error: anyhow::Error) -> Self {
+        Self::Platform(error)
+    }
 }
 
-impl<'a> Engine<'a> {
-    pub async fn unpack(images: &Images, inputs: &'a RaceInputs, image: &Image) -> anyhow::Result<Self> {
-        let root = tempfile::tempdir()?;
-        images.unpack(&inputs.spec.name, &image.digest, root.path()).await?;
-        Ok(Self { inputs, root })
+impl From<String> for Failure {
+    fn from(cause: String) -> Self {
+        Self::Engine(cause)
     }
+}
 
-    /// Runs one trial. An entry must first give the baseline's `expected` answers to the probes.
-    pub async fn trial(&self, expected: Option<&[JsonResponse]>) -> anyhow::Result<Result<Trial, String>> {
-        let RaceInputs { spec, warm_ups, prompts, .. } = self.inputs;
-        let trial = |client: EngineClient<'a>, process_id| async move {
-            let answers = probes::ask(&client, &spec.probes).await?;
-            match expected {
-                Some(expected) => probes::compare(&spec.probes, expected, &answers)?,
-                None => probes::check_pointers(&spec.probes, &answers)?,
-            }
-            for prompt in warm_ups {
-                client.complete(prompt).await?;
-            }
-            let ticks = || CpuTicks::besides(Running::ticks(process_id));
-            let (before, mut replies) = (ticks(), Vec::new());
-            for prompt in prompts {
-                replies.push(client.complete(prompt).await?);
-            }
-            let other_processor_share =
-                before.zip(ticks()).map_or(0.0, |(before, after)| after.used_by_others_since(before));
-            Ok(Trial { answers, replies, other_processor_share })
-        };
-        self.while_running(trial).await
-    }
+pub struct Engine {
+    pub inputs: Arc<RaceInputs>,
+    /// The folder with its image's files.
+    pub root: PathBuf,
+}
 
-    /// Returns this engine's log-probability for each token that was generated in the `trials`.
-    pub async fn judge(&self, trials: &[&Trial]) -> anyhow::Result<Result<Logprobs, String>> {
-        let judge = |client: EngineClient<'a>, _| async move {
-            let mut logprobs = Logprobs::new();
-            for (index, reply) in trials.iter().flat_map(|trial| trial.replies.iter().enumerate()) {
-                if let Entry::Vacant(new) = logprobs.entry((index, reply.text.clone())) {
-                    new.insert(self.logprobs(&client, &self.inputs.prompts[index].text, reply).await?);
-                }
-            }
-            Ok(logprobs)
-        };
-        self.while_running(judge).await
-    }
+pub struct Started {
+    pub client: EngineClient,
+    pub sandbox: Running,
+    _socket_folder: TempDir,
+}
 
-    async fn logprobs(
-        &self,
-        client: &EngineClient<'_>,
-        prompt: &str,
-        reply: &TimedCompletion,
-    ) -> Result<Vec<f64>, String> {
-        let whole = format!("{prompt}{}", reply.text);
-        let count =
-            |text| self.inputs.tokenizer.encode(text).map(|tokens| tokens.len()).map_err(|error| error.to_string());
-        let written = count(&whole)?.saturating_sub(count(prompt)?);
-        let request = json!({"model": MODEL, "prompt": whole, "max_tokens": 0, "echo": true, "logprobs": 1});
-        let JsonResponse { status, body } =
-            client.ask(gauntlet_spine::openai::COMPLETIONS, request.to_string()).await?;
-        let all = body["choices"][0]["logprobs"]["token_logprobs"].as_array();
-        let all = all.ok_or_else(|| {
-            format!("it gave no log-probabilities for an echoed prompt: HTTP {status}, {:.200}", body.to_string())
-        })?;
-        Ok(all.iter().rev().take(written).filter_map(|logprob| logprob.as_f64()).collect())
-    }
-
-    async fn while_running<T, Work>(
-        &self,
-        work: impl FnOnce(EngineClient<'a>, u32) -> Work,
-    ) -> anyhow::Result<Result<T, String>>
-    where
-        Work: Future<Output = Result<T, String>>,
-    {
-        let folder = tempfile::tempdir()?;
-        let socket = folder.path().join("socket");
-        let (client, mut running) = (EngineClient::new(self.inputs, &socket)?, self.start(&socket)?);
-        let process_id = running.process_id();
-        let work = async {
-            let answers = async {
-                while !client
-                    .ask(gauntlet_spine::openai::MODELS, String::new())
-                    .await
-                    .is_ok_and(|answer| answer.status < 500)
-                {
-                    sleep(START_POLL_INTERVAL).await;
-                }
-            };
-            let late = |_| format!("it did not answer within {} s of its start", client.answer_timeout.as_secs());
-            timeout(client.answer_timeout, answers).await.map_err(late)?;
-            let result = work(client, process_id).await;
-            sleep(if result.is_err() { EXIT_GRACE } else { Duration::ZERO }).await;
-            result
-        };
-        let result = tokio::select! {
-            result = work => result,
-            ended = running.finish() => {
-                let cause = ended?.err().unwrap_or_else(|| "it ended by itself".into());
-                // Only the last line is shown, since the whole log could leak the campaign's passages.
-                let log = running.log();
-                let last = log.lines().next_back().unwrap_or("nothing");
-                let advice = if last.starts_with("bwrap: execvp") { " (a program that is not among the outputs needs engine.runs_on_toolchains)" } else { "" };
-                Err(format!("{cause}, saying: {last:.200}{advice}"))
+impl Engine {
+    /// Returns once the engine answers.
+    pub async fn start(&self) -> Result<Started, Failure> {
+        let mut started = self.launch()?;
+        let client = started.client.clone();
+        let answers = async {
+            while !client.ask(MODELS, String::new()).await.is_ok_and(|answer| answer.status < 500) {
+                sleep(START_POLL_INTERVAL).await;
             }
         };
-        running.stop().await;
-        Ok(result)
+        let late = |_| format!("it did not answer within {} s of its start", client.answer_timeout.as_secs());
+        started.during(async { timeout(client.answer_timeout, answers).await.map_err(late) }).await?;
+        Ok(started)
     }
 
-    fn start(&self, socket: &Path) -> anyhow::Result<Running> {
+    fn launch(&self) -> anyhow::Result<Started> {
         let engine = self.inputs.spec.engine.clone().unwrap_or_default();
         let caps = engine.caps.unwrap_or_default();
         let caps = gauntlet_sandbox::Caps {
@@ -155,12 +72,12 @@ impl<'a> Engine<'a> {
             log_mib: caps.log_mib(),
             disk_mib: caps.disk_mib(),
         };
-        let mut sandbox = Sandbox::new(caps);
+        let mut sandbox = Sandbox::new(caps).processor_topology();
         if engine.runs_on_toolchains {
             engine.toolchains.iter().try_for_each(|folder| gauntlet_hub::allowed_folder(folder).map(drop))?;
             sandbox = sandbox.toolchains(&engine.toolchains);
         }
-        for folder in fs::read_dir(self.root.path())? {
+        for folder in fs::read_dir(&self.root)? {
             let folder = folder?;
             anyhow::ensure!(folder.file_type()?.is_dir(), "the image has more than folders at its root");
             sandbox = sandbox.read(folder.path(), Path::new("/").join(folder.file_name()));
@@ -170,8 +87,50 @@ impl<'a> Engine<'a> {
             let file = file?;
             sandbox = sandbox.read(file.path().canonicalize()?, Path::new(MODEL).join(file.file_name()));
         }
-        let sandbox = if engine.gpus { sandbox.gpus()? } else { sandbox };
-        let sandbox = sandbox.start_in(ENGINE).variables(engine.environment).serving(PORT, socket);
-        Ok(sandbox.start(gauntlet_image::start_command(&engine.start))?)
+        let (sandbox, folder) = (if engine.gpus { sandbox.gpus()? } else { sandbox }, tempfile::tempdir()?);
+        let socket = folder.path().join("socket");
+        let sandbox = sandbox.start_in(ENGINE).variables(engine.environment).serving(PORT, &socket);
+        Ok(Started {
+            client: EngineClient::new(self.inputs.clone(), &socket)?,
+            sandbox: sandbox.start(gauntlet_image::start_command(&engine.start))?,
+            _socket_folder: folder,
+        })
+    }
+}
+
+impl Started {
+    /// Holds the engine to its caps while `calls` run. If they fail, the engine is stopped.
+    pub async fn during<T>(&mut self, calls: impl Future<Output = Result<T, String>>) -> Result<T, Failure> {
+        let calls = async {
+            let result = calls.await;
+            if result.is_err() {
+                sleep(EXIT_GRACE).await;
+            }
+            result
+        };
+        let cause = tokio::select! {
+            result = calls => match result {
+                Ok(value) => return Ok(value),
+                Err(cause) => cause,
+            },
+            ended = self.sandbox.finish() => {
+                let cause = ended.map_err(anyhow::Error::from)?.err().unwrap_or_else(|| "it ended by itself".into());
+                format!("{cause}, saying: {}", self.last_words())
+            }
+        };
+        self.sandbox.stop().await;
+        Err(cause.into())
+    }
+
+    /// Only one line is shown, since the whole log could leak the campaign's passages.
+    fn last_words(&self) -> String {
+        let log = self.sandbox.log();
+        let last = log.lines().next_back().unwrap_or("nothing");
+        let advice = " (a program that is not among the outputs needs engine.runs_on_toolchains)";
+        format!("{last:.200}{}", if last.starts_with("bwrap: execvp") { advice } else { "" })
+    }
+
+    pub async fn stop(mut self) {
+        self.sandbox.stop().await;
     }
 }

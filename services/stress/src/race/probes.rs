@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use super::client::{EngineClient, JsonResponse};
 
-pub async fn ask(client: &EngineClient<'_>, probes: &[ApiProbe]) -> Result<Vec<JsonResponse>, String> {
+pub async fn ask(client: &EngineClient, probes: &[ApiProbe]) -> Result<Vec<JsonResponse>, String> {
     let mut answers = Vec::new();
     for probe in probes {
         answers.push(client.ask(&probe.path, probe.body.clone()).await?);

@@ -20,8 +20,8 @@ def after(letter: str, step: int) -> str:
     return string.ascii_lowercase[(ord(letter) - ord("a") + step) % 26]
 
 
-def write(prompt: str, count: int) -> Iterator[str]:
-    dice, letter, due = random.Random(prompt), prompt[-1], time.monotonic()
+def write(prompt: str, count: int, candidate: int = 0) -> Iterator[str]:
+    dice, letter, due = random.Random(f"{prompt}{candidate}"), prompt[-1], time.monotonic()
     for _ in range(count):
         due += WORK_SECONDS + NEEDLESS_SECONDS
         time.sleep(max(0, due - time.monotonic()))
@@ -29,9 +29,11 @@ def write(prompt: str, count: int) -> Iterator[str]:
         yield letter
 
 
-def logprobs(text: str) -> list[float]:
+def logprobs(text: str) -> dict[str, Any]:
     likely = [letter in [after(last, step) for step in STEPS] for last, letter in zip(text, text[1:], strict=False)]
-    return [-math.log(len(STEPS)) if is_likely else -15 for is_likely in likely]
+    best = -math.log(len(STEPS))
+    own = [best if is_likely else -15 for is_likely in likely]
+    return {"token_logprobs": own, "top_logprobs": [{after(last, STEPS[0]): best} for last in text[:-1]]}
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -52,11 +54,12 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(400, {"error": {"message": "max_tokens"}})
         elif request.get("stream"):
             self.answer(200)
-            for letter in write(prompt, count):
-                self.wfile.write(f"data: {json.dumps({'choices': [{'text': letter}]})}\n\n".encode())
+            for letters in zip(*[write(prompt, count, index) for index in range(request.get("n", 1))], strict=True):
+                choices = [{"index": index, "text": letter} for index, letter in enumerate(letters)]
+                self.wfile.write(f"data: {json.dumps({'choices': choices})}\n\n".encode())
             self.wfile.write(b"data: [DONE]\n\n")
         else:
-            choice = {"text": "".join(write(prompt, count)), "logprobs": {"token_logprobs": logprobs(prompt)}}
+            choice = {"text": "".join(write(prompt, count)), "logprobs": logprobs(prompt)}
             self.answer(200, {"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": count}})
 
 

@@ -117,10 +117,8 @@ const rules = (spec) =>
     ["May touch", h("code", {}, spec.allowed_paths.join(", "))],
     ["May not touch", spec.forbidden_paths.length > 0 && h("code", {}, spec.forbidden_paths.join(", "))],
     ["Model", spec.model],
-    [
-      "Workload",
-      `${spec.workload?.prompts} prompts of ${spec.workload?.input_tokens} tokens, up to ${spec.workload?.output_tokens} out`,
-    ],
+    ["Workload", `${spec.workload?.input_tokens} tokens in and up to ${spec.workload?.output_tokens} out`],
+    ["Load", `Concurrency ${spec.workload?.concurrency ?? 1}, best-of ${spec.workload?.candidates ?? 1}`],
     ["p99 first token", `At most ${format.milliseconds(spec.thresholds?.p99_first_token_ms)}`],
     ["p99 gap", `At most ${format.milliseconds(spec.thresholds?.p99_gap_ms)}`],
     [

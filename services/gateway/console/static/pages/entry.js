@@ -33,6 +33,13 @@ export default async function entryPage({ id, platform }) {
       ["Size", upload && format.bytes(upload.size_bytes)],
       ["Round", !latest && entry.round_id && linkTo("rounds", entry.round_id)],
       ["Tokens", result?.token_share != null && `${format.percent(result.token_share)} of the baseline's`],
+      ["Bouts", !!result?.bouts && `${result.bouts}`],
+      ["Ran in whole runs, since", result?.whole_runs_cause],
+      [
+        "Missed tokens",
+        result?.miss_share != null &&
+          `${format.percent(result.miss_share)}, with a ceiling of ${format.percent(result.max_miss_share)}`,
+      ],
       [
         "Mean log-probability",
         result?.mean_logprob != null &&

@@ -11,7 +11,7 @@ export default async function roundPage({ id, platform }) {
   const draw = (round) => {
     const { campaign, race, timeline: stages, entry_ids, leader_id, seed, trace_id } = round;
     const noResults = isUnfinished(stages)
-      ? emptyState("The race is on", "Each engine runs three times, between runs of the baseline.")
+      ? emptyState("The race is on", "Each entry takes turns with the baseline until its gain is settled.")
       : emptyState("No race counted", "The stages say why. No entry was charged.");
     // A lost round's last stage only puts its entries back in the queue.
     const isLost = statusOf(round) === "failed";
@@ -20,7 +20,7 @@ export default async function roundPage({ id, platform }) {
       ["Leader before it", leader_id && linkTo("entries", leader_id)],
       ["Seed", seed],
       ["Machine", race?.machine],
-      ["Baseline against itself", race && format.change(race.baseline?.score)],
+      ["Baseline against itself", race?.baseline?.score != null && format.change(race.baseline.score)],
       ["Other work", race && `At most ${format.percent(race.other_processor_share)} of the processors`],
       ["Trace", traceLink(platform, trace_id)],
     ]);

@@ -34,6 +34,10 @@ export function timeSaved(result) {
   ];
 }
 
+/** @type {(challenge: api.Challenge) => string} */
+const againstLeader = ({ leader_id, lower, upper }) =>
+  `${format.change(lower)} to ${format.change(upper)} against ${leader_id}`;
+
 /** @type {(rounds: api.Round[]) => Run[]} */
 export const runsIn = (rounds) =>
   rounds.flatMap((round) => round.race?.results.map((result) => ({ result, round })) ?? []);
@@ -63,7 +67,11 @@ export function resultsTable(runs, leader = "", entries = []) {
     h("small", {}, [byId.get(entry_id)?.title, byId.get(entry_id)?.submitter].filter(Boolean).join(" · ")),
   ];
   /** @type {(run: Run) => Content} */
-  const round = (run) => [linkTo("rounds", run.round.id), defends(run) && h("small", {}, "raced again, as leader")];
+  const round = (run) => [
+    linkTo("rounds", run.round.id),
+    defends(run) && h("small", {}, "raced again, as leader"),
+    run.result.challenge && h("small", {}, againstLeader(run.result.challenge)),
+  ];
   return [
     table("Results", runs, [
       { title: "Entry", kind: "wide", cell: name },
@@ -90,7 +98,7 @@ export function buildCard(title, build) {
   return card(
     title,
     facts([
-      ["Image", build.image && h("code", {}, build.image.digest)],
+      ["Image", build.image && [h("code", {}, build.image.digest), build.image.collected && " (collected)"]],
       ["Failure", build.failure],
     ]),
     log,
