@@ -5,23 +5,27 @@ let
   inherit (lib) mkOption types;
   settings = config.services.gauntlet;
   packages = flake.packages.${pkgs.stdenv.hostPlatform.system};
-  ports = { gateway = 7070; intake = 7071; quantizer = 7072; deployer = 7073; stress = 7074; ranking = 7075; };
+  ports = { gateway = 7070; intake = 7071; quantizer = 7072; deployer = 7073; stress = 7074; ranking = 7075; campaigns = 7076; builder = 7077; };
 
   host = service: if service == "gateway" then settings.gatewayHost else "127.0.0.1";
   address = service: "${host service}:${toString settings.ports.${service}}";
-  upstreams = lib.mapAttrs' (service: _: lib.nameValuePair "GAUNTLET_${lib.toUpper service}" (address service)) ports;
+  services = if settings.engineTrack then ports else removeAttrs ports [ "builder" "campaigns" ];
+  upstreams = lib.mapAttrs' (service: _: lib.nameValuePair "GAUNTLET_${lib.toUpper service}" (address service)) services;
   cuda = lib.makeLibraryPath (with pkgs.cudaPackages_12; [ cuda_nvrtc libcublas ]);
 
   unit =
     service:
     let
       usesGpu = settings.gpu && service == "deployer";
+      # Bubblewrap makes namespaces, and cannot mount /proc while any part of ours is hidden.
+      isConfined = !(settings.engineTrack && builtins.elem service [ "builder" "stress" ]);
     in
     {
       description = "Gauntlet's ${service}";
       wantedBy = [ "multi-user.target" ];
       # Services wait for one another by themselves.
       after = [ "network.target" ];
+      path = (import ./project.nix).toolsOf pkgs service;
       environment =
         upstreams
         // {
@@ -51,25 +55,25 @@ let
         CapabilityBoundingSet = "";
         LockPersonality = true;
         # NVIDIA's driver compiles code at run time.
-        MemoryDenyWriteExecute = !usesGpu;
+        MemoryDenyWriteExecute = isConfined && !usesGpu;
         NoNewPrivileges = true;
-        PrivateDevices = !usesGpu;
+        PrivateDevices = !(usesGpu || settings.gpu && !isConfined);
         PrivateTmp = true;
         ProtectControlGroups = true;
         ProtectHome = true;
-        ProtectHostname = true;
-        ProtectKernelLogs = true;
+        ProtectHostname = isConfined;
+        ProtectKernelLogs = isConfined;
         ProtectKernelModules = true;
-        ProtectKernelTunables = true;
+        ProtectKernelTunables = isConfined;
         ProtectProc = "invisible";
         ProtectSystem = "strict";
-        RestrictAddressFamilies = [ "AF_INET" "AF_INET6" "AF_UNIX" ];
-        RestrictNamespaces = true;
+        RestrictAddressFamilies = [ "AF_INET" "AF_INET6" "AF_UNIX" ] ++ (if isConfined then [ ] else [ "AF_NETLINK" ]);
+        RestrictNamespaces = isConfined;
         RestrictRealtime = true;
         RestrictSUIDSGID = true;
         SystemCallArchitectures = "native";
         SystemCallErrorNumber = "EPERM";
-        SystemCallFilter = [ "@system-service" "~@privileged" ];
+        SystemCallFilter = [ "@system-service" ] ++ (if isConfined then [ "~@privileged" ] else [ "@mount" "sethostname" ]);
       };
     };
 in
@@ -77,6 +81,7 @@ in
   options.services.gauntlet = {
     enable = lib.mkEnableOption "Gauntlet";
     gpu = lib.mkEnableOption "replicas on this machine's NVIDIA GPUs";
+    engineTrack = lib.mkEnableOption "the engine track, whose builder and racer run entrants' code in sandboxes";
     gatewayHost = mkOption {
       type = types.str;
       default = "127.0.0.1";
@@ -105,7 +110,7 @@ in
 
   config = lib.mkIf settings.enable {
     environment.systemPackages = [ packages.gauntlet ];
-    systemd.services = lib.mapAttrs' (service: _: lib.nameValuePair "gauntlet-${service}" (unit service)) ports;
+    systemd.services = lib.mapAttrs' (service: _: lib.nameValuePair "gauntlet-${service}" (unit service)) services;
     users.groups.gauntlet = { };
     users.users.gauntlet = {
       isSystemUser = true;

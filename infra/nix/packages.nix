@@ -47,17 +47,7 @@ let
       "GAUNTLET_DEVICE=cuda"
     ];
 
-  # What the engine track runs.
-  toolsOf =
-    service:
-    with pkgs;
-    {
-      builder = [ bubblewrap coreutils gitMinimal skopeo ];
-      campaigns = [ gitMinimal ];
-      stress = [ bubblewrap skopeo ];
-    }
-    .${service} or [ ];
-
+  toolsOf = project.toolsOf pkgs;
   ofService = service: [
     (lib.nameValuePair service (package "gauntlet-${service}"))
     (lib.nameValuePair "${service}-image" (image service service (toolsOf service) [ "PATH=/bin:${lib.makeBinPath (toolsOf service)}" ]))

@@ -22,4 +22,15 @@ in
 
   # The deployer's replicas are its own child processes.
   programsOf = service: [ "gauntlet-${service}" ] ++ (if service == "deployer" then [ "gauntlet-inference" ] else [ ]);
+
+  # What the engine track runs.
+  toolsOf =
+    pkgs: service:
+    with pkgs;
+    {
+      builder = [ bubblewrap coreutils gitMinimal skopeo ];
+      campaigns = [ gitMinimal ];
+      stress = [ bubblewrap skopeo ];
+    }
+    .${service} or [ ];
 }

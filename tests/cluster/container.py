@@ -16,6 +16,8 @@ from control_plane import ControlPlane, Json
 
 # What infra/nix/oci-image sets.
 IMAGE_ENVIRONMENT = {"HOME": "/data", "GAUNTLET_DATA": "/data", "GAUNTLET_LOG_FORMAT": "json"}
+# This machine's git, bubblewrap and skopeo stand in for those of the engine track's images.
+IMAGE_ENVIRONMENT["PATH"] = os.environ["PATH"]
 
 
 class Container:

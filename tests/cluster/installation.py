@@ -1,4 +1,4 @@
-"""The platform as infra/kubernetes installs it, with TLS, and what a test asks of it."""
+"""The platform as infra/kubernetes installs it, and what a test asks of it."""
 
 import http.client
 import json
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
-from cluster import ROOT, SERVICES, TINY
+from cluster import ROOT, TINY
 from control_plane import ControlPlane, Json, certify
 from node import COMPONENT, Node
 from servers import eventually
@@ -42,11 +42,11 @@ class Installation:
         self.secret |= {"GAUNTLET_SERVICE_TOKEN": secrets.token_hex(), "GAUNTLET_ADMIN_KEY": secrets.token_hex()}
         certify(folder, f"DNS:{TLS_NAME}")
 
-    def install(self) -> None:
+    def install(self, *components: str) -> None:
         self.plane.kubectl("apply", "-f", MANIFESTS / "base/namespace.yaml")
         self.put_secret("gauntlet", self.secret)
         self.put_secret("gauntlet-tls", {it: (self.folder / it).read_text() for it in ["tls.crt", "tls.key", "ca.crt"]})
-        self.apply("tls")
+        self.apply(*components)
 
     def put_secret(self, name: str, data: dict[str, str]) -> None:
         self.plane.request("POST", "secrets", {"metadata": {"name": name}, "stringData": data})
@@ -62,9 +62,10 @@ class Installation:
         }
         (self.folder / "kustomization.yaml").write_text(json.dumps(overlay))
         self.plane.kubectl("apply", "-k", self.folder)
-        for name in SERVICES:
+        services = [address.split(":")[0] for address in self.node.services]
+        for name in services:
             self.plane.kubectl("rollout", "status", f"deployment/{name}")
-        eventually("the old pods ended", lambda: all(len(self.pods(name)) == 2 for name in SERVICES))
+        eventually("the old pods ended", lambda: all(len(self.pods(name)) == 2 for name in services))
 
     def pods(self, component: str) -> list[Json]:
         return list(self.plane.request("GET", f"pods?labelSelector={COMPONENT}%3D{component}")["items"])

@@ -44,7 +44,7 @@ def installed(tmp_path_factory, endpoint, shared_servers):
     ):
         settings = shared_servers.settings() | {"GAUNTLET_ENDPOINT_HOSTS": endpoint.host}
         installed = Installation(plane, node, folder / "overlay", settings)
-        installed.install()
+        installed.install("tls")
         installed.put_secret("gauntlet-endpoint-keys", {f"{endpoint.host.replace(':', '_')}.ours": ENDPOINT_KEY})
         yield installed
 

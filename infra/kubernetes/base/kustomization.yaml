@@ -16,6 +16,8 @@ resources:
   - quantizer.yaml
   - ranking.yaml
   - stress.yaml
+components:
+  - patches
 
 configMapGenerator:
   - name: settings
@@ -27,18 +29,3 @@ configMapGenerator:
       - GAUNTLET_STRESS=stress:7070
       - GAUNTLET_JOB_DEPLOYER=deployer:7070
       - GAUNTLET_KUBERNETES=true
-
-# Each pod gets only those keys of the Secret that it needs.
-patches:
-  - path: patches/service.yaml
-    target: {kind: Deployment}
-  - path: patches/records.yaml
-    target: {kind: Deployment, name: deployer|gateway|intake|ranking}
-  - path: patches/bucket.yaml
-    target: {kind: Deployment, name: deployer|quantizer}
-  - path: patches/hub.yaml
-    target: {kind: Deployment, name: intake|quantizer|ranking|stress}
-  - path: patches/worker.yaml
-    target: {kind: PodTemplate}
-  - path: patches/worker-bucket.yaml
-    target: {kind: PodTemplate, name: gauntlet-replica|gauntlet-vllm-replica|gauntlet-quantize-job}

@@ -5,6 +5,7 @@ namespace: gauntlet
 resources:
   - ../base
 components:
+  # - ../engine-track
   - ../tls
   - ../gpu
 
@@ -14,8 +15,11 @@ configMapGenerator:
     literals:
       - GAUNTLET_ARTIFACTS=s3://my-bucket/gauntlet
       - AWS_REGION=us-east-1
+      # - GAUNTLET_REGISTRY=registry.example.com/engines
 
 images:
+  - {name: gauntlet-builder, newName: registry.example.com/gauntlet-builder, newTag: 0.1.0}
+  - {name: gauntlet-campaigns, newName: registry.example.com/gauntlet-campaigns, newTag: 0.1.0}
   - {name: gauntlet-deployer, newName: registry.example.com/gauntlet-deployer, newTag: 0.1.0}
   - {name: gauntlet-gateway, newName: registry.example.com/gauntlet-gateway, newTag: 0.1.0}
   - {name: gauntlet-inference, newName: registry.example.com/gauntlet-inference, newTag: 0.1.0}
