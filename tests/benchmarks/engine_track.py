@@ -14,7 +14,8 @@ import time
 from pathlib import Path
 from typing import Any
 
-from cluster import BINARIES, ROOT, WITH_ENGINE_TRACK, Cluster, eventually
+from cluster import BINARIES, ROOT, WITH_ENGINE_TRACK, Cluster
+from servers import eventually
 
 WORKER, MODELS = "libs/engine/core/src/worker.rs", "libs/engine/core/src/models"
 STEP = "let over = self.step(&mut batch)?;"
