@@ -106,7 +106,8 @@ async fn text_is_for_owners_and_admins_and_an_admin_voids_and_erases() {
     troupe.text(&["voters", "void", "--key", "shop", "--user", "kept"]).await;
     assert_eq!(troupe.json(&["voters", "restore", "--key", "shop"]).await["num_battles"], 2);
     assert_eq!(troupe.json(&["voters", "restore", "--key", "shop", "--user", "kept"]).await["num_battles"], 1);
-    assert!(fail(&mut troupe.command(&["voters", "erase", "--key", "shop", "--user", ""])).await.contains("--user"));
+    let unset = troupe.command(&["voters", "erase", "--key", "shop", "--user", ""]).output().await.unwrap();
+    assert_eq!(unset.status.code(), Some(2));
     assert!(fail(&mut troupe.command(&["voters", "erase"])).await.contains("user: "));
     assert_eq!(troupe.json(&["voters", "erase", "--user", "Secret-Sam"]).await["num_battles"], 3);
     troupe.server.post(&keys[0], "/v1/feedback", json!({"reply_id": open["id"], "choice": "tie"})).await;

@@ -19,8 +19,7 @@ pub use warden::run_if_warden;
 
 const BWRAP: &str = "bwrap";
 /// Compilers are reached through `alternatives`, and their libraries through the linker's cache.
-const SYSTEM: [&str; 8] =
-    ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/nix/store", "/etc/alternatives", "/etc/ld.so.cache"];
+const SYSTEM: [&str; 7] = ["/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache"];
 /// Engines size their threads and kernels by these.
 const TOPOLOGY: [&str; 2] = ["/sys/devices/system/cpu", "/sys/devices/system/node"];
 const FOR_THE_NETWORK: [&str; 5] =
