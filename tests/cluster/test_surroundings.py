@@ -87,6 +87,9 @@ def test_a_platform_is_not_healthy_while_its_disk_is_full(cluster):
             return error.code, status
 
     assert health() == (200, "SERVING")
+    # The gateway answers before the other services have made their databases, and they cannot on a full disk.
+    for call in ["DeployerService/ListDeployments", "CampaignService/ListCampaigns", "RankingService/GetLeaderboard"]:
+        cluster.call(call)
     (cluster.folder / "fill").touch()
     eventually("it was not healthy", lambda: health() == (503, "NOT_SERVING"))
     (cluster.folder / "free").touch()

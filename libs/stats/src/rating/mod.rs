@@ -139,7 +139,8 @@ pub fn rate_around<const N: usize>(poll: &Poll, references: [&[usize]; N]) -> [R
             for (&entry, &rank) in members.iter().zip(ranks) {
                 let (record, evidence) = results[entry];
                 let is_anchor = gaps[entry].variance < f64::EPSILON.sqrt();
-                let variance = gaps[entry].variance.max(if is_anchor { 0.0 } else { least_variance(&evidence) });
+                let has_floor = !is_anchor && record.ties == record.battles();
+                let variance = gaps[entry].variance.max(if has_floor { least_variance(&evidence) } else { 0.0 });
                 let bound = |errors: f64| gaps[entry].estimate + errors * variance.sqrt();
                 let [lower, rating, upper] = [-Z_95, 0.0, Z_95].map(|errors| CENTRE + bound(errors) * POINTS_PER_UNIT);
                 rated[entry] = Some(Rating { rating, lower, upper, rank, group, record, evidence });
