@@ -75,7 +75,7 @@ async fn obstacle(
             return Ok(Some((Remove, format!("its safety score of {score:.3} is under the floor of {floor}"))));
         }
         (Some(_), None) => return Ok(Some((Wait, "a safety score".into()))),
-        _ if shared.ledger.read(HUMAN_BOARD, |board| board.reliability(id).is_paused(now_millis())) => {
+        _ if shared.ledger.read(HUMAN_BOARD, |board| board.reliability.is_paused(id, now_millis())) => {
             return Ok(Some((Remove, "it keeps failing in people's battles".into())));
         }
         _ => {}

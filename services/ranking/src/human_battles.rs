@@ -150,7 +150,7 @@ impl HumanBattles {
         entries.retain(|entry| !cooldown_ends.contains_key(&entry.id));
         self.shared
             .ledger
-            .read(HUMAN_BOARD, |board| entries.retain(|entry| !board.reliability(&entry.id).is_paused(now_millis())));
+            .read(HUMAN_BOARD, |board| entries.retain(|entry| !board.reliability.is_paused(&entry.id, now_millis())));
         let worse = self.shared.screen.found_worse(&self.shared.ledger, &entries);
         entries.retain(|entry| !worse.contains(&entry.id));
         let ratings = self

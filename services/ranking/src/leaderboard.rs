@@ -83,14 +83,14 @@ impl<'a> Table<'a> {
     /// Returns the fields of a row that come from battles. [`crate::description`] fills in the rest.
     pub fn standing(&self, index: usize, now: i64) -> Option<Standing> {
         let &Row { id, entry, rating } = self.rows.get(index)?;
-        let (reliability, next) = (self.board.reliability(id), self.rows.get(index + 1));
+        let (reliability, next) = (self.board.reliability.of(id), self.rows.get(index + 1));
         let with_next = self.board.tally.entry(id).zip(next.and_then(|next| self.board.tally.entry(next.id)));
         let row = Standing {
             submission_id: id.into(),
             status: entry.status.into(),
             num_failures: reliability.failures,
             failure_rate: Proportion::of(reliability.failures.into(), reliability.attempts).map(|it| it.share),
-            paused: reliability.is_paused(now),
+            paused: self.board.reliability.is_paused(id, now),
             num_left_out: reliability.left_out,
             num_battles_pending: self
                 .board
@@ -224,7 +224,7 @@ mod tests {
 
     fn rows(board: &Board, entries: Vec<Submission>, filter: StandingFilter) -> Vec<Standing> {
         let ratings = rate(&board.tally.poll(), None);
-        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
+        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), Box::new(it.into()))).collect();
         let table = Table::new(board, &ratings, &entries, &filter);
         (0..).map_while(|index| table.standing(index, 0)).collect()
     }
@@ -295,7 +295,7 @@ mod tests {
         let (board, mut entries) = (board(&[("b", "a", 9, 1)]), entries(&["a", "b", "unrated", "unmeasured"]));
         entries[3].latency_profile = None;
         let ratings = rate(&board.tally.poll(), None);
-        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), it.into())).collect();
+        let entries = entries.into_iter().map(|it| (it.id.as_str().into(), Box::new(it.into()))).collect();
         for (order, ascending, expected) in [
             (StandingOrder::Unspecified, false, ["b", "a", "unrated", "unmeasured"]),
             (StandingOrder::Unspecified, true, ["a", "b", "unrated", "unmeasured"]),

@@ -6,61 +6,26 @@ use std::sync::{Arc, PoisonError, RwLock};
 use fixedbitset::FixedBitSet;
 use gauntlet_proto::{COMBINED_BOARD, HUMAN_BOARD};
 use gauntlet_requests::sampled::Sampled;
-use gauntlet_stats::{Meeting, Tally, Voter};
+use gauntlet_stats::{Meeting, Tally};
 use sea_orm::DbErr;
 use tokio::sync::Mutex;
 use tonic::Status;
 
 use crate::head_to_head::HeadToHead;
+use crate::reliability::Reliabilities;
 use crate::store::{Log, Store, Summary, Voids, unavailable};
-
-const FAILURES_BEFORE_PAUSE: usize = 5;
-const PAUSE_MILLIS: i64 = 10 * 60 * 1000;
-
-/// How often an entry's battles failed or were left out of the ratings.
-#[derive(Clone, Copy, Default)]
-pub struct Reliability {
-    pub attempts: u32,
-    pub failures: u32,
-    pub left_out: u32,
-    /// Whether any of its battles used stored answers.
-    pub has_answered: bool,
-    failures_in_a_row: usize,
-    /// Whose battles those were. A voter counts once, or one with a prompt that breaks an entry could keep it paused.
-    failed_for: [Option<Voter>; FAILURES_BEFORE_PAUSE],
-    last_failed_at: i64,
-}
-
-impl Reliability {
-    /// When a pause ends, one more failure starts the next.
-    pub fn is_paused(&self, now: i64) -> bool {
-        self.failures_in_a_row >= FAILURES_BEFORE_PAUSE && now < self.last_failed_at + PAUSE_MILLIS
-    }
-
-    fn count_failure(&mut self, battle: &Summary) {
-        let voter = battle.voter();
-        if voter.is_none() || !self.failed_for.contains(&voter) {
-            self.failed_for[self.failures_in_a_row % FAILURES_BEFORE_PAUSE] = voter;
-            (self.failures_in_a_row, self.last_failed_at) = (self.failures_in_a_row + 1, battle.created_at);
-        }
-    }
-}
 
 #[derive(Default)]
 pub struct Board {
     /// The votes that count for the ratings.
     pub tally: Tally,
     pub head_to_head: HeadToHead,
-    reliability: HashMap<Box<str>, Reliability>,
+    pub reliability: Reliabilities,
     /// The voters whose votes it leaves out.
     pub voids: Arc<Voids>,
 }
 
 impl Board {
-    pub fn reliability(&self, id: &str) -> Reliability {
-        self.reliability.get(id).copied().unwrap_or_default()
-    }
-
     /// Returns the battles between each two of `ids` that have met, from both sides.
     pub fn meetings_among(&self, ids: &[&str]) -> HashMap<[&str; 2], Meeting> {
         let entries = FixedBitSet::from_iter(ids.iter().filter_map(|id| self.tally.entry(id)));
@@ -71,35 +36,10 @@ impl Board {
 
     fn count(&mut self, log: Log, battle: &Summary) {
         if log != Log::HumanVotes && !self.voids.cover(&battle.voter_key, &battle.voter_user) {
-            self.count_attempt(battle);
+            self.reliability.count_attempt(battle);
         }
         if log != Log::HumanBattles {
             self.count_vote(battle);
-        }
-    }
-
-    fn update_reliability(&mut self, id: &str, change: impl FnOnce(&mut Reliability)) {
-        match self.reliability.get_mut(id) {
-            Some(reliability) => change(reliability),
-            None => change(self.reliability.entry(id.into()).or_default()),
-        }
-    }
-
-    fn count_attempt(&mut self, battle: &Summary) {
-        // Only people wait for a reply, so only their board pauses an entry. A conversation that breaks both sides is
-        // excused: it says little about either, and an attacker could send it to pause every entry.
-        let is_excused = !battle.judge.is_empty() || battle.left_out || battle.left_failed && battle.right_failed;
-        for (id, failed) in [(&battle.left_id, battle.left_failed), (&battle.right_id, battle.right_failed)] {
-            self.update_reliability(id, |reliability| {
-                reliability.attempts += 1;
-                reliability.failures += u32::from(failed);
-                reliability.has_answered |= !battle.conversation_id.is_empty();
-                if !failed {
-                    (reliability.failures_in_a_row, reliability.failed_for) = Default::default();
-                } else if !is_excused {
-                    reliability.count_failure(battle);
-                }
-            });
         }
     }
 
@@ -110,9 +50,7 @@ impl Board {
             self.tally.enter(battle.sides());
         }
         if battle.left_out || self.voids.cover(&battle.voter_key, &battle.voter_user) {
-            for id in [&battle.left_id, &battle.right_id] {
-                self.update_reliability(id, |reliability| reliability.left_out += 1);
-            }
+            self.reliability.count_left_out(battle);
         } else {
             let entries = self.tally.add(battle.sides(), winner, battle.voter());
             self.tally.note_reuse(entries, battle.flags().is_reused);

@@ -18,6 +18,7 @@ mod ledger;
 mod listing;
 mod matchmaking;
 mod opinions;
+mod reliability;
 mod replay;
 mod retirement;
 mod roster;

@@ -161,7 +161,7 @@ fn members(entries: &Entries, board: &Board, rating: impl Fn(&str) -> Option<f64
     all.sort_by_key(|(_, entry)| entry.created);
     let mut members = Vec::new();
     for (id, entry) in all {
-        let (reliability, is_live) = (board.reliability(id), entry.status == SubmissionStatus::Deployed);
+        let (reliability, is_live) = (board.reliability.of(id), entry.status == SubmissionStatus::Deployed);
         let is_from_an_earlier_release = reliability.attempts > 0 && !reliability.has_answered;
         members.push(Member { id: Arc::from(&**id), is_live, is_leader: is_leader(id), is_from_an_earlier_release });
     }
@@ -203,7 +203,8 @@ mod tests {
     fn members_with(statuses: &[SubmissionStatus]) -> Vec<Member> {
         let entry = |(&status, seconds): (&SubmissionStatus, i64)| {
             let create_time = Some(Timestamp { seconds, nanos: 0 });
-            (seconds.to_string().into(), Submission { status: status.into(), create_time, ..Default::default() }.into())
+            let submission = Submission { status: status.into(), create_time, ..Default::default() };
+            (seconds.to_string().into(), Box::new(submission.into()))
         };
         members(&statuses.iter().zip(0..).map(entry).collect(), &Board::default(), |id| Some(-id.parse::<f64>().ok()?))
     }

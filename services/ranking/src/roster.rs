@@ -48,8 +48,8 @@ impl From<Submission> for Entry {
     }
 }
 
-/// The key is the submission's id.
-pub type Entries = BTreeMap<Box<str>, Entry>;
+/// The key is the submission's id. Entries are boxed, since up to half of a tree's slots are empty.
+pub type Entries = BTreeMap<Box<str>, Box<Entry>>;
 
 pub struct Roster {
     intake: Intake,
@@ -67,7 +67,7 @@ impl Roster {
         let mut cursor = self.cursor.lock().await;
         loop {
             let changes = self.intake.clone().list_changes(ListChangesRequest { cursor: *cursor }).await?.into_inner();
-            let entries = changes.submissions.into_iter().map(|it| (it.id.as_str().into(), it.into()));
+            let entries = changes.submissions.into_iter().map(|it| (it.id.as_str().into(), Box::new(it.into())));
             self.entries.write().unwrap_or_else(PoisonError::into_inner).extend(entries);
             *cursor = changes.cursor;
             if !changes.more {
@@ -84,7 +84,7 @@ impl Roster {
     /// Returns the pending and live submissions, oldest first.
     pub fn active(&self) -> Vec<Arc<Submission>> {
         let dated = |entry: &Entry| entry.active.as_ref().map(|submission| (entry.created, submission.clone()));
-        let mut active = self.read(|entries| Vec::from_iter(entries.values().filter_map(dated)));
+        let mut active = self.read(|entries| Vec::from_iter(entries.values().filter_map(|entry| dated(entry))));
         active.sort_by_key(|(created, _)| *created);
         active.into_iter().map(|(_, submission)| submission).collect()
     }

@@ -213,7 +213,7 @@ async fn a_lapsed_battle_loses_its_text_and_still_counts(location: Location) {
     assert_eq!(ballot_box.cast(vote(1), None).await.unwrap_err().code(), tonic::Code::NotFound);
     let ledger = Ledger::new(store, &[]);
     assert_eq!(counted(&ledger).await, 1);
-    let reliability = ledger.read(HUMAN_BOARD, |board| board.reliability("a"));
+    let reliability = ledger.read(HUMAN_BOARD, |board| board.reliability.of("a"));
     assert_eq!((reliability.attempts as usize, reliability.failures), (open.len(), 0));
 }
 
