@@ -45,6 +45,8 @@ async fn what_the_judge_finds_worse_reaches_nobody_and_what_people_prefer_is_pro
     }
     let name = troupe.json(&["names", "chat"]).await;
     assert_eq!([&name["champion"], &name["comparisons"][0]["outcome"]], ["entry-good_v1", "better"]);
+    let row = troupe.text(&["challenge", "chat"]).await;
+    assert!(row.split_whitespace().any(|cell| cell == "16"), "{row}");
     troupe.text(&["challenge", "chat", "--auto-promote"]).await;
     let name = serving(&troupe, &[]).await;
     assert_eq!([&name["champion"], &name["previous"]], ["entry-goodish_v1", "entry-good_v1"]);
@@ -141,4 +143,5 @@ async fn a_challenger_with_no_safety_score_waits_and_bad_requests_are_refused_by
         assert_eq!(troupe.server.post("", "/v1/feedback", body).await.1["error"]["param"], field);
     }
     assert!(fail(&mut troupe.command(&["challenge", "chat", "entry-old_v1"])).await.contains("champion"));
+    assert!(fail(&mut troupe.command(&["challenge", "chat", "--remove", "entry-new_v2"])).await.contains("remove: "));
 }

@@ -59,7 +59,7 @@ fn change_champion(name: &mut StableName, rollback: bool, cause: String) {
 pub fn update_challengers(name: &mut StableName, request: &UpdateChallengersRequest) -> Result<(), Invalid> {
     let (before, mut changes) = (name.clone(), Vec::new());
     for id in &request.remove {
-        changes.extend(take_out(name, id));
+        changes.push(take_out(name, id).ok_or_else(|| Invalid(format!("remove: {id:.100} is not a challenger")))?);
     }
     for id in &request.add {
         if *id == name.champion {

@@ -3,6 +3,7 @@ import json
 import pytest
 import tiny
 from playwright.sync_api import expect
+from servers import eventually
 
 USER = "<b>ann</b> & co"
 
@@ -25,9 +26,10 @@ def test_a_name_is_made_challenged_voted_on_promoted_and_rolled_back(up, console
     with console.refused(400):
         console.press("Save")
         expect(console.field("Challengers' share")).to_have_attribute("aria-invalid", "true")
-    console.field("Challengers' share").fill("1")
+    console.field("Challengers' share").fill("100 %")
     console.press("Save")
-    console.shows("100%")
+    eventually("it was saved", lambda: up.gauntlet("names", "chat")["challenger_share"] == 1)
+    expect(console.page.locator(".tiles")).to_contain_text("100%")
     reply = up.call("InferenceService/Chat", submission_id="chat", chat_history=tiny.HELLO, user="bob")
     up.call("SignalService/ReportSignal", reply_id=reply["replyId"], signal="SIGNAL_THUMB_UP")
 

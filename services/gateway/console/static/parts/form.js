@@ -44,7 +44,8 @@ export const fieldGrid = (...fields) => h("div", { class: "fields" }, fields);
 
 /**
  * Parses a number, or gives null if blank. A comma is a decimal point, unless it could be a thousands separator.
- * @type {(control: Control, problems: string[]) => number | null} What cannot be read is added to `problems`
+ * What cannot be read is added to `problems`.
+ * @type {(control: Pick<Control, "name" | "value" | "inputMode">, problems: string[]) => number | null}
  */
 export function numberIn({ name, value, inputMode }, problems) {
   const text = value.trim();
@@ -53,6 +54,15 @@ export function numberIn({ name, value, inputMode }, problems) {
   if (isWhole ? /^\d{0,9}$/.test(text) : Number.isFinite(number)) return text ? number : null;
   problems.push(`${name}: must be ${isWhole ? "a whole number of up to 9 digits" : "a plain number, such as 0.7"}`);
   return null;
+}
+
+/**
+ * As `numberIn`, and also reads a percentage.
+ * @type {(control: Control, problems: string[]) => number | null}
+ */
+export function shareIn({ name, value, inputMode }, problems) {
+  const number = numberIn({ name, value: value.replace(/%\s*$/, ""), inputMode }, problems);
+  return number !== null && value.includes("%") ? number / 100 : number;
 }
 
 /**

@@ -5,7 +5,7 @@ import { h } from "../lib/dom.js";
 import { button, card, columns } from "./basics.js";
 import { announcedDraft } from "./drafts.js";
 import { Errors, refusal } from "./errors.js";
-import { field, fieldGrid, form, input, numberIn, select } from "./form.js";
+import { field, fieldGrid, form, input, numberIn, select, shareIn } from "./form.js";
 
 /** @type {(platform: api.PlatformInfo) => string} */
 export const causeOf = (platform) => `${platform.caller?.name}, in the console`;
@@ -45,7 +45,7 @@ export async function changeForms(name, platform, refresh) {
   const save = async () => {
     /** @type {string[]} */
     const problems = [];
-    const [challenger_share, challenger_deadline_seconds] = [share, deadline].map((it) => numberIn(it, problems));
+    const [challenger_share, challenger_deadline_seconds] = [shareIn(share, problems), numberIn(deadline, problems)];
     if (problems.length) throw refusal(problems);
     const policy = { challenger_share, challenger_deadline_seconds, auto_promote: isAutomatic.checked };
     await call("IntakeService/UpdateChallengers", { id, ...policy, cause });
@@ -60,7 +60,7 @@ export async function changeForms(name, platform, refresh) {
     card(
       "Policy",
       fieldGrid(
-        field("Challengers' share", share, "From 0 to 1."),
+        field("Challengers' share", share, "From 0 to 1, or from 0% to 100%."),
         field("Deadline, s", deadline, "Then the champion answers."),
       ),
       field("Promote a challenger that people prefer", isAutomatic),
