@@ -6,26 +6,28 @@ use crate::mean;
 
 /// Half the width of Welch's 95% interval for the difference of two means. Each side needs at least two values.
 pub fn margin_of_difference(first: &[f64], second: &[f64]) -> Option<f64> {
-    let variance_of_mean = |values: &[f64]| {
-        let (centre, freedom) = (mean(values)?, values.len() as f64 - 1.0);
-        let squares: f64 = values.iter().map(|value| (value - centre).powi(2)).sum();
-        (freedom > 0.0).then(|| (squares / freedom / values.len() as f64, freedom))
-    };
     let ((a, a_freedom), (b, b_freedom)) = (variance_of_mean(first)?, variance_of_mean(second)?);
     if a + b == 0.0 {
         return Some(0.0);
     }
-    let freedom = (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom);
-    let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(0.975);
-    Some(t * (a + b).sqrt())
+    margin(a + b, (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom), 0.05)
 }
 
 /// Half the width of Student's interval for the mean of at least two values, which misses it with probability `risk`.
 pub(crate) fn margin_of_mean(values: &[f64], risk: f64) -> Option<f64> {
+    let (variance, freedom) = variance_of_mean(values)?;
+    margin(variance, freedom, risk)
+}
+
+/// Also returns the degrees of freedom.
+fn variance_of_mean(values: &[f64]) -> Option<(f64, f64)> {
     let (centre, freedom) = (mean(values)?, values.len() as f64 - 1.0);
-    let t = StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - risk / 2.0);
     let squares: f64 = values.iter().map(|value| (value - centre).powi(2)).sum();
-    Some(t * (squares / freedom / values.len() as f64).sqrt())
+    (freedom > 0.0).then(|| (squares / freedom / values.len() as f64, freedom))
+}
+
+fn margin(variance: f64, freedom: f64, risk: f64) -> Option<f64> {
+    Some(StudentsT::new(0.0, 1.0, freedom).ok()?.inverse_cdf(1.0 - risk / 2.0) * variance.sqrt())
 }
 
 /// A least-squares line, updated one point at a time.

@@ -2,7 +2,6 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
-use gauntlet_spine::client::Channel;
 
 /// Builds patches to an engine in a sandbox
 #[derive(Parser)]
@@ -20,12 +19,8 @@ struct Args {
     images: gauntlet_image::Args,
     #[command(flatten)]
     folders: gauntlet_hub::FolderArgs,
-    /// Have the deployer at this address run each build as a Kubernetes Job
-    #[arg(long, env = "GAUNTLET_JOB_DEPLOYER", value_name = "ADDR")]
-    job_deployer: Option<String>,
-    /// Build in this process, whatever --job-deployer says. The deployer passes this to a Job's pod
-    #[arg(long)]
-    in_job: bool,
+    #[command(flatten)]
+    jobs: gauntlet_spine::jobs::JobArgs,
 }
 
 fn main() -> ExitCode {
@@ -36,9 +31,8 @@ fn main() -> ExitCode {
     gauntlet_spine::process::service("builder", async |shutdown| {
         args.folders.confine()?;
         gauntlet_spine::disk::watch(&args.data);
-        let jobs = args.job_deployer.filter(|_| !args.in_job).map(|address| Channel::new(&address)).transpose()?;
         let (artifacts, images) = (args.artifacts.open(&args.data)?, args.images.open(&args.data)?);
-        let server = gauntlet_builder::server(&args.data, &artifacts, images, jobs)?;
+        let server = gauntlet_builder::server(&args.data, &artifacts, images, args.jobs.deployer()?)?;
         server.serve(args.listen.bind().await?, shutdown).await
     })
 }

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gauntlet_sandbox::Usage;
 use procfs::process::Process;
 use procfs::{CpuInfo, Current, CurrentSI, KernelStats, Meminfo};
 
@@ -51,13 +52,8 @@ impl CpuTicks {
 
     /// As [`Self::now`], for a process together with all that it has started, such as an external engine.
     pub fn of_tree(process_id: u32) -> Option<Self> {
-        let all =
-            Vec::from_iter(procfs::process::all_processes().ok()?.filter_map(|process| process.ok()?.stat().ok()));
-        let (mut unvisited, mut own) = (vec![all.iter().find(|it| it.pid == process_id as i32)?], 0);
-        while let Some(process) = unvisited.pop() {
-            own += process.utime + process.stime + (process.cutime + process.cstime).unsigned_abs();
-            unvisited.extend(all.iter().filter(|child| child.ppid == process.pid));
-        }
+        let root = Process::new(process_id as i32).ok()?.stat().ok()?;
+        let own = root.utime + root.stime + (root.cutime + root.cstime) as u64 + Usage::of_family(process_id).ticks;
         Some(Self::of(&KernelStats::current().ok()?, own))
     }
 

@@ -23,12 +23,8 @@ struct Args {
     data: Option<std::path::PathBuf>,
     #[command(flatten)]
     images: gauntlet_image::Args,
-    /// Have the deployer at this address run each race as a Kubernetes Job
-    #[arg(long, env = "GAUNTLET_JOB_DEPLOYER", value_name = "ADDR")]
-    job_deployer: Option<String>,
-    /// Race in this process, whatever --job-deployer says. The deployer passes this to a Job's pod
-    #[arg(long)]
-    in_job: bool,
+    #[command(flatten)]
+    jobs: gauntlet_spine::jobs::JobArgs,
 }
 
 fn main() -> ExitCode {
@@ -38,8 +34,8 @@ fn main() -> ExitCode {
     let args = Args::parse();
     gauntlet_spine::process::service("stress", async |shutdown| {
         args.folders.confine()?;
-        let racer = match args.job_deployer.filter(|_| !args.in_job) {
-            Some(deployer) => Some(Racer::Jobs(Channel::new(&deployer)?)),
+        let racer = match args.jobs.deployer()? {
+            Some(deployer) => Some(Racer::Jobs(deployer)),
             None => args.data.map(|data| args.images.open(&data)).transpose()?.map(Racer::Here),
         };
         gauntlet_stress::server(&args.config, &Channel::new(&args.deployer)?, racer)

@@ -9,6 +9,7 @@ pub mod deployment_id;
 pub mod disk;
 pub mod hardware;
 mod http_error;
+pub mod jobs;
 mod layers;
 pub mod memory;
 pub mod metrics;
