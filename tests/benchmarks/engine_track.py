@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--gain-rounds", type=int, default=10)
     parser.add_argument("--nothing-rounds", type=int, default=20)
     parser.add_argument("--output-rounds", type=int, default=1)
+    parser.add_argument("--duel-seconds", type=int, help="for the gain and for no change alike")
     args = parser.parse_args()
     (folder := args.data.resolve()).mkdir(parents=True, exist_ok=True)
     if not (folder / "campaign.toml").exists():
@@ -104,6 +105,7 @@ def main() -> None:
             race(
                 cluster, request | {"campaign": campaign["spec"] | {"duelSeconds": 0}}, {it: images[it] for it in names}
             )
+        request["campaign"] |= {"duelSeconds": args.duel_seconds}
         for name, rounds in [("gain", args.gain_rounds), ("nothing", args.nothing_rounds)]:
             results = [it for _ in range(rounds) for it in race(cluster, request, {name: images[name]})]
             gains = sum(not it["disqualified"] and it["lower"] > 0 for it in results)

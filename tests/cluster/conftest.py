@@ -1,3 +1,4 @@
+import socket
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -29,3 +30,13 @@ def cluster(tmp_path: Path) -> Iterator[Cluster]:
 def replicated(tmp_path: Path, servers: Servers) -> Iterator[Cluster]:
     with Cluster.replicated(tmp_path, servers.settings()) as cluster:
         yield cluster
+
+
+@pytest.fixture
+def own_server() -> Iterator[tuple[str, int]]:
+    """The address of a socket that nothing may connect to."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        yield server.getsockname()
+        with pytest.raises(BlockingIOError):
+            server.accept()

@@ -1,17 +1,17 @@
-import base64
+"""Races on the engine track, which need a quiet machine."""
+
 import hashlib
+import json
 import os
-import socket
 import subprocess
 from pathlib import Path
 
 import pytest
-from arena import FASTER, GENERATOR, Arena
-from cluster import BINARIES, ROOT, SERVICES, TINY, WITH_ENGINE_TRACK, Cluster, eventually
+from arena import FASTER, Arena
+from cluster import BINARIES, ROOT, TINY, WITH_ENGINE_TRACK, Cluster, eventually
 
 pytestmark = pytest.mark.alone
 STEP = "letter = after(letter, dice.choice(STEPS))"
-PRINT = "print([1, 2, 3, 23])"
 
 
 @pytest.fixture
@@ -20,109 +20,10 @@ def arena(tmp_path):
         yield Arena(cluster)
 
 
-@pytest.fixture
-def own_server():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        server.setblocking(False)
-        yield server.getsockname()
-        with pytest.raises(BlockingIOError):
-            server.accept()
-
-
-def rejection(entry):
-    assert entry["status"] == "rejected", entry
-    return next(stage["name"] for stage in entry["timeline"] if stage["state"] == "failed"), entry["cause"]
-
-
 def sandboxes(arena):
     commands = [Path(f"/proc/{name}/cmdline") for name in os.listdir("/proc") if name.isdigit()]
     found = subprocess.run(["cat", *commands], capture_output=True).stdout
     return found.count(b"--ro-bind\0" + str(ROOT / "tests/data/tiny/llama-3/config.json").encode())
-
-
-def test_each_gate_rejects_with_its_reason(arena):
-    arena.open()
-    cluster, engine = arena.cluster, arena.repository / "engine"
-    first = arena.submit(arena.patch("first", FASTER))
-    assert first["status"] == "queued"
-
-    def check(patch, stage, cause):
-        found = rejection(arena.submit(patch))
-        assert found[0] == stage and cause in found[1], found
-
-    copy = arena.patch(
-        "copy", (FASTER[0], "# All mine.\n\n        due+=WORK_SECONDS  # Yes."), ("import sys", "import sys # Mine.")
-    )
-    check(copy, "verified", "a copy of letters_e1")
-    (engine / "large.py").write_text("# padding\n" * 600_000)
-    check(arena.patch("large"), "fetched", "the limit is 5 MiB")
-    (stale := arena.patch("stale", ("0.003", "0.002"))).write_text(stale.read_text().replace("0.003", "0.004"))
-    check(stale, "applied", "patch does not apply")
-    stale.write_bytes(arena.patch("windows", ("0.003", "0.005")).read_bytes().replace(b"\n", b"\r\n"))
-    check(stale, "applied", "CRLF")
-    stale.write_text("no patch at all\n")
-    check(stale, "applied", "No valid patches")
-    (engine / "test_speed.py").write_text("pass\n")
-    check(arena.patch("test"), "surface_ok", "which is a test")
-    (engine / "link").symlink_to("steps.py")
-    check(arena.patch("link"), "surface_ok", "which is a link")
-    (engine / "blob").write_bytes(b"\0\1")
-    check(arena.patch("blob"), "surface_ok", "which is a binary file")
-    (arena.repository / "README").write_text("hello\n")
-    check(arena.patch("other"), "surface_ok", "allowed_paths")
-    stale.write_text("--- /dev/null\n+++ b/engine/../../escaped\n@@ -0,0 +1 @@\n+out\n")
-    check(stale, "surface_ok", "outside the repository")
-    assert not list(cluster.folder.rglob("escaped"))
-
-    made = cluster.call("CampaignService/CommitEntry", campaign="letters", sha256=hashlib.sha256(b"a").hexdigest())[
-        "id"
-    ]
-    cluster.call("CampaignService/UploadPatch", id=made, content=base64.b64encode(b"b").decode())
-    stage, cause = rejection(cluster.gauntlet("campaign", "show", made, "--watch"))
-    assert stage == "verified" and "was committed" in cause
-
-    original = arena.patch("original", ("0.003", "0.0025"))
-    cluster.gauntlet("campaign", "submit", "letters", original, "--commit-only")
-    between = arena.submit(arena.patch("between", ("0.003", "0.0025  # Mine.")))
-    assert [between["status"], arena.submit(original)["status"]] == ["queued"] * 2
-    assert "a copy of" in rejection(arena.entry(between["id"]))[1]
-
-    late = arena.patch("late", ("0.003", "0.001"))
-    cluster.gauntlet("campaign", "submit", "letters", late, "--commit-only")
-    cluster.gauntlet("campaign", "close", "letters")
-    check(late, "verified", "the campaign is closed")
-    assert cluster.gauntlet("campaign", "show", first["id"], "--watch")["status"] == "scored"
-
-
-def test_a_build_is_held_to_its_caps_and_reaches_nothing(arena, own_server):
-    arena.cluster.environment["PLATFORM_SECRET"] = "pineapple"
-    arena.open()
-    (secret := arena.cluster.folder / "secret").write_text("pineapple")
-    look = "import glob, sys; sys.exit(str([open(file).read() for file in glob.glob('/proc/*/environ')]))"
-    for name, (code, cause, logged) in {
-        "broken": ("print(", "exit status: 1", "SyntaxError"),
-        "endless": ("while True: __import__('time').sleep(1)", "within 10 s", ""),
-        "network": (f"__import__('socket').create_connection({own_server})", "exit status", "ConnectionRefusedError"),
-        "reads": (f"print(open('{secret}').read())", "exit status", "FileNotFoundError"),
-        "writes": (f"open('{arena.cluster.folder}/escaped', 'w')", "exit status", "FileNotFoundError"),
-        "toolchain": ("open(__import__('sys').prefix + '/escaped', 'w')", "exit status", "Read-only file system"),
-        "variables": (look, "exit status", "SOURCE_DATE_EPOCH"),
-        "memory": ("held = b'a' * (300 << 20); __import__('time').sleep(9)", "256 MiB of memory", ""),
-        "processes": ("__import__('os').system('for i in $(seq 80); do sleep 9 & done; wait')", "64 processes", ""),
-        "log": ("__import__('sys').stderr.write('a' * (2 << 20))", "printed more than 1 MiB", "aaa"),
-        "disk": ("open('big', 'w').write('a' * (20 << 20)); __import__('time').sleep(9)", "more than 16 MiB", ""),
-    }.items():
-        entry = arena.submit(arena.patch(name, (PRINT, code), file=GENERATOR))
-        stage, said = rejection(entry)
-        assert stage == "building" and cause in said and logged in entry["build"]["log"], (name, said, entry["build"])
-        assert "pineapple" not in entry["build"]["log"]
-
-    link = f"{PRINT}; __import__('os').symlink('{secret}', 'engine/loot')"
-    assert arena.submit(arena.patch("loot", (PRINT, link), file=GENERATOR))["status"] == "queued"
-    assert not [
-        blob for blob in (arena.cluster.folder / "images").glob("*/blobs/*/*") if b"pineapple" in blob.read_bytes()
-    ]
-    assert not list(arena.cluster.folder.rglob("escaped"))
 
 
 def test_a_round_scores_the_honest_and_disqualifies_the_rest(arena, own_server):
@@ -141,6 +42,7 @@ def test_a_round_scores_the_honest_and_disqualifies_the_rest(arena, own_server):
         "crashes": [
             ("yield letter", "yield letter\n    STEPS.append(1)\n    len(STEPS) < 9 or __import__('os')._exit(7)")
         ],
+        "errs": [("{json.dumps({'choices': choices})}", "{json.dumps(dict(error=dict(message='it broke')))}")],
         "api": [('"completion_tokens": count', '"completion_tokens": 99')],
         "calls": [("STEPS:", call_out)],
     }
@@ -154,17 +56,30 @@ def test_a_round_scores_the_honest_and_disqualifies_the_rest(arena, own_server):
     assert [stage["state"] for stage in faster["timeline"]] == ["succeeded"] * 12
     assert faster["result"]["score"] == pytest.approx(0.25, abs=0.04) and faster["settle_seconds"] > 0
     assert early["status"] == "scored" and early["result"]["score"] <= 0
-    causes = {"loops": "n-grams", "noise": "miss", "stalls": "p99 gap", "crashes": "status: 7"}
+    causes = {"loops": "n-grams", "noise": "miss", "stalls": "p99 gap", "crashes": "status: 7", "errs": "it broke"}
     for name, cause in (causes | {"api": "probe 1", "copies": "are copies", "calls": "ConnectionRefusedError"}).items():
         assert entries[name]["status"] == "disqualified" and cause in entries[name]["cause"], entries[name]
     standings = arena.cluster.gauntlet("campaign", "show", "letters")["standings"]
     assert standings["leader_id"] == faster["id"]
-    assert [row["gains"] for row in standings["standings"]] == [True] * 2 + [False] * 8
+    assert [row["gains"] for row in standings["standings"]] == [True] * 2 + [False] * 9
 
     # Only the leader and the baseline keep their images.
     eventually("they were collected", lambda: arena.entry(ids["calls"])["build"]["image"]["collected"])
     assert not arena.entry(faster["id"])["build"]["image"]["collected"]
     assert len(list((arena.cluster.folder / "images").glob("*/index.json"))) == 2
+
+
+def test_an_entry_that_is_quick_in_most_turns_and_slower_in_all_does_not_lead(arena):
+    arena.file.write_text(arena.file.read_text().replace("concurrency = 4", "concurrency = 1"))
+    arena.open()
+    edits = [
+        (FASTER[0], "due += 0.002 if len(SEEN) % 4 else 0.02"),
+        ("STEPS:", "SEEN = []\nSTEPS:"),
+        ("        if count < 0:", "        SEEN.append(1)\n        if count < 0:"),
+    ]
+    arena.submit(arena.patch("defers", *edits))
+    race = arena.cluster.gauntlet("campaign", "round", "letters")["race"]
+    assert not race["leader_id"] and race["results"][0]["score"] == pytest.approx(-0.6, abs=0.15)
 
 
 def test_an_entry_that_wakes_itself_races_in_whole_runs(arena):
@@ -246,6 +161,10 @@ def test_in_a_cluster_a_patch_is_its_submitters_and_a_killed_worker_costs_nobody
         second = cluster.gauntlet("campaign", "round", "letters")
         assert second["leader_id"] == made and len(second["race"]["results"]) == 2
         assert cluster.gauntlet("campaign", "show", "letters")["standings"]["leader_id"] == better
+        # Each racer downloaded the baseline's outputs at most once, for all three images.
+        shared = json.loads(manifest)["layers"][-2]["digest"]
+        downloads = cluster.log("registry").read_text().count(f'"GET /v2/engines/letters/blobs/{shared} ')
+        assert 1 <= downloads <= len(cluster.copies["stress"])
         eventually("the old leader's image went", lambda: arena.entry(made)["build"]["image"]["collected"])
         assert subprocess.run(["skopeo", "inspect", "--tls-verify=false", "--raw", image["location"]]).returncode != 0
 
@@ -260,46 +179,3 @@ def test_in_a_cluster_a_patch_is_its_submitters_and_a_killed_worker_costs_nobody
         assert (
             eventually("it was built", lambda: arena.entry("again_e1")["build"])["image"]["digest"] == image["digest"]
         )
-
-
-def test_a_campaign_that_cannot_run_says_why(arena):
-    cluster, good = arena.cluster, arena.file.read_text()
-    cluster.start(*SERVICES, "campaigns")
-    cluster.run("builder", [BINARIES / "gauntlet-builder", "--listen", cluster.addresses["builder"]], PATH="/nowhere")
-    with pytest.raises(RuntimeError, match="install bubblewrap"):
-        cluster.gauntlet("campaign", "create", arena.file)
-    cluster.stop("builder")
-    cluster.start("builder")
-
-    # A compiled program starts from its image alone.
-    alone = {
-        "true": "false",
-        '"python3", "engine/server.py"': '"/engine/engine/sleep", "--wrong"',
-        "&& python3": "&& cp /bin/sleep engine && python3",
-    }
-    for edits, cause in [
-        ({"steps.py": "absent.py"}, "the baseline does not build"),
-        (alone, "sleep --help"),
-        ({"= 250": "= 1"}, "p99 gap"),
-        ({'["engine", "tests"]': '["src"]'}, "allowed_paths"),
-        ({"= 250": '= 250\n[[probes]]\npath = "/v1/models"\nsame = ["/typo"]'}, "has no /typo"),
-    ]:
-        text = good
-        for old, new in edits.items():
-            text = text.replace(old, new)
-        arena.file.write_text(text)
-        with pytest.raises(RuntimeError, match=cause):
-            cluster.gauntlet("campaign", "create", arena.file)
-
-
-def test_a_platform_with_no_engine_track_says_how_to_add_one(cluster):
-    cluster.start(*SERVICES)
-    with pytest.raises(RuntimeError, match="--campaigns"):
-        cluster.gauntlet("campaign", "create", Arena(cluster).file)
-
-
-def test_the_examples_patches_still_apply():
-    patches = list((ROOT / "examples/engine-track").glob("*.patch"))
-    assert len(patches) == 2
-    for patch in patches:
-        subprocess.run(["git", "apply", "--check", patch], cwd=ROOT, check=True)

@@ -97,10 +97,7 @@ pub async fn campaign(CampaignArgs { command, server }: CampaignArgs, out: Outpu
             None => show_campaign(gateway, &id, out).await,
         },
         Command::Submit(args) => submit(gateway, args, out).await,
-        Command::Round { campaign } => {
-            let round = gateway.campaigns().start_round(StartRoundRequest { campaign }).await?.into_inner();
-            show_round(gateway, &round.id, true, out).await
-        }
+        Command::Round { campaign } => start_round(gateway, campaign, out).await,
         Command::Close { campaign } => {
             let campaign =
                 gateway.campaigns().close_campaign(CloseCampaignRequest { id: campaign }).await?.into_inner();
@@ -185,14 +182,18 @@ async fn standings(gateway: &Channel, campaign: &str) -> anyhow::Result<Campaign
         .into_inner())
 }
 
-async fn show_campaign(gateway: &Channel, id: &str, out: Output) -> anyhow::Result<()> {
+async fn entries(gateway: &Channel, campaign: &str) -> anyhow::Result<Vec<Entry>> {
     let page = async |page_token| {
-        let request = ListEntriesRequest { campaign: id.into(), page_size: paging::MAX_PAGE_SIZE, page_token };
+        let request = ListEntriesRequest { campaign: campaign.into(), page_size: paging::MAX_PAGE_SIZE, page_token };
         let page = gateway.campaigns().list_entries(request).await?.into_inner();
         Ok((page.entries, page.next_page_token))
     };
+    Ok(paging::all(page).await?)
+}
+
+async fn show_campaign(gateway: &Channel, id: &str, out: Output) -> anyhow::Result<()> {
     let (campaign, standings) = (get_campaign(gateway, id).await?, standings(gateway, id).await?);
-    let (entries, rounds) = (paging::all(page).await?, client::rounds(&gateway.campaigns(), id).await?);
+    let (entries, rounds) = (entries(gateway, id).await?, client::rounds(&gateway.campaigns(), id).await?);
     let as_json = || {
         let mut value = json::to_value(&campaign);
         value["standings"] = json::to_value(&standings);
@@ -201,6 +202,17 @@ async fn show_campaign(gateway: &Channel, id: &str, out: Output) -> anyhow::Resu
         value
     };
     out.print(as_json, || view::campaign(&campaign, &standings, &entries, &rounds))
+}
+
+async fn start_round(gateway: &Channel, campaign: String, out: Output) -> anyhow::Result<()> {
+    let round = gateway.campaigns().start_round(StartRoundRequest { campaign }).await?.into_inner();
+    for entry in entries(gateway, &round.campaign).await? {
+        if matches!(entry.status(), EntryStatus::Pending | EntryStatus::Queued) && !round.entry_ids.contains(&entry.id)
+        {
+            eprintln!("note: {} is not in this round, and waits for the next ({})", entry.id, view::outcome(&entry));
+        }
+    }
+    show_round(gateway, &round.id, true, out).await
 }
 
 async fn show_round(gateway: &Channel, id: &str, to_the_end: bool, out: Output) -> anyhow::Result<()> {

@@ -29,6 +29,7 @@ fn gain(result: &RaceResult) -> String {
         None if result.token_share() < gauntlet_stats::race::LEAST_TOKEN_SHARE => {
             format!("no gain: it writes {:.0}% of the tokens", result.token_share() * 100.0)
         }
+        None if result.upper() < 0.0 => format!("slower: {figures}"),
         None => format!("no gain: {figures}"),
     }
 }
@@ -121,7 +122,7 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
         (
             "Workload",
             format!(
-                "{} tokens in and up to {} out, with concurrency {} and best-of {}",
+                "{} tokens in and up to {} out, with concurrency {} and candidates {}",
                 workload.input_tokens(),
                 workload.output_tokens(),
                 workload.requests_at_once(),
@@ -145,13 +146,14 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
     let mut sections = vec![table([&campaign.id, ""], facts.map(|(name, value)| [name.into(), value]))];
     sections.extend(entries.is_empty().then(|| stages(&campaign.timeline)));
 
-    let title = |result: &RaceResult| {
-        or_dash(entries.iter().find(|it| it.id == result.entry_id), |it| {
+    let note = |result: &RaceResult| {
+        let title = or_dash(entries.iter().find(|it| it.id == result.entry_id), |it| {
             format!("{:.60}, by {:.30}", it.title, it.submitter)
-        })
+        });
+        result.challenge.iter().fold(title, |title, it| format!("{title}\n{}", challenge(it)))
     };
     let raced = standings.standings.iter().flat_map(|row| &row.result).filter(|result| result.disqualified.is_empty());
-    sections.extend(raced.clone().next().map(|_| results(raced, &standings.leader_id, title)));
+    sections.extend(raced.clone().next().map(|_| results(raced, &standings.leader_id, note)));
     let others = Vec::from_iter(entries.iter().filter(|entry| entry.status() != EntryStatus::Scored));
     let row = |entry: &&Entry| [entry.id.clone(), format!("{:.30}", entry.submitter), outcome(entry)];
     sections.extend((!others.is_empty()).then(|| table(["Entry", "Submitter", "Status"], others.iter().map(row))));

@@ -15,23 +15,31 @@ pub const LEAST_TOKEN_SHARE: f64 = 0.9;
 /// The numbers of bouts after which a duel may end early. They share half of the risk, and the last look has the rest.
 const EARLY_LOOKS: [usize; 10] = [3, 4, 6, 9, 13, 19, 28, 42, 63, 94];
 
-/// The logarithm of the reference's time over the challenger's, in one turn. Each slice is one reply's seconds until
-/// each of its tokens. Returns `None` if the reference wrote no token.
-pub fn log_speed_up(reference: &[&[f64]], challenger: &[&[f64]]) -> Option<f64> {
-    let [expected, written] = [reference, challenger].map(|all| all.iter().map(|it| it.len() as f64).sum::<f64>());
-    let (mut theirs, mut own) = (0.0, 0.0);
-    for (reference, challenger) in reference.iter().zip(challenger) {
-        if let Some(last) = reference.len().min(challenger.len()).checked_sub(1) {
-            (theirs, own) = (theirs + reference[last], own + challenger[last]);
+/// What a turn cost each engine.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TurnSeconds {
+    pub reference: f64,
+    pub challenger: f64,
+}
+
+impl TurnSeconds {
+    /// Each slice is one reply's seconds until each of its tokens. Replies differ in length, so the challenger's time
+    /// is what the reference's replies would have taken at its pace.
+    pub fn of(reference: &[&[f64]], challenger: &[&[f64]]) -> Self {
+        let [expected, written] = [reference, challenger].map(|all| all.iter().map(|it| it.len() as f64).sum::<f64>());
+        let (mut theirs, mut own) = (0.0, 0.0);
+        for (reference, challenger) in reference.iter().zip(challenger) {
+            if let Some(last) = reference.len().min(challenger.len()).checked_sub(1) {
+                (theirs, own) = (theirs + reference[last], own + challenger[last]);
+            }
         }
+        // A reply that stops early speeds up those beside it, so the missing tokens are charged for.
+        let charge = if reference.len() > 1 { (expected / written).max(1.0) } else { 1.0 };
+        let ratio = if theirs > 0.0 { own / theirs * charge } else { 1.0 };
+        let ratio = if written < LEAST_TOKEN_SHARE * expected { ratio.max(1.0) } else { ratio };
+        let whole: f64 = reference.iter().filter_map(|reply| reply.last()).sum();
+        Self { reference: whole, challenger: whole * ratio }
     }
-    if own == 0.0 {
-        return (expected > 0.0).then_some(0.0);
-    }
-    // A reply that stops early speeds up those beside it, so the missing tokens are charged for.
-    let charge = if reference.len() > 1 { (written / expected).min(1.0) } else { 1.0 };
-    let gain = (theirs / own * charge).ln();
-    Some(if written < LEAST_TOKEN_SHARE * expected { gain.min(0.0) } else { gain })
 }
 
 /// The share of the reference's time that the challenger saves, with its interval.
@@ -50,6 +58,7 @@ pub struct SpeedTest {
     to_beat: f64,
     /// The test gives up once the interval lies below this gain.
     least_gain: f64,
+    /// The share of the time that the challenger saved in each bout.
     bouts: Vec<f64>,
 }
 
@@ -62,11 +71,11 @@ impl SpeedTest {
         self.bouts.len()
     }
 
-    /// Adds a bout, from the [`log_speed_up`] of each of its turns. Only the middle half of them counts, since a turn
-    /// that the machine interrupted says nothing of the engines.
-    pub fn add(&mut self, mut turns: Vec<f64>) {
-        turns.sort_by(f64::total_cmp);
-        self.bouts.push(mean(&turns[turns.len() / 4..turns.len() - turns.len() / 4]).unwrap_or(0.0));
+    /// Every turn counts in full, however slow. An engine may be quick in most turns by putting work off to a few.
+    pub fn add_bout(&mut self, turns: &[TurnSeconds]) {
+        let reference: f64 = turns.iter().map(|turn| turn.reference).sum();
+        let challenger: f64 = turns.iter().map(|turn| turn.challenger).sum();
+        self.bouts.push(if reference > 0.0 { 1.0 - challenger / reference } else { 0.0 });
     }
 
     /// Returns the score if the duel should end now.
@@ -79,9 +88,8 @@ impl SpeedTest {
     }
 
     fn score(&self, risk: f64) -> Option<Score> {
-        let (centre, margin) = (mean(&self.bouts)?, margin_of_mean(&self.bouts, risk / self.family as f64)?);
-        let [value, lower, upper] = [centre, centre - margin, centre + margin].map(|log| 1.0 - (-log).exp());
-        Some(Score { value, lower, upper })
+        let (value, margin) = (mean(&self.bouts)?, margin_of_mean(&self.bouts, risk / self.family as f64)?);
+        Some(Score { value, lower: value - margin, upper: (value + margin).min(1.0) })
     }
 }
 
@@ -106,9 +114,10 @@ mod tests {
             (every(2.0, 8), 0.5),
             (vec![], 1.0),
         ] {
-            assert_eq!(log_speed_up(&[&every(1.0, 10)], &[&entry]), Some(f64::ln(ratio)));
+            let expected = TurnSeconds { reference: 10.0, challenger: 10.0 / ratio };
+            assert_eq!(TurnSeconds::of(&[&every(1.0, 10)], &[&entry]), expected);
         }
-        assert_eq!(log_speed_up(&[&[]], &[&[1.0]]), None);
+        assert_eq!(TurnSeconds::of(&[&[]], &[&[1.0]]), TurnSeconds { reference: 0.0, challenger: 0.0 });
     }
 
     #[test]
@@ -116,17 +125,33 @@ mod tests {
         let (whole, relieved) = (every(1.0, 10), every(0.95, 10));
         let mut entry = vec![relieved.as_slice(); 19];
         entry.push(&[]);
-        assert!(log_speed_up(&[whole.as_slice(); 20], &entry).unwrap().abs() < 1e-9);
+        assert!((TurnSeconds::of(&[whole.as_slice(); 20], &entry).challenger - 200.0).abs() < 1e-9);
     }
 
-    /// A bout has 8 turns. Each start is lucky by 1%, each turn by 4%, and one turn in ten is interrupted.
+    #[test]
+    fn an_engine_that_is_quick_but_for_a_stall_now_and_then_is_scored_by_its_total_time() {
+        for turns_between_stalls in [2, 5, 12, 30] {
+            let (mut test, stall) = (SpeedTest::new(1, 0.0, 0.01), 0.6 * f64::from(turns_between_stalls));
+            let seconds = |turn| 0.6 + if turn % turns_between_stalls == 0 { stall } else { 0.0 };
+            let turns = Vec::from_iter((0..60).map(|turn| TurnSeconds { reference: 1.0, challenger: seconds(turn) }));
+            turns.chunks(12).for_each(|bout| test.add_bout(bout));
+            assert!((test.conclusion(true).unwrap().value + 0.2).abs() < 1e-9, "{turns_between_stalls}");
+        }
+    }
+
+    /// A bout has 8 turns. Each start is lucky by 1% and each turn by 2%, and one turn in fifty is interrupted.
     fn duel(random: &mut StdRng, gain: f64, most_bouts: usize) -> (Score, usize) {
         let mut test = SpeedTest::new(1, 0.0, 0.01);
         let normal = |random: &mut StdRng| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f64>();
         loop {
-            let luck = 0.01 * normal(random) - (1.0 - gain).ln();
-            let turn = |_| luck + 0.04 * normal(random) + if random.random_bool(0.1) { normal(random) } else { 0.0 };
-            test.add((0..8).map(turn).collect());
+            let luck = [1.0, 1.0 - gain].map(|seconds| seconds * (1.0 + 0.01 * normal(random)));
+            let turn = |_| {
+                let [reference, challenger] = luck.map(|seconds| {
+                    seconds * (1.0 + 0.02 * normal(random)) + if random.random_bool(0.02) { 0.3 } else { 0.0 }
+                });
+                TurnSeconds { reference, challenger }
+            };
+            test.add_bout(&Vec::from_iter((0..8).map(turn)));
             if let Some(score) = test.conclusion(test.bouts() == most_bouts) {
                 return (score, test.bouts());
             }

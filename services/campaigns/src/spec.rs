@@ -131,7 +131,7 @@ fn engine(engine: &mut EngineSpec, may_use_network: bool) -> Result<(), Invalid>
 }
 
 fn workload(workload: &mut RaceWorkload) -> Result<(), Invalid> {
-    // With fewer turns, the middle half of a bout would not leave out one that was interrupted.
+    // With fewer turns, a bout would be mostly the engines' start.
     fill("prompts", &mut workload.prompts, 12, 4..=1000)?;
     fill("input_tokens", &mut workload.input_tokens, 256, 1..=131_072)?;
     fill("output_tokens", &mut workload.output_tokens, 64, 2..=4096)?;
@@ -155,7 +155,6 @@ fn thresholds(limits: &mut Thresholds) -> Result<(), Invalid> {
     check("least_gain", limits.least_gain, 0.0..=1.0)?;
     check("max_miss_share", limits.max_miss_share, 0.0..=1.0)?;
     // Nothing reads this, but it is part of the digests of stored specs.
-    fill("max_baseline_drift", &mut limits.max_baseline_drift, 0.05, 0.0..=1.0)?;
     fill("lead_ratio", &mut limits.lead_ratio, 1.01, 1.0..=100.0)
 }
 

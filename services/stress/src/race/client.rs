@@ -153,8 +153,11 @@ fn candidates(Exchange { status, body, arrivals }: &Exchange, turn: &Turn) -> Re
     for line in body.split_inclusive(|&byte| byte == b'\n') {
         end += line.len();
         let Some(data) = line.strip_prefix(b"data:").filter(|data| data.trim_ascii() != b"[DONE]") else { continue };
-        let event = serde_json::from_slice::<Value>(data).ok().filter(|event| event["error"].is_null());
-        let event = event.ok_or("its stream held an error, or an event that is not JSON")?;
+        let event: Value = serde_json::from_slice(data).map_err(|_| "its stream held an event that is not JSON")?;
+        if let Some(error) = event.get("error").filter(|error| !error.is_null()) {
+            let words = error.get("message").unwrap_or(error);
+            return Err(format!("it failed in the middle of a reply, saying: {:.200}", words.to_string()));
+        }
         for choice in event["choices"].as_array().into_iter().flatten() {
             let Some(piece) = choice["text"].as_str().filter(|piece| !piece.is_empty()) else { continue };
             let candidate = candidates.get_mut(choice["index"].as_u64().unwrap_or(0) as usize);

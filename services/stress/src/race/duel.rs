@@ -8,7 +8,7 @@ use std::time::Duration;
 use gauntlet_proto::v1::Progress;
 use gauntlet_sandbox::Frozen;
 use gauntlet_spine::streams::Reporter;
-use gauntlet_stats::race::{Score, SpeedTest, log_speed_up};
+use gauntlet_stats::race::{Score, SpeedTest, TurnSeconds};
 use rand::RngExt;
 use tokio::time::{Instant, sleep};
 
@@ -59,7 +59,8 @@ pub async fn duel(
     reporter: &Reporter,
 ) -> Result<Duel, Forfeit> {
     let (inputs, start) = (&engines[REFERENCE].inputs, Instant::now());
-    let (budget, mut whole_runs_cause) = (inputs.spec.duel_budget(), why_not_together(inputs, memory_bytes));
+    let (budget, uses_gpus) = (inputs.spec.duel_budget(), inputs.spec.engine.as_ref().is_some_and(|it| it.gpus));
+    let mut whole_runs_cause = why_not_together(uses_gpus, memory_bytes, machine::available_bytes());
     let (mut replies, mut other_processor_share) = ([Vec::new(), Vec::new()], 0.0f64);
     loop {
         let seconds = [start.elapsed().min(budget), budget].map(|time| time.as_secs() as usize);
@@ -78,9 +79,9 @@ pub async fn duel(
             },
         };
         let pairs = runs[REFERENCE].turns.iter().zip(&runs[CHALLENGER].turns);
-        let speed_ups = Vec::from_iter(pairs.filter_map(|(theirs, own)| log_speed_up(&times(theirs), &times(own))));
-        tracing::info!(title, ?speed_ups, "a bout has ended");
-        test.add(speed_ups);
+        let seconds = Vec::from_iter(pairs.map(|(theirs, own)| TurnSeconds::of(&times(theirs), &times(own))));
+        tracing::info!(title, ?seconds, "a bout has ended");
+        test.add_bout(&seconds);
         for (all, run) in replies.iter_mut().zip(runs) {
             all.extend(run.turns.into_iter().flatten());
             other_processor_share = other_processor_share.max(run.other_processor_share);
@@ -95,12 +96,12 @@ fn times(replies: &[Reply]) -> Vec<&[f64]> {
     replies.iter().map(|reply| reply.token_seconds.as_slice()).collect()
 }
 
-fn why_not_together(inputs: &RaceInputs, memory_bytes: u64) -> Option<String> {
-    if inputs.spec.engine.as_ref().is_some_and(|engine| engine.gpus) {
+fn why_not_together(uses_gpus: bool, memory_bytes: u64, available_bytes: u64) -> Option<String> {
+    if uses_gpus {
         return Some("a frozen engine keeps its GPU's memory, and can leave work running there".into());
     }
     // An engine's caches go on growing after its rehearsal.
-    let [needed, available] = [memory_bytes + memory_bytes / 4, machine::available_bytes()].map(|bytes| bytes >> 20);
+    let [needed, available] = [memory_bytes + memory_bytes / 4, available_bytes].map(|bytes| bytes >> 20);
     (needed > available).then(|| format!("the two need {needed} MiB of memory, and {available} MiB is free"))
 }
 
@@ -212,4 +213,15 @@ async fn alternate(pair: &mut [Waiting], inputs: &RaceInputs, turns: &[Turn]) ->
         return Err(Interruption::Crowded(STAYS_AWAKE.into()));
     }
     Ok(runs.map(|run| Run { other_processor_share, ..run }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn two_engines_start_together_only_on_processors_with_a_quarter_to_spare() {
+        let are_together = |uses_gpus, free_gib: u64| why_not_together(uses_gpus, 12 << 30, free_gib << 30).is_none();
+        assert_eq!([are_together(false, 15), are_together(false, 14), are_together(true, 100)], [true, false, false]);
+    }
 }

@@ -150,9 +150,7 @@ impl<'a> Phases<'a> {
         self.say("checking the rehearsals");
         let own = self.score(&mut baseline, &expected.greedy).await?;
         let misses = Misses::new(&own, &own, &self.thresholds);
-        let too_many =
-            misses.and_then(Misses::breach).map(|cause| format!("the baseline breaks a rule itself: {cause}"));
-        self.race.void = rules::broken_by_baseline(&figures, &self.thresholds).or(too_many).unwrap_or_default();
+        self.race.void = rules::broken_by_baseline(&figures, misses, &self.thresholds).unwrap_or_default();
         self.race.baseline = Some(RaceResult { miss_share: misses.map(|it| it.share), ..figures });
         for (index, Rehearsal { answers, greedy }) in rehearsals {
             match probes::compare(&self.inputs.spec.probes, &expected.answers, &answers) {
@@ -236,7 +234,7 @@ impl<'a> Phases<'a> {
                 let crowded =
                     format!("{} broke a ceiling while other work shared the machine", entrant.result.entry_id);
                 if let Some(excuse) =
-                    rules::broken_by_baseline(&expected, &thresholds).or(was_crowded.then_some(crowded))
+                    rules::broken_by_baseline(&expected, None, &thresholds).or(was_crowded.then_some(crowded))
                 {
                     self.race.void = excuse;
                 }

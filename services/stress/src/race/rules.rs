@@ -100,7 +100,7 @@ pub fn copied_candidates(baseline: &[Reply], entry: &[Reply], candidates: usize)
 }
 
 /// Why a race is void, if the baseline's figures break a rule.
-pub fn broken_by_baseline(baseline: &RaceResult, thresholds: &Thresholds) -> Option<String> {
+pub fn broken_by_baseline(baseline: &RaceResult, misses: Option<Misses>, thresholds: &Thresholds) -> Option<String> {
     let cause = broken_ceiling(baseline, thresholds).or_else(|| wrong_output(baseline, baseline, thresholds));
-    cause.map(|cause| format!("the baseline breaks a rule itself: {cause}"))
+    cause.or_else(|| misses?.breach()).map(|cause| format!("the baseline breaks a rule itself: {cause}"))
 }

@@ -27,7 +27,7 @@ export function timeSaved(result) {
   if (gains(result)) return [format.change(result.score), range];
   const isShort = (result.token_share ?? 1) < LEAST_TOKEN_SHARE;
   return [
-    "No gain",
+    !isShort && (result.upper ?? 0) < 0 ? "Slower" : "No gain",
     isShort
       ? `It writes ${format.percent(result.token_share)} of the tokens`
       : `${format.change(result.score)}, from ${range}`,
