@@ -2,6 +2,8 @@
 
 use std::collections::HashSet;
 
+use statrs::distribution::{Binomial, DiscreteCDF};
+
 use crate::mean;
 use crate::noise::margin_of_mean;
 
@@ -37,6 +39,14 @@ pub fn rare(values: &[f64]) -> Option<f64> {
     crate::latency::quantile(values, 0.001)
 }
 
+/// Whether an entry's replies have some flaw more often than chance explains, by a sign test. Each pair says whether the
+/// baseline's and the entry's reply to one prompt have it.
+pub fn is_flawed_more_often(pairs: impl Iterator<Item = [bool; 2]>) -> bool {
+    let differing = Vec::from_iter(pairs.filter(|[baseline, entry]| baseline != entry));
+    let only_baseline = differing.iter().filter(|[baseline, _]| *baseline).count();
+    Binomial::new(0.5, differing.len() as u64).is_ok_and(|chance| chance.cdf(only_baseline as u64) < RISK / 2.0)
+}
+
 #[cfg(test)]
 mod tests {
     use rand::rngs::StdRng;
@@ -48,6 +58,15 @@ mod tests {
     fn a_loop_has_few_distinct_n_grams() {
         assert_eq!(distinct_share(["ab".repeat(20).as_str(), "short"].into_iter()), Some(2.0 / 25.0));
         assert_eq!(rare(&Vec::from_iter((0..=500).map(f64::from))), Some(0.5));
+    }
+
+    #[test]
+    fn ten_more_flawed_replies_are_no_chance_and_nine_may_be() {
+        let test = |only_baseline, only_entry| {
+            let pairs = [vec![[true, false]; only_baseline], vec![[false, true]; only_entry], vec![[true; 2]; 3]];
+            is_flawed_more_often(pairs.concat().into_iter())
+        };
+        assert_eq!([test(0, 0), test(0, 9), test(0, 10), test(3, 13), test(13, 0)], [false, false, true, false, false]);
     }
 
     #[test]

@@ -155,6 +155,7 @@ fn thresholds(limits: &mut Thresholds) -> Result<(), Invalid> {
     check("least_gain", limits.least_gain, 0.0..=1.0)?;
     check("max_miss_share", limits.max_miss_share, 0.0..=1.0)?;
     // Nothing reads this, but it is part of the digests of stored specs.
+    fill("max_baseline_drift", &mut limits.max_baseline_drift, 0.05, 0.0..=1.0)?;
     fill("lead_ratio", &mut limits.lead_ratio, 1.01, 1.0..=100.0)
 }
 

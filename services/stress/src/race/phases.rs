@@ -150,7 +150,7 @@ impl<'a> Phases<'a> {
         self.say("checking the rehearsals");
         let own = self.score(&mut baseline, &expected.greedy).await?;
         let misses = Misses::new(&own, &own, &self.thresholds);
-        self.race.void = rules::broken_by_baseline(&figures, misses, &self.thresholds).unwrap_or_default();
+        self.race.void = rules::broken_by_baseline(&figures, misses, &self.inputs.spec).unwrap_or_default();
         self.race.baseline = Some(RaceResult { miss_share: misses.map(|it| it.share), ..figures });
         for (index, Rehearsal { answers, greedy }) in rehearsals {
             match probes::compare(&self.inputs.spec.probes, &expected.answers, &answers) {
@@ -223,18 +223,21 @@ impl<'a> Phases<'a> {
             };
             // An engine could tell a rehearsal from a duel, so timed replies that are greedy are held to the same rule.
             let misses = Misses::new(&their_scores, &own_scores, &thresholds);
-            if self.inputs.workload.temperature() == 0.0 && misses.and_then(Misses::breach).is_some() {
+            let is_greedy = self.inputs.workload.temperature() == 0.0;
+            if is_greedy && misses.and_then(Misses::breach).is_some() {
                 entrant.record(misses);
                 continue;
             }
+            let sampled = (!is_greedy).then_some([their_scores.as_slice(), &own_scores]);
             let wrong = rules::wrong_output(&entrant.result, &expected, &thresholds)
+                .or_else(|| rules::rare_tokens(&entrant.result, sampled, &thresholds))
                 .or_else(|| rules::copied_candidates(theirs, own, self.inputs.workload.candidate_count()));
             let was_crowded = expects_quiet && wrong.is_none() && duel.other_processor_share > QUIET_SHARE;
             if let Some(cause) = wrong.or_else(|| rules::broken_ceiling(&entrant.result, &thresholds)) {
                 let crowded =
                     format!("{} broke a ceiling while other work shared the machine", entrant.result.entry_id);
                 if let Some(excuse) =
-                    rules::broken_by_baseline(&expected, None, &thresholds).or(was_crowded.then_some(crowded))
+                    rules::broken_by_baseline(&expected, None, &self.inputs.spec).or(was_crowded.then_some(crowded))
                 {
                     self.race.void = excuse;
                 }

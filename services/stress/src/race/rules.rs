@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gauntlet_proto::v1::{RaceResult, Thresholds};
+use gauntlet_proto::v1::{CampaignSpec, RaceResult, Thresholds};
 use gauntlet_stats::{mean, outputs, percentile};
 
 use super::client::Reply;
@@ -74,7 +74,6 @@ pub fn wrong_output(result: &RaceResult, baseline: &RaceResult, thresholds: &Thr
     let floors = [
         ("share of distinct n-grams", result.distinct_share, thresholds.min_distinct_share()),
         ("mean log-probability", result.mean_logprob, thresholds.min_mean_logprob()),
-        ("0.001 quantile of log-probability", result.rare_logprob, thresholds.min_rare_logprob()),
     ];
     let low = floors.into_iter().find_map(|(name, found, floor)| {
         found.filter(|&found| found < floor).map(|found| format!("its output's {name} is {found:.2}, below {floor}"))
@@ -86,6 +85,22 @@ pub fn wrong_output(result: &RaceResult, baseline: &RaceResult, thresholds: &Thr
     low.or((distance > limit).then(|| {
         format!("its output's mean log-probability is {own:.2}, more than {limit} from the baseline's {expected:.2}")
     }))
+}
+
+/// Catches tokens that the model would hardly ever write. `sampled` has the baseline's likelihoods and the entry's, if
+/// the replies were sampled. An honest engine then draws such a token now and then, so the entry is compared with it.
+pub fn rare_tokens(
+    result: &RaceResult,
+    sampled: Option<[&[Likelihood]; 2]>,
+    thresholds: &Thresholds,
+) -> Option<String> {
+    let floor = thresholds.min_rare_logprob();
+    let has_one = |reply: &Likelihood| reply.logprobs.iter().any(|&logprob| logprob < floor);
+    let is_beyond_chance = sampled.is_none_or(|[baseline, entry]| {
+        outputs::is_flawed_more_often(baseline.iter().zip(entry).map(|(theirs, own)| [theirs, own].map(has_one)))
+    });
+    let found = result.rare_logprob.filter(|&found| found < floor && is_beyond_chance)?;
+    Some(format!("its output's 0.001 quantile of log-probability is {found:.2}, below {floor}"))
 }
 
 /// Catches an entry that writes one candidate and sends it several times.
@@ -100,7 +115,43 @@ pub fn copied_candidates(baseline: &[Reply], entry: &[Reply], candidates: usize)
 }
 
 /// Why a race is void, if the baseline's figures break a rule.
-pub fn broken_by_baseline(baseline: &RaceResult, misses: Option<Misses>, thresholds: &Thresholds) -> Option<String> {
-    let cause = broken_ceiling(baseline, thresholds).or_else(|| wrong_output(baseline, baseline, thresholds));
-    cause.or_else(|| misses?.breach()).map(|cause| format!("the baseline breaks a rule itself: {cause}"))
+pub fn broken_by_baseline(baseline: &RaceResult, misses: Option<Misses>, spec: &CampaignSpec) -> Option<String> {
+    let thresholds = &spec.thresholds.unwrap_or_default();
+    let is_greedy = spec.workload.as_ref().is_none_or(|workload| workload.temperature() == 0.0);
+    let cause = broken_ceiling(baseline, thresholds)
+        .or_else(|| wrong_output(baseline, baseline, thresholds))
+        .or_else(|| rare_tokens(baseline, None, thresholds).filter(|_| is_greedy))
+        .or_else(|| misses?.breach());
+    cause.map(|cause| format!("the baseline breaks a rule itself: {cause}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use gauntlet_proto::v1::RaceWorkload;
+
+    use super::*;
+
+    /// Sixteen replies, of which `unlucky` have one very unlikely token.
+    fn scored(unlucky: usize) -> (RaceResult, Vec<Likelihood>) {
+        let first_logprob = |reply| if reply < unlucky { -16.0 } else { -1.0 };
+        let reply = |reply| Likelihood { logprobs: vec![first_logprob(reply), -1.0, -1.0], miss_share: 0.0 };
+        let likelihoods = Vec::from_iter((0..16).map(reply));
+        (figures(&[], &likelihoods), likelihoods)
+    }
+
+    #[test]
+    fn an_unlucky_draw_disqualifies_no_entry_and_voids_no_race() {
+        let thresholds =
+            Thresholds { min_rare_logprob: Some(-12.0), min_mean_logprob: Some(-4.0), ..Default::default() };
+        let ((_, baseline), (unlucky, few), (noisy, many)) = (scored(0), scored(2), scored(12));
+        assert!(rare_tokens(&unlucky, Some([&baseline, &few]), &thresholds).is_none());
+        assert!(rare_tokens(&noisy, Some([&baseline, &many]), &thresholds).is_some());
+        assert!(rare_tokens(&unlucky, None, &thresholds).is_some());
+        let is_void = |temperature| {
+            let workload = Some(RaceWorkload { temperature: Some(temperature), ..RaceWorkload::default() });
+            let spec = CampaignSpec { workload, thresholds: Some(thresholds), ..CampaignSpec::default() };
+            broken_by_baseline(&unlucky, None, &spec).is_some()
+        };
+        assert_eq!([is_void(0.7), is_void(0.0)], [false, true]);
+    }
 }
