@@ -6,7 +6,7 @@ use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::time::sleep;
 
-use crate::usage::descendants;
+use crate::usage::inmates;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MAX_POLLS: usize = 2000;
@@ -48,21 +48,16 @@ impl Frozen {
     }
 }
 
-/// The warden is in the root's process group, and must stay awake to end the sandbox if we die.
-fn inmates(root: u32) -> impl Iterator<Item = i32> {
-    descendants(root).into_iter().filter(move |stat| stat.pgrp != root as i32).map(|stat| stat.pid)
-}
-
 fn signal_all(root: u32, signal: Signal) {
     // A process may have ended since it was listed.
-    inmates(root).filter_map(Pid::from_raw).for_each(|id| _ = kill_process(id, signal));
+    inmates(root).iter().filter_map(|stat| Pid::from_raw(stat.pid)).for_each(|id| _ = kill_process(id, signal));
 }
 
 /// Returns `None` unless every thread is suspended or has ended.
 fn suspended_threads(root: u32) -> Option<Vec<Thread>> {
     let mut threads = Vec::new();
     for process in inmates(root) {
-        for task in Process::new(process).ok()?.tasks().ok()? {
+        for task in Process::new(process.pid).ok()?.tasks().ok()? {
             let status = task.ok()?.status().ok().filter(|status| status.state.starts_with(['T', 'Z']))?;
             let context_switches = status.voluntary_ctxt_switches? + status.nonvoluntary_ctxt_switches?;
             threads.push(Thread { id: status.pid, context_switches });

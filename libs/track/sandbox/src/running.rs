@@ -1,6 +1,7 @@
 //! A running sandbox, and the polling that enforces its resource limits.
 
 use std::collections::VecDeque;
+use std::future::ready;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -14,7 +15,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::{Interval, MissedTickBehavior, interval, sleep, timeout};
 
 use crate::Frozen;
-use crate::usage::{Usage, folder_bytes};
+use crate::usage::{Usage, folder_bytes, inmates};
 
 /// What a sandbox may use before it is killed.
 #[derive(Clone, Copy, Default)]
@@ -45,6 +46,8 @@ pub struct Running {
     checks: Interval,
     /// The writable folder, and its size in bytes when the sandbox started.
     tree: Option<(PathBuf, u64)>,
+    /// The cap that it was killed for. A call of `finish` may be dropped before it has returned that.
+    breach: Option<String>,
 }
 
 struct Log {
@@ -76,7 +79,7 @@ impl Running {
         let mut child = command.spawn()?;
         let (process_id, mut checks) = (child.id().unwrap_or_default(), interval(WATCH_INTERVAL));
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        Ok(Self { process_id, lifeline: child.stdin.take(), child, log, caps, checks, tree })
+        Ok(Self { process_id, lifeline: child.stdin.take(), child, log, caps, checks, tree, breach: None })
     }
 
     /// Returns the tail of the sandbox's output.
@@ -101,11 +104,14 @@ impl Running {
         let (caps, log_bytes) = (self.caps, u64::from(self.caps.log_mib) << 20);
         let log_overflow = format!("it printed more than {} MiB", caps.log_mib);
         let ending = tokio::select! {
+            biased;
+            Some(breach) = ready(self.breach.clone()) => Err(breach),
             status = self.child.wait() => Ok(status?),
-            true = self.log.fill(log_bytes) => Err(log_overflow.clone()),
             excess = watch_processes(self.process_id, caps, &mut self.checks) => Err(excess?),
             Some(excess) = watch_disk(self.tree.clone(), caps) => Err(excess),
+            true = self.log.fill(log_bytes) => Err(log_overflow.clone()),
         };
+        self.breach = ending.clone().err();
         let has_overflowed = self.stop().await;
         Ok(match ending {
             Ok(status) if status.signal().is_some() => {
@@ -129,7 +135,7 @@ impl Running {
 async fn watch_processes(root: u32, caps: Caps, checks: &mut Interval) -> io::Result<String> {
     loop {
         checks.tick().await;
-        let usage = spawn_blocking(move || Usage::of_family(root)).await?;
+        let usage = spawn_blocking(move || Usage::of(&inmates(root))).await?;
         if usage.threads > caps.processes.into() {
             return Ok(format!("it ran more than {} processes and threads", caps.processes));
         } else if usage.memory_bytes >> 20 > caps.memory_mib.into() {
@@ -149,5 +155,22 @@ async fn watch_disk(tree: Option<(PathBuf, u64)>, caps: Caps) -> Option<String> 
         if bytes.saturating_sub(at_start) >> 20 > caps.disk_mib.into() {
             return Some(format!("it wrote more than {} MiB", caps.disk_mib));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_sandbox_killed_for_a_cap_is_blamed_even_if_the_call_that_killed_it_was_dropped() {
+        // Like the warden, the shell kills itself when its input closes. Its child keeps the log open for a while.
+        let mut shell = Command::new("sh");
+        shell.args(["-c", "setsid sleep 2 & read -r _; kill -9 $$"]);
+        let mut running = Running::start(shell, Caps { processes: 0, ..Caps::default() }, None).unwrap();
+        while running.lifeline.is_some() {
+            _ = timeout(Duration::from_millis(50), running.finish()).await;
+        }
+        assert!(running.finish().await.unwrap().unwrap_err().contains("0 processes"));
     }
 }

@@ -16,8 +16,13 @@ pub struct Usage {
 }
 
 impl Usage {
+    /// What the processes under `root` use.
     pub fn of_family(root: u32) -> Self {
-        descendants(root).iter().fold(Self::default(), |sum, stat| Self {
+        Self::of(&descendants(root))
+    }
+
+    pub fn of(processes: &[Stat]) -> Self {
+        processes.iter().fold(Self::default(), |sum, stat| Self {
             threads: sum.threads + stat.num_threads as u64,
             memory_bytes: sum.memory_bytes + stat.rss * procfs::page_size(),
             ticks: sum.ticks + stat.utime + stat.stime + (stat.cutime + stat.cstime) as u64,
@@ -25,8 +30,14 @@ impl Usage {
     }
 }
 
+/// A sandbox's own processes. This leaves out the warden, whose threads are ours, and which must stay awake to end the
+/// sandbox if we die. It is in the root's process group, which a process in the sandbox's own session cannot join.
+pub fn inmates(root: u32) -> Vec<Stat> {
+    descendants(root).into_iter().filter(|stat| stat.pgrp != root as i32).collect()
+}
+
 /// No process of a sandbox can escape this list, since the sandbox's first process adopts orphans.
-pub fn descendants(root: u32) -> Vec<Stat> {
+fn descendants(root: u32) -> Vec<Stat> {
     let mut children = HashMap::<i32, Vec<Stat>>::new();
     // A process may end between being listed and being read.
     for stat in all_processes().into_iter().flatten().flatten().filter_map(|process| process.stat().ok()) {
@@ -69,7 +80,9 @@ mod tests {
         let mut shell = Command::new("sh");
         let mut child = shell.args(["-c", rename]).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         child.stdout.take().unwrap().read_exact(&mut [0]).unwrap();
-        let usage = Usage::of_family(std::process::id());
+        let mut found = descendants(std::process::id());
+        found.retain(|stat| stat.pid == child.id() as i32);
+        let usage = Usage::of(&found);
         child.wait().unwrap();
         assert_eq!(usage.threads, 1);
         assert!(usage.memory_bytes > 0);
