@@ -1,7 +1,7 @@
 //! Converts messages to and from the JSON that users write and scripts read.
 
 use prost::Name;
-use prost_reflect::{DynamicMessage, Kind, MessageDescriptor, ReflectMessage, Value as Field};
+use prost_reflect::{Cardinality, DynamicMessage, Kind, MessageDescriptor, ReflectMessage, Value as Field};
 use prost_types::value::Kind as Plain;
 use serde_json::{Map, Value, json};
 
@@ -81,8 +81,23 @@ fn locate(message: &MessageDescriptor, value: &Value) -> Option<String> {
                 .find_map(|(index, item)| Some(format!("{name}[{index}].{}", locate(inner, item)?))),
             _ => Some(format!("{name}.{}", locate(inner, value)?)),
         });
-        Some(deeper.unwrap_or_else(|| format!("{name}: {error}")))
+        Some(deeper.unwrap_or_else(|| match integer_range(&field.kind()) {
+            Some((least, most)) if field.cardinality() != Cardinality::Repeated => {
+                format!("{name}: must be a whole number from {least} to {most}")
+            }
+            _ => format!("{name}: {error}"),
+        }))
     })
+}
+
+fn integer_range(kind: &Kind) -> Option<(i64, u64)> {
+    match kind {
+        Kind::Uint32 => Some((0, u32::MAX.into())),
+        Kind::Uint64 => Some((0, u64::MAX)),
+        Kind::Int32 => Some((i32::MIN.into(), i32::MAX as u64)),
+        Kind::Int64 => Some((i64::MIN, i64::MAX as u64)),
+        _ => None,
+    }
 }
 
 /// As [`to_value`], for a kind of message that is known only at run time.
@@ -168,7 +183,7 @@ fn field_to_value(field: &Field, kind: &Kind) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::v1::{ChatRequest, Standing, SubmissionSpec, SubmissionStatus};
+    use crate::v1::{CampaignSpec, ChatRequest, Standing, SubmissionSpec, SubmissionStatus};
 
     #[test]
     fn writes_short_enums_plain_numbers_and_null_for_absent() {
@@ -189,6 +204,14 @@ mod tests {
         assert_eq!(to_value(&spec)["generation_params"]["chat_template_kwargs"], variables);
         let made = struct_from_map(variables.as_object().unwrap());
         assert_eq!(spec.generation_params.unwrap().chat_template_kwargs, Some(made));
+    }
+
+    #[test]
+    fn a_number_that_an_integer_cannot_hold_is_refused_with_the_range() {
+        for number in [json!(-1), json!(1.5), json!(1u64 << 32)] {
+            let error = from_value::<CampaignSpec>(&json!({"workload": {"concurrency": number}})).unwrap_err();
+            assert!(error.starts_with("workload.concurrency: ") && error.ends_with(" 0 to 4294967295"), "{error}");
+        }
     }
 
     #[test]
