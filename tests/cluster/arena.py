@@ -48,8 +48,7 @@ class Arena:
         self.file.write_text(CAMPAIGN.format(model=TINY / "llama-3", p99_gap_ms=250 if is_timed else 5000))
         shutil.copytree(ROOT / "tests/data/stand-in", self.repository)
         self.git("init", "--quiet")
-        self.git("add", "--all")
-        self.git("-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--quiet", "--message=baseline")
+        self.commit()
         cluster.environment["PYTHON_PREFIX"] = sys.prefix
         cluster.environment["GAUNTLET_MODEL_FOLDERS"] += f",{sys.prefix}"
 
@@ -68,6 +67,11 @@ class Arena:
 
     def git(self, *args: str) -> bytes:
         return subprocess.check_output(["git", "-C", self.repository, *args])
+
+    def commit(self) -> None:
+        """Makes the repository's files the baseline."""
+        self.git("add", "--all")
+        self.git("-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--quiet", "--message=baseline")
 
     def patch(self, name: str, *edits: tuple[str, str], file: str = SERVER) -> Path:
         """Of these edits and whatever else has changed in the repository, which is then as it was."""

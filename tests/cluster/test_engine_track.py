@@ -101,8 +101,7 @@ def test_our_engine_is_disqualified_for_serving_4_bit_weights_in_place_of_8_bit_
     (arena.repository / "engine/start").write_text(
         f"exec {BINARIES}/gauntlet-inference /model --profile int8 --device cpu --listen 127.0.0.1:$1\n"
     )
-    arena.git("add", "--all")
-    arena.git("-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "--quiet", "--message=ours")
+    arena.commit()
     text = arena.file.read_text()
     for old, new in {
         '"python3", "engine/server.py"': '"sh", "engine/start"',

@@ -5,7 +5,7 @@ import hashlib
 import subprocess
 
 import pytest
-from arena import FASTER, GENERATOR, Arena
+from arena import FASTER, GENERATOR, SERVER, Arena
 from cluster import BINARIES, ROOT, SERVICES, WITH_ENGINE_TRACK, Cluster
 
 PRINT = "print([1, 2, 3, 23])"
@@ -135,6 +135,37 @@ def test_a_campaign_that_cannot_run_says_why(arena):
         arena.file.write_text(text)
         with pytest.raises(RuntimeError, match=cause):
             cluster.gauntlet("campaign", "create", arena.file)
+
+
+def test_the_threads_that_relay_requests_do_not_count_against_an_engines_cap(arena):
+    # The engine has a thread for each of the 32 requests, within its cap of 64. The relay has two for each.
+    server = arena.repository / SERVER
+    server.write_text(server.read_text().replace("STEPS:", "ThreadingHTTPServer.request_queue_size = 64\nSTEPS:"))
+    arena.commit()
+    arena.file.write_text(arena.file.read_text().replace("concurrency = 4", "concurrency = 32"))
+    assert arena.open()["status"] == "open"
+
+
+def test_a_void_race_gets_new_prompts_and_a_lost_round_costs_its_entry_nothing(arena):
+    # The baseline repeats one letter for as long as this file exists.
+    (faults := arena.cluster.folder / "faults").mkdir()
+    fault, server = faults / "loops", arena.repository / SERVER
+    server.write_text(server.read_text().replace("yield letter", f"yield 'a' if Path('{fault}').exists() else letter"))
+    arena.commit()
+    text = arena.file.read_text().replace("toolchains = [", f'toolchains = ["{faults}", ')
+    arena.file.write_text(text.replace("duel_seconds = 12", "duel_seconds = 1"))
+    arena.open()
+    made = arena.submit(arena.patch("faster", FASTER))["id"]
+
+    fault.touch()
+    begun = arena.cluster.call("CampaignService/StartRound", campaign="letters")
+    with pytest.raises(RuntimeError, match="no valid race"):
+        arena.cluster.gauntlet("campaign", "show", begun["id"], "--watch")
+    fault.unlink()
+    lost = arena.entry(begun["id"])
+    assert lost["timeline"][1]["detail"]["void_races"] == "3" and lost["seed"] != begun["seed"]
+    entry = arena.cluster.gauntlet("campaign", "show", made, "--watch")
+    assert (entry["status"], entry["lost_rounds"], entry["round_id"]) == ("scored", 1, "letters_r2")
 
 
 def test_a_platform_with_no_engine_track_says_how_to_add_one(cluster):

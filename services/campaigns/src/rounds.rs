@@ -144,6 +144,8 @@ async fn race(
     let count = timeline::current(round).expect("it is racing").detail.entry(VOID_RACES.into()).or_default();
     let voids = count.parse().unwrap_or(0) + 1;
     *count = voids.to_string();
+    // The same prompts could void the next race in the same way.
+    round.seed = rand::random();
     let cause = format!("the race is void: {}", race.void);
     Err(if voids < MAX_VOID_RACES { StageError::Platform(cause) } else { StageError::Submission(cause) })
 }
