@@ -111,6 +111,11 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
         spec.workload.clone().unwrap_or_default(),
         spec.thresholds.unwrap_or_default(),
     );
+    let next_round = if campaign.status() == CampaignStatus::Open {
+        format!("; one starts at {} entries or after {} s", spec.round_entries(), spec.round_wait_seconds())
+    } else {
+        String::new()
+    };
     let facts = [
         (
             "Status",
@@ -133,15 +138,7 @@ pub fn campaign(campaign: &Campaign, standings: &CampaignStandings, entries: &[E
             "p99 ceilings",
             format!("{} ms to the first token, {} ms between tokens", limits.p99_first_token_ms(), limits.p99_gap_ms()),
         ),
-        (
-            "Rounds",
-            format!(
-                "{} so far; one starts at {} entries or after {} s",
-                rounds.len(),
-                spec.round_entries(),
-                spec.round_wait_seconds()
-            ),
-        ),
+        ("Rounds", format!("{} so far{next_round}", rounds.len())),
     ];
     let mut sections = vec![table([&campaign.id, ""], facts.map(|(name, value)| [name.into(), value]))];
     sections.extend(entries.is_empty().then(|| stages(&campaign.timeline)));
@@ -197,4 +194,31 @@ pub fn entry(entry: &Entry, limits: &Thresholds, leads: bool) -> String {
         table([&entry.id, ""], facts.map(|(name, value)| [name.into(), value])),
         stages(&entry.timeline)
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scored(entry_id: &str, score: f64) -> RaceResult {
+        let [score, lower, upper] = [score, score - 0.02, score + 0.02].map(Some);
+        RaceResult { entry_id: entry_id.into(), score, lower, upper, token_share: Some(1.0), ..RaceResult::default() }
+    }
+
+    #[test]
+    fn a_score_is_labelled_by_its_whole_interval() {
+        let label = |score| gain(&scored("cpu_e1", score)).split_once(':').map(|(label, _)| label.to_owned());
+        let labels = [0.03, 0.01, -0.01, -0.03].map(label);
+        assert_eq!(labels.each_ref().map(Option::as_deref), [None, Some("no gain"), Some("no gain"), Some("slower")]);
+    }
+
+    #[test]
+    fn the_standings_show_a_challengers_duel_with_the_leader() {
+        let challenge = Some(Challenge { leader_id: "cpu_e1".into(), score: 0.004, lower: -0.011, upper: 0.019 });
+        let row =
+            CampaignStanding { result: Some(RaceResult { challenge, ..scored("cpu_e2", 0.1) }), ..Default::default() };
+        let standings = CampaignStandings { standings: vec![row], ..CampaignStandings::default() };
+        let shown = campaign(&Campaign::default(), &standings, &[], &[]);
+        assert!(shown.contains("+0.4% (-1.1% to +1.9%)") && shown.contains("cpu_e1"), "{shown}");
+    }
 }
