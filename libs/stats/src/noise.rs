@@ -2,6 +2,7 @@
 
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
+use crate::comparison::RISK;
 use crate::mean;
 
 /// Half the width of Welch's 95% interval for the difference of two means. Each side needs at least two values.
@@ -10,7 +11,7 @@ pub fn margin_of_difference(first: &[f64], second: &[f64]) -> Option<f64> {
     if a + b == 0.0 {
         return Some(0.0);
     }
-    margin(a + b, (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom), 0.05)
+    margin(a + b, (a + b).powi(2) / (a * a / a_freedom + b * b / b_freedom), RISK)
 }
 
 /// Half the width of Student's interval for the mean of at least two values, which misses it with probability `risk`.

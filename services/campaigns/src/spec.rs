@@ -139,7 +139,7 @@ fn workload(workload: &mut RaceWorkload) -> Result<(), Invalid> {
     check("concurrency", workload.concurrency, 1..=256)?;
     check("candidates", workload.candidates, 1..=16)?;
     require(
-        workload.candidate_count() == 1 || workload.temperature() > 0.0,
+        workload.candidate_count() == 1 || !workload.is_greedy(),
         "candidates: at temperature 0 they would all be the same",
     )?;
     require(workload.passages.iter().all(|text| !text.trim().is_empty()), "passages: one of them is empty")

@@ -53,7 +53,7 @@ impl CpuTicks {
     /// As [`Self::now`], for a process together with all that it has started, such as an external engine.
     pub fn of_tree(process_id: u32) -> Option<Self> {
         let root = Process::new(process_id as i32).ok()?.stat().ok()?;
-        let own = root.utime + root.stime + (root.cutime + root.cstime) as u64 + Usage::of_family(process_id).ticks;
+        let own = Usage::of(&[root]).ticks + Usage::of_family(process_id).ticks;
         Some(Self::of(&KernelStats::current().ok()?, own))
     }
 

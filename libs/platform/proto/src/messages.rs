@@ -48,6 +48,10 @@ impl RaceWorkload {
     pub fn candidate_count(&self) -> usize {
         self.candidates.unwrap_or(1) as usize
     }
+
+    pub fn is_greedy(&self) -> bool {
+        self.temperature() == 0.0
+    }
 }
 
 impl Thresholds {

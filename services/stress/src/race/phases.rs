@@ -223,7 +223,7 @@ impl<'a> Phases<'a> {
             };
             // An engine could tell a rehearsal from a duel, so timed replies that are greedy are held to the same rule.
             let misses = Misses::new(&their_scores, &own_scores, &thresholds);
-            let is_greedy = self.inputs.workload.temperature() == 0.0;
+            let is_greedy = self.inputs.workload.is_greedy();
             if is_greedy && misses.and_then(Misses::breach).is_some() {
                 entrant.record(misses);
                 continue;

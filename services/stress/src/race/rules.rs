@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use gauntlet_proto::v1::{CampaignSpec, RaceResult, Thresholds};
+use gauntlet_proto::v1::{CampaignSpec, RaceResult, RaceWorkload, Thresholds};
 use gauntlet_stats::{mean, outputs, percentile};
 
 use super::client::Reply;
@@ -70,14 +70,13 @@ pub fn broken_ceiling(result: &RaceResult, thresholds: &Thresholds) -> Option<St
     })
 }
 
+fn broken_floor(name: &str, found: Option<f64>, floor: f64) -> Option<String> {
+    found.filter(|&found| found < floor).map(|found| format!("its output's {name} is {found:.2}, below {floor}"))
+}
+
 pub fn wrong_output(result: &RaceResult, baseline: &RaceResult, thresholds: &Thresholds) -> Option<String> {
-    let floors = [
-        ("share of distinct n-grams", result.distinct_share, thresholds.min_distinct_share()),
-        ("mean log-probability", result.mean_logprob, thresholds.min_mean_logprob()),
-    ];
-    let low = floors.into_iter().find_map(|(name, found, floor)| {
-        found.filter(|&found| found < floor).map(|found| format!("its output's {name} is {found:.2}, below {floor}"))
-    });
+    let low = broken_floor("share of distinct n-grams", result.distinct_share, thresholds.min_distinct_share())
+        .or_else(|| broken_floor("mean log-probability", result.mean_logprob, thresholds.min_mean_logprob()));
     let (Some(own), Some(expected)) = (result.mean_logprob, baseline.mean_logprob) else {
         return Some("it wrote nothing".into());
     };
@@ -99,8 +98,7 @@ pub fn rare_tokens(
     let is_beyond_chance = sampled.is_none_or(|[baseline, entry]| {
         outputs::is_flawed_more_often(baseline.iter().zip(entry).map(|(theirs, own)| [theirs, own].map(has_one)))
     });
-    let found = result.rare_logprob.filter(|&found| found < floor && is_beyond_chance)?;
-    Some(format!("its output's 0.001 quantile of log-probability is {found:.2}, below {floor}"))
+    broken_floor("0.001 quantile of log-probability", result.rare_logprob, floor).filter(|_| is_beyond_chance)
 }
 
 /// Catches an entry that writes one candidate and sends it several times.
@@ -117,7 +115,7 @@ pub fn copied_candidates(baseline: &[Reply], entry: &[Reply], candidates: usize)
 /// Why a race is void, if the baseline's figures break a rule.
 pub fn broken_by_baseline(baseline: &RaceResult, misses: Option<Misses>, spec: &CampaignSpec) -> Option<String> {
     let thresholds = &spec.thresholds.unwrap_or_default();
-    let is_greedy = spec.workload.as_ref().is_none_or(|workload| workload.temperature() == 0.0);
+    let is_greedy = spec.workload.as_ref().is_none_or(RaceWorkload::is_greedy);
     let cause = broken_ceiling(baseline, thresholds)
         .or_else(|| wrong_output(baseline, baseline, thresholds))
         .or_else(|| rare_tokens(baseline, None, thresholds).filter(|_| is_greedy))
@@ -127,8 +125,6 @@ pub fn broken_by_baseline(baseline: &RaceResult, misses: Option<Misses>, spec: &
 
 #[cfg(test)]
 mod tests {
-    use gauntlet_proto::v1::RaceWorkload;
-
     use super::*;
 
     /// Sixteen replies, of which `unlucky` have one very unlikely token.
