@@ -18,6 +18,8 @@ from pathlib import Path
 
 SERVERS = ["postgres", "redis", "minio"]
 PATIENCE_SECONDS = 120
+# It takes no proxy. Making one reads every root certificate, which costs more than a request does.
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # Below the ports of outgoing connections, so that none takes one while its server restarts. Each is given out once,
 # because a port looks free until its server has started. For the same reason, each of pytest's workers has its own.
 WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
@@ -111,9 +113,7 @@ class Servers:
             if name == "redis":
                 socket.create_connection(("127.0.0.1", self.ports[name])).close()
             else:
-                urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                    f"{self.s3}/minio/health/cluster"
-                ).close()
+                DIRECT.open(f"{self.s3}/minio/health/cluster").close()
         except OSError:
             return False
         return True

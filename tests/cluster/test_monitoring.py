@@ -9,12 +9,12 @@ import subprocess
 import sys
 import sysconfig
 import urllib.parse
-import urllib.request
 from pathlib import Path
 
 import pytest
 import tiny
 from cluster import ROOT, SERVICES, eventually, free_address
+from servers import DIRECT
 
 PRIVATE = "pineapple"
 
@@ -94,11 +94,9 @@ def test_the_dashboard_and_alerts_ask_for_metrics_that_exist(cluster):
     with pytest.raises(subprocess.CalledProcessError):
         cluster.call("RankingService/GetLeaderboard")
 
-    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-
     def answer(query):
         url = f"http://{address}/api/v1/query?" + urllib.parse.urlencode({"query": query})
-        return json.load(direct.open(url))["data"]["result"]
+        return json.load(DIRECT.open(url))["data"]["result"]
 
     panels = json.loads((ROOT / "infra/monitoring/dashboard.json").read_text())["panels"]
     queries = [target["expr"].replace("$__rate_interval", "5m") for panel in panels for target in panel["targets"]]

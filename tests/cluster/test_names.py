@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 import tiny
 from cluster import SERVICES, eventually
+from servers import DIRECT
 
 REQUESTS_A_SECOND = 50
 
@@ -18,7 +19,7 @@ def served_by(cluster, gateway):
     body = json.dumps({"model": "chat", "prompt": "Hi", "max_tokens": 2}).encode()
     headers = {"authorization": f"Bearer {cluster.environment['GAUNTLET_API_KEY']}", "content-type": "application/json"}
     request = urllib.request.Request(f"http://{cluster.addresses[gateway]}/v1/completions", body, headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as reply:
+    with DIRECT.open(request, timeout=60) as reply:
         return json.load(reply)["model"]
 
 

@@ -6,13 +6,12 @@ import ssl
 import subprocess
 import sys
 import urllib.error
-import urllib.request
 from pathlib import Path
 
 import tiny
 from cluster import BINARIES, SERVICES, eventually, free_address, grpcurl
 from control_plane import certify
-from servers import free_port, program, unprivileged
+from servers import DIRECT, free_port, program, unprivileged
 
 DEBIAN = Path(sys.prefix) / "debian/usr"
 
@@ -81,8 +80,7 @@ def test_a_platform_is_not_healthy_while_its_disk_is_full(cluster):
     def health():
         status = json.loads(grpcurl(address, "grpc.health.v1.Health/Check"))["status"]
         try:
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return direct.open(f"http://{address}/health").status, status
+            return DIRECT.open(f"http://{address}/health").status, status
         except urllib.error.HTTPError as error:
             return error.code, status
 
