@@ -215,9 +215,13 @@ async fn start_round(gateway: &Channel, campaign: String, out: Output) -> anyhow
     show_round(gateway, &round.id, true, out).await
 }
 
+async fn get_round(gateway: &Channel, id: &str) -> anyhow::Result<Round> {
+    Ok(gateway.campaigns().get_round(GetRoundRequest { id: id.into() }).await?.into_inner())
+}
+
 async fn show_round(gateway: &Channel, id: &str, to_the_end: bool, out: Output) -> anyhow::Result<()> {
     let fetch = async || {
-        let round = gateway.campaigns().get_round(GetRoundRequest { id: id.into() }).await?.into_inner();
+        let round = get_round(gateway, id).await?;
         let is_enough = !to_the_end || round.timeline.iter().all(Stage::is_finished);
         Ok((round, is_enough))
     };
@@ -230,8 +234,14 @@ async fn show_round(gateway: &Channel, id: &str, to_the_end: bool, out: Output) 
 
 async fn follow_entry(gateway: &Channel, id: &str, enough: impl Fn(&Entry) -> bool) -> anyhow::Result<Entry> {
     let fetch = async || {
-        let entry = gateway.campaigns().get_entry(GetEntryRequest { id: id.into() }).await?.into_inner();
+        let mut entry = gateway.campaigns().get_entry(GetEntryRequest { id: id.into() }).await?.into_inner();
         let is_enough = entry.settle_seconds.is_some() || enough(&entry);
+        // A race takes minutes, and only its round knows how far it is.
+        if !is_enough && entry.status() == EntryStatus::Seated {
+            let stages = get_round(gateway, &entry.round_id).await?.timeline;
+            let scoring = entry.timeline.iter_mut().find(|stage| !stage.is_finished());
+            scoring.into_iter().for_each(|it| it.progress = stages.iter().find_map(|stage| stage.progress.clone()));
+        }
         Ok((entry, is_enough))
     };
     follow(id, fetch, |entry| &entry.timeline).await
