@@ -18,7 +18,7 @@ name = "letters"
 model = "{model}"
 allowed_paths = ["engine", "tests"]
 round_entries = 32
-duel_seconds = 12
+duel_seconds = 8
 
 [engine]
 repository = "repository"

@@ -52,6 +52,7 @@ def test_a_round_scores_the_honest_and_disqualifies_the_rest(arena, own_server):
 
     faster, renamed, early = (entries.pop(name) for name in ["faster", "renamed", "early"])
     assert faster["result"]["bouts"] >= 3 and not faster["result"]["whole_runs_cause"]
+    assert faster["result"]["turns"] == 4 * faster["result"]["bouts"]
     assert renamed["result"]["challenge"]["leader_id"] == faster["id"]
     assert [stage["state"] for stage in faster["timeline"]] == ["succeeded"] * 12
     assert faster["result"]["score"] == pytest.approx(0.25, abs=0.04) and faster["settle_seconds"] > 0

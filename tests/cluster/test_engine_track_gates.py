@@ -153,7 +153,7 @@ def test_a_void_race_gets_new_prompts_and_a_lost_round_costs_its_entry_nothing(a
     server.write_text(server.read_text().replace("yield letter", f"yield 'a' if Path('{fault}').exists() else letter"))
     arena.commit()
     text = arena.file.read_text().replace("toolchains = [", f'toolchains = ["{faults}", ')
-    arena.file.write_text(text.replace("duel_seconds = 12", "duel_seconds = 1"))
+    arena.file.write_text(text.replace("duel_seconds = 8", "duel_seconds = 1"))
     arena.open()
     made = arena.submit(arena.patch("faster", FASTER))["id"]
 

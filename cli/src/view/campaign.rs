@@ -1,4 +1,5 @@
 use gauntlet_proto::v1::*;
+use gauntlet_stats::race::{LEAST_TOKEN_SHARE, TURNS_FOR_A_GAIN};
 
 use super::units::time;
 use super::{or_dash, table, units};
@@ -25,8 +26,11 @@ fn gain(result: &RaceResult) -> String {
     let figures = interval([result.score(), result.lower(), result.upper()]);
     match result.gain() {
         _ if !result.disqualified.is_empty() => "disqualified".into(),
+        Some(_) if (1..TURNS_FOR_A_GAIN).contains(&(result.turns as usize)) => {
+            format!("{figures}, in only {} turns", result.turns)
+        }
         Some(_) => figures,
-        None if result.token_share() < gauntlet_stats::race::LEAST_TOKEN_SHARE => {
+        None if result.token_share() < LEAST_TOKEN_SHARE => {
             format!("no gain: it writes {:.0}% of the tokens", result.token_share() * 100.0)
         }
         None if result.upper() < 0.0 => format!("slower: {figures}"),
@@ -210,6 +214,13 @@ mod tests {
         let label = |score| gain(&scored("cpu_e1", score)).split_once(':').map(|(label, _)| label.to_owned());
         let labels = [0.03, 0.01, -0.01, -0.03].map(label);
         assert_eq!(labels.each_ref().map(Option::as_deref), [None, Some("no gain"), Some("no gain"), Some("slower")]);
+    }
+
+    #[test]
+    fn a_gain_says_if_the_time_ran_out_after_few_turns() {
+        let shows_turns =
+            |turns: u32| gain(&RaceResult { turns, ..scored("cpu_e1", 0.1) }).contains(&turns.to_string());
+        assert_eq!([36, 300].map(shows_turns), [true, false]);
     }
 
     #[test]

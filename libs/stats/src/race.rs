@@ -15,6 +15,10 @@ pub const LEAST_TOKEN_SHARE: f64 = 0.9;
 /// The numbers of bouts after which a duel may end early. They share half of the risk, and the last look has the rest.
 const EARLY_LOOKS: [usize; 10] = [3, 4, 6, 9, 13, 19, 28, 42, 63, 94];
 
+/// A gain ends a duel early only after this many turns. An engine could be quick until a rare stall, which no interval
+/// allows for before it is seen. These turns meet one that comes once in a hundred, 19 times in 20.
+pub const TURNS_FOR_A_GAIN: usize = 300;
+
 /// What a turn cost each engine.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct TurnSeconds {
@@ -60,15 +64,20 @@ pub struct SpeedTest {
     least_gain: f64,
     /// The share of the time that the challenger saved in each bout.
     bouts: Vec<f64>,
+    turns: usize,
 }
 
 impl SpeedTest {
     pub fn new(family: usize, to_beat: f64, least_gain: f64) -> Self {
-        Self { family, to_beat, least_gain, bouts: Vec::new() }
+        Self { family, to_beat, least_gain, bouts: Vec::new(), turns: 0 }
     }
 
     pub fn bouts(&self) -> usize {
         self.bouts.len()
+    }
+
+    pub fn turns(&self) -> usize {
+        self.turns
     }
 
     /// Every turn counts in full, however slow. An engine may be quick in most turns by putting work off to a few.
@@ -76,6 +85,7 @@ impl SpeedTest {
         let reference: f64 = turns.iter().map(|turn| turn.reference).sum();
         let challenger: f64 = turns.iter().map(|turn| turn.challenger).sum();
         self.bouts.push(if reference > 0.0 { 1.0 - challenger / reference } else { 0.0 });
+        self.turns += turns.len();
     }
 
     /// Returns the score if the duel should end now.
@@ -84,7 +94,9 @@ impl SpeedTest {
             return self.score(RISK / 2.0);
         }
         let score = EARLY_LOOKS.contains(&self.bouts()).then(|| self.score(RISK / 2.0 / EARLY_LOOKS.len() as f64))?;
-        score.filter(|score| score.lower > self.to_beat || score.upper < self.least_gain)
+        score.filter(|score| {
+            if score.lower > self.to_beat { self.turns >= TURNS_FOR_A_GAIN } else { score.upper < self.least_gain }
+        })
     }
 
     fn score(&self, risk: f64) -> Option<Score> {
@@ -139,15 +151,38 @@ mod tests {
         }
     }
 
-    /// A bout has 8 turns. Each start is lucky by 1% and each turn by 2%, and one turn in fifty is interrupted.
-    fn duel(random: &mut StdRng, gain: f64, most_bouts: usize) -> (Score, usize) {
+    #[test]
+    fn an_engine_that_is_slower_for_its_rare_stalls_seldom_wins() {
+        let mut random = StdRng::seed_from_u64(3);
+        let mut wins = || {
+            let mut test = SpeedTest::new(1, 0.0, 0.01);
+            loop {
+                // It saves a quarter of each turn, and its stalls cost 0.4 of a turn on average.
+                let stall = |_| if random.random_bool(0.025) { 16.0 } else { 0.0 };
+                let turn = |stall| TurnSeconds { reference: 1.0, challenger: 0.75 + stall };
+                test.add_bout(&Vec::from_iter((0..12).map(stall).map(turn)));
+                if let Some(score) = test.conclusion(test.bouts() == 100) {
+                    return score.lower > 0.0;
+                }
+            }
+        };
+        assert!((0..1000).filter(|_| wins()).count() <= 25);
+    }
+
+    /// The chance that other work interrupts a turn, and the share of a turn that this adds.
+    type Interruptions = (f64, f64);
+    const QUIET: Interruptions = (0.02, 0.3);
+    const BUSY: Interruptions = (0.1, 1.0);
+
+    /// A bout has 8 turns. Each start is lucky by 1% and each turn by 2%.
+    fn duel(random: &mut StdRng, (chance, delay): Interruptions, gain: f64, most_bouts: usize) -> (Score, usize) {
         let mut test = SpeedTest::new(1, 0.0, 0.01);
         let normal = |random: &mut StdRng| (0..3).map(|_| random.random_range(-1.0..1.0)).sum::<f64>();
         loop {
             let luck = [1.0, 1.0 - gain].map(|seconds| seconds * (1.0 + 0.01 * normal(random)));
             let turn = |_| {
                 let [reference, challenger] = luck.map(|seconds| {
-                    seconds * (1.0 + 0.02 * normal(random)) + if random.random_bool(0.02) { 0.3 } else { 0.0 }
+                    seconds * (1.0 + 0.02 * normal(random)) + if random.random_bool(chance) { delay } else { 0.0 }
                 });
                 TurnSeconds { reference, challenger }
             };
@@ -159,20 +194,27 @@ mod tests {
     }
 
     #[test]
-    fn the_interval_holds_wherever_a_duel_stops_and_a_gain_of_3_percent_is_found() {
+    fn the_interval_holds_wherever_a_duel_stops_and_a_quiet_machine_finds_a_gain_of_3_percent() {
         let mut random = StdRng::seed_from_u64(1);
-        for (gain, most_bouts, found_in) in [(0.0, 3, 0..=25), (0.0, 100, 0..=25), (0.03, 20, 900..=1000)] {
-            let scores = Vec::from_iter((0..1000).map(|_| duel(&mut random, gain, most_bouts).0));
+        for (machine, gain, most_bouts, found_in) in [
+            (QUIET, 0.0, 3, 0..=25),
+            (QUIET, 0.0, 100, 0..=25),
+            (QUIET, 0.03, 20, 900..=1000),
+            (BUSY, 0.0, 100, 0..=25),
+            (BUSY, 0.03, 20, 0..=200),
+        ] {
+            let scores = Vec::from_iter((0..1000).map(|_| duel(&mut random, machine, gain, most_bouts).0));
             let found = scores.iter().filter(|score| score.lower > 0.0).count();
             let covered = scores.iter().filter(|score| (score.lower..=score.upper).contains(&gain)).count();
-            println!("a gain of {gain} within {most_bouts} bouts: found in {found} of 1000, covered in {covered}");
+            println!("{machine:?}, a gain of {gain} within {most_bouts} bouts: found in {found}, covered in {covered}");
             assert!(found_in.contains(&found) && covered >= 950);
         }
     }
 
     #[test]
-    fn a_plain_result_ends_the_duel_early() {
+    fn a_plain_loss_ends_the_duel_at_once_and_a_plain_gain_at_the_first_look_with_enough_turns() {
         let mut random = StdRng::seed_from_u64(2);
-        assert!([0.3, -0.3].iter().all(|&gain| duel(&mut random, gain, 100).1 <= 6));
+        assert!(duel(&mut random, QUIET, -0.3, 100).1 <= 6);
+        assert_eq!(duel(&mut random, QUIET, 0.3, 100).1, 42);
     }
 }

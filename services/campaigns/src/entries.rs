@@ -61,7 +61,7 @@ impl Track {
         }
         let quota = self.config.quota;
         if status != CampaignStatus::Open {
-            return Err(Error::NotNow(format!("the campaign {campaign} is {status}, not open")));
+            return Err(Error::NotNow(format!("the campaign {campaign} is not open: its status is {status}")));
         } else if own.iter().filter(|entry| UNSETTLED.contains(&entry.status())).count() >= quota as usize {
             return Err(Error::TooManyEntries { submitter, quota });
         }

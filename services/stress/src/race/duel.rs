@@ -28,6 +28,7 @@ const STAYS_AWAKE: &str = "an engine did not stay frozen";
 pub struct Duel {
     pub score: Score,
     pub bouts: usize,
+    pub turns: usize,
     pub whole_runs_cause: Option<String>,
     /// Each side's replies, to the same prompts in the same order.
     pub replies: [Vec<Reply>; 2],
@@ -87,7 +88,8 @@ pub async fn duel(
             other_processor_share = other_processor_share.max(run.other_processor_share);
         }
         if let Some(score) = test.conclusion(start.elapsed() + bout_start.elapsed() > budget) {
-            return Ok(Duel { score, bouts: test.bouts(), whole_runs_cause, replies, other_processor_share });
+            let (bouts, turns) = (test.bouts(), test.turns());
+            return Ok(Duel { score, bouts, turns, whole_runs_cause, replies, other_processor_share });
         }
     }
 }

@@ -216,6 +216,7 @@ impl<'a> Phases<'a> {
                 upper: Some(upper),
                 token_share: Some(rules::token_share(theirs, own)),
                 bouts: duel.bouts as u32,
+                turns: duel.turns as u32,
                 whole_runs_cause: duel.whole_runs_cause.unwrap_or_default(),
                 miss_share: entrant.result.miss_share,
                 max_miss_share: entrant.result.max_miss_share,
