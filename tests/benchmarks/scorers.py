@@ -28,6 +28,7 @@ MODEL, JUDGES_BACKBONE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/S
 # already fails the quantizer's gate.
 NOISE = 0.15
 SEEDS = 5
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 @dataclass
@@ -97,7 +98,7 @@ def likelihood(address: str, context: str, reply: str) -> float:
     body = {"model": "any", "prompt": context + reply, "max_tokens": 0, "echo": True, "logprobs": 0}
     request = urllib.request.Request(f"http://{address}/v1/completions", json.dumps(body).encode())
     request.add_header("Content-Type", "application/json")
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
+    with DIRECT.open(request) as response:
         tokens = json.load(response)["choices"][0]["logprobs"]
     pairs = zip(tokens["text_offset"], tokens["token_logprobs"], strict=True)
     return float(mean(logprob for offset, logprob in pairs if offset >= len(context)))
