@@ -12,6 +12,8 @@ import { isUnfinished } from "./timeline.js";
 
 /** An engine that generates less than this share of the baseline's tokens is credited with no gain. */
 const LEAST_TOKEN_SHARE = 0.9;
+/** A gain from fewer turns may have missed a rare stall. */
+const TURNS_FOR_A_GAIN = 300;
 
 /**
  * @typedef {{ result: api.RaceResult, round: api.Round }} Run One entry's part in one round
@@ -24,7 +26,8 @@ const gains = ({ lower, disqualified }) => (lower ?? 0) > 0 && !disqualified;
 export function timeSaved(result) {
   if (result.disqualified) return ["Disqualified", result.disqualified];
   const range = `${format.change(result.lower)} to ${format.change(result.upper)}`;
-  if (gains(result)) return [format.change(result.score), range];
+  const caution = result.turns && result.turns < TURNS_FOR_A_GAIN ? `, in only ${result.turns} turns` : "";
+  if (gains(result)) return [format.change(result.score), range + caution];
   const isShort = (result.token_share ?? 1) < LEAST_TOKEN_SHARE;
   return [
     !isShort && (result.upper ?? 0) < 0 ? "Slower" : "No gain",
